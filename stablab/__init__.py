@@ -1,0 +1,1 @@
+"""A numerical-stability lab."""

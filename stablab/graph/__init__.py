@@ -1,0 +1,1 @@
+"""The graph that a function is traced into, and its transformations."""

@@ -1,0 +1,232 @@
+"""Shorthand for building graphs: elementwise primitives, shape operations and reductions."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from stablab.formats import Array, Shape
+from stablab.graph.node import (
+    BOOL,
+    INT,
+    Node,
+    Operand,
+    along,
+    apply,
+    as_boolean,
+    as_nodes,
+    as_number,
+    constant,
+    promote,
+)
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+where = partial(apply, "where")
+eq = partial(apply, "eq")
+maximum = partial(apply, "maximum")
+minimum = partial(apply, "minimum")
+sign = partial(apply, "sign")
+floor = partial(apply, "floor")
+square = partial(apply, "square")
+sqrt = partial(apply, "sqrt")
+exp = partial(apply, "exp")
+expm1 = partial(apply, "expm1")
+log = partial(apply, "log")
+log1p = partial(apply, "log1p")
+sin = partial(apply, "sin")
+cos = partial(apply, "cos")
+sigmoid = partial(apply, "sigmoid")
+softplus = partial(apply, "softplus")
+
+
+def pi(like: Node) -> Node:
+    return Node("pi", (), (), like.dtype)
+
+
+def nothing(like: Node) -> Node:
+    return Node("nothing", (), (), like.dtype)
+
+
+def number(value: float, like: Node) -> Node:
+    """A constant node, so that `sqrt(number(2, x))` is exact where `math.sqrt(2)` is not."""
+    return constant(value, like.dtype)
+
+
+def truncate(x: Node) -> Node:
+    return where(x < 0, -floor(-x), floor(x))
+
+
+def cast(x: Node, dtype: DTypeLike) -> Node:
+    """Between floats this is exactly the identity. To integers it truncates."""
+    kind = np.dtype(dtype)
+    if kind.kind in "iu":
+        kind = INT
+    if kind == x.dtype:
+        return x
+    if kind == BOOL:
+        return as_boolean(x)
+    if x.dtype == BOOL:
+        return as_number(x, kind)
+    return Node("cast", (truncate(x) if kind == INT and x.is_float else x,), x.shape, kind)
+
+
+def widen(x: Node) -> Node:
+    """Half precision as float32, which is how most kernels accumulate."""
+    return cast(x, np.float32) if x.is_float and x.dtype.itemsize == 2 else x
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    target = tuple(shape)
+    if -1 in target:
+        target = np.broadcast_to(0, x.shape).reshape(target).shape
+    if math.prod(target) != x.size:
+        raise ValueError(f"cannot reshape {x.shape} to {target}")
+    if x.op == "reshape":
+        x = x.args[0]
+    return x if target == x.shape else Node("reshape", (x,), target, x.dtype)
+
+
+def rearrange(move: Callable[..., Any], *operands: Operand) -> Node:
+    """Any operation that only moves elements, given as the NumPy function that does it.
+
+    `move` is run on arrays of positions: `rearrange(lambda a: a[::2].T, x)`.
+    """
+    args = as_nodes(operands)
+    dtype = promote(x.dtype for x in args)
+    if dtype != BOOL:
+        args = [as_number(x, dtype) for x in args]
+    starts = np.cumsum([0, *(x.size for x in args)])
+    positions = [
+        np.arange(start, start + x.size).reshape(x.shape)
+        for start, x in zip(starts, args, strict=False)
+    ]
+    index = np.array(move(*positions), np.int64, order="C")
+    if len(args) == 1 and np.array_equal(index.ravel(), positions[0].ravel()):
+        return reshape(args[0], index.shape)
+    return Node("take", tuple(args), index.shape, dtype, {"index": index})
+
+
+def broadcast_to(x: Node, shape: Shape) -> Node:
+    return x if x.shape == tuple(shape) else rearrange(lambda a: np.broadcast_to(a, shape), x)
+
+
+def index(x: Node, key: Any) -> Node:
+    """`x[key]` for a key that is known now."""
+    return rearrange(lambda a: a[key], x)
+
+
+def assign(x: Node, key: Any, value: Operand) -> Node:
+    """A copy of `x` after `x[key] = value`."""
+
+    def move(old: Array, new: Array) -> Array:
+        old[key] = new
+        return old
+
+    return rearrange(move, x, value)
+
+
+def concatenate(parts: Sequence[Operand], axis: int = 0) -> Node:
+    return rearrange(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+
+def stack(parts: Sequence[Operand], axis: int = 0) -> Node:
+    return rearrange(lambda *arrays: np.stack(arrays, axis), *parts)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return rearrange(lambda a: np.flip(a, axis), x)
+
+
+def moveaxis(x: Node, source: int | Sequence[int], destination: int | Sequence[int]) -> Node:
+    return rearrange(lambda a: np.moveaxis(a, source, destination), x)
+
+
+def expand_dims(x: Node, axis: int) -> Node:
+    return reshape(x, np.expand_dims(np.broadcast_to(0, x.shape), axis).shape)
+
+
+def part(x: Node, piece: slice, axis: int) -> Node:
+    return index(x, (slice(None),) * (axis % x.ndim) + (piece,))
+
+
+def shift(x: Node, fill: Operand, axis: int) -> Node:
+    """Each lane moved one place on, with `fill` in front."""
+
+    def move(old: Array, new: Array) -> Array:
+        moved = np.roll(old, 1, axis)
+        np.moveaxis(moved, axis, 0)[0] = new
+        return moved
+
+    return rearrange(move, x, fill)
+
+
+def positions(x: Node, axis: int) -> Node:
+    """0, 1, 2, … along `axis`, shaped to broadcast against `x`."""
+    trailing = x.ndim - 1 - axis % x.ndim
+    return constant(np.arange(x.shape[axis]).reshape((-1,) + (1,) * trailing))
+
+
+def gather(x: Node, indices: Node, axis: int) -> Node:
+    """`np.take_along_axis`, for indices that depend on the inputs. Negative ones wrap."""
+    axis = axis % x.ndim - x.ndim
+    lanes = list(x.shape)
+    lanes[axis] = 1
+    shape = np.broadcast_shapes(tuple(lanes), indices.shape)
+    return Node("gather", (x, broadcast_to(indices, shape)), shape, x.dtype, {"axis": axis})
+
+
+def axes_of(x: Node, axes: Axes) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(x.ndim))
+    listed = [axes] if isinstance(axes, int | np.integer) else axes
+    return tuple(sorted({int(axis) % x.ndim for axis in listed})) if x.ndim else ()
+
+
+_OF_NO_ELEMENTS = {"sum": 0, "prod": 1, "max": -math.inf, "logsumexp": -math.inf}
+
+
+def reduce(op: str, x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
+    """A reduction over any axes: sum, prod, max, argmax or logsumexp."""
+    chosen = axes_of(x, axes)
+    kept = [n for axis, n in enumerate(x.shape) if axis not in chosen]
+    shape = [1 if axis in chosen else n for axis, n in enumerate(x.shape)] if keepdims else kept
+    if x.size == 0:
+        return constant(np.full(shape, _OF_NO_ELEMENTS[op]), as_number(x).dtype)
+    if len(chosen) == 1:
+        return reshape(along(op, x, chosen[0]), shape)
+    lanes = reshape(moveaxis(x, chosen, range(-len(chosen), 0)), (*kept, -1))
+    return reshape(along(op, lanes), shape)
+
+
+def total(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
+    """A sum that accumulates half precision in float32."""
+    x = as_number(x)
+    return cast(reduce("sum", widen(x), axes, keepdims), x.dtype)
+
+
+def recurrence(factors: Node, terms: Node, axis: int = -1) -> Node:
+    """r[i] = factors[i]·r[i−1] + terms[i], from r[0] = terms[0], in 2·log₂(n) steps."""
+    length = terms.shape[axis]
+    if length == 1:
+        return terms
+    evens, odds = slice(0, length - 1, 2), slice(1, None, 2)
+    odd_factors = part(factors, odds, axis)
+    at_odds = recurrence(
+        odd_factors * part(factors, evens, axis),
+        part(terms, evens, axis) * odd_factors + part(terms, odds, axis),
+        axis,
+    )
+    later = slice(2, None, 2)
+    before = part(at_odds, slice((length - 1) // 2), axis)
+    at_evens = before * part(factors, later, axis) + part(terms, later, axis)
+
+    def weave(first: Array, odd: Array, even: Array) -> Array:
+        lanes = np.moveaxis(first, axis, 0)
+        lanes[odds], lanes[later] = np.moveaxis(odd, axis, 0), np.moveaxis(even, axis, 0)
+        return first
+
+    return rearrange(weave, terms, at_odds, at_evens)

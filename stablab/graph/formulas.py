@@ -1,0 +1,164 @@
+"""Library functions that several frameworks share, written in primitives.
+
+Each is the function's mathematical definition, in the order of operations that kernels use.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from stablab.graph import build as b
+from stablab.graph.build import Axes
+from stablab.graph.node import Node, Operand, apply, as_nodes, as_number, promote
+
+
+def count(x: Node, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in b.axes_of(x, axes))
+
+
+def mean(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
+    result = b.reduce("sum", b.widen(x), axes, keepdims) / count(x, axes)
+    return b.cast(result, x.dtype) if x.is_float else result
+
+
+def variance(x: Node, axes: Axes = None, keepdims: bool = False, ddof: float = 0) -> Node:
+    squares = b.square(x - mean(x, axes, keepdims=True))
+    return b.reduce("sum", squares, axes, keepdims) / max(count(x, axes) - ddof, 0)
+
+
+def smallest(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
+    return -b.reduce("max", -x, axes, keepdims)
+
+
+def any_of(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
+    return b.reduce("max", as_number(b.cast(x, bool)), axes, keepdims) > 0
+
+
+def all_of(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
+    return ~any_of(~b.cast(x, bool), axes, keepdims)
+
+
+def norm(x: Node, order: float = 2, axes: Axes = None, keepdims: bool = False) -> Node:
+    """The vector norm. Its autograd gradient at zero is 0, as PyTorch's is."""
+    if order == math.inf:
+        return b.reduce("max", abs(x), axes, keepdims)
+    if order == -math.inf:
+        return smallest(abs(x), axes, keepdims)
+    if order == 0:
+        return b.total(b.cast(~b.eq(x, 0), x.dtype), axes, keepdims)
+    if order == 1:
+        return b.total(abs(x), axes, keepdims)
+    if order == 2:
+        return apply("sqrt", b.total(b.square(x), axes, keepdims), flat_at_zero=True)
+    return b.total(abs(x) ** order, axes, keepdims) ** (1 / b.number(order, x))
+
+
+def contract(
+    operands: Sequence[Node], labels: Sequence[Sequence[object]], result: Sequence[object]
+) -> Node:
+    """Einstein summation: each operand's axes carry `labels`; those not in `result` are summed."""
+    dtype = promote(as_number(x).dtype for x in operands)
+    summed = [name for name in dict.fromkeys(n for ns in labels for n in ns) if name not in result]
+    order = [*result, *summed]
+
+    def aligned(x: Node, names: Sequence[object]) -> Node:
+        own = [order.index(name) for name in names]
+        shape = [x.shape[own.index(axis)] if axis in own else 1 for axis in range(len(order))]
+        moved = b.rearrange(lambda a: np.einsum(a, own, sorted(set(own))), b.widen(x))
+        return b.reshape(moved, shape)
+
+    product = aligned(operands[0], labels[0])
+    for x, names in zip(operands[1:], labels[1:], strict=True):
+        product = product * aligned(x, names)
+    if summed:
+        product = b.reduce("sum", product, range(len(result), len(order)))
+    return b.cast(product, dtype)
+
+
+def einsum(subscripts: str, *operands: Node) -> Node:
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+
+    def names(term: str, ndim: int) -> list[object]:
+        before, dots, after = term.partition("...")
+        unnamed = ndim - len(before) - len(after) if dots else 0
+        return [*before, *range(-unnamed, 0), *after]
+
+    labels = [names(term, x.ndim) for term, x in zip(inputs.split(","), operands, strict=True)]
+    unnamed = max(sum(isinstance(name, int) for name in names) for names in labels)
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    return contract(operands, labels, names(output, unnamed + len(output.replace("...", ""))))
+
+
+def matmul(x: Node, y: Node) -> Node:
+    left, rows = ("...ik", "i") if x.ndim > 1 else ("k", "")
+    right, columns = ("...kj", "j") if y.ndim > 1 else ("k", "")
+    return einsum(f"{left},{right}->...{rows}{columns}", x, y)
+
+
+def cross(x: Node, y: Node, axis: int = -1) -> Node:
+    def turned(v: Node, places: int) -> Node:
+        return b.rearrange(lambda a: np.roll(a, -places, axis), v)
+
+    return turned(x, 1) * turned(y, 2) - turned(x, 2) * turned(y, 1)
+
+
+def ceil(x: Node) -> Node:
+    return -b.floor(-x)
+
+
+def remainder(x: Node, y: Node) -> Node:
+    """With the sign of `y`, as Python's % has."""
+    return x - b.cast(b.floor(x / y), x.dtype) * y
+
+
+def fmod(x: Node, y: Node) -> Node:
+    """With the sign of `x`, as C's has."""
+    return x - b.cast(b.truncate(x / y), x.dtype) * y
+
+
+def copysign(x: Node, y: Node) -> Node:
+    return b.where(y < 0, -abs(x), abs(x))
+
+
+def isfinite(x: Node) -> Node:
+    return b.where(apply("isnan", x), False, ~apply("isinf", x))
+
+
+def sinc(x: Node) -> Node:
+    zero = b.eq(x, 0)
+    angle = b.pi(x) * b.where(zero, 1, x)
+    return b.where(zero, 1, b.sin(angle) / angle)
+
+
+def logit(p: Node) -> Node:
+    return b.log(p / (1 - p))
+
+
+def ndtr(x: Node) -> Node:
+    return apply("erfc", -x / b.sqrt(b.number(2, x))) / 2
+
+
+def xlogy(x: Operand, y: Operand, logarithm: str = "log") -> Node:
+    """x·log(y), and 0 where x is 0. With "log1p" it is xlog1py."""
+    weight, inside = as_nodes([x, y])
+    outside = b.eq(weight, 0) & (inside <= (0 if logarithm == "log" else -1))
+    return weight * apply(logarithm, b.where(outside, 1, inside))
+
+
+def gamma(x: Node) -> Node:
+    negative = (x < 0) & b.eq(remainder(b.floor(x), b.number(2, x)), 1)
+    size = b.exp(apply("lgamma", b.cast(x, np.float64)))
+    return b.cast(b.where(negative, -size, size), x.dtype)
+
+
+def betaln(x: Node, y: Node) -> Node:
+    p, q = b.cast(x, np.float64), b.cast(y, np.float64)
+    return b.cast(apply("lgamma", p) + apply("lgamma", q) - apply("lgamma", p + q), x.dtype)
+
+
+def bessel(x: Node, order: int) -> Node:
+    """The modified Bessel function I₀ or I₁."""
+    wide = b.cast(x, np.float64)
+    return b.cast(apply(f"i{order}e", wide) * b.exp(abs(wide)), x.dtype)

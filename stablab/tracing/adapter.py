@@ -1,0 +1,74 @@
+"""What every framework's adapter provides."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from stablab.formats import Array
+from stablab.graph.node import Node
+
+MAX_NODES = 200_000
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A boolean node whose value Python asked for (an `if`, a mask), and the answer it got."""
+
+    node: Node
+    answer: Array
+
+
+@dataclass
+class Trace:
+    """A function's formula. It holds only for inputs on which every condition has its answer."""
+
+    inputs: dict[str, Node]
+    outputs: list[Node]
+    conditions: list[Condition] = field(default_factory=list)
+    observed: dict[Node, Array] = field(default_factory=dict)  # what the library's calls returned
+
+
+@dataclass
+class Computed:
+    """What the real function gave for a batch: arrays with the batch axis first, dtypes kept."""
+
+    values: list[Array]
+    gradients: dict[str, Array] = field(default_factory=dict)
+    raised: dict[int, str] = field(default_factory=dict)  # these points' results are NaN
+
+
+class Adapter(Protocol):
+    """`function` takes the arguments by position, in the mapping's order; settings are bound.
+
+    Arguments arrive as NumPy arrays, in the format's dtype or int64. A function may return an
+    array, a number, or tuples, lists and dicts of them: its outputs are the leaves, in order.
+    """
+
+    name: str
+    has_autograd: bool
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        batch: Mapping[str, Array],
+        cotangents: Sequence[Array] | None = None,
+    ) -> Computed:
+        """Call the function on each point of the batch, on copies that it may overwrite.
+
+        With cotangents, one for each output, also differentiate it for each float argument.
+        Raises `StablabError` if it raises at every point, or returns what is not an array.
+        """
+        ...
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Array],
+        answers: Sequence[Array] = (),
+    ) -> Trace:
+        """Record the function at one input. Its first conditions get `answers`, whatever holds.
+
+        Raises `TraceError`, naming the operation and the line, for what cannot be recorded.
+        An exception of the function's own passes through.
+        """
+        ...

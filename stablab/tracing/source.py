@@ -1,0 +1,45 @@
+"""Finding the user's own line among the frames of a call."""
+
+import itertools
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+
+from stablab.graph.node import Origin
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"]).resolve()
+_FRAMEWORKS = {"numpy", "scipy", "torch", "jax", "jaxlib", "ml_dtypes", "opt_einsum"}
+
+
+@cache
+def is_users(filename: str) -> bool:
+    """Whether a file may take blame: any but the frameworks', Python's and stablab's machinery."""
+    if filename.startswith("<frozen"):
+        return False
+    path = Path(filename).resolve()
+    if path.is_relative_to(_PACKAGE):
+        return path.is_relative_to(_PACKAGE / "ops")
+    for folder, package in itertools.pairwise(path.parts):
+        if folder in ("site-packages", "dist-packages"):
+            return package not in _FRAMEWORKS
+    return not path.is_relative_to(_STANDARD_LIBRARY)
+
+
+def current_origin(call: str = "") -> Origin | None:
+    """Where the innermost of the user's frames stands now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    line, last_line, start, end = _positions(frame.f_code)[frame.f_lasti // 2]
+    columns = (start, end) if line == last_line and start is not None and end is not None else None
+    return Origin(frame.f_code.co_filename, line or frame.f_lineno, columns, call)
+
+
+@cache
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())

@@ -1,0 +1,1 @@
+"""Exact values of a graph, by enclosures at rising precision."""
