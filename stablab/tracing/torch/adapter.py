@@ -1,0 +1,205 @@
+"""Calling, differentiating and tracing PyTorch functions."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from stablab.errors import StablabError, TraceError
+from stablab.formats import Array, convert
+from stablab.graph.node import Node, argument, constant
+from stablab.tracing.adapter import Computed, Trace
+from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numeric, run_each
+from stablab.tracing.torch.calls import Calls
+from stablab.tracing.torch.dispatch import Operations
+from stablab.tracing.torch.recording import Recording
+from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array, to_tensor
+
+_WORTH_THREADS = 2**15  # elements: PyTorch's own grain size
+
+
+class TorchAdapter:
+    name = "torch"
+    has_autograd = True
+
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = _available(device)
+
+    def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
+        """The callable for one format: modules in it are copied, cast and moved to the device."""
+        if isinstance(function, torch.nn.Module):
+            try:
+                module = copy.deepcopy(function)
+            except USER_EXCEPTIONS as error:
+                name = type(function).__name__
+                raise StablabError(f"cannot copy the module {name} to cast it: {error}") from error
+            return module.to(self.device, getattr(torch, np.dtype(dtype).name))
+        if isinstance(function, MethodType) and isinstance(function.__self__, torch.nn.Module):
+            return MethodType(function.__func__, self.prepare(function.__self__, dtype))
+        if isinstance(function, partial):
+            parts = [function.func, *function.args, *function.keywords.values()]
+            ready = [self.prepare(part, dtype) for part in parts]
+            if any(new is not old for new, old in zip(ready, parts, strict=True)):
+                split = 1 + len(function.args)
+                keywords = dict(zip(function.keywords, ready[split:], strict=True))
+                return partial(*ready[:split], **keywords)
+        return function
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        batch: Mapping[str, Array],
+        cotangents: Sequence[Array] | None = None,
+    ) -> Computed:
+        """Gradients are empty where the function has no backward."""
+        count = max((len(values) for values in batch.values()), default=1)
+        columns = {name: to_tensor(values, self.device) for name, values in batch.items()}
+
+        def call(point: int) -> tuple[list[Array], dict[str, Array]]:
+            returned = function(*(column[point].clone() for column in columns.values()))
+            return [_result(leaf) for leaf in leaves(returned)], {}
+
+        largest = max((values.size // count for values in batch.values()), default=0)
+        with _threads_for(largest), torch.enable_grad():
+            if cotangents is None:
+                return run_each(call, count)
+            backward = _Backward(function, columns, cotangents)
+            try:
+                computed = run_each(backward, count)
+            except AlwaysRaises:
+                return run_each(call, count)
+        if not backward.connected and self._is_opaque(function, batch, computed):
+            computed.gradients = {}
+        return computed
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Array],
+        answers: Sequence[Array] = (),
+    ) -> Trace:
+        recording = Recording(answers)
+        tensors = [to_tensor(values, self.device) for values in arguments.values()]
+        inputs = {
+            name: argument(name, tuple(tensor.shape), NODE_DTYPES[tensor.dtype])
+            for name, tensor in zip(arguments, tensors, strict=True)
+        }
+        for tensor, node in zip(tensors, inputs.values(), strict=True):
+            recording.memory.bind(tensor, node)
+        try:
+            with _uncompiled(), torch.enable_grad(), Calls(recording), Operations(recording):
+                returned = function(*tensors)
+        except USER_EXCEPTIONS:
+            recording.check([condition.node for condition in recording.conditions])
+            raise
+        outputs = [_output(recording, leaf) for leaf in leaves(returned)]
+        recording.check([*outputs, *(condition.node for condition in recording.conditions)])
+        return Trace(inputs, outputs, recording.conditions, recording.observed)
+
+    def _is_opaque(
+        self, function: Callable[..., Any], batch: Mapping[str, Array], computed: Computed
+    ) -> bool:
+        """Tells a kernel that autograd cannot see from a formula whose gradient is zero."""
+        point = next(i for i in range(len(computed.raised) + 1) if i not in computed.raised)
+        try:
+            self.trace(function, {name: values[point] for name, values in batch.items()})
+        except TraceError:
+            return True
+        return False
+
+
+class _Backward:
+    """The outputs and gradients at each point of a batch."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        columns: Mapping[str, torch.Tensor],
+        cotangents: Sequence[Array],
+    ) -> None:
+        self.function, self.columns, self.cotangents = function, columns, cotangents
+        self.connected = False  # whether autograd reached an output at any point
+        self._cast: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def __call__(self, point: int) -> tuple[list[Array], dict[str, Array]]:
+        given = {name: column[point] for name, column in self.columns.items()}
+        wrt = {name: x.requires_grad_() for name, x in given.items() if x.is_floating_point()}
+        outputs = leaves(self.function(*(x.clone() for x in given.values())))
+        values = [_result(leaf) for leaf in outputs]
+        live = [i for i, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+        found: Sequence[torch.Tensor | None] = [None] * len(wrt)
+        if live and wrt:
+            self.connected = True
+            found = torch.autograd.grad(
+                [outputs[i] for i in live],
+                list(wrt.values()),
+                [self._cotangent(i, outputs[i], point) for i in live],
+                allow_unused=True,
+            )
+        return values, {
+            name: to_array(torch.zeros_like(x) if gradient is None else gradient.to_dense())
+            for (name, x), gradient in zip(wrt.items(), found, strict=True)
+        }
+
+    def _cotangent(self, place: int, output: torch.Tensor, point: int) -> torch.Tensor:
+        key = (place, output.dtype)
+        if key not in self._cast:
+            values = convert(self.cotangents[place], NODE_DTYPES[output.dtype])
+            self._cast[key] = to_tensor(values, output.device)
+        return self._cast[key][point]
+
+
+def _result(leaf: Any) -> Array:
+    if not isinstance(leaf, torch.Tensor):
+        return numeric(leaf)
+    if not is_plain(leaf):
+        raise StablabError(
+            f"the function returned a {leaf.dtype}, {leaf.layout} tensor, "
+            "not a dense array of real numbers"
+        )
+    return to_array(leaf)
+
+
+def _output(recording: Recording, leaf: Any) -> Node:
+    values = _result(leaf)
+    return recording.memory.read(leaf) if isinstance(leaf, torch.Tensor) else constant(values)
+
+
+def _available(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise StablabError(f"unknown device {name!r}. Use cpu, cuda or cuda:N.") from None
+    if device.type != "cpu":
+        backend: Any = getattr(torch, device.type, None)
+        found = backend.device_count() if hasattr(backend, "device_count") else 0
+        if (device.index or 0) >= found:
+            raise StablabError(
+                f"device {name!r} is not available: PyTorch {torch.__version__} "
+                f"finds {found or 'no'} {device.type} device{'' if found == 1 else 's'}"
+            )
+    return device
+
+
+@contextmanager
+def _threads_for(size: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if size < _WORTH_THREADS else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """`torch.compile` is traced as the Python that it was given, and stays compiled for `run`."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()

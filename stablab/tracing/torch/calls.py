@@ -1,0 +1,177 @@
+"""Watching the calls that the user writes, for what ATen operations do not show.
+
+That is a call's name, the Python numbers in it, `detach`, values that leave PyTorch, and the
+built-ins whose decomposition is not their definition.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, resolve_name
+
+from stablab.graph import build as b
+from stablab.graph.node import REAL, Node, as_boolean, constant
+from stablab.tracing.torch.memory import detached
+from stablab.tracing.torch.recording import Recording, in_custom_forward
+from stablab.tracing.torch.rules import DEFINITIONS, NoFormula
+from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array
+
+_DATA: Any = Tensor.data
+
+
+@cache
+def _name(func: Any) -> str:
+    name = resolve_name(func) or f"torch.{getattr(func, '__name__', func)}"
+    name = name.replace("torch.functional.", "torch.").replace("torch.nn.functional.", "F.")
+    return name.replace("torch.Tensor.", "Tensor.").removesuffix(".__get__")
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    """Under `vmap` or `torch.func.grad`, only the ATen operations see the real tensors."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        recording, kwargs = self.recording, kwargs or {}
+        if recording.paused:
+            return func(*args, **kwargs)
+        if any(map(_is_wrapped, tensors_in(args))):
+            with recording.state(call="" if func in _DETACHING else _name(func)):
+                return func(*args, **kwargs)
+        with recording.state(call=recording.call or _name(func)):
+            handler = Calls._define if func in DEFINITIONS else _HANDLERS.get(func)
+            returned = handler(self, func, *args, **kwargs) if handler else func(*args, **kwargs)
+        if not in_custom_forward():
+            recording.grad_enabled = torch.is_grad_enabled()
+        return returned
+
+    def _define(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recording = self.recording
+        with recording.state(paused=True):
+            operands = recording.nodes(args)
+            settings = {key: recording.nodes(x) for key, x in kwargs.items() if key != "out"}
+            returned = func(*args, **kwargs)
+            try:
+                results = DEFINITIONS[func](*operands, **settings)
+            except NoFormula as error:
+                results = str(error)
+            recording.store(returned, results, in_place=kwargs.get("out") is not None)
+        return returned
+
+    def _one_hot(self, func: Any, /, tensor: Tensor, num_classes: int = -1) -> Tensor:
+        """Its checks of the labels' range would make a condition of each label."""
+        with self.recording.state(paused=True):
+            if num_classes < 0:
+                with self.recording.state(paused=False):
+                    num_classes = int(tensor.max()) + 1
+            returned = func(tensor, num_classes)
+            labels = b.expand_dims(self.recording.memory.read(tensor), -1)
+            self.recording.store(returned, b.eq(labels, np.arange(num_classes)))
+        return returned
+
+    def _detach(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        (base,) = tensors_in([*args, *kwargs.values()])
+        with self.recording.state(paused=True):
+            returned = func(*args, **kwargs)
+            if is_plain(base):
+                self.recording.memory.share(returned, base)
+                if not in_custom_forward():
+                    self.recording.memory.cut(returned)
+        return returned
+
+    def _set_data(self, func: Any, /, tensor: Tensor, source: Tensor) -> None:
+        with self.recording.state(paused=True):
+            old = self.recording.memory.read(tensor)
+            func(tensor, source)
+            self.recording.memory.repoint(tensor, source, old)
+
+    def _truth(self, func: Any, /, tensor: Tensor) -> bool:
+        with self.recording.state(paused=True):
+            real = np.full(tensor.shape, func(tensor))
+            test = as_boolean(self.recording.memory.read(tensor))
+            return bool(self.recording.ask(test, real).item())
+
+    def _leave(self, func: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self.recording.state(paused=True):
+            values = self.recording.reveal(tensor)
+            if values.tobytes() != to_array(tensor).tobytes():
+                tensor = torch.from_numpy(values)
+            return func(tensor, *args, **kwargs)
+
+    def _print(self, func: Any, /, *args: Any, **kwargs: Any) -> str:
+        with self.recording.state(paused=True):
+            return func(*args, **kwargs)
+
+    def _create(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        given = args[1:] if func is Tensor.new_tensor else args
+        data = given[0] if given else kwargs.get("data", kwargs.get("obj"))
+        if isinstance(data, Tensor):
+            copies = func not in (torch.as_tensor, torch.asarray)
+            returned = func(*args, **kwargs)
+            if copies and not in_custom_forward():
+                with self.recording.state(paused=True):
+                    self.recording.memory.cut(returned)
+            return returned
+        with self.recording.state(paused=True):
+            returned = func(*args, **kwargs)
+            if tensors_in(data):
+                self.recording.store(returned, self._literal(data))
+            elif returned.is_floating_point() and np.size(data) == returned.numel() > 0:
+                self.recording.store(returned, np.asarray(data, REAL).reshape(returned.shape))
+        return returned
+
+    def _literal(self, data: Any) -> Node:
+        """Tensors in a list are copied as numbers, without their gradients."""
+        if isinstance(data, Tensor):
+            node = b.reshape(self.recording.memory.read(data), ())
+            return node if in_custom_forward() else detached(node)
+        if isinstance(data, list | tuple):
+            return b.stack([self._literal(item) for item in data])
+        return constant(data)
+
+    def _subscript(self, func: Any, /, tensor: Tensor, key: Any, *value: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, list) and tensors_in(part) for part in parts):
+            key = tuple(self._stacked(part) for part in parts)
+        subscripts = [
+            x for x in parts if isinstance(x, Tensor) and x.ndim == 0 and x.dtype == torch.int64
+        ]
+        literal = value[0] if value and isinstance(value[0], int | float) else None
+        with self.recording.state(subscripts=subscripts, literal=literal):
+            return func(tensor, key, *value)
+
+    def _stacked(self, part: Any) -> Any:
+        """PyTorch would read the tensors in a list of indices without a trace."""
+        if not (isinstance(part, list) and tensors_in(part)):
+            return part
+        if any(x.ndim for x in tensors_in(part)):
+            raise self.recording.fail("with a list of tensors as the index")
+        return self._create(torch.tensor, part)
+
+
+_DETACHING = (Tensor.detach, Tensor.detach_, torch.detach, _DATA.__get__)
+_LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_CREATING = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(_DETACHING, Calls._detach),
+    **dict.fromkeys(_LEAVING, Calls._leave),
+    **dict.fromkeys(_CREATING, Calls._create),
+    **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], Calls._truth),
+    **dict.fromkeys([Tensor.__repr__, Tensor.__format__], Calls._print),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], Calls._subscript),
+    _DATA.__set__: Calls._set_data,
+    F.one_hot: Calls._one_hot,
+}

@@ -1,0 +1,193 @@
+"""Recording ATen operations: each runs for real, and its rule builds the nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stablab.graph import build as b
+from stablab.graph.formulas import all_of
+from stablab.graph.node import Node, as_boolean, constant
+from stablab.tracing.torch.memory import address
+from stablab.tracing.torch.recording import Recording, in_custom_forward
+from stablab.tracing.torch.rules import DECOMPOSED, RULES, NoFormula
+from stablab.tracing.torch.rules.indexing import MOVES, fills_a_mask, moved, wrapped
+from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array, to_tensor
+
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# The argument with the masks, in operations whose shapes depend on a mask's values.
+_MASK_AT = {"index": 1, "index_put": 1, "masked_select": 1, "masked_scatter": 1, "nonzero": 0}
+_RANDOM = "because it is random (for dropout, call .eval() on the module)"
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+        self.subscript: Node | None = None  # of the `select` that comes next
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.recording.paused:
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if func.namespace == "prims" and hasattr(func, "impl_aten"):
+            return self._follow(func.impl_aten, args, kwargs)
+        if name not in RULES and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            return self._follow(func.decompose, args, kwargs)
+        with self.recording.state(paused=True, operation=f"{func.namespace}.{name}"):
+            if func.namespace == "aten" and name in _SPECIAL:
+                return _SPECIAL[name](self, func, *args, **kwargs)
+            return self._record(func, name.removesuffix("_"), list(args), kwargs)
+
+    def _follow(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        with self.recording.state(paused=False), self:
+            return function(*args, **kwargs)
+
+    def _record(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        recording, schema = self.recording, func._schema
+        if func.namespace != "aten":
+            name = ""
+        if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
+            return self._view(func, name, args, kwargs)
+        if name in _MASK_AT and not (name == "index_put" and fills_a_mask(*args[:3])):
+            args[_MASK_AT[name]] = self._settled(args[_MASK_AT[name]], name == "nonzero")
+        outs = {argument.name for argument in schema.arguments if argument.is_out}
+        options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT | outs}
+        operands = recording.nodes(args)
+        settings = {key: recording.nodes(value) for key, value in options.items()}
+        known = [x for x in _flat([*operands, *settings.values()]) if isinstance(x, Node)]
+        written = self._written(func, args, kwargs)
+        results = self._decomposed(name, func, args, options) if name in DECOMPOSED else None
+
+        returned = func(*args, **kwargs)
+
+        outputs = written or tensors_in(returned)
+        if not outputs and returned is not None and any(map(recording.varies, known)):
+            raise recording.fail()
+        if name in _UNINITIALISED:  # any value that is not overwritten shows
+            results = np.nan if returned.is_floating_point() else 0
+            returned.fill_(results)
+        elif torch.Tag.nondeterministic_seeded in func.tags and name not in RULES:
+            results = _RANDOM
+        elif all(x.op == "const" and not x.is_float for x in known) and _are_integers(outputs):
+            results = [to_array(tensor) for tensor in outputs]
+        elif name in MOVES:
+            results = moved(func, operands, settings)
+        elif name in RULES:
+            results = _by_rule(name, func, operands, settings, outputs[0])
+        elif results is None:
+            results = "because there is no formula for it"
+        recording.store(outputs, results, in_place=bool(written))
+        return returned
+
+    def _written(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        names = [x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
+        return tensors_in([given.get(name) for name in names if name != "noise"])
+
+    def _decomposed(self, name: str, func: Any, args: list[Any], options: Any) -> list[Node]:
+        from torch._decomp import decomposition_table
+
+        pure = getattr(getattr(torch.ops.aten, name), func._overloadname, None)
+        formula = (
+            decomposition_table.get(pure)
+            or decomposition_table[getattr(torch.ops.aten, name).default]
+        )
+        with self.recording.state(observed={}):  # the kernel never computes these steps
+            return self.recording.nodes(tensors_in(self._follow(formula, args, options)))
+
+    def _view(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        recording, base = self.recording, args[0]
+        returned = func(*args, **kwargs)
+        drift = None
+        if name == "select" and self.subscript is not None:
+            _, axis, real = args
+            length = base.shape[axis]
+            drift = (wrapped(self.subscript, length) - real % length) * base.stride(axis)
+            self.subscript = None
+        # Autograd detaches what it saves, inside a call. TorchScript's calls have no name.
+        detaches = name == "detach" and not recording.call and not in_custom_forward()
+        for view in tensors_in(returned):
+            if is_plain(view) and is_plain(base) and address(view) == address(base):
+                recording.memory.share(view, base, drift)
+                if detaches or (view is not base and not recording.tracked):
+                    recording.memory.cut(view)
+        return returned
+
+    def _settled(self, index: Any, any_dtype: bool) -> Any:
+        """Masks as constants that hold the answers to their conditions."""
+        if isinstance(index, list | tuple):
+            return [self._settled(item, any_dtype) for item in index]
+        if index is None or not (any_dtype or index.dtype in (torch.bool, torch.uint8)):
+            return index
+        test = as_boolean(self.recording.memory.read(index))
+        return to_tensor(self.recording.ask(test, to_array(index != 0)), index.device)
+
+    def _item(self, func: Any, tensor: torch.Tensor) -> Any:
+        node = self.recording.memory.read(tensor)
+        if any(tensor is x for x in self.recording.subscripts) and self.recording.varies(node):
+            self.subscript = node
+            return func(tensor)
+        return self.recording.reveal(tensor).item()
+
+    def _equal(self, func: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
+        if first.shape != second.shape:
+            return False
+        same = all_of(b.eq(*self.recording.nodes([first, second])))
+        return bool(self.recording.ask(same, np.array(func(first, second))))
+
+    def _fresh(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """The number in `x[key] = 1e-12` arrives as a tensor, already rounded."""
+        if self.recording.literal is not None and tensor.ndim == 0 and tensor.is_floating_point():
+            self.recording.store(tensor, self.recording.literal)
+        return func(tensor)
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "_local_scalar_dense": Operations._item,
+    "equal": Operations._equal,
+    "lift_fresh": Operations._fresh,
+}
+
+
+def _flat(values: Any) -> list[Any]:
+    return [x for item in values for x in _flat(item)] if isinstance(values, list) else [values]
+
+
+def _are_integers(tensors: Sequence[torch.Tensor]) -> bool:
+    return all(is_plain(x) and not x.is_floating_point() for x in tensors)
+
+
+def _as_dtype(x: Any, dtype: np.dtype[Any]) -> Any:
+    if not isinstance(x, Node) or x.dtype == dtype:
+        return x
+    return constant(x.params["value"], dtype) if x.op == "const" else b.cast(x, dtype)
+
+
+def _by_rule(
+    name: str, func: Any, operands: list[Any], settings: dict[str, Any], output: torch.Tensor
+) -> Any:
+    if not is_plain(output):
+        return None
+    dtype = NODE_DTYPES[output.dtype]
+    if settings.pop("dtype", None) and operands and output.is_floating_point():
+        operands[0] = b.cast(operands[0], dtype) if isinstance(operands[0], Node) else operands[0]
+    if torch.Tag.pointwise in func.tags and output.is_floating_point():
+        tests = {"where": 0, "masked_fill": 1}
+        operands = [
+            x if i == tests.get(name) else _as_dtype(x, dtype) for i, x in enumerate(operands)
+        ]
+    try:
+        return RULES[name](*operands, **settings)
+    except NoFormula as error:
+        return str(error)

@@ -1,0 +1,160 @@
+"""The state of one trace: its nodes, its conditions, and what could not be recorded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from stablab.errors import TraceError
+from stablab.formats import Array
+from stablab.graph import build as b
+from stablab.graph.formulas import remainder
+from stablab.graph.node import BOOL, REAL, Node, Operand, argument, constant, ordered, stamp
+from stablab.tracing.adapter import MAX_NODES, Condition
+from stablab.tracing.source import current_origin
+from stablab.tracing.torch.memory import Memory, detached
+from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array
+
+_BIT_VALUES = 2.0 ** np.arange(53)
+
+
+def in_custom_forward() -> bool:
+    """Only an `autograd.Function`, and inference mode, turn forward-mode AD off as well."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class Recording:
+    def __init__(self, answers: Sequence[Array]) -> None:
+        self.memory = Memory(self.unknown)
+        self.conditions: list[Condition] = []
+        self.observed: dict[Node, Array] = {}
+        self.failure: TraceError | None = None  # kept in case the function catches it
+        self.paused = False
+        self.call = ""  # what the user called
+        self.operation = ""  # the ATen operation that it has come to
+        self.grad_enabled = True  # outside any custom forward
+        self.literal: float | None = None  # the number that this call rounds into a tensor
+        self.subscripts: list[torch.Tensor] = []  # this call's `i` in x[i]
+        self._answers = answers
+        self._answered: dict[Node, Array] = {}
+        self._varies: dict[Node, bool] = {}
+        self._unknown: dict[Node, TraceError] = {}
+
+    @contextmanager
+    def state(self, **changes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    @property
+    def tracked(self) -> bool:
+        """Whether gradients flow here. A custom backward is judged against its forward's."""
+        return self.grad_enabled if in_custom_forward() else torch.is_grad_enabled()
+
+    def error(self, why: str = "") -> TraceError:
+        name = self.call or self.operation or "the result"
+        if self.call and self.operation:
+            name += f" ({self.operation})"
+        origin = current_origin()
+        where = f" at {origin.file}:{origin.line}" if origin else ""
+        return TraceError(
+            f"cannot trace {name}{where}{' ' + why if why else ''}. "
+            "Pass --reference with a traceable version of the function."
+        )
+
+    def fail(self, why: str = "") -> TraceError:
+        self.failure = self.failure or self.error(why)
+        return self.failure
+
+    def unknown(self, tensor: torch.Tensor, why: str) -> Node:
+        """A value without a formula. That is an error only if the result needs it."""
+        node = argument("?", tuple(tensor.shape), NODE_DTYPES.get(tensor.dtype, REAL))
+        self._unknown[node] = self.error(why)
+        return node
+
+    def check(self, needed: Sequence[Node]) -> None:
+        for node in ordered(needed):
+            if node in self._unknown:
+                raise self._unknown[node]
+        if self.failure:
+            raise self.failure
+
+    def varies(self, node: Node) -> bool:
+        """Whether it depends on the inputs."""
+        for fresh in ordered([node], stop=self._varies.__contains__):
+            self._varies[fresh] = fresh.op == "input" or any(map(self._varies.get, fresh.args))
+        if len(self._varies) > MAX_NODES:
+            raise self.fail(f"because the formula has over {MAX_NODES:,} operations")
+        return self._varies[node]
+
+    def stamped(self, node: Node) -> Node:
+        return stamp(node, current_origin(self.call or self.operation))
+
+    def nodes(self, value: Any) -> Any:
+        """`value` with its tensors as nodes."""
+        if isinstance(value, list | tuple):
+            return [self.nodes(item) for item in value]
+        return self.memory.read(value) if isinstance(value, torch.Tensor) else value
+
+    def ask(self, test: Node, real: Array) -> Array:
+        """Python wants these booleans. It gets the forced answer, or else the real one."""
+        if not self.varies(test):
+            return real
+        if test not in self._answered:
+            turn = len(self.conditions)
+            answer = self._answers[turn] if turn < len(self._answers) else real
+            self._answered[test] = np.array(answer, bool).reshape(test.shape)
+            self.conditions.append(Condition(self.stamped(test), self._answered[test]))
+        return self._answered[test]
+
+    def reveal(self, tensor: torch.Tensor) -> Array:
+        """A tensor's values for Python. An integer's sign and bits are conditions."""
+        node, real = self.memory.read(tensor), to_array(tensor)
+        if not self.varies(node):
+            return real
+        if node.is_float:
+            raise self.fail("because it takes a number that depends on the inputs out of PyTorch")
+        if node.dtype == BOOL:
+            return self.ask(node, real)
+        lanes, column = b.expand_dims(node, -1), real[..., None].astype(np.int64)
+        odd = remainder(b.floor(abs(lanes) / _BIT_VALUES), constant(2.0)) > 0
+        bits = self.ask(
+            b.concatenate([lanes < 0, odd], -1),
+            np.concatenate([column < 0, abs(column) // _BIT_VALUES % 2 > 0], -1),
+        )
+        size = bits[..., 1:] @ _BIT_VALUES
+        return np.where(bits[..., 0], -size, size).astype(real.dtype)
+
+    def store(self, returned: Any, results: Any, *, in_place: bool = False) -> None:
+        """Give each returned tensor its formula. `results` may be the reason that there is none."""
+        why = results if isinstance(results, str) else ""
+        formulas = [] if why else results if isinstance(results, list | tuple) else [results]
+        for place, tensor in enumerate(tensors_in(returned)):
+            if not is_plain(tensor):
+                raise self.fail(f"because it gives a {tensor.dtype}, {tensor.layout} tensor")
+            if place < len(formulas):
+                node = self.stamped(_fitted(formulas[place], tensor))
+                self.varies(node)
+                if node.op != "input":
+                    self.observed.setdefault(node, to_array(tensor).astype(node.dtype))
+            else:
+                node = self.unknown(tensor, why)
+            if in_place:
+                self.memory.write(tensor, node, tracked=self.tracked)
+            else:
+                self.memory.bind(tensor, node if self.tracked else detached(node))
+
+
+def _fitted(result: Operand, tensor: torch.Tensor) -> Node:
+    """A rule's result in the shape and dtype that the real operation returned."""
+    shape, dtype = tuple(tensor.shape), NODE_DTYPES[tensor.dtype]
+    if not isinstance(result, Node):
+        values = np.trunc(result) if dtype.kind == "i" else result
+        return constant(np.broadcast_to(values, shape), dtype)
+    node = b.cast(result, dtype)
+    return b.reshape(node, shape) if node.size == tensor.numel() else b.broadcast_to(node, shape)

@@ -1,0 +1,32 @@
+"""The formula of each ATen operation, by name.
+
+A rule takes the operation's arguments, with nodes for tensors. It returns a node or plain numbers
+for each output, which the recorder broadcasts and casts to what the real operation returned.
+"""
+
+from stablab.tracing.torch.rules import indexing, layers, linalg, losses, pointwise, reductions
+from stablab.tracing.torch.rules.common import NoFormula, Rule
+
+RULES: dict[str, Rule] = {
+    **pointwise.RULES,
+    **reductions.RULES,
+    **indexing.RULES,
+    **linalg.RULES,
+    **layers.RULES,
+    **losses.RULES,
+}
+
+# Python-level functions that PyTorch decomposes with rounded constants or hidden `no_grad`s.
+DEFINITIONS: dict[object, Rule] = {**pointwise.DEFINITIONS, **layers.DEFINITIONS}
+
+# Operations whose decomposition in PyTorch is their exact formula.
+DECOMPOSED = {
+    "_weight_norm_interface",
+    "addr",
+    "isin",
+    "multi_margin_loss",
+    "multilabel_margin_loss_forward",
+    "renorm",
+}
+
+__all__ = ["DECOMPOSED", "DEFINITIONS", "RULES", "NoFormula"]

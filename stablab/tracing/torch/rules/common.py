@@ -1,0 +1,44 @@
+"""What rules share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from stablab.formats import Array
+from stablab.graph import build as b
+from stablab.graph.node import Node, Operand, constant
+
+Rule: TypeAlias = Callable[..., Any]
+
+
+class NoFormula(Exception):
+    """A rule does not cover these arguments. The message continues "cannot trace f at line"."""
+
+
+def fused(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """Rules of kernels that work in float32 inside when given half precision."""
+
+    def wide(x: Any) -> Any:
+        return b.widen(x) if isinstance(x, Node) else x
+
+    def widened(rule: Rule) -> Rule:
+        return lambda *args, **kwargs: rule(
+            *map(wide, args), **{key: wide(x) for key, x in kwargs.items()}
+        )
+
+    return {name: widened(rule) for name, rule in rules.items()}
+
+
+def is_number(x: Operand | None, value: float) -> bool:
+    return not isinstance(x, Node) and x == value
+
+
+def scaled(x: Node, factor: Operand | None) -> Node:
+    return x if factor is None or is_number(factor, 1) else x * factor
+
+
+def fixed(x: Operand, what: str) -> Array:
+    """The values of an argument that decides the formula's structure."""
+    node = x if isinstance(x, Node) else constant(x)
+    if node.op != "const":
+        raise NoFormula(f"because {what} is not a constant")
+    return node.params["value"]

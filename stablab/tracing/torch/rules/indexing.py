@@ -1,0 +1,257 @@
+"""Moving elements: joins, pads, subscripts, gathers and scatters."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from stablab.formats import Array
+from stablab.graph import build as b
+from stablab.graph.node import BOOL, Node, Operand, as_nodes, constant
+from stablab.tracing.torch.rules.common import Rule, fixed, scaled
+
+# These only copy their tensors' elements, or zero, so running them on positions says where to.
+MOVES = {
+    *[
+        "cat",
+        "stack",
+        "flip",
+        "roll",
+        "rot90",
+        "repeat",
+        "tril",
+        "triu",
+        "diag_embed",
+        "block_diag",
+        "im2col",
+        "channel_shuffle",
+        "pixel_shuffle",
+        "pixel_unshuffle",
+        "slice_scatter",
+        "select_scatter",
+        "diagonal_scatter",
+        "unsafe_split",
+        "unsafe_split_with_sizes",
+        "slice_backward",
+        "select_backward",
+    ],
+    *(
+        f"{view}_copy"
+        for view in ["alias", "diagonal", "expand", "narrow", "permute", "select", "slice"]
+    ),
+    *(
+        f"{view}_copy"
+        for view in ["split", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze", "view"]
+    ),
+    *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
+    *(f"upsample_nearest{n}d" for n in (1, 2, 3)),
+}
+
+
+def moved(func: Any, operands: Sequence[Any], settings: dict[str, Any]) -> list[Node]:
+    sources: list[Node] = []
+
+    def numbered(x: Any) -> Any:
+        if isinstance(x, list):
+            return [numbered(item) for item in x]
+        if not isinstance(x, Node):
+            return x
+        start = 1 + sum(source.size for source in sources)
+        sources.append(x)
+        return torch.from_numpy(np.array(start + _places(x), np.float64))
+
+    pure = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"))
+    returned = pure(*map(numbered, operands), **settings)
+    zero = constant(0, sources[0].dtype)
+    results = []
+    for tensor in returned if isinstance(returned, list | tuple) else [returned]:
+        places = tensor.numpy().astype(np.int64)
+        parts, places = (sources, places - 1) if places.all() else ([zero, *sources], places)
+        results.append(b.rearrange(partial(_picked, places), *parts))
+    return results
+
+
+def _picked(places: Array, *arrays: Array) -> Array:
+    return np.concatenate([array.ravel() for array in arrays])[places]
+
+
+def _places(x: Node) -> Array:
+    return np.arange(x.size).reshape(x.shape)
+
+
+def _integers(x: Node) -> Array:
+    return x.params["value"].astype(np.int64)
+
+
+def wrapped(index: Node, length: int) -> Node:
+    if index.op == "const":
+        return constant(_integers(index) % max(length, 1))
+    return b.where(index < 0, index + length, index)
+
+
+def pick(x: Node, places: Node) -> Node:
+    """The elements of the flattened `x` at `places`."""
+    if places.op == "const":
+        return b.rearrange(partial(_picked, _integers(places)), x)
+    return b.reshape(b.gather(b.reshape(x, (x.size,)), _row(places), 0), places.shape)
+
+
+def _row(x: Node) -> Node:
+    return b.reshape(x, (x.size,))
+
+
+_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
+_REDUCTIONS = {"add": "sum", "multiply": "prod"}
+
+
+def put(
+    x: Node, places: Node, values: Operand, reduce: str | None = None, include_self: bool = True
+) -> Node:
+    """The flattened `x` with `values` at `places`. The last one wins, unless they are reduced."""
+    if places.size == 0:
+        return x
+    new = b.cast(as_nodes([x, values])[1], x.dtype)
+    new = b.reshape(new, new.shape[max(new.ndim - places.ndim, 0) :])
+    if places.op == "const" and reduce is None:
+        return b.reshape(b.assign(_row(x), _integers(places), new), x.shape)
+    old, new = _row(x), _row(b.broadcast_to(new, places.shape))
+    hit = b.eq(np.arange(x.size)[:, None], _row(places))
+    if reduce is None:
+        last = b.reduce("max", b.where(hit, np.arange(new.size), -1), -1)
+        return b.reshape(b.where(last < 0, old, b.gather(new, last, 0)), x.shape)
+    reduce = _REDUCTIONS.get(reduce, reduce)
+    kept = constant(np.ones(x.size, bool)) if include_self else b.eq(b.total(hit, -1), 0)
+    used = b.concatenate([b.expand_dims(kept, -1), hit], -1)
+    terms = b.concatenate([b.expand_dims(old, -1), b.broadcast_to(new, hit.shape)], -1)
+    terms = b.where(used, terms, _NEUTRAL[reduce])
+    results = {
+        "sum": lambda: b.total(terms, -1),
+        "mean": lambda: b.total(terms, -1) / b.total(used, -1),
+        "prod": lambda: b.reduce("prod", terms, -1),
+        "amax": lambda: b.reduce("max", terms, -1),
+        "amin": lambda: -b.reduce("max", -terms, -1),
+    }
+    return b.reshape(results[reduce](), x.shape)
+
+
+def _subscripted(x: Node, indices: Sequence[Node | None]) -> Node:
+    """The places in the flattened `x` of `x[indices]`. Masks are constants by now."""
+    key: list[Any] = []
+    varying: dict[int, Node] = {}
+    for index in indices:
+        if index is None:
+            key.append(slice(None))
+        elif index.dtype == BOOL:
+            key.extend(np.nonzero(fixed(index, "the mask")))
+        elif index.op == "const":
+            key.append(_integers(index))
+        else:
+            varying[len(key)] = index
+            key.append(np.zeros(index.shape, np.int64))
+    places = constant(_places(x)[tuple(key)])
+    axes = [axis for axis, part in enumerate(key) if not isinstance(part, slice)]
+    adjacent = axes[-1] - axes[0] + 1 == len(axes)
+    trailing = x.ndim - 1 - axes[-1] if adjacent else x.ndim - len(axes)
+    for axis, index in varying.items():
+        steps = wrapped(index, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
+        places = places + b.reshape(steps, index.shape + (1,) * trailing)
+    return places
+
+
+def fills_a_mask(x: Any, indices: Sequence[Any], values: Any) -> bool:
+    """Whether `x[indices] = values` is a `where`, whatever the mask holds. Tensors or nodes."""
+    *skipped, mask = indices
+    if mask is None or mask.dtype not in (torch.bool, BOOL) or any(i is not None for i in skipped):
+        return False
+    trailing = x.ndim - len(skipped) - mask.ndim
+    return all(length == 1 for length in values.shape[: max(values.ndim - trailing, 0)])
+
+
+def _index_put(x: Node, indices: Sequence[Any], values: Node, accumulate: bool = False) -> Node:
+    if not fills_a_mask(x, indices, values):
+        return put(x, _subscripted(x, indices), values, "sum" if accumulate else None)
+    trailing = x.ndim - len(indices) + 1 - indices[-1].ndim
+    mask = b.reshape(indices[-1], indices[-1].shape + (1,) * trailing)
+    values = b.reshape(values, values.shape[max(values.ndim - trailing, 0) :])
+    return b.where(mask, x + values if accumulate else values, x)
+
+
+def _on_axis(x: Node, dim: int, index: Node) -> Node:
+    return _subscripted(x if x.ndim else _row(x), [*[None] * (dim % max(x.ndim, 1)), index])
+
+
+def _index_reduce(
+    x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
+) -> Node:
+    return put(x, _on_axis(x, dim, index), values, reduce, **options)
+
+
+def _corner(x: Node, like: Node, but: int | None = None) -> Node:
+    sizes = [None if axis == but else length for axis, length in enumerate(like.shape)]
+    return b.index(x, tuple(map(slice, sizes)))
+
+
+def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    if not (x.ndim and index.ndim):
+        return pick(x, index)
+    if index.op == "const":
+        return pick(x, _lane_places(x, dim, index))
+    return b.gather(_corner(x, index, dim % x.ndim), index, dim)
+
+
+def _lane_places(x: Node, dim: int, index: Node) -> Node:
+    if not (x.ndim and index.ndim):
+        return index
+    lanes = [constant(grid) for grid in np.indices(index.shape, sparse=True)]
+    lanes[dim] = index
+    return _subscripted(x, lanes)
+
+
+def _scatter(
+    x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
+) -> Node:
+    values = _corner(values, index) if isinstance(values, Node) and values.ndim else values
+    return put(x, _lane_places(x, dim, index), values, reduce, **options)
+
+
+def _masked_places(x: Node, mask: Node) -> tuple[Node, Node]:
+    shape = np.broadcast_shapes(x.shape, mask.shape)
+    chosen = np.broadcast_to(fixed(mask, "the mask"), shape)
+    return b.broadcast_to(x, shape), constant(np.flatnonzero(chosen))
+
+
+def _masked_scatter(x: Node, mask: Node, values: Node) -> Node:
+    x, places = _masked_places(x, mask)
+    return put(x, places, b.index(_row(values), slice(places.size)))
+
+
+def _pad(x: Node, widths: Sequence[int], value: float = 0) -> Node:
+    def move(places: Array, fill: Array) -> Array:
+        return torch.constant_pad_nd(torch.from_numpy(places), widths, int(fill)).numpy()
+
+    return b.rearrange(move, x, constant(value, x.dtype))
+
+
+RULES: dict[str, Rule] = {
+    "index": lambda x, indices: pick(x, _subscripted(x, indices)),
+    "index_put": _index_put,
+    "index_select": lambda x, dim, index: pick(x, _on_axis(x, dim, index)),
+    "embedding": lambda table, index, *_: pick(table, _on_axis(table, 0, index)),
+    "index_copy": _index_reduce,
+    "index_fill": _index_reduce,
+    "index_reduce": _index_reduce,
+    "index_add": lambda x, dim, index, values, alpha=1: _index_reduce(
+        x, dim, index, scaled(values, alpha), "sum"
+    ),
+    "take": lambda x, index: pick(x, wrapped(index, x.size)),
+    "gather": _gather,
+    "scatter": _scatter,
+    "scatter_reduce": _scatter,
+    "scatter_add": partial(_scatter, reduce="sum"),
+    "masked_select": lambda x, mask: pick(*_masked_places(x, mask)),
+    "masked_scatter": _masked_scatter,
+    "constant_pad_nd": _pad,
+}

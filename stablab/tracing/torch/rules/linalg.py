@@ -1,0 +1,98 @@
+"""Products, distances, and the factorisations that need no iteration."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stablab.graph import build as b
+from stablab.graph import formulas as f
+from stablab.graph.node import Node, Operand, apply, constant
+from stablab.tracing.torch.rules.common import Rule, fused, scaled
+
+
+def _plus(x: Node, product: Node, beta: float = 1, alpha: float = 1) -> Node:
+    return scaled(product, alpha) if beta == 0 else scaled(x, beta) + scaled(product, alpha)
+
+
+def _add_product(x: Node, p: Node, q: Node, **factors: float) -> Node:
+    return _plus(x, f.matmul(p, q), **factors)
+
+
+def _trilinear(p: Node, q: Node, r: Node, *axes: Sequence[int]) -> Node:
+    rank = p.ndim + len(axes[0])
+    *labels, result = ([i for i in range(rank) if i not in absent] for absent in axes[:4])
+    return f.contract([p, q, r], labels, result)
+
+
+def _cdist(x: Node, y: Node, order: float = 2, *_: Any) -> Node:
+    return f.norm(b.expand_dims(x, -2) - b.expand_dims(y, -3), order, -1)
+
+
+def _pdist(x: Node, order: float = 2) -> Node:
+    first, second = np.triu_indices(x.shape[0], 1)
+    return f.norm(b.index(x, first) - b.index(x, second), order, -1)
+
+
+def _transposed(x: Node) -> Node:
+    return b.moveaxis(x, -1, -2)
+
+
+def _cholesky(a: Node, upper: bool = False, check_errors: bool = False) -> list[Operand]:
+    """Column by column. PyTorch's gradient is that of the factor of (A + Aᵀ)/2."""
+    size = a.shape[-1]
+    rest = (a + _transposed(a)) / 2
+    read = b.where(np.tri(size, dtype=bool) ^ upper, a, _transposed(a))
+    # The value comes from one triangle alone, even if the other differs.
+    rest = apply("detach", read) + (rest - apply("detach", rest))
+    columns, failed = [], constant(0)
+    for j in range(size):
+        pivot = b.index(rest, (..., slice(j, j + 1), j))
+        column = b.where(np.arange(size) >= j, b.index(rest, (..., j)) / b.sqrt(pivot), 0)
+        rest = rest - b.expand_dims(column, -1) * b.expand_dims(column, -2)
+        failed = b.where(b.eq(failed, 0) & (pivot <= 0), j + 1, failed)
+        columns.append(column)
+    return [b.stack(columns, -2 if upper else -1), failed]
+
+
+def _solve_triangular(
+    a: Node, rhs: Node, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Node:
+    if not left:
+        turned = _solve_triangular(_transposed(a), _transposed(rhs), not upper, True, unitriangular)
+        return _transposed(turned)
+    size = a.shape[-1]
+    rows: dict[int, Node] = {}
+    for i in reversed(range(size)) if upper else range(size):
+        row = b.index(rhs, (..., i, slice(None)))
+        if rows:
+            weights = b.index(a, (..., i, list(rows), None))
+            solved = b.rearrange(lambda *r: np.stack(np.broadcast_arrays(*r), -2), *rows.values())
+            row = row - b.total(weights * solved, -2)
+        rows[i] = row if unitriangular else row / b.index(a, (..., i, slice(i, i + 1)))
+    ordered = [rows[i] for i in range(size)]
+    return b.rearrange(lambda *r: np.stack(np.broadcast_arrays(*r), -2), *ordered)
+
+
+def _cholesky_solve(rhs: Node, factor: Node, upper: bool = False) -> Node:
+    lower = _transposed(factor) if upper else factor
+    return _solve_triangular(_transposed(lower), _solve_triangular(lower, rhs, False), True)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot"], f.matmul),
+    "trace": lambda x: b.total(b.rearrange(np.diagonal, x)),
+    "linalg_cross": lambda x, y, dim=-1: f.cross(x, y, dim),
+    "linalg_cholesky_ex": _cholesky,
+    "linalg_solve_triangular": _solve_triangular,
+    "cholesky_solve": _cholesky_solve,
+    **fused(
+        {
+            **dict.fromkeys(["addmm", "addmv", "baddbmm"], _add_product),
+            "addbmm": lambda x, p, q, **factors: _plus(x, f.einsum("bik,bkj->ij", p, q), **factors),
+            "_trilinear": _trilinear,
+            **dict.fromkeys(["_cdist_forward", "_euclidean_dist"], _cdist),
+            "_pdist_forward": _pdist,
+        }
+    ),
+}
