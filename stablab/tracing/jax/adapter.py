@@ -1,0 +1,102 @@
+"""Running and tracing JAX functions on a device."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from stablab.errors import StablabError
+from stablab.formats import Array, format_of
+from stablab.graph.emulate import emulate
+from stablab.tracing.adapter import Computed, Trace
+from stablab.tracing.calling import USER_EXCEPTIONS
+from stablab.tracing.jax import running
+from stablab.tracing.jax.constants import Use, recover
+from stablab.tracing.jax.interpreter import Interpreter
+from stablab.tracing.jax.recording import Recording, record
+
+
+class JaxAdapter:
+    name = "jax"
+    has_autograd = True
+
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = device
+        if device != "cpu":  # looking starts JAX's threads, which a plain import should not do
+            _device_named(device)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        batch: Mapping[str, Array],
+        cotangents: Sequence[Array] | None = None,
+    ) -> Computed:
+        with self._session(batch):
+            return running.run(function, batch, cotangents)
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Array],
+        answers: Sequence[Array] = (),
+    ) -> Trace:
+        with self._session(arguments):
+            recording = _record_answering(function, arguments, answers)
+            recovered = {}
+            if not _has_float64(arguments):
+                uses = _interpret(recording, arguments).uses
+                recovered = recover(uses, _unrounded(function, arguments, recording.answers))
+            return Interpreter(recording, recovered).trace(arguments)
+
+    @contextmanager
+    def _session(self, arguments: Mapping[str, Array]) -> Iterator[None]:
+        # Narrow formats keep the user's own setting. With x64 on, `x / np.sqrt(2)` and
+        # `x + jnp.zeros(3)` would compute in float64, and hide the faults that the user meets.
+        x64 = jax.enable_x64.value or _has_float64(arguments)
+        with jax.enable_x64(x64), jax.default_device(_device_named(self.device)):
+            yield
+
+
+def _device_named(name: str) -> Any:
+    platform, _, position = name.partition(":")
+    with suppress(RuntimeError):
+        devices = jax.devices(platform) if platform else []
+        if (position or "0").isdecimal() and int(position or 0) < len(devices):
+            return devices[int(position or 0)]
+    found = ", ".join(f"{device.platform}:{device.id}" for device in jax.devices())
+    raise StablabError(f"JAX has no device {name!r} here. It has: {found}.")
+
+
+def _has_float64(arguments: Mapping[str, Array]) -> bool:
+    return any(x.dtype == np.float64 for x in arguments.values())
+
+
+def _interpret(recording: Recording, arguments: Mapping[str, Array]) -> Interpreter:
+    interpreter = Interpreter(recording, {})
+    interpreter.results(arguments)
+    return interpreter
+
+
+def _record_answering(
+    function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+) -> Recording:
+    """A jaxpr holds no values, so stop at each new question, work it out and start again."""
+    point = {name: np.asarray(x)[None] for name, x in arguments.items()}
+    while (recording := record(function, arguments, answers)).stopped:
+        question = Interpreter(recording, {}).trace(arguments).outputs
+        answers = [*recording.answers, emulate(question, point)[0][0]]
+    return recording
+
+
+def _unrounded(
+    function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+) -> list[Use]:
+    """The constants of the same path in float64; or, if it refuses that, with only x64 on."""
+    wide = {k: x.astype(np.float64) if format_of(x.dtype) else x for k, x in arguments.items()}
+    with jax.enable_x64(True):
+        for attempt in (wide, arguments):
+            with suppress(*USER_EXCEPTIONS):
+                return _interpret(_record_answering(function, attempt, answers), attempt).uses
+    return []

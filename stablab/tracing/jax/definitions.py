@@ -1,0 +1,156 @@
+"""What JAX's own functions mean, where their steps say something else or say it badly.
+
+Functions are known by their code objects, so a user's function of the same name is never taken
+for one. Any other library function is an identity of the primitives that it calls.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.lax import other as lax_other
+from jax._src.scipy import special as inner_special
+from jax.scipy import special
+
+from stablab.graph import build as b
+from stablab.graph import formulas
+from stablab.graph.node import Node, along, apply
+from stablab.tracing.jax.origins import code_of
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """`formula` takes the operands. It counts axes from the end, so that `vmap` may add some."""
+
+    formula: Callable[..., Node]
+    operands: tuple[Any, ...]
+    steps_are_exact: bool = True  # if not, a `jax.grad` of those steps has no exact meaning
+
+
+Reader = Callable[..., Meaning | None]  # from the arguments of a call
+
+
+def _pointwise(formula: str | Callable[..., Node], arity: int = 1, exact: bool = True) -> Reader:
+    function = partial(apply, formula) if isinstance(formula, str) else formula
+    return lambda *args: Meaning(function, args[:arity], exact)
+
+
+def _from_the_end(x: Any, axis: Any) -> list[int]:
+    listed = range(np.ndim(x)) if axis is None else np.atleast_1d(axis)
+    return sorted(int(k) % x.ndim - x.ndim for k in listed) if np.ndim(x) else []
+
+
+def _lanes(op: str) -> Reader:
+    def read(x: Any, axis: Any, where: Any) -> Meaning | None:
+        axes = _from_the_end(x, axis)
+        if where is not None or len(axes) != 1:
+            return None
+        return Meaning(lambda node: along(op, node, axes[0]), (x,))
+
+    return read
+
+
+def _logsumexp(
+    x: Any, axis: Any, weights: Any, keepdims: bool, return_sign: bool, where: Any
+) -> Meaning | None:
+    axes = _from_the_end(x, axis)
+    if weights is not None or return_sign or where is not None or not axes:
+        return None
+    return Meaning(lambda node: b.reduce("logsumexp", node, axes, keepdims), (x,))
+
+
+def _standardize(
+    x: Any, axis: Any, mean: Any, variance: Any, epsilon: Any, where: Any, *_: Any
+) -> Meaning | None:
+    axes = _from_the_end(x, axis)
+    if mean is not None or variance is not None or where is not None or not axes:
+        return None
+
+    def formula(node: Node, eps: Node) -> Node:
+        spread = formulas.variance(node, axes, keepdims=True)
+        return (node - formulas.mean(node, axes, keepdims=True)) * apply("rsqrt", spread + eps)
+
+    return Meaning(formula, (x, epsilon))
+
+
+def _gelu_tanh(x: Node) -> Node:
+    return x * b.sigmoid(2 * b.sqrt(2 / b.pi(x)) * (x + 0.044715 * x**3))
+
+
+def _gelu(x: Any, approximate: bool) -> Meaning:
+    return Meaning(_gelu_tanh if approximate else lambda v: v * formulas.ndtr(v), (x,), False)
+
+
+def _logaddexp2(x: Node, y: Node) -> Node:
+    ln2 = b.log(b.number(2, x))
+    return apply("logaddexp", x * ln2, y * ln2) / ln2
+
+
+def _normal_log_density(x: Node) -> Node:
+    return -(b.square(x) + b.log(2 * b.pi(x))) / 2
+
+
+def _celu(x: Node, alpha: Node) -> Node:
+    return b.where(x > 0, x, alpha * b.expm1(x / alpha))
+
+
+_READERS: Mapping[Any, Reader] = {
+    jnp.log2: _pointwise("log2"),
+    jnp.log10: _pointwise("log10", exact=False),
+    jnp.hypot: _pointwise("hypot", 2),
+    jnp.sinc: _pointwise(formulas.sinc),
+    jnp.isinf: _pointwise("isinf"),
+    jnp.signbit: _pointwise(lambda x: x < 0),
+    jnp.ldexp: _pointwise(lambda x, power: x * apply("exp2", power), 2),
+    lax_other.logaddexp: _pointwise("logaddexp", 2),
+    lax_other.logaddexp2: _pointwise(_logaddexp2, 2),
+    jax.nn.softplus: _pointwise("softplus"),
+    jax.nn.celu: _pointwise(_celu, 2),
+    jax.nn.gelu: _gelu,
+    jax.nn.softmax: _lanes("softmax"),
+    jax.nn.log_softmax: _lanes("log_softmax"),
+    jax.nn.logsumexp: _logsumexp,
+    jax.nn.standardize: _standardize,
+    special.ndtr: _pointwise(formulas.ndtr, exact=False),
+    special.ndtri: _pointwise("ndtri", exact=False),
+    special.log_ndtr: _pointwise("log_ndtr", exact=False),
+    special.erfcx: _pointwise("erfcx"),  # its steps are hidden behind an exact custom derivative
+    special.betaln: _pointwise(formulas.betaln, 2, exact=False),
+    special.xlogy: _pointwise(formulas.xlogy, 2),
+    special.xlog1py: _pointwise(partial(formulas.xlogy, logarithm="log1p"), 2),
+    inner_special._norm_logpdf: _pointwise(_normal_log_density, exact=False),
+}
+READERS = {code_of(function): reader for function, reader in _READERS.items()}
+
+# The special functions whose steps are identities. The rest are series and rational fits, which
+# would trace without complaint and give a false truth.
+_IDENTITIES = (
+    "beta boxcox boxcox1p comb digamma entr erf erfc erfinv expit factorial gamma gammaln gammasgn "
+    "i0 i0e i1 i1e kl_div log_softmax loggamma logit multigammaln poch polygamma rel_entr softmax "
+    "zeta"
+)
+APPROXIMATIONS = {
+    code: f"jax.scipy.special.{name}"
+    for name, function in vars(special).items()
+    if callable(function) and name not in _IDENTITIES.split()
+    if (code := code_of(function)) and code not in READERS
+} | {code_of(jax.scipy.stats.poisson.entropy): "jax.scipy.stats.poisson.entropy"}
+
+# Constants that JAX's own code writes, by their float64 value.
+IRRATIONALS: Mapping[float, Callable[[Node], Node]] = {
+    math.pi: b.pi,
+    2 * math.pi: lambda like: 2 * b.pi(like),
+    math.pi / 2: lambda like: b.pi(like) / 2,
+    math.pi / 180: lambda like: b.pi(like) / 180,
+    180 / math.pi: lambda like: 180 / b.pi(like),
+    2 / math.sqrt(math.pi): lambda like: 2 / b.sqrt(b.pi(like)),
+    -2 / math.sqrt(math.pi): lambda like: -2 / b.sqrt(b.pi(like)),
+    math.sqrt(math.pi) / 2: lambda like: b.sqrt(b.pi(like)) / 2,
+    1 / math.log(2): lambda like: 1 / b.log(b.number(2, like)),
+    math.log(2): lambda like: b.log(b.number(2, like)),
+}

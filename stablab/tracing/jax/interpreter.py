@@ -1,0 +1,206 @@
+"""From a recorded jaxpr to the graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from stablab.errors import TraceError
+from stablab.formats import Array, format_of
+from stablab.graph import build as b
+from stablab.graph.emulate import emulate
+from stablab.graph.node import BOOL, INT, Node, Origin, argument, constant, stamp
+from stablab.tracing.adapter import MAX_NODES, Condition, Trace
+from stablab.tracing.jax.constants import Use
+from stablab.tracing.jax.definitions import IRRATIONALS
+from stablab.tracing.jax.origins import Site, locate, untraceable
+from stablab.tracing.jax.recording import Recording
+from stablab.tracing.jax.rules import RULES, Unsupported, select
+
+# Primitives that only call a jaxpr, and the parameter that holds it. A custom derivative is
+# left behind: the truth is the derivative of the forward.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+@dataclass(frozen=True)
+class _Bits:
+    """A constant that a node cannot hold: a random key, or the bits drawn from one."""
+
+    value: Any
+
+
+# An error travels as a value, and is raised only if an output needs it.
+Value = Node | _Bits | TraceError
+
+
+class Interpreter:
+    def __init__(self, recording: Recording, recovered: Mapping[int, Array]) -> None:
+        self.recording = recording
+        self.recovered = recovered
+        self.uses: list[Use] = []
+        self.inputs: dict[str, Node] = {}
+        self.steps = 0
+
+    def results(self, arguments: Mapping[str, Array]) -> list[Value]:
+        avals = self.recording.jaxpr.in_avals
+        self.inputs = {
+            name: argument(
+                name, aval.shape, aval.dtype if format_of(aval.dtype) or aval.dtype == BOOL else INT
+            )
+            for name, aval in zip(arguments, avals, strict=True)
+        }
+        results = self._call(self.recording.jaxpr, list(self.inputs.values()))
+        return self._as_written(results, "return", (), None)
+
+    def trace(self, arguments: Mapping[str, Array]) -> Trace:
+        nodes = [_node(value) for value in self.results(arguments)]
+        answers = self.recording.answers
+        conditions = [Condition(*pair) for pair in zip(nodes, answers, strict=False)]
+        return Trace(self.inputs, nodes[len(answers) :], conditions)
+
+    def _call(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        fixed = [self._constant(x, jax.typeof(x)) for x in getattr(closed, "consts", ())]
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        values = dict(zip(map(id, variables), [*fixed, *operands], strict=True))
+
+        def read(atom: Any) -> Value:
+            if id(atom) not in values and isinstance(atom, Literal):
+                return self._constant(atom.val, atom.aval)
+            return values[id(atom)]
+
+        for eqn in jaxpr.eqns:
+            name, args = eqn.primitive.name, [read(atom) for atom in eqn.invars]
+            if name == "unrounded":
+                values[id(eqn.invars[0])] = _retyped(args[1], eqn.invars[0].aval.dtype)
+            elif name == "means":
+                (values[id(eqn.invars[0])],) = self._apply(eqn, args[1:], eqn.invars[:1])
+            else:
+                results = self._apply(eqn, args, eqn.outvars)
+                values.update(zip(map(id, eqn.outvars), results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _constant(self, value: Any, aval: Any) -> Value:
+        kind = _kind(aval.dtype)
+        if kind is None:
+            return _Bits(value)
+        if id(value) in self.recording.irrationals:
+            return IRRATIONALS[self.recording.irrationals[id(value)][1]](constant(0, kind))
+        return constant(value, kind)
+
+    def _as_written(
+        self, args: Sequence[Value], primitive: str, site: Site, origin: Origin | None
+    ) -> list[Value]:
+        """The operands, with rounded constants put back as they were written."""
+        written = list(args)
+        for position, x in enumerate(args):
+            if isinstance(x, Node) and x.op == "const" and x.is_float:
+                written[position] = constant(
+                    self.recovered.get(len(self.uses), x.params["value"]), x.dtype
+                )
+                self.uses.append(Use(site, (primitive, position), x, origin))
+        return written
+
+    def _apply(self, eqn: Any, args: list[Value], targets: Sequence[Any]) -> list[Value]:
+        name, avals = eqn.primitive.name, [target.aval for target in targets]
+        if name in _CALLS:
+            return self._call(eqn.params[_CALLS[name]], args)
+        if name == "convert_element_type" and _is_float_constant(args[0], avals[0].dtype):
+            return [_retyped(args[0], avals[0].dtype)]
+        traceback = eqn.source_info.traceback
+        site, origin = locate(list(zip(*traceback.raw_frames(), strict=True)) if traceback else [])
+        self.steps += 1
+        if self.steps > MAX_NODES:
+            raise untraceable(f"over {MAX_NODES:,} operations", origin)
+        if name == "cond":
+            branches = [self._call(branch, args[1:]) for branch in eqn.params["branches"]]
+            return [_choose(args[0], cases, origin) for cases in zip(*branches, strict=True)]
+        args = self._as_written(args, name, site, origin)
+        if failure := next((x for x in args if isinstance(x, TraceError)), None):
+            return [failure] * len(avals)
+        try:
+            return self._build(eqn, args, avals, origin)
+        except Unsupported as reason:
+            if avals and not eqn.effects and all(map(_is_whole_constant, args)):
+                results = _evaluate(eqn, args)
+                return [self._constant(y, aval) for y, aval in zip(results, avals, strict=True)]
+            return [untraceable(f"`{name}`{reason}", origin)] * len(avals)
+
+    def _build(
+        self, eqn: Any, args: list[Any], avals: list[Any], origin: Origin | None
+    ) -> list[Value]:
+        kinds = [_kind(aval.dtype) for aval in avals]
+        rule = RULES.get(eqn.primitive.name)
+        if not rule or any(k is None for k in kinds) or any(isinstance(x, _Bits) for x in args):
+            raise Unsupported
+        built = rule(*args, **eqn.params, out=avals[0])
+        nodes = [
+            b.broadcast_to(b.cast(node, kind), aval.shape)
+            for node, kind, aval in zip(
+                [built] if isinstance(built, Node) else built, kinds, avals, strict=True
+            )
+        ]
+        if all(map(_is_whole_constant, args)):  # so that fixed indices are known to be fixed
+            nodes = [x if x.is_float else constant(emulate([x], {})[0][0], x.dtype) for x in nodes]
+        return [stamp(node, origin) for node in nodes]
+
+
+def _kind(dtype: Any) -> Any:
+    """The dtype of a node that holds such values, or None if none can."""
+    if not isinstance(dtype, np.dtype):
+        return None
+    if dtype == BOOL or format_of(dtype):
+        return dtype
+    return INT if dtype.kind == "i" else None
+
+
+def _node(value: Value) -> Node:
+    if isinstance(value, TraceError):
+        raise value
+    if isinstance(value, _Bits):
+        raise untraceable("an output of unsigned integers or random keys", None)
+    return value
+
+
+def _is_float_constant(x: Value, dtype: Any) -> bool:
+    to_float = isinstance(dtype, np.dtype) and format_of(dtype) is not None
+    return to_float and isinstance(x, Node) and x.op == "const"
+
+
+def _is_whole_constant(x: Value) -> bool:
+    return isinstance(x, _Bits) or (isinstance(x, Node) and x.op == "const" and not x.is_float)
+
+
+def _retyped(x: Value, dtype: Any) -> Value:
+    if not isinstance(x, Node):
+        return x
+    return constant(x.params["value"], dtype) if x.op == "const" else b.cast(x, dtype)
+
+
+def _choose(index: Value, cases: Sequence[Value], origin: Origin | None) -> Value:
+    if isinstance(index, Node) and index.op == "const":
+        return cases[int(index.params["value"])]
+    try:
+        return stamp(select(*map(_node, [index, *cases])), origin)
+    except TraceError as error:
+        return error
+
+
+def _evaluate(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """Let JAX work out an integer constant that has no rule, such as random bits."""
+    operands = [
+        x.value if isinstance(x, _Bits) else x.params["value"].astype(atom.aval.dtype)
+        for x, atom in zip(args, eqn.invars, strict=True)
+    ]
+    results = eqn.primitive.bind(*operands, **eqn.params)
+    return results if eqn.primitive.multiple_results else [results]

@@ -1,0 +1,68 @@
+"""From JAX's tracebacks to the user's line and the library function called there."""
+
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.scipy.special
+import jax.scipy.stats
+from jax._src.source_info_util import Traceback
+
+from stablab.errors import TraceError
+from stablab.graph.node import Origin
+from stablab.tracing.source import is_users
+
+Site: TypeAlias = tuple[tuple[CodeType, int], ...]  # the user's frames, innermost first
+
+
+def code_of(function: Any) -> CodeType | None:
+    """The Python code behind `jit`, `custom_jvp` and ufuncs."""
+    if isinstance(function, jax.numpy.ufunc):
+        function = function._func
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
+@cache
+def public_names() -> dict[CodeType, str]:
+    modules: dict[str, ModuleType] = {
+        "lax": jax.lax,
+        "jnp.linalg": jax.numpy.linalg,
+        "jax.scipy.special": jax.scipy.special,
+        "jax.nn": jax.nn,
+        "jnp": jax.numpy,
+    }
+    for name, module in vars(jax.scipy.stats).items():
+        if isinstance(module, ModuleType):
+            modules[f"jax.scipy.stats.{name}"] = module
+    return {
+        code: f"{prefix}.{name}"
+        for prefix, module in modules.items()
+        for name, function in vars(module).items()
+        if callable(function) and (code := code_of(function)) and code.co_name == name
+    }
+
+
+def locate(frames: Sequence[tuple[CodeType, int]]) -> tuple[Site, Origin | None]:
+    """`frames` are code objects and instruction offsets, innermost first."""
+    users = [i for i, (code, _) in enumerate(frames) if is_users(code.co_filename)]
+    if not users:
+        return (), None
+    code, instruction = frames[users[0]]
+    line, start, last_line, end = Traceback.code_addr2location(code, instruction)
+    names = public_names()
+    call = next((names[inner] for inner, _ in frames[: users[0]][::-1] if inner in names), "")
+    columns = (start, end) if line == last_line and start >= 0 else None
+    return tuple(frames[i] for i in users), Origin(code.co_filename, line, columns, call)
+
+
+def untraceable(what: str, origin: Origin | None) -> TraceError:
+    if origin and origin.call and origin.call.rpartition(".")[2] not in what:
+        what = f"{what} in {origin.call}"
+    place = f" at {Path(origin.file).name}:{origin.line}" if origin else ""
+    return TraceError(
+        f"cannot trace {what}{place}. Pass --reference with a formula for the same function."
+    )

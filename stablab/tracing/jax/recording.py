@@ -1,0 +1,218 @@
+"""Making the jaxpr, with what a plain one forgets.
+
+With `jit` off, every library function runs as Python and loops unroll. A profile hook sees those
+that have a definition return, and adds a `means` equation: "that result is this formula of these
+operands". It also sees Python floats before JAX rounds them.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer
+from jax._src.lax import lax
+from jax._src.numpy.indexing import NDIndexer
+from jax.extend.core import Literal, Primitive
+from jax.interpreters import ad, batching
+
+from stablab.formats import Array, format_of
+from stablab.graph import build as b
+from stablab.graph.node import Node
+from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS, Meaning
+from stablab.tracing.jax.origins import code_of, locate, untraceable
+from stablab.tracing.jax.running import outputs_of
+from stablab.tracing.source import current_origin
+
+MAX_QUESTIONS = 100
+
+_CONVERT, _CONSTANT = code_of(lax._convert_element_type), code_of(lax._const)
+_WATCHED = {id(code) for code in (*READERS, *APPROXIMATIONS, _CONVERT, _CONSTANT)}
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+_CACHE_KEY = jax.make_user_context()  # keeps our jaxprs apart from those that really run
+
+means_p = Primitive("means")  # operands: the result, then the formula's
+unrounded_p = Primitive("unrounded")  # operands: a converted constant, then what it was
+
+
+@dataclass
+class Recording:
+    """The jaxpr returns the questions that Python asked, then the function's outputs."""
+
+    jaxpr: Any = None
+    answers: list[Array] = field(default_factory=list)
+    stopped: bool = False  # at a question with no answer yet, which is then the only output
+    irrationals: dict[int, tuple[Any, float]] = field(default_factory=dict)  # by the array's id
+
+
+class _Unanswered(BaseException):  # passes through the user's `except Exception`
+    pass
+
+
+def record(
+    function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+) -> Recording:
+    recording = Recording()
+    questions: list[Any] = []
+
+    def ask(tracer: Any) -> Array:
+        if len(questions) == MAX_QUESTIONS:
+            raise untraceable(f"over {MAX_QUESTIONS} branches on values", current_origin())
+        questions.append(tracer.astype(bool))
+        if len(questions) > len(answers):
+            raise _Unanswered
+        answer = np.asarray(answers[len(questions) - 1], bool).reshape(tracer.shape)
+        recording.answers.append(answer)
+        return answer
+
+    def body(*tracers: Any) -> list[Any]:
+        try:
+            with _answering(tracers[0]._trace, ask), _profiling(_watcher(recording)):
+                returned = function(*tracers)
+        except _Unanswered:
+            recording.stopped = True
+            return questions
+        return [*questions, *outputs_of(returned)]
+
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments.values()]
+    try:
+        with jax.disable_jit(), _CACHE_KEY(object()):
+            recording.jaxpr = jax.make_jaxpr(body)(*shapes)
+    except _NEEDS_VALUES as error:
+        _, origin = locate(_frames_of(error))
+        what = f"a conversion to a Python or NumPy value ({type(error).__name__})"
+        raise untraceable(what, origin) from None
+    return recording
+
+
+def _frames_of(error: BaseException) -> list[tuple[CodeType, int]]:
+    frames, step = [], error.__traceback__
+    while step is not None:
+        frames.append((step.tb_frame.f_code, step.tb_lasti))
+        step = step.tb_next
+    return frames[::-1]
+
+
+@contextmanager
+def _answering(trace: Any, ask: Callable[[Any], Array]) -> Iterator[None]:
+    """Let `ask` decide the `if`s and boolean masks of this trace, as values would eagerly."""
+    refuse, parse = DynamicJaxprTracer.__bool__, NDIndexer.from_raw_indices
+
+    def ours(x: Any) -> bool:
+        return isinstance(x, DynamicJaxprTracer) and x._trace is trace
+
+    def decide(tracer: Any) -> bool:
+        return bool(ask(tracer)) if ours(tracer) and tracer.size == 1 else refuse(tracer)
+
+    def parse_masks(indices: Any, *args: Any, **options: Any) -> Any:
+        known = jax.tree.map(lambda x: ask(x) if ours(x) and x.dtype == bool else x, indices)
+        return parse(known, *args, **options)
+
+    with (
+        patch.object(DynamicJaxprTracer, "__bool__", decide),
+        patch.object(NDIndexer, "from_raw_indices", staticmethod(parse_masks)),
+    ):
+        yield
+
+
+@contextmanager
+def _profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    previous: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):  # cProfile
+            previous.enable()
+
+
+def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
+    calls: dict[FrameType, list[Any]] = {}
+
+    def hook(frame: FrameType, event: str, result: Any) -> None:
+        code = frame.f_code
+        if id(code) not in _WATCHED:
+            return
+        if event == "call":
+            if code in APPROXIMATIONS:
+                raise untraceable(APPROXIMATIONS[code], current_origin())
+            calls[frame] = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]
+        elif event == "return":
+            args = calls.pop(frame)
+            if code is _CONSTANT:
+                if isinstance(args[1], float) and args[1] in IRRATIONALS:
+                    recording.irrationals[id(result)] = result, args[1]
+            elif not isinstance(result, jax.core.Tracer):
+                return
+            elif code is _CONVERT:
+                _note_conversion(result, args[0])
+            elif meaning := READERS[code](*args):
+                _note_meaning(result, meaning)
+
+    return hook
+
+
+def _note_conversion(result: Any, source: Any) -> None:
+    if isinstance(source, DynamicJaxprTracer):
+        fixed = isinstance(source.val, Literal) and source is not result
+    else:
+        fixed = not isinstance(source, jax.core.Tracer | int)
+    if fixed and format_of(result.dtype) and format_of(jax.typeof(source).dtype):
+        unrounded_p.bind(result, source)
+
+
+def _note_meaning(result: Any, meaning: Meaning) -> None:
+    kind = result.dtype if format_of(result.dtype) else None
+    operands = [jnp.asarray(x) for x in meaning.operands]
+    if any(x.dtype.kind == "c" for x in operands):
+        return
+    if kind is not None:
+        operands = [lax._convert_element_type(x, kind) for x in operands]
+        for converted, x in zip(operands, meaning.operands, strict=True):
+            _note_conversion(converted, x)  # the hook does not see its own calls
+    means_p.bind(result, *operands, formula=meaning.formula, exact=meaning.steps_are_exact)
+
+
+def _means_mapped(
+    args: Sequence[Any], axes: Sequence[int | None], *, formula: Callable[..., Node], exact: bool
+) -> tuple[list[Any], list[Any]]:
+    (result, *operands), (axis, *operand_axes) = args, axes
+    if axis is None:
+        return [], []
+    rank = max(jnp.ndim(x) - (k is not None) for x, k in zip(operands, operand_axes, strict=True))
+    leading = [
+        x if k is None else jnp.expand_dims(jnp.moveaxis(x, k, 0), range(1, rank + 2 - x.ndim))
+        for x, k in zip(operands, operand_axes, strict=True)
+    ]
+
+    def mapped(*nodes: Node) -> Node:
+        return b.moveaxis(formula(*nodes), -result.ndim, axis - result.ndim)
+
+    means_p.bind(result, *leading, formula=mapped, exact=exact)
+    return [], []
+
+
+def _means_differentiated(*_: Any, formula: Any, exact: bool) -> tuple[list[Any], list[Any]]:
+    if not exact:
+        raise untraceable("a derivative of one of JAX's approximations", current_origin())
+    return [], []
+
+
+for _primitive in (means_p, unrounded_p):
+    _primitive.multiple_results = True
+    _primitive.def_abstract_eval(lambda *args, **params: [])
+    _primitive.def_impl(lambda *args, **params: [])
+batching.primitive_batchers[means_p] = _means_mapped
+ad.primitive_jvps[means_p] = _means_differentiated
