@@ -1,0 +1,15 @@
+"""The NumPy adapter."""
+
+# Imported for the handlers that they register.
+from stablab.tracing.numpy import (  # noqa: F401
+    borrowed,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    scalars,
+    shapes,
+)
+from stablab.tracing.numpy.adapter import NumpyAdapter
+
+ADAPTER = NumpyAdapter()

@@ -1,0 +1,122 @@
+"""Calling and tracing a NumPy function."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from stablab.errors import StablabError
+from stablab.formats import Array, format_of
+from stablab.graph.node import Node, argument
+from stablab.tracing.adapter import Computed, Trace
+from stablab.tracing.calling import USER_EXCEPTIONS, numeric, run_each
+from stablab.tracing.numpy.patching import patched
+from stablab.tracing.numpy.recording import Recording
+from stablab.tracing.numpy.tracer import Tracer
+from stablab.tracing.numpy.values import concrete, graph_dtype, lift
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _shape_as_array(x: Any) -> tuple[int, ...] | None:
+    """The shape of nested lists of scalars; None for anything else."""
+    if not isinstance(x, list):
+        return () if isinstance(x, int | float) or getattr(x, "shape", None) == () else None
+    shapes = {_shape_as_array(item) for item in x}
+    inner = shapes.pop() if len(shapes) == 1 else None
+    return None if inner is None else (len(x), *inner)
+
+
+def _outputs(returned: Any) -> list[Any]:
+    if isinstance(returned, np.ndarray | np.generic):
+        return [returned]
+    if isinstance(returned, Mapping):
+        returned = tuple(returned.values())
+    if isinstance(returned, tuple | list) and not _shape_as_array(returned):
+        return [leaf for item in returned for leaf in _outputs(item)]
+    return [returned]
+
+
+def _fresh(x: Any) -> Any:
+    """A 0-d argument becomes a scalar, so that `total = x; total += term` leaves `x` alone."""
+    return x.copy() if x.ndim else x[()]
+
+
+def _gradients(returned: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    parts = returned if isinstance(returned, tuple) else (returned,)
+    if len(parts) != len(shapes):
+        raise StablabError(f"vjp returned {len(parts)} gradients for {len(shapes)} float arguments")
+    gradients = {name: numeric(part).copy() for name, part in zip(shapes, parts, strict=True)}
+    for name, gradient in gradients.items():
+        if gradient.shape != shapes[name]:
+            raise StablabError(
+                f"vjp returned shape {gradient.shape} for {name}, which has shape {shapes[name]}"
+            )
+    return gradients
+
+
+def _output_node(leaf: Any) -> Node:
+    return lift(leaf, numeric(concrete(leaf)).dtype)
+
+
+class NumpyAdapter:
+    name = "numpy"
+    has_autograd = False
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        batch: Mapping[str, Array],
+        cotangents: Sequence[Array] | None = None,
+    ) -> Computed:
+        """With cotangents, gradients come from `function.vjp(cotangent, *arguments)`, if it exists."""
+        columns = list(batch.values())
+        vjp = getattr(function, "vjp", None)
+        shapes = {name: x.shape[1:] for name, x in batch.items() if format_of(x.dtype)}
+
+        def call(point: int) -> tuple[list[Array], dict[str, Array]]:
+            returned = function(*[_fresh(x[point]) for x in columns])
+            # Copied, because the function may return the same buffer each time.
+            values = [numeric(leaf).copy() for leaf in _outputs(returned)]
+            if vjp is None or cotangents is None:
+                return values, {}
+            seeds = tuple(_fresh(g[point]) for g in cotangents)
+            arguments = [_fresh(x[point]) for x in columns]
+            return values, _gradients(
+                vjp(seeds[0] if len(seeds) == 1 else seeds, *arguments), shapes
+            )
+
+        with _quietly():
+            return run_each(call, len(columns[0]) if columns else 1)
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Array],
+        answers: Sequence[Array] = (),
+    ) -> Trace:
+        state = Recording(answers)
+        values = {name: np.asarray(x) for name, x in arguments.items()}
+        inputs = {name: argument(name, x.shape, graph_dtype(x.dtype)) for name, x in values.items()}
+        state.varies.update(dict.fromkeys(inputs.values(), True))
+        try:
+            with _quietly(), patched(function, state) as traceable:
+                returned = traceable(
+                    *(Tracer(inputs[name], _fresh(x)) for name, x in values.items())
+                )
+                outputs = [_output_node(leaf) for leaf in _outputs(returned)]
+                for node in outputs:
+                    state.admit(node)
+        except USER_EXCEPTIONS:
+            if state.refusal is None:
+                raise
+        if state.refusal is not None:
+            raise state.refusal
+        return Trace(inputs, outputs, state.conditions, state.observed)

@@ -1,0 +1,111 @@
+"""From a call on traced arrays to its handler, by the function's public name."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stablab.tracing.numpy.recording import ACTIVE, Unsupported, recording
+from stablab.tracing.numpy.values import Traced, concrete, dtype_of, known, lift, tracers, wrap
+
+Function: TypeAlias = Callable[..., Any]
+
+# A handler takes the real function and then its arguments.
+HANDLERS: dict[str, Function] = {}
+ANY_OTHER = "np.*"  # the key of the handler for NumPy functions that have none of their own
+
+_PREFIXES = {"numpy": "np", "numpy.linalg": "np.linalg", "scipy.special": "scipy.special"}
+
+
+@cache
+def public_name(function: Function) -> str:
+    name = getattr(function, "__name__", repr(function))
+    for module, prefix in _PREFIXES.items():
+        if module in sys.modules and vars(sys.modules[module]).get(name) is function:
+            return f"{prefix}.{name}"
+    module = getattr(function, "__module__", None) or "builtins"
+    return name if module == "builtins" else f"{module.replace('numpy', 'np', 1)}.{name}"
+
+
+def handles(names: str | Iterable[str], prefix: str = "np.") -> Callable[[Function], Function]:
+    def register(handler: Function) -> Function:
+        for name in names.split() if isinstance(names, str) else names:
+            HANDLERS[prefix + name] = handler
+        return handler
+
+    return register
+
+
+def by_rule(rule: Function) -> Function:
+    """A handler that makes the real call, then `rule(dtype that came back, *arguments)`."""
+
+    def handler(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        value = function(*concrete(args), **concrete(kwargs))
+        dtype = dtype_of(value[0] if isinstance(value, tuple) else value)
+        try:
+            return wrap(rule(dtype, *args, **kwargs), value)
+        except (TypeError, ValueError) as error:  # NumPy took these arguments, so the lack is ours
+            raise Unsupported("these arguments") from error
+
+    return handler
+
+
+def rule(names: str, prefix: str = "np.") -> Callable[[Function], Function]:
+    def register(build: Function) -> Function:
+        handles(names, prefix)(by_rule(build))
+        return build
+
+    return register
+
+
+def dispatch(
+    name: str,
+    function: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    call: str | None = None,
+) -> Any:
+    state = ACTIVE.get()
+    if state is None:  # a traced constant that the user's code has cached
+        return function(*concrete(args), **concrete(kwargs))
+    with state.calling(name if call is None else call):
+        try:
+            handler = HANDLERS.get(name) or HANDLERS[ANY_OTHER]
+            return _with_out(handler, function, args, dict(kwargs))
+        except Unsupported as lack:
+            what = f"{name} with {lack}" if lack.args else name
+    with state.calling(name if call is None else call):
+        return _on_known_values(what, function, args, kwargs)
+
+
+def _with_out(handler: Function, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
+    out = kwargs.pop("out", None)
+    if isinstance(out, tuple) and len(out) == 1:
+        out = out[0]
+    if out is None:
+        return handler(function, *args, **kwargs)
+    if not isinstance(out, Traced):
+        raise Unsupported("a write into an array that the trace does not follow")
+    chosen = kwargs.get("where", True) if isinstance(function, np.ufunc) else True
+    result = handler(function, *args, **kwargs)
+    target: Any = out
+    target[...] = result if chosen is True else np.where(chosen, result, target)
+    return out
+
+
+def _on_known_values(
+    what: str, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """With no rule, a call can still be made on constants, and on integers as conditions."""
+    arrays = [x for x in tracers([args, kwargs]) if isinstance(x.value, np.ndarray)]
+    settled_args, settled_kwargs = known((args, kwargs), what)
+    before = [x.value.tobytes() for x in arrays]
+    result = function(*settled_args, **settled_kwargs)
+    for x, old in zip(arrays, before, strict=True):
+        if x.value.tobytes() != old:
+            x.overwrite(lift(x.value))
+        elif x.varies and result is None:  # it worked in place, on a copy
+            recording().refuse(what)
+    return result

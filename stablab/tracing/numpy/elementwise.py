@@ -1,0 +1,330 @@
+"""Operators, ufuncs, SciPy's special functions and other elementwise work."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stablab.graph import build as b
+from stablab.graph import formulas as f
+from stablab.graph.node import BOOL, INT, REAL, Node, apply, constant, scalar_value
+from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
+from stablab.tracing.numpy.masks import on_selections
+from stablab.tracing.numpy.recording import PLACE_VALUES, Unsupported, bits
+from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, concrete, dtype_of, known, lift
+
+Formula = Callable[..., Any]
+
+
+def _primitives(same: str, **renamed: str) -> dict[str, Formula]:
+    names = {**{name: name for name in same.split()}, **renamed}
+    return {name: partial(apply, op) for name, op in names.items()}
+
+
+def _wide(formula: Formula) -> Formula:
+    """For a built-in that loses nothing inside: its steps are taken in float64."""
+    return lambda *xs: formula(*(b.cast(x, REAL) if x.is_float else x for x in xs))
+
+
+def _xor(p: Node, q: Node) -> Node:
+    return (p | q) & ~(p & q)
+
+
+def _bitwise(logic: Formula) -> Formula:
+    def formula(x: Node, y: Node) -> Node:
+        if x.dtype == BOOL:
+            return logic(x, y)
+        return b.reduce("sum", b.where(logic(bits(x), bits(y)), constant(PLACE_VALUES), 0), -1)
+
+    return formula
+
+
+def _bitwise_and(x: Node, y: Node) -> Node:
+    mask = int(scalar_value(y) or 0) if y.dtype == INT else 0
+    if mask > 0 and not mask & (mask + 1):
+        return f.remainder(x, constant(mask + 1))
+    return _bitwise(Node.__and__)(x, y)
+
+
+def _power_of_two(n: Node) -> Node:
+    fixed = scalar_value(n)
+    if fixed is not None and abs(fixed) < 1000:
+        return constant(2.0**fixed)
+    return apply("exp2", b.cast(n, REAL))
+
+
+def _frexp(x: Node) -> tuple[Node, Node]:
+    size = b.where(b.eq(x, 0), 0.5, abs(x))
+    guess = b.floor(apply("log2", size)) + 1
+    exponent = b.where(size < apply("exp2", guess - 1), guess - 1, guess)  # log2 may round up
+    return x / apply("exp2", exponent - 1) / 2, exponent
+
+
+def _ignoring_nan(op: str) -> Formula:
+    return lambda x, y: b.where(
+        apply("isnan", x), y, b.where(apply("isnan", y), x, apply(op, x, y))
+    )
+
+
+def _logaddexp2(x: Node, y: Node) -> Node:
+    scale = b.log(b.number(2, x))
+    return apply("logaddexp", x * scale, y * scale) / scale
+
+
+def _relative_entropy(x: Node, y: Node) -> Node:
+    inside = (x > 0) & (y > 0)
+    p, q = b.where(inside, x, 1), b.where(inside, y, 1)
+    return b.where(inside, p * b.log(p / q), b.where(b.eq(x, 0) & (y >= 0), 0.0, math.inf))
+
+
+def _away_from_zero(x: Node, formula: Formula, at_zero: Any) -> Node:
+    zero = b.eq(x, 0)
+    return b.where(zero, at_zero, formula(b.where(zero, 1, x)))
+
+
+def _power(x: Node, y: Node) -> Node:
+    return b.square(x) if scalar_value(y) == 2 and not y.ndim else x**y
+
+
+NUMPY: dict[str, Formula] = {
+    **_primitives(
+        "add sign square sqrt cbrt hypot floor maximum minimum exp exp2 expm1 log log2 log10 log1p "
+        "logaddexp sin cos tan sinh cosh tanh isnan isinf",
+        subtract="sub",
+        multiply="mul",
+        divide="div",
+        negative="neg",
+        absolute="abs",
+        fabs="abs",
+        rint="round",
+        arctan2="atan2",
+        less="lt",
+        less_equal="le",
+        equal="eq",
+        logical_and="and",
+        logical_or="or",
+        logical_not="not",
+        **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    ),
+    "power": _power,
+    "float_power": _power,
+    "positive": lambda x: x,
+    "conjugate": lambda x: x,
+    "reciprocal": lambda x: 1 / x if x.is_float else b.truncate(1 / x),
+    "ceil": f.ceil,
+    "trunc": b.truncate,
+    "fix": b.truncate,
+    "floor_divide": _wide(lambda x, y: b.floor(x / y)),
+    "remainder": _wide(f.remainder),
+    "fmod": _wide(f.fmod),
+    "divmod": _wide(lambda x, y: (b.floor(x / y), f.remainder(x, y))),
+    "modf": lambda x: (x - b.truncate(x), b.truncate(x)),
+    "frexp": _wide(_frexp),
+    "copysign": f.copysign,
+    "heaviside": lambda x, at_zero: b.where(b.eq(x, 0), at_zero, b.cast(x > 0, x.dtype)),
+    "fmax": _ignoring_nan("maximum"),
+    "fmin": _ignoring_nan("minimum"),
+    "logaddexp2": _wide(_logaddexp2),
+    **dict.fromkeys(["deg2rad", "radians"], _wide(lambda x: x * (b.pi(x) / 180))),
+    **dict.fromkeys(["rad2deg", "degrees"], _wide(lambda x: x * (180 / b.pi(x)))),
+    "sinc": f.sinc,
+    "i0": lambda x: f.bessel(x, 0),
+    "greater": lambda x, y: x > y,
+    "greater_equal": lambda x, y: x >= y,
+    "not_equal": lambda x, y: ~b.eq(x, y),
+    "signbit": lambda x: x < 0,
+    "isfinite": f.isfinite,
+    "isposinf": lambda x: apply("isinf", x) & (x > 0),
+    "isneginf": lambda x: apply("isinf", x) & (x < 0),
+    "logical_xor": _xor,
+    "bitwise_and": _bitwise_and,
+    "bitwise_or": _bitwise(Node.__or__),
+    "bitwise_xor": _bitwise(_xor),
+    "invert": lambda x: ~x if x.dtype == BOOL else -x - 1,
+    "left_shift": lambda x, n: x * _power_of_two(n),
+    "right_shift": lambda x, n: b.floor(x / _power_of_two(n)),
+}
+
+_SPECIAL_PRIMITIVES = _primitives(
+    "erf erfc erfcx erfinv ndtri log_ndtr i0e i1e expm1 log1p exp2 cbrt softplus",
+    expit="sigmoid",
+    gammaln="lgamma",
+)
+_SPECIAL_FORMULAS: dict[str, Formula] = {
+    "log_expit": lambda x: -b.softplus(-x),
+    "logit": f.logit,
+    "ndtr": f.ndtr,
+    "erfcinv": lambda x: -apply("ndtri", x / 2) / b.sqrt(b.number(2, x)),
+    "gamma": f.gamma,
+    "loggamma": lambda x: apply("given", apply("lgamma", x), b.log(x)),
+    "psi": lambda x: apply("polygamma", x, order=0),
+    "betaln": f.betaln,
+    "beta": lambda x, y: (
+        b.exp(f.betaln(x, y)) * math.prod(b.sign(f.gamma(v)) for v in (x, y, x + y))  # type: ignore[type-var]
+    ),
+    "xlogy": f.xlogy,
+    "xlog1py": lambda x, y: f.xlogy(x, y, "log1p"),
+    "entr": lambda x: b.where(x < 0, -math.inf, -f.xlogy(x, x)),
+    "rel_entr": _relative_entropy,
+    "kl_div": lambda x, y: _relative_entropy(x, y) - x + y,
+    "i0": lambda x: f.bessel(x, 0),
+    "i1": lambda x: f.bessel(x, 1),
+    "exp10": lambda x: b.number(10, x) ** x,
+    "cosm1": lambda x: -2 * b.square(b.sin(x / 2)),
+    "exprel": lambda x: _away_from_zero(x, lambda v: b.expm1(v) / v, 1 + x / 2),
+    "huber": lambda d, r: b.where(abs(r) <= d, b.square(r) / 2, d * (abs(r) - d / 2)),
+}
+
+
+def _common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
+    """What a comparison compares in. Python's numbers adapt to the arrays beside them."""
+    values = [x if type(x) in PYTHON_NUMBERS else np.asarray(x) for x in concrete(operands)]
+    if len(values) == 1:
+        return dtype_of(values[0])
+    return dtype_of(
+        np.multiply(*(x if type(x) in PYTHON_NUMBERS else x.dtype.type(1) for x in values))
+    )
+
+
+def _ufunc(formula: Formula) -> Function:
+    def build(result: np.dtype[Any], *operands: Any, **options: Any) -> Any:
+        if options.keys() - {"dtype", "casting", "order", "subok"}:
+            raise Unsupported(", ".join(f"{key}=" for key in options))
+        dtype = _common_dtype(operands) if result == BOOL else result
+        return formula(*(lift(x, dtype) for x in operands))
+
+    plain = on_selections(by_rule(build))
+
+    def handler(function: Function, /, *operands: Any, where: Any = True, **options: Any) -> Any:
+        if where is not True:  # what is left out must not reach a gradient either
+            operands = tuple(
+                np.where(where, x, 1) if isinstance(x, Traced) else x for x in operands
+            )
+        return plain(function, *operands, **options)
+
+    return handler
+
+
+def elementwise(names: str, prefix: str = "np.") -> Callable[[Function], Function]:
+    def register(build: Function) -> Function:
+        handles(names, prefix)(on_selections(by_rule(build)))
+        return build
+
+    return register
+
+
+for _name, _formula in NUMPY.items():
+    handles(_name)(_ufunc(_formula))
+for _name, _formula in _SPECIAL_PRIMITIVES.items():
+    handles(_name, "scipy.special.")(_ufunc(_formula))
+for _name, _formula in _SPECIAL_FORMULAS.items():
+    handles(_name, "scipy.special.")(_ufunc(_wide(_formula)))
+
+
+@rule("polygamma", "scipy.special.")
+def _polygamma(dtype: Any, n: Any, x: Any) -> Node:
+    return apply("polygamma", lift(x, dtype), order=int(known(n)))
+
+
+@elementwise("ldexp")
+def _ldexp(dtype: Any, x: Any, n: Any) -> Node:
+    half = b.floor(lift(n, REAL) / 2)  # in two steps, because 2**n alone may overflow
+    return lift(x, REAL) * _power_of_two(half) * _power_of_two(lift(n, REAL) - half)
+
+
+@elementwise("clip")
+def _clip(
+    dtype: Any, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Node:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    if low is None and high is None:
+        return lift(a, dtype)
+    ends = (-math.inf if low is None else low, math.inf if high is None else high)
+    if dtype == INT and (low is None or high is None):
+        op, end = ("minimum", high) if low is None else ("maximum", low)
+        return apply(op, lift(a), lift(end))
+    return apply("clip", *(lift(x, dtype) for x in (a, *ends)))
+
+
+@handles("where")
+def _where(function: Function, condition: Any, *branches: Any) -> Any:
+    if not branches:
+        return np.nonzero(condition)
+    return _choose(function, condition, *branches)
+
+
+@on_selections
+@by_rule
+def _choose(dtype: Any, condition: Any, x: Any, y: Any) -> Node:
+    return b.where(lift(condition), lift(x, dtype), lift(y, dtype))
+
+
+@rule("select")
+def _select(dtype: Any, condlist: Any, choicelist: Any, default: Any = 0) -> Node:
+    result = lift(default, dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = b.where(lift(condition), lift(choice, dtype), result)
+    return result
+
+
+@elementwise("round around")
+def _round(dtype: Any, a: Any, decimals: Any = 0) -> Node:
+    x, digits = lift(a), known(decimals)
+    if not digits:
+        return apply("round", x)
+    scale = lift(10 ** abs(digits), x.dtype)
+    return apply("round", x * scale) / scale if digits > 0 else apply("round", x / scale) * scale
+
+
+@handles("nan_to_num")
+def _nan_to_num(
+    function: Function,
+    x: Any,
+    copy: bool = True,
+    nan: Any = 0.0,
+    posinf: Any = None,
+    neginf: Any = None,
+) -> Any:
+    def build(dtype: Any, x: Any, _copy: bool, *fills: Any) -> Node:
+        node = lift(x)
+        if not np.issubdtype(dtype, np.floating):  # NumPy leaves bfloat16 as it is, too
+            return node
+        largest = float(np.finfo(dtype).max)
+        undefined, high, low = (
+            lift(usual if fill is None else fill, dtype)
+            for fill, usual in zip(fills, (0, largest, -largest), strict=True)
+        )
+        finite = b.where(apply("isinf", node), b.where(node > 0, high, low), node)
+        return b.where(apply("isnan", node), undefined, finite)
+
+    result = by_rule(build)(function, x, True, nan, posinf, neginf)
+    if copy or not isinstance(x, np.ndarray):
+        return result
+    x[...] = result
+    return x
+
+
+@elementwise("isclose")
+def _isclose(
+    dtype: Any, x: Any, y: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> Node:
+    common = _common_dtype((x, y))
+    p, q, relative, absolute = (
+        lift(v, REAL if common.kind in "bi" else common) for v in (x, y, rtol, atol)
+    )
+    close = b.where(f.isfinite(q), abs(p - q) <= absolute + relative * abs(q), b.eq(p, q))
+    nan_p, nan_q = apply("isnan", p), apply("isnan", q)
+    return b.where(nan_p | nan_q, nan_p & nan_q & bool(equal_nan), close)
+
+
+@rule("allclose")
+def _allclose(dtype: Any, *args: Any, **kwargs: Any) -> Node:
+    return f.all_of(_isclose(dtype, *args, **kwargs))
+
+
+@rule("array_equal")
+def _array_equal(dtype: Any, a1: Any, a2: Any) -> Any:
+    x, y = lift(a1), lift(a2)
+    return x.shape == y.shape and f.all_of(b.eq(x, y))

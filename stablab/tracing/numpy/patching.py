@@ -1,0 +1,173 @@
+"""Putting stand-ins where the user's code will look, for the length of one trace.
+
+Only the user's own namespaces change, so libraries keep the real NumPy. The search follows the
+names that the code mentions. What it misses gets the real function, and the tracer then refuses.
+"""
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from threading import RLock
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from stablab.tracing.numpy.recording import ACTIVE, Recording
+from stablab.tracing.numpy.standins import BUILTINS, stand_in
+from stablab.tracing.numpy.values import Traced
+from stablab.tracing.source import is_users
+
+_ONE_AT_A_TIME = RLock()
+_LONGEST_CONTAINER = 100  # longer ones hold data, not functions
+
+
+@cache
+def _names(code: CodeType) -> frozenset[str]:
+    inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _is_users_module(module: Any) -> bool:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return isinstance(file, str) and is_users(file)
+
+
+class _Patches:
+    def __init__(self, state: Recording, undo: ExitStack) -> None:
+        self._state, self._undo = state, undo
+        self._seen: dict[tuple[int, frozenset[str]], Any] = {}
+
+    def visit(self, x: Any, names: frozenset[str] = frozenset()) -> None:
+        """Follow `x`, as reached from code that mentions `names`."""
+        kind = type(x)
+        key = (id(x), frozenset() if kind is FunctionType else names)
+        if key in self._seen or issubclass(kind, Traced):
+            return
+        self._seen[key] = x
+        if kind is FunctionType:
+            self._function(x)
+        elif kind is ModuleType:
+            if _is_users_module(x):
+                self._namespace(vars(x), names)
+        elif kind is dict:
+            if len(x) <= _LONGEST_CONTAINER:
+                self._namespace(x, names, list(x))
+        elif kind in (list, tuple):
+            self._all(x[:_LONGEST_CONTAINER], names)
+        elif issubclass(kind, partial):
+            self._all([x.func, x.args, x.keywords], names)
+        elif kind is MethodType:
+            mentioned = _names(x.__code__) if hasattr(x, "__code__") else names
+            self._all([x.__func__, x.__self__], mentioned)
+        elif kind is property:
+            self.visit(x.fget)
+        else:
+            self._object(x, names)
+
+    def _all(self, items: Any, names: frozenset[str]) -> None:
+        for item in items:
+            self.visit(item, names)
+
+    def _object(self, x: Any, names: frozenset[str]) -> None:
+        own = getattr(x, "__dict__", None)
+        if type(own) is dict:
+            self.visit(own.get("__wrapped__"))
+        for kind in x.__mro__ if isinstance(x, type) else type(x).__mro__:
+            members = (
+                [getattr(m, "__func__", m) for m in vars(kind).values()]
+                if _is_users_class(kind)
+                else []
+            )
+            for member in members:
+                self.visit(member)
+                if type(own) is dict and type(member) is FunctionType:
+                    self._namespace(own, _names(member.__code__))
+
+    def _function(self, function: FunctionType) -> None:
+        self.visit(vars(function).get("__wrapped__"))
+        if not is_users(function.__code__.co_filename):
+            for cell in function.__closure__ or ():  # a wrapper, around the user's own perhaps
+                if callable(content := _content(cell)):
+                    self.visit(content)
+            return
+        names, namespace = _names(function.__code__), function.__globals__
+        self._state.casts_by_dtype |= "type" in names
+        for name in (names & BUILTINS.keys()) - namespace.keys():
+            namespace[name] = stand_in(BUILTINS[name])
+            self._undo.callback(namespace.pop, name, None)
+        self._namespace(namespace, names)
+        for cell in function.__closure__ or ():
+            self._replace(_content(cell), partial(setattr, cell, "cell_contents"), names)
+        self.visit(function.__kwdefaults__, names)
+        if defaults := function.__defaults__:
+            self._all(defaults, names)
+            function.__defaults__ = tuple(map(stand_in, defaults))
+            self._undo.callback(setattr, function, "__defaults__", defaults)
+
+    def _namespace(
+        self, namespace: dict[Any, Any], names: frozenset[str], keys: Any = None
+    ) -> None:
+        for key in names & namespace.keys() if keys is None else keys:
+            self._replace(namespace[key], partial(namespace.__setitem__, key), names)
+
+    def _replace(self, x: Any, put: Callable[[Any], None], names: frozenset[str]) -> None:
+        replacement = stand_in(x)
+        if replacement is x:
+            self.visit(x, names)
+        else:
+            put(replacement)
+            self._undo.callback(put, x)
+
+    def imports(self) -> None:
+        """Cover the imports that stand inside functions."""
+        real = builtins.__import__
+
+        def importing(
+            name: str, globals: Any = None, locals: Any = None, *rest: Any, **kw: Any
+        ) -> Any:
+            module = real(name, globals, locals, *rest, **kw)
+            # An import statement passes globals and a fromlist of None or a tuple; C passes a list.
+            statement = len(rest) == 2 and type(rest[0]) is not list and locals is not globals
+            if not statement or ACTIVE.get() is not self._state:
+                return module
+            code = sys._getframe(1).f_code
+            if not is_users(code.co_filename):
+                return module
+            self.visit(module, _names(code))
+            return stand_in(module)
+
+        builtins.__import__ = importing  # type: ignore[assignment]
+        self._undo.callback(setattr, builtins, "__import__", real)
+
+
+def _is_users_class(kind: type) -> bool:
+    """By its methods, because a module that was loaded from a path may not be in sys.modules."""
+    members = (getattr(x, "__func__", x) for x in vars(kind).values())
+    return kind.__module__ != "builtins" and any(
+        type(x) is FunctionType and is_users(x.__code__.co_filename) for x in members
+    )
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return None
+
+
+def _with_stand_in(function: Any) -> Any:
+    if isinstance(function, partial):
+        return partial(_with_stand_in(function.func), *function.args, **function.keywords)
+    return stand_in(function)
+
+
+@contextmanager
+def patched(function: Callable[..., Any], state: Recording) -> Iterator[Callable[..., Any]]:
+    """Make `state` the active trace, and give the function to call."""
+    with _ONE_AT_A_TIME, ExitStack() as undo:
+        patches = _Patches(state, undo)
+        patches.visit(function)
+        patches.imports()
+        undo.callback(ACTIVE.reset, ACTIVE.set(state))
+        yield _with_stand_in(function)

@@ -1,0 +1,146 @@
+"""Products of vectors and matrices, and norms."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stablab.graph import build as b
+from stablab.graph import formulas as f
+from stablab.graph.node import Node, apply
+from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
+from stablab.tracing.numpy.recording import Unsupported
+from stablab.tracing.numpy.shapes import move_one
+from stablab.tracing.numpy.values import concrete, lift
+
+
+@rule("matmul linalg.matmul")
+def _matmul(result: Any, x: Any, y: Any, dtype: Any = None) -> Node:
+    return f.matmul(lift(x, result), lift(y, result))
+
+
+def _paired(x: Node, y: Node, left: list[int], right: list[int]) -> Node:
+    """Sum over the axes `left` of x, each with its partner in `right` of y."""
+    of_x, of_y = list(range(x.ndim)), list(range(x.ndim, x.ndim + y.ndim))
+    for i, j in zip(left, right, strict=True):
+        of_y[j] = of_x[i]
+    kept = [name for name in of_x + of_y if (name in of_x) != (name in of_y)]
+    return f.contract([x, y], [of_x, of_y], kept)
+
+
+@rule("dot")
+def _dot(result: Any, first: Any, second: Any) -> Node:
+    x, y = lift(first, result), lift(second, result)
+    return _paired(x, y, [-1], [-min(y.ndim, 2)]) if x.ndim and y.ndim else x * y
+
+
+@rule("inner")
+def _inner(result: Any, first: Any, second: Any) -> Node:
+    x, y = lift(first, result), lift(second, result)
+    return _paired(x, y, [-1], [-1]) if x.ndim and y.ndim else x * y
+
+
+@rule("vdot")
+def _vdot(result: Any, x: Any, y: Any) -> Node:
+    return f.matmul(*(b.reshape(lift(v, result), [-1]) for v in (x, y)))
+
+
+@rule("vecdot linalg.vecdot")
+def _vecdot(result: Any, x: Any, y: Any, axis: int = -1) -> Node:
+    return f.einsum("...i,...i->...", *(b.moveaxis(lift(v, result), axis, -1) for v in (x, y)))
+
+
+@rule("outer linalg.outer")
+def _outer(result: Any, x: Any, y: Any) -> Node:
+    return b.reshape(lift(x, result), [-1, 1]) * b.reshape(lift(y, result), [1, -1])
+
+
+@rule("tensordot linalg.tensordot")
+def _tensordot(result: Any, x: Any, y: Any, axes: Any = 2) -> Node:
+    if np.ndim(axes[0] if isinstance(axes, tuple | list) else axes) == 0 and np.isscalar(axes):
+        axes = (range(-axes, 0), range(axes))  # type: ignore[operator,call-overload]
+    left, right = (np.atleast_1d(side).astype(int).tolist() for side in axes)
+    return _paired(lift(x, result), lift(y, result), left, right)
+
+
+@handles("einsum")
+def _einsum(function: Function, subscripts: Any, *operands: Any, **options: Any) -> Any:
+    if not isinstance(subscripts, str):
+        raise Unsupported("lists of axes")
+    if len(operands) == 1:
+        value = concrete(operands[0])
+        if np.may_share_memory(function(subscripts, value, **options), value):
+            return move_one(lambda a: function(subscripts, a), operands[0])
+
+    def build(result: Any, _: str, *arrays: Any, **__: Any) -> Node:
+        return f.einsum(subscripts, *(lift(x, result) for x in arrays))
+
+    return by_rule(build)(function, subscripts, *operands, **options)
+
+
+@rule("cross linalg.cross")
+def _cross(result: Any, first: Any, second: Any, *, axis: Any = None) -> Node:
+    axis = -1 if axis is None else axis
+    x, y = (b.moveaxis(lift(v, result), axis, -1) for v in (first, second))
+    if x.shape[-1] == y.shape[-1] == 2:
+        return b.index(x, (..., 0)) * b.index(y, (..., 1)) - b.index(x, (..., 1)) * b.index(
+            y, (..., 0)
+        )
+    return b.moveaxis(f.cross(x, y), -1, axis)
+
+
+@rule("trace")
+def _trace(
+    result: Any, a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+) -> Node:
+    diagonal = b.rearrange(lambda x: np.diagonal(x, offset, axis1, axis2), lift(a, result))
+    return b.reduce("sum", diagonal, -1)
+
+
+@rule("linalg.norm")
+def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
+    node = lift(x, result)
+    axes = tuple(range(node.ndim)) if axis is None else tuple(np.atleast_1d(axis).tolist())
+    if ord in (None, "fro") or (ord == 2 and len(axes) == 1):
+        # With no axis NumPy takes a dot product, which squares half precision in float32.
+        squares = b.square(b.widen(node) if axis is None else node)
+        total = b.cast(b.reduce("sum", squares, axes, keepdims), result)
+        return apply("sqrt", total, flat_at_zero=True)
+    if len(axes) == 1:
+        return f.norm(node, ord, axes, keepdims)
+    if ord == "nuc" or abs(ord) == 2:
+        raise Unsupported(f"ord={ord!r} on a matrix")
+    sums = b.reduce("sum", abs(node), axes[abs(ord) == math.inf], keepdims=True)
+    return f.norm(sums, math.copysign(math.inf, ord), axes, keepdims)
+
+
+@rule("linalg.vector_norm")
+def _vector_norm(
+    result: Any, x: Any, axis: Any = None, keepdims: bool = False, ord: Any = 2
+) -> Node:
+    return f.norm(lift(x, result), ord, axis, keepdims)
+
+
+@rule("convolve")
+def _convolve(result: Any, a: Any, v: Any, mode: str = "full") -> Node:
+    x, y = (b.reshape(lift(w, result), [-1]) for w in (a, v))
+    x, y = (x, y) if x.size >= y.size else (y, x)
+    length = len(np.convolve(np.ones(x.size), np.ones(y.size), mode))  # type: ignore[call-overload]
+    start = (x.size + y.size - 1 - length) // 2
+    lags = np.arange(start, start + length)[:, None] - np.arange(y.size)
+    places = np.where((lags >= 0) & (lags < x.size), lags, -1)
+    return f.matmul(b.rearrange(lambda w, zero: np.append(w, zero)[places], x, 0), y)
+
+
+@rule("interp")
+def _interp(result: Any, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Node:
+    at, knots, heights = (lift(v, result) for v in (x, xp, fp))
+    flat = b.reshape(at, [at.size])
+    passed = b.reduce("sum", knots <= b.expand_dims(flat, -1), -1)
+    piece = apply("clip", passed - 1, 0, knots.size - 2)
+    x0, x1, y0, y1 = (b.gather(v, piece + k, 0) for v in (knots, heights) for k in (0, 1))
+    inside = (y1 - y0) / (x1 - x0) * (flat - x0) + y0
+    low = b.index(heights, 0) if left is None else lift(left, result)
+    high = b.index(heights, -1) if right is None else lift(right, result)
+    above = b.where(flat > b.index(knots, -1), high, inside)
+    return b.reshape(b.where(flat < b.index(knots, 0), low, above), at.shape)

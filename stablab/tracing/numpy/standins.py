@@ -1,0 +1,169 @@
+"""Stand-ins for the functions, types and modules that NumPy's protocols do not reach."""
+
+import math
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from stablab.tracing.numpy.dispatch import HANDLERS, dispatch, public_name
+from stablab.tracing.numpy.recording import ACTIVE
+from stablab.tracing.numpy.values import Traced, concrete, has_tracers, lift, wrap
+
+MODULES = {"numpy", "numpy.linalg", "math", "scipy", "scipy.special", "ml_dtypes"}
+BUILTINS = {"float": float, "int": int, "max": max, "min": min}
+
+_DISPATCHER = type(np.sum)
+_CALLABLES = (type, np.ufunc, _DISPATCHER, FunctionType, BuiltinFunctionType)
+# These give traced constants even when no argument is traced.
+_MAKERS = """array asarray asanyarray ascontiguousarray copy zeros ones empty full eye identity tri
+linspace logspace geomspace zeros_like ones_like empty_like full_like float16 float32"""
+_ALWAYS = {*(f"np.{name}" for name in _MAKERS.split()), "ml_dtypes.bfloat16"}
+_ON_ITERABLES = (max, min, math.fsum)
+
+
+class StandIn:
+    """Calls its original, unless a trace has to see the call."""
+
+    def __init__(self, original: Any) -> None:
+        self._original, self._name = original, public_name(original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = self._original
+        if ACTIVE.get() is None:
+            return original(*concrete(args), **concrete(kwargs))
+        if original in _ON_ITERABLES and len(args) == 1 and not isinstance(args[0], Traced):
+            args = (list(args[0]),)
+        if self._name not in _ALWAYS and not has_tracers((args, kwargs)):
+            return original(*args, **kwargs)
+        if isinstance(original, np.ufunc):  # which sorts out `out`, and then dispatches itself
+            return original(*map(_packed, args), **kwargs)
+        return dispatch(self._name, original, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dtype" and isinstance(self._original, type):  # how NumPy reads it as a dtype
+            return np.dtype(self._original)
+        attribute = getattr(self._original, name)
+        if isinstance(self._original, np.ufunc) and name in ("reduce", "accumulate", "outer"):
+            return lambda *args, **kwargs: attribute(*map(_packed, args), **kwargs)
+        return attribute
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._original)
+
+    def __subclasscheck__(self, subclass: Any) -> bool:
+        return issubclass(original_of(subclass), self._original)
+
+    def __or__(self, other: Any) -> Any:
+        return self._original | original_of(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self._original
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._original == original_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+def _packed(x: Any) -> Any:
+    if isinstance(x, list | tuple) and has_tracers(x):
+        return wrap(lift(x), np.array(concrete(x)))
+    return x
+
+
+def original_of(x: Any) -> Any:
+    return x._original if type(x) is StandIn else x
+
+
+class ModuleStandIn:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        found = stand_in(getattr(self._module, name))
+        if type(found) in (StandIn, ModuleStandIn):
+            setattr(self, name, found)
+        return found
+
+
+class TracingDtype:
+    """A dtype whose `type` can be called on traced values, and keeps constants in full."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype, self.type = dtype, stand_in(dtype.type)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dtype, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.dtype == other)
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+    def __str__(self) -> str:
+        return str(self.dtype)
+
+
+class _Joiner:
+    """`np.r_[...]` and `np.c_[...]`."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not has_tracers(parts) or any(isinstance(x, str | slice) for x in parts):
+            return self._original[key]
+        dtype = self._original[concrete(parts)].dtype
+        join = np.hstack if self._original is np.r_ else np.column_stack
+        return join([stand_in(np.asarray)(x, dtype) for x in parts])
+
+
+def stand_in(x: Any) -> Any:
+    """What the user's code should find in place of `x` during a trace: mostly `x` itself."""
+    if x is np.r_ or x is np.c_:
+        return _Joiner(x)
+    if type(x) is ModuleType:
+        return _module_stand_in(x) if x.__name__ in MODULES else x
+    if type(x) not in _CALLABLES or (type(x) is FunctionType and not _is_library(x)):
+        return x
+    return _callable_stand_in(x) if type(x) is not type or _is_scalar_type(x) else x
+
+
+def _is_library(function: FunctionType) -> bool:
+    return str(function.__module__).partition(".")[0] in ("numpy", "scipy")
+
+
+def _is_scalar_type(kind: type) -> bool:
+    return kind in (float, int) or issubclass(kind, np.generic)
+
+
+@cache
+def _module_stand_in(module: ModuleType) -> ModuleStandIn:
+    return ModuleStandIn(module)
+
+
+@cache
+def _known_stand_in(original: Any) -> StandIn:
+    return StandIn(original)
+
+
+def _callable_stand_in(x: Any) -> Any:
+    if type(x) is BuiltinFunctionType and not isinstance(x.__self__, ModuleType | None):
+        return x  # a bound method
+    name = public_name(x)
+    special = name.startswith("scipy.special.") and "scipy.special" in sys.modules
+    return _known_stand_in(x) if name in HANDLERS or special or type(x) is _DISPATCHER else x
+
+
+def builtins_named(names: set[str]) -> Iterator[tuple[str, Any]]:
+    return ((name, stand_in(x)) for name, x in BUILTINS.items() if name in names)
