@@ -1,0 +1,107 @@
+"""The one interpreter that every rung shares: a program and its inputs, to enclosures."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from stablab.formats import Array
+from stablab.graph.node import Node
+from stablab.graph.primitives import Form
+from stablab.truth import lanes
+from stablab.truth.arithmetic import Arithmetic
+from stablab.truth.enclosure import ABSENT, Enclosure, join, select
+from stablab.truth.program import Schedule
+
+
+def interpret(
+    schedule: Schedule,
+    arithmetic: Arithmetic,
+    inputs: Mapping[str, Enclosure],
+    nudged: Mapping[str, Enclosure] | None = None,
+) -> tuple[list[Enclosure], Array]:
+    """The outputs, and for each point whether a kink's comparison may be tied.
+
+    With `nudged` inputs, each such comparison goes the way that it goes there, while values
+    still come from `inputs`. That is the one-sided limit, exactly.
+    """
+    decided: dict[Node, Enclosure] = {}
+    if nudged is not None and schedule.kinks:
+        there, _ = interpret(Schedule.of(schedule.kinks), arithmetic, nudged)
+        decided = dict(zip(schedule.kinks, there, strict=True))
+    values: dict[Node, Enclosure] = {}
+    tied = np.zeros(1, bool)
+    with np.errstate(all="ignore"):
+        for node, released in schedule.steps:
+            if node.op == "input":
+                value, ties = inputs[node.params["name"]], None
+            else:
+                value, ties = _evaluate(node, [values[arg] for arg in node.args], arithmetic)
+            if ties is not None and "kink" in node.params and ties.any():
+                if decided:
+                    value = select(ties, decided[node], value)
+                else:
+                    tied = tied | ties.reshape(-1, ties.shape[-1]).any(axis=0)
+            values[node] = value
+            for arg in released:
+                del values[arg]
+    return [values[node] for node in schedule.outputs], tied
+
+
+def _evaluate(
+    node: Node, args: list[Enclosure], arithmetic: Arithmetic
+) -> tuple[Enclosure, Array | None]:
+    if node.op in ("lt", "le", "eq"):
+        return arithmetic.compare(node.op, *args)
+    if "axis" in node.params:
+        return _along_axis(node, args, arithmetic)
+    if node.form is Form.LEAF:
+        value = _leaf(node, arithmetic)
+    elif node.form is Form.MOVE:
+        value = _move(node, args)
+    elif node.form is Form.LOGIC:
+        value = arithmetic.logic(node.op, *args)
+    elif node.form is Form.TEST:
+        value = arithmetic.classify(node.op, *args)
+    elif node.op == "where":
+        value = arithmetic.where(*args)
+    elif node.op == "given":
+        value = arithmetic.given(*args)
+    elif "order" in node.params:
+        value = arithmetic.apply(node.op, *args, order=node.params["order"])
+    else:
+        value = arithmetic.apply(node.op, *args)
+    return value, None
+
+
+def _leaf(node: Node, arithmetic: Arithmetic) -> Enclosure:
+    if node.op == "const":
+        return arithmetic.exact(node.params["value"][..., None])
+    if node.op == "pi":
+        return Enclosure(arithmetic.rung.pi())
+    return Enclosure(arithmetic.zero.parts, np.array([ABSENT]))
+
+
+def _move(node: Node, args: list[Enclosure]) -> Enclosure:
+    flat = [
+        x.spread(arg.shape).map(lambda part: part.reshape(-1, part.shape[-1]))
+        for x, arg in zip(args, node.args, strict=True)
+    ]
+    if node.op == "reshape":
+        return flat[0].map(lambda part: part.reshape(*node.shape, part.shape[-1]))
+    return join(flat).map(lambda part: part.take(node.params["index"], axis=0))
+
+
+def _along_axis(
+    node: Node, args: list[Enclosure], arithmetic: Arithmetic
+) -> tuple[Enclosure, Array | None]:
+    axis = node.ndim + node.params["axis"]
+    operands = [
+        x.spread((1,) * (node.ndim - arg.ndim) + arg.shape).map(lambda p: p.swapaxes(0, axis))
+        for x, arg in zip(args, node.args, strict=True)
+    ]
+    if node.op in lanes.DECISIONS:
+        value, tied = lanes.DECISIONS[node.op](arithmetic, *operands)
+        ties = tied.swapaxes(0, axis)
+    else:
+        value, ties = lanes.VALUES[node.op](arithmetic, *operands), None
+    return value.spread(value.shape[:-1]).map(lambda part: part.swapaxes(0, axis)), ties

@@ -1,0 +1,186 @@
+"""The precision ladder: each rung passes on only the points that it could not settle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from stablab.formats import Array, Format
+from stablab.truth import enclosure
+from stablab.truth.arithmetic import Arithmetic, is_infinite
+from stablab.truth.enclosure import Enclosure
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.float_intervals import FloatIntervals
+from stablab.truth.interpreter import interpret
+from stablab.truth.mp_intervals import MpIntervals
+from stablab.truth.program import Program
+from stablab.truth.rung import Rung
+
+Batch: TypeAlias = Mapping[str, Array]  # batch axis first
+
+PRECISIONS = (128, 256, 512, 1280, 2560, 4096, 8192, 16384)
+TOLERANCE = 0.01  # ulps
+DECIMAL_TOLERANCE = 1e-24  # relative, for values that are printed
+# From this precision on, a rung that settles none of its first few points is not given more.
+_TRIAL_BITS, _TRIAL_POINTS = 2560, 12
+# Elements alive at once: few enough for the processor's cache, enough to hide Python's overhead.
+_BLOCK, _LEAST_BLOCK, _LARGEST_BLOCK = 2**16, 256, 2**22
+
+
+@dataclass(frozen=True)
+class Goal:
+    fmt: Format
+    certify: bool = False  # by mpmath alone, with decimals
+    at_nudge: bool = False  # evaluate at the nudged inputs, instead of only deciding ties there
+    tolerance: float = TOLERANCE
+    max_bits: int = PRECISIONS[-1]
+
+
+@dataclass
+class Enclosed:
+    outputs: list[Exact]
+    tied: Array  # points left unresolved because a comparison may be tied
+    bits: Array  # the last precision that each point needed
+
+    @classmethod
+    def unresolved(cls, shapes: list[tuple[int, ...]], count: int, goal: Goal) -> "Enclosed":
+        outputs = [Exact.unresolved((count, *shape), goal.certify) for shape in shapes]
+        return cls(outputs, np.zeros(count, bool), np.zeros(count, np.int32))
+
+
+def nudge_name(argument: str) -> str:
+    """The batch entry that moves an argument, in ulps."""
+    return f"nudge {argument}"
+
+
+def subset(batch: Batch, points: Array | slice) -> dict[str, Array]:
+    return {name: values[points] for name, values in batch.items()}
+
+
+def size_of(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def fast_rungs(fmt: Format) -> list[Rung]:
+    return [FloatIntervals()] if fmt.precision <= 24 else []
+
+
+def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
+    """Every output at every point, within the goal's tolerance or else unresolved."""
+    count = size_of(batch)
+    result = Enclosed.unresolved([node.shape for node in program.outputs], count, goal)
+    wanted = np.zeros(count)  # the precision that each point asks for next; inf once it is done
+    rungs = [] if goal.certify else fast_rungs(goal.fmt)
+    for rung in [*rungs, *(bits for bits in PRECISIONS if bits <= goal.max_bits)]:
+        bits = rung if isinstance(rung, int) else rung.bits
+        last = bits >= goal.max_bits
+        points = np.flatnonzero(wanted <= (2 * bits if last else max(bits, PRECISIONS[0])))
+        if not len(points):
+            continue
+        climb = _Climb(program, batch, goal, MpIntervals(rung) if isinstance(rung, int) else rung)
+        if bits >= _TRIAL_BITS and len(points) > 2 * _TRIAL_POINTS:
+            trial = points[np.linspace(0, len(points) - 1, _TRIAL_POINTS).astype(int)]
+            wanted[trial] = climb.settle(trial, result)
+            if np.isfinite(wanted[trial]).all():
+                continue
+            points = np.setdiff1d(points, trial)
+        for start in range(0, len(points), climb.block):
+            block = points[start : start + climb.block]
+            wanted[block] = climb.settle(block, result)
+    return result
+
+
+class _Climb:
+    """One rung's work on a batch."""
+
+    def __init__(self, program: Program, batch: Batch, goal: Goal, rung: Rung) -> None:
+        self.batch, self.goal, self.rung = batch, goal, rung
+        self.arithmetic = Arithmetic(rung)
+        self.schedule = program.schedule(rung)
+        self.names = [node.params["name"] for node, _ in self.schedule.steps if node.op == "input"]
+        self.tolerance = DECIMAL_TOLERANCE / goal.fmt.eps if goal.certify else goal.tolerance
+        size = max(self.schedule.peak_size, 1)
+        self.block = max(_BLOCK // size, min(_LEAST_BLOCK, _LARGEST_BLOCK // size), 1)
+
+    def settle(self, points: Array, result: Enclosed) -> Array:
+        """Record what this rung knows of `points`, and return the precision each wants next."""
+        contiguous = points[-1] - points[0] == len(points) - 1
+        key = slice(points[0], points[-1] + 1) if contiguous else points
+        with np.errstate(all="ignore"):
+            values, tied = self._run(key)
+            missing = np.zeros(len(points))  # the widest open enclosure, in tolerances
+            for node, value, known in zip(
+                self.schedule.outputs, values, result.outputs, strict=True
+            ):
+                found, width = self._read(value.spread(node.shape, len(points)))
+                if tied.any():
+                    found.state[..., np.broadcast_to(tied, len(points))] = UNRESOLVED
+                found = found.map(lambda x: np.moveaxis(x, -1, 0))
+                if result.bits[key].any():
+                    found = found.where(known.state[key] == UNRESOLVED, known[key])
+                known[key] = found
+                if (still_open := found.state == UNRESOLVED).any():
+                    excess = np.fmax(np.moveaxis(width, -1, 0) / self.tolerance, 1) * still_open
+                    excess = np.where(still_open, excess, 0).reshape(len(points), -1)
+                    missing = np.maximum(missing, excess.max(axis=1))
+        result.tied[key], result.bits[key] = tied, self.rung.bits
+        return np.where((missing == 0) | tied, np.inf, self._next_precision(missing))
+
+    def _next_precision(self, missing: Array) -> Array | float:
+        bits = self.rung.bits
+        if bits < 100 or not missing.any():
+            return 0.0
+        unbounded = 0 if bits < PRECISIONS[0] else 2 * bits
+        with np.errstate(divide="ignore"):
+            estimate = np.minimum(bits + np.log2(missing) + 8, self.goal.max_bits)
+        return np.where(np.isfinite(missing), estimate, min(unbounded, self.goal.max_bits))
+
+    def _run(self, key: Array | slice) -> tuple[list[Enclosure], Array]:
+        def exact(values: Array) -> Enclosure:
+            return self.arithmetic.exact(np.moveaxis(values, 0, -1))
+
+        inputs = {name: exact(self.batch[name][key]) for name in self.names}
+        nudged = dict(inputs)
+        for name in self.names:
+            if nudge_name(name) in self.batch:
+                ulps, ulp = (
+                    self.batch[nudge_name(name)][key],
+                    self.goal.fmt.ulp(self.batch[name][key]),
+                )
+                step = self.arithmetic.apply("mul", exact(ulps), exact(ulp))
+                nudged[name] = self.arithmetic.apply("add", inputs[name], step)
+        if not any(name.startswith(nudge_name("")) for name in self.batch):
+            return interpret(self.schedule, self.arithmetic, inputs)
+        if self.goal.at_nudge:
+            return interpret(self.schedule, self.arithmetic, nudged)[0], np.zeros(1, bool)
+        return interpret(self.schedule, self.arithmetic, inputs, nudged)
+
+    def _read(self, value: Enclosure) -> tuple[Exact, Array]:
+        near, offset, width = self.rung.measure(value.parts, self.goal.fmt)
+        state = np.where(width <= self.tolerance, KNOWN, UNRESOLVED)
+        if (large := ~(np.abs(near) < self.goal.fmt.max)).any():
+            near = near.copy()
+            state[large], near[large] = self._beyond(value.at(large), state[large], near[large])
+        if (status := value.status) is not None:
+            state[status == enclosure.DOUBTFUL] = UNRESOLVED
+            state[status == enclosure.UNDEFINED] = UNDEFINED
+            state[is_infinite(status)] = INFINITE
+            near = np.where(state == INFINITE, np.inf, np.where(state >= UNDEFINED, np.nan, near))
+            near = np.where(status == enclosure.MINUS_INFINITY, -np.inf, near)
+            width = np.where(status == enclosure.DOUBTFUL, np.inf, width)
+        near = np.where(state == UNRESOLVED, np.nan, near)
+        printed = self.goal.certify and isinstance(self.rung, MpIntervals)
+        decimals = self.rung.decimals(value.parts) if printed else None  # type: ignore[attr-defined]
+        return Exact(near, offset, state, decimals), width
+
+    def _beyond(self, value: Enclosure, state: Array, near: Array) -> tuple[Array, Array]:
+        """Mark what certainly rounds to infinity: half an ulp or more past the largest value."""
+        fmt, rung = self.goal.fmt, self.rung
+        top, half_ulp = (rung.exact(np.array([x])) for x in (fmt.max, float(fmt.ulp(fmt.max)) / 2))
+        edge = rung.functions["add"](top, half_ulp)
+        positive = ~rung.order(value.parts, edge)[0]
+        negative = ~rung.order(value.parts, rung.functions["neg"](edge))[2]
+        beyond = positive | negative | (state == KNOWN) & np.isinf(near)
+        signed = np.where(positive, np.inf, np.where(negative, -np.inf, near))
+        return np.where(beyond, BEYOND_RANGE, state), np.where(state == KNOWN, near, signed)

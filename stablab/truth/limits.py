@@ -1,0 +1,122 @@
+"""Gradients at ties, kinks and removable singularities, from one-sided limits.
+
+Two opposite nudges of all inputs at once show whether the function is smooth. Where they
+disagree, each input is also nudged on its own. Anything between the limits is right.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from stablab.formats import Array
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, Exact, band
+from stablab.truth.ladder import Batch, Enclosed, Goal, nudge_name, size_of, subset
+
+Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
+
+_TIE_BREAK = 2.0**-10  # ulps; small enough to cross nothing else, large enough for the fast rungs
+_NEAR, _NEARER = 2.0**-50, 2.0**-100  # ulps, for a formula that is singular at the point itself
+# With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
+MAX_NUDGED_INPUTS = 64
+
+
+def true_gradients(
+    gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal
+) -> list[Exact]:
+    """`gradients` encloses the gradient's formula, with one output for each of `wrt`."""
+    plain = gradients(batch, goal)
+    points = np.flatnonzero(plain.tied | _any(_singular(x) for x in plain.outputs))
+    if len(points):
+        rows = np.hstack([values[points].reshape(len(points), -1) for values in batch.values()])
+        _, first, same = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+        limits = _limits(gradients, subset(batch, points[first]), wrt, goal)
+        for output, limit in zip(plain.outputs, limits, strict=True):
+            output[points] = limit[same.ravel()]
+    return plain.outputs
+
+
+def _any(masks: object) -> Array:
+    return np.any([x.reshape(len(x), -1).any(axis=1) for x in masks], axis=0)  # type: ignore[attr-defined]
+
+
+def _singular(x: Exact) -> Array:
+    return (x.state == UNDEFINED) | (x.state == INFINITE)
+
+
+def _limits(gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal) -> list[Exact]:
+    # Towards the inside of the usual domains; by distinct amounts, so that every tie breaks.
+    inward = np.hstack(
+        [np.where(batch[name] > 0, -1.0, 1.0).reshape(size_of(batch), -1) for name in wrt]
+    )
+    count = inward.shape[1]
+    generic = inward * (1 + np.random.default_rng(0).permutation(count) / 2 ** count.bit_length())
+    limits = _between(gradients, batch, wrt, np.stack([generic, -generic]), goal)
+    kinked = np.flatnonzero(_any(_is_wide(x, goal) for x in limits))
+    if count == 1 or not len(kinked):
+        return limits
+    if count > MAX_NUDGED_INPUTS:
+        for limit in limits:
+            undefined = Exact.unresolved(limit.state[kinked].shape, goal.certify)
+            undefined.state[...] = UNDEFINED
+            limit[kinked] = undefined
+        return limits
+    singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64
+    directions = np.concatenate([singly, -singly, [generic[kinked], -generic[kinked]]])
+    refined = _between(gradients, subset(batch, kinked), wrt, directions, goal)
+    for limit, better in zip(limits, refined, strict=True):
+        limit[kinked] = better
+    return limits
+
+
+def _is_wide(x: Exact, goal: Goal) -> Array:
+    assert x.upper is not None
+    return ~(np.abs(x.error(x.upper.near, goal.fmt)) <= 1)
+
+
+def _between(
+    gradients: Gradients, batch: Batch, wrt: Sequence[str], directions: Array, goal: Goal
+) -> list[Exact]:
+    """The band of limits along `directions`, which is (directions, points, inputs)."""
+    count = size_of(batch)
+    repeated = subset(batch, np.tile(np.arange(count), len(directions)))
+    sizes = np.cumsum([batch[name][0].size for name in wrt])
+    columns = np.split(directions.reshape(-1, sizes[-1]), sizes[:-1], axis=1)
+
+    def nudged(points: Array | slice, ulps: float) -> Batch:
+        steps = {
+            nudge_name(name): ulps * column.reshape(repeated[name].shape)
+            for name, column in zip(wrt, columns, strict=True)
+        }
+        return subset({**repeated, **steps}, points)
+
+    sides = [[x] for x in gradients(nudged(slice(None), _TIE_BREAK), goal).outputs]
+    points = np.flatnonzero(_any(_singular(x) for (x,) in sides))
+    if len(points):
+        moved = replace(goal, at_nudge=True)
+        near, nearer = (gradients(nudged(points, ulps), moved).outputs for ulps in (_NEAR, _NEARER))
+        for side, first, second in zip(sides, near, nearer, strict=True):
+            at_point = side[0][points]
+            side.append(side[0].map(np.copy))
+            for whole, limit in zip(side, _extrapolate(first, second, goal), strict=True):
+                whole[points] = limit.where(_singular(at_point), at_point)
+    return [
+        band([x[start : start + count] for x in side for start in range(0, len(x.near), count)])
+        for side in sides
+    ]
+
+
+def _extrapolate(near: Exact, nearer: Exact, goal: Goal) -> tuple[Exact, Exact]:
+    """Two values that the limit lies between, from values ever closer to the point."""
+    first, second = np.abs(near.near), np.abs(nearer.near)
+    with np.errstate(all="ignore"):
+        growing = (second > first * (1 + 2.0**-10) + goal.fmt.ulp(first)) | (
+            nearer.state == BEYOND_RANGE
+        )
+        fading = (second < first / 2) & (nearer.state == KNOWN)
+    zero = nearer.like(np.zeros(first.shape))
+    pole = nearer.like(np.copysign(np.inf, nearer.near))
+    pole.state[...] = INFINITE
+    limit = pole.where(growing, nearer)
+    return limit, zero.where(fading, limit)
