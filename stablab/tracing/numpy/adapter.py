@@ -76,7 +76,7 @@ class NumpyAdapter:
         batch: Mapping[str, Array],
         cotangents: Sequence[Array] | None = None,
     ) -> Computed:
-        """With cotangents, gradients come from `function.vjp(cotangent, *arguments)`, if it exists."""
+        """Gradients come from `function.vjp(cotangent, *arguments)`, if there is one."""
         columns = list(batch.values())
         vjp = getattr(function, "vjp", None)
         shapes = {name: x.shape[1:] for name, x in batch.items() if format_of(x.dtype)}

@@ -16,6 +16,7 @@ Function: TypeAlias = Callable[..., Any]
 HANDLERS: dict[str, Function] = {}
 ANY_OTHER = "np.*"  # the key of the handler for NumPy functions that have none of their own
 
+_NOT_GIVEN = np._NoValue  # type: ignore[attr-defined]
 _PREFIXES = {"numpy": "np", "numpy.linalg": "np.linalg", "scipy.special": "scipy.special"}
 
 
@@ -69,14 +70,14 @@ def dispatch(
 ) -> Any:
     state = ACTIVE.get()
     if state is None:  # a traced constant that the user's code has cached
-        return function(*concrete(args), **concrete(kwargs))
+        return _on_known_values(name, function, args, kwargs)
     with state.calling(name if call is None else call):
         try:
             handler = HANDLERS.get(name) or HANDLERS[ANY_OTHER]
-            return _with_out(handler, function, args, dict(kwargs))
+            given = {key: x for key, x in kwargs.items() if x is not _NOT_GIVEN}
+            return _with_out(handler, function, args, given)
         except Unsupported as lack:
             what = f"{name} with {lack}" if lack.args else name
-    with state.calling(name if call is None else call):
         return _on_known_values(what, function, args, kwargs)
 
 

@@ -13,7 +13,14 @@ from stablab.graph.node import BOOL, INT, REAL, Node, apply, constant, scalar_va
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
 from stablab.tracing.numpy.masks import on_selections
 from stablab.tracing.numpy.recording import PLACE_VALUES, Unsupported, bits
-from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, concrete, dtype_of, known, lift
+from stablab.tracing.numpy.values import (
+    PYTHON_NUMBERS,
+    concrete,
+    dtype_of,
+    has_tracers,
+    known,
+    lift,
+)
 
 Formula = Callable[..., Any]
 
@@ -162,7 +169,7 @@ _SPECIAL_FORMULAS: dict[str, Formula] = {
     "psi": lambda x: apply("polygamma", x, order=0),
     "betaln": f.betaln,
     "beta": lambda x, y: (
-        b.exp(f.betaln(x, y)) * math.prod(b.sign(f.gamma(v)) for v in (x, y, x + y))  # type: ignore[type-var]
+        b.exp(f.betaln(x, y)) * math.prod(b.sign(f.gamma(v)) for v in (x, y, x + y))
     ),
     "xlogy": f.xlogy,
     "xlog1py": lambda x, y: f.xlogy(x, y, "log1p"),
@@ -199,9 +206,7 @@ def _ufunc(formula: Formula) -> Function:
 
     def handler(function: Function, /, *operands: Any, where: Any = True, **options: Any) -> Any:
         if where is not True:  # what is left out must not reach a gradient either
-            operands = tuple(
-                np.where(where, x, 1) if isinstance(x, Traced) else x for x in operands
-            )
+            operands = tuple(np.where(where, x, 1) if has_tracers(x) else x for x in operands)
         return plain(function, *operands, **options)
 
     return handler

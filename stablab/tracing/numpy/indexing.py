@@ -20,7 +20,7 @@ from stablab.tracing.numpy.values import (
     known,
     lift,
     numbered,
-    snapshot,
+    pack,
     wrap,
 )
 
@@ -67,10 +67,7 @@ def _is_dynamic(item: Any) -> bool:
 def _items(key: Any) -> tuple[Any, ...]:
     """The key's parts, with all but its traced integers settled."""
     items = key if isinstance(key, tuple) else (key,)
-    packed = [
-        wrap(lift(x), np.array(concrete(x))) if type(x) is list and has_tracers(x) else x
-        for x in items
-    ]
+    packed = [pack(x) if type(x) is list and has_tracers(x) else x for x in items]
     return tuple(x if _is_dynamic(x) else known(x) for x in packed)
 
 
@@ -151,7 +148,7 @@ def _fitted(value: Any, x: Traced, shape: tuple[int, ...]) -> Node:
 def _set(function: Function, x: Traced, key: Any, value: Any) -> None:
     if _is_lazy_mask(key, x) and isinstance(x.value, np.ndarray):
         mask, chosen = masks.aligned(key, x), masks.selection_of(value)
-        if masks.same_formula(chosen.mask.node, mask.node) if chosen else masks.is_scalar(value):
+        if masks.agree(chosen, mask, key.node.ndim) if chosen else masks.is_scalar(value):
             new = chosen.full if chosen else value
             node = b.where(mask.node, lift(new, x.kind), x.node)
             np.copyto(x.value, concrete(new), "unsafe", mask.value)
@@ -187,10 +184,6 @@ def _at(function: Any, x: Any, key: Any, *operands: Any) -> None:
     x.overwrite(signs[function.__self__](old, b.reduce("sum", b.where(sent, offered, 0), -1)))
 
 
-def _traced(x: Any) -> Any:
-    return x if isinstance(x, Traced) else wrap(lift(x), np.array(concrete(x)))
-
-
 def _writable(x: Any) -> Any:
     if not isinstance(x, Traced):
         raise Unsupported("a write into an array that the trace does not follow")
@@ -199,14 +192,14 @@ def _writable(x: Any) -> Any:
 
 @handles("take")
 def _take(function: Function, a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Any:
-    x = _traced(a).ravel() if axis is None else _traced(a)
+    x = pack(a).ravel() if axis is None else pack(a)
     axis = np.lib.array_utils.normalize_axis_index(axis or 0, x.ndim)
     modes: dict[str, Callable[[Any, int], Any]] = {
         "raise": lambda i, n: i,
         "wrap": np.remainder,
         "clip": lambda i, n: np.clip(i, 0, n - 1),
     }
-    index = modes[mode](_traced(indices).astype(INT), x.shape[axis])
+    index = modes[mode](pack(indices).astype(INT), x.shape[axis])
     return x[(slice(None),) * axis + (index,)].copy()
 
 
@@ -244,5 +237,5 @@ def _nonzero(function: Function, a: Any) -> Any:
 
 @handles("choose")
 def _choose(function: Function, a: Any, choices: Any) -> Any:
-    index, *options = np.broadcast_arrays(snapshot(_traced(a)), *choices)  # type: ignore[call-overload]
+    index, *options = np.broadcast_arrays(pack(a), *choices)
     return np.take_along_axis(np.stack(options), index.astype(INT)[None], 0)[0]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from stablab.graph.node import Node
 from stablab.tracing.numpy.dispatch import Function
-from stablab.tracing.numpy.values import Selection, Traced, has_tracers, snapshot
+from stablab.tracing.numpy.recording import recording
+from stablab.tracing.numpy.values import Selection, Traced, has_tracers, lift, snapshot, wrap
 
 _SAFE = 1  # stands where the mask is false; `where` keeps what becomes of it out of gradients
 
@@ -29,21 +29,9 @@ def select(x: Traced, mask: Traced) -> Traced:
     return _lazy(_guarded(wide, x), wide, mask.node.ndim)
 
 
-def same_formula(first: Node, second: Node) -> bool:
-    """`out[x > 0] = x[x > 0]` builds its mask twice."""
-    pending, seen = [(first, second)], set()
-    while pending:
-        p, q = pair = pending.pop()
-        if p is q or pair in seen:
-            continue
-        seen.add(pair)
-        alike = (p.op, p.shape, p.dtype, len(p.args)) == (q.op, q.shape, q.dtype, len(q.args))
-        if not alike or p.params.keys() != q.params.keys():
-            return False
-        if not all(np.array_equal(value, q.params[key]) for key, value in p.params.items()):
-            return False
-        pending.extend(zip(p.args, q.args, strict=True))
-    return True
+def agree(chosen: Selection, mask: Traced, rank: int) -> bool:
+    formula = recording().formula
+    return chosen.rank == rank and formula(chosen.mask.node) == formula(mask.node)
 
 
 def selection_of(x: Any) -> Selection | None:
@@ -65,7 +53,7 @@ def on_selections(handler: Function) -> Function:
             return handler(function, *operands, **options)
         for x in operands:
             other = selection_of(x)
-            if not (same_formula(other.mask.node, first.mask.node) if other else is_scalar(x)):
+            if not (agree(other, first.mask, first.rank) if other else is_scalar(x)):
                 return handler(function, *operands, **options)
 
         def whole(x: Any) -> Any:
@@ -74,8 +62,9 @@ def on_selections(handler: Function) -> Function:
             if not (isinstance(x, Traced) and x.node.is_float and x.varies):
                 return x
             # Spread out, so that the unselected places add nothing to the scalar's gradient.
-            weak = type(x.value) is float and first.full.node.is_float
-            return _guarded(first.mask, np.astype(x, first.full.kind) if weak else x)  # type: ignore[call-overload]
+            if type(x.value) is float and first.full.node.is_float:
+                x = wrap(lift(x, first.full.kind), first.full.kind.type(x.value))
+            return _guarded(first.mask, x)
 
         full = handler(function, *map(whole, operands), **options)
         if isinstance(full, tuple):

@@ -72,7 +72,7 @@ class _Patches:
     def _object(self, x: Any, names: frozenset[str]) -> None:
         own = getattr(x, "__dict__", None)
         if type(own) is dict:
-            self.visit(own.get("__wrapped__"))
+            self.visit(own.get("__wrapped__", own.get("pyfunc")))
         for kind in x.__mro__ if isinstance(x, type) else type(x).__mro__:
             members = (
                 [getattr(m, "__func__", m) for m in vars(kind).values()]
@@ -113,9 +113,9 @@ class _Patches:
 
     def _replace(self, x: Any, put: Callable[[Any], None], names: frozenset[str]) -> None:
         replacement = stand_in(x)
-        if replacement is x:
+        if replacement is x or callable(x):  # np.vectorize has the user's function inside
             self.visit(x, names)
-        else:
+        if replacement is not x:
             put(replacement)
             self._undo.callback(put, x)
 
@@ -137,7 +137,7 @@ class _Patches:
             self.visit(module, _names(code))
             return stand_in(module)
 
-        builtins.__import__ = importing  # type: ignore[assignment]
+        builtins.__import__ = importing
         self._undo.callback(setattr, builtins, "__import__", real)
 
 

@@ -57,8 +57,8 @@ def _outer(result: Any, x: Any, y: Any) -> Node:
 
 @rule("tensordot linalg.tensordot")
 def _tensordot(result: Any, x: Any, y: Any, axes: Any = 2) -> Node:
-    if np.ndim(axes[0] if isinstance(axes, tuple | list) else axes) == 0 and np.isscalar(axes):
-        axes = (range(-axes, 0), range(axes))  # type: ignore[operator,call-overload]
+    if isinstance(axes, int):
+        axes = (range(-axes, 0), range(axes))
     left, right = (np.atleast_1d(side).astype(int).tolist() for side in axes)
     return _paired(lift(x, result), lift(y, result), left, right)
 

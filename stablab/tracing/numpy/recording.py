@@ -1,6 +1,6 @@
 """The state of one trace: its nodes, its conditions and its refusal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -31,6 +31,9 @@ class Recording:
         self.refusal: TraceError | None = None  # kept, because the function may catch it
         self.diverged = False  # a forced answer has contradicted the concrete values
         self.casts_by_dtype = False  # the code may call `x.dtype.type`
+        self._formulas: dict[Hashable, int] = {}
+        self._formula_of: dict[Node, int] = {}
+        self._answered: dict[int, Array] = {}
         self._call: str | None = None
         self._origin: Origin | None = None
 
@@ -60,11 +63,26 @@ class Recording:
                 self.refuse(f"more than {MAX_NODES:,} operations")
         return self.varies[node]
 
+    def formula(self, node: Node) -> int:
+        """A number shared by nodes that compute the same thing, such as `x > 0` written twice."""
+        for x in ordered([node], stop=self._formula_of.__contains__):
+            params = tuple((name, np.asarray(v).tobytes()) for name, v in x.params.items())
+            key = (x.op, x.shape, x.dtype, params, *map(self._formula_of.get, x.args))
+            self._formula_of[x] = self._formulas.setdefault(key, len(self._formulas))
+        return self._formula_of[node]
+
     def ask(self, node: Node, value: Array) -> Array:
         """Record that the trace depends on a boolean node, and give the answer to go on with."""
         answer = np.array(value, bool)
         if not self.admit(node):
             return answer
+        # A question that was asked before keeps its answer, which may have been forced.
+        question, negated = node, False
+        while question.op in ("reshape", "not"):
+            question, negated = question.args[0], negated ^ (question.op == "not")
+        key = self.formula(question)
+        if key in self._answered:
+            return np.asarray(self._answered[key] ^ negated).reshape(node.shape)
         if len(self.conditions) < len(self.answers):
             forced = np.array(self.answers[len(self.conditions)], bool)
             if forced.size != node.size:
@@ -72,6 +90,7 @@ class Recording:
             self.diverged |= not np.array_equal(forced.ravel(), answer.ravel())
             answer = forced.reshape(node.shape)
         self.conditions.append(Condition(node, answer))
+        self._answered[key] = answer ^ negated
         return answer.copy()
 
     def ask_integers(self, node: Node, value: Array) -> Array:

@@ -14,7 +14,7 @@ from stablab.graph.node import BOOL, INT, REAL, Node, along, apply, as_number, c
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, public_name, rule
 from stablab.tracing.numpy.masks import selection_of
 from stablab.tracing.numpy.recording import Unsupported
-from stablab.tracing.numpy.values import Traced, known, lift, wrap
+from stablab.tracing.numpy.values import known, lift, pack, wrap
 
 _HALF = np.dtype(np.float16)
 
@@ -245,8 +245,7 @@ def _searchsorted(result: Any, a: Any, v: Any, side: str = "left") -> Node:
 
 @rule("bincount")
 def _bincount(result: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Node:
-    labels = x if isinstance(x, Traced) else np.asarray(x)
-    length = known(np.maximum(np.max(labels) + 1, minlength))
+    length = known(np.maximum(np.max(x) + 1, minlength))
     hits = b.eq(lift(x), constant(np.arange(length)[:, None]))
     return b.reduce("sum", b.where(hits, lift(1 if weights is None else weights, result), 0), -1)
 
@@ -292,6 +291,17 @@ def _outer(function: Any, x: Any, y: Any, **options: Any) -> Any:
     return function.__self__(np.reshape(x, np.shape(x) + (1,) * np.ndim(y)), y, **options)
 
 
+@handles("apply_along_axis")
+def _apply_along_axis(
+    function: Function, func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
+) -> Any:
+    lanes, axis = np.moveaxis(arr, axis, -1), axis % arr.ndim
+    results = pack([func1d(lane, *args, **kwargs) for lane in lanes.reshape(-1, arr.shape[axis])])
+    inner = range(results.ndim - 1)
+    results = results.reshape(lanes.shape[:-1] + results.shape[1:])
+    return np.moveaxis(results, [arr.ndim - 1 + i for i in inner], [axis + i for i in inner])
+
+
 @rule("logsumexp", "scipy.special.")
 def _logsumexp(
     result: Any, a: Any, axis: Axes = None, keepdims: bool = False, **options: Any
@@ -302,12 +312,10 @@ def _logsumexp(
         size = b.reduce("logsumexp", x, axis, keepdims)
         return (size, b.number(1, x)) if signed else size
     w = lift(weights, result)
-    x = b.where(
-        b.eq(w, 0) & (x > b.reduce("max", b.where(b.eq(w, 0), -math.inf, x), axis, True)),
-        -math.inf,
-        x,
-    )
-    top = apply("detach", b.reduce("max", x, axis, keepdims=True))
+    # Any shift is right. SciPy's passes over terms of no weight, which must then not overflow.
+    weighty = b.where(b.eq(w, 0), -math.inf, x)
+    top = apply("detach", b.reduce("max", weighty, axis, keepdims=True))
+    x = b.where(b.eq(w, 0) & (x > top), top, x)
     total = b.reduce("sum", w * b.exp(x - top), axis, keepdims)
     size = b.log(abs(total) if signed else total) + b.reshape(top, total.shape)
     return (size, b.sign(total)) if signed else size

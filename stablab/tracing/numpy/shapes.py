@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stablab.formats import format_of
 from stablab.graph import build as b
 from stablab.graph.node import Node, constant
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles
@@ -151,27 +152,33 @@ def _array(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     value = function(x, *rest, **kwargs)
     if isinstance(x, np.ndarray) and np.may_share_memory(value, x):
         return value  # writes have to reach the original
-    return (
-        wrap(lift(x, dtype_of(value)), value) if Node("", (), (), value.dtype).is_float else value
-    )
+    return wrap(lift(x, value.dtype), value)
 
 
-@handles(
-    "zeros ones eye identity linspace logspace geomspace tri zeros_like ones_like empty empty_like"
-)
+@handles("zeros ones eye identity tri zeros_like ones_like empty empty_like")
 def _create(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__.endswith("_like"):
         model, args = _first(function, args, kwargs)
         value = function(concrete(model), *known(args), **known(kwargs))
-    elif function is np.linspace and has_tracers((args[:2], kwargs)):
-        return _linspace(function, *args, **kwargs)
     else:
         value = function(*known(args), **known(kwargs))
-    if not isinstance(value, np.ndarray):
-        return value
     dtype_of(value)  # other dtypes stay plain arrays
     if function.__name__.startswith("empty"):
         value[...] = 0
+    return fixed(value)
+
+
+@handles("arange linspace logspace geomspace")
+def _sequence(function: Function, /, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    if function is np.linspace and has_tracers(args[:2]):
+        steps = _linspace(function, *args, **kwargs)
+        return steps if dtype is None else steps.astype(dtype)
+    args, kwargs = known((args, kwargs))
+    value, wide = function(*args, dtype=dtype, **kwargs), function(*args, **kwargs)
+    if not isinstance(value, np.ndarray):
+        raise Unsupported("retstep=")
+    if format_of(value.dtype) and wide.shape == value.shape:
+        return wrap(constant(wide, value.dtype), value)  # float16 cannot count past 2048
     return fixed(value)
 
 
@@ -185,14 +192,10 @@ def _linspace(result: Any, start: Any, stop: Any, num: Any = 50, endpoint: bool 
 @handles("full")
 def _full(function: Function, shape: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     value = function(known(shape), concrete(fill_value), *args, **kwargs)
-    return wrap(_filling(fill_value, value), value)
+    return wrap(lift(fill_value, value.dtype), value)
 
 
 @handles("full_like")
 def _full_like(function: Function, a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     value = function(concrete(a), concrete(fill_value), *known(args), **known(kwargs))
-    return wrap(_filling(fill_value, value), value)
-
-
-def _filling(fill: Any, value: Any) -> Node:
-    return lift(fill, dtype_of(value))
+    return wrap(lift(fill_value, value.dtype), value)

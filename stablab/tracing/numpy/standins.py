@@ -1,8 +1,6 @@
 """Stand-ins for the functions, types and modules that NumPy's protocols do not reach."""
 
 import math
-import sys
-from collections.abc import Iterator
 from functools import cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 
 from stablab.tracing.numpy.dispatch import HANDLERS, dispatch, public_name
 from stablab.tracing.numpy.recording import ACTIVE
-from stablab.tracing.numpy.values import Traced, concrete, has_tracers, lift, wrap
+from stablab.tracing.numpy.values import Traced, concrete, has_tracers, pack
 
 MODULES = {"numpy", "numpy.linalg", "math", "scipy", "scipy.special", "ml_dtypes"}
 BUILTINS = {"float": float, "int": int, "max": max, "min": min}
@@ -20,7 +18,7 @@ _DISPATCHER = type(np.sum)
 _CALLABLES = (type, np.ufunc, _DISPATCHER, FunctionType, BuiltinFunctionType)
 # These give traced constants even when no argument is traced.
 _MAKERS = """array asarray asanyarray ascontiguousarray copy zeros ones empty full eye identity tri
-linspace logspace geomspace zeros_like ones_like empty_like full_like float16 float32"""
+arange linspace logspace geomspace zeros_like ones_like empty_like full_like float16 float32"""
 _ALWAYS = {*(f"np.{name}" for name in _MAKERS.split()), "ml_dtypes.bfloat16"}
 _ON_ITERABLES = (max, min, math.fsum)
 
@@ -74,9 +72,7 @@ class StandIn:
 
 
 def _packed(x: Any) -> Any:
-    if isinstance(x, list | tuple) and has_tracers(x):
-        return wrap(lift(x), np.array(concrete(x)))
-    return x
+    return pack(x) if has_tracers(x) else x
 
 
 def original_of(x: Any) -> Any:
@@ -128,10 +124,27 @@ class _Joiner:
         return join([stand_in(np.asarray)(x, dtype) for x in parts])
 
 
+class _Vectorize(np.vectorize):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not has_tracers(args) or self.signature or self.excluded or kwargs:
+            return super().__call__(*args, **kwargs)
+        arrays = np.broadcast_arrays(*map(pack, args))
+        points = zip(*(x.ravel().tolist() for x in arrays), strict=True)
+        results = pack([stand_in(self.pyfunc)(*point) for point in points])
+        results = results.reshape(arrays[0].shape)
+        return results.astype(self.otypes[0]) if self.otypes else results
+
+
 def stand_in(x: Any) -> Any:
     """What the user's code should find in place of `x` during a trace: mostly `x` itself."""
     if x is np.r_ or x is np.c_:
         return _Joiner(x)
+    if x is np.vectorize:
+        return _Vectorize
+    if type(x) is np.vectorize:
+        twin = object.__new__(_Vectorize)
+        vars(twin).update(vars(x))
+        return twin
     if type(x) is ModuleType:
         return _module_stand_in(x) if x.__name__ in MODULES else x
     if type(x) not in _CALLABLES or (type(x) is FunctionType and not _is_library(x)):
@@ -161,9 +174,5 @@ def _callable_stand_in(x: Any) -> Any:
     if type(x) is BuiltinFunctionType and not isinstance(x.__self__, ModuleType | None):
         return x  # a bound method
     name = public_name(x)
-    special = name.startswith("scipy.special.") and "scipy.special" in sys.modules
+    special = name.startswith("scipy.special.")
     return _known_stand_in(x) if name in HANDLERS or special or type(x) is _DISPATCHER else x
-
-
-def builtins_named(names: set[str]) -> Iterator[tuple[str, Any]]:
-    return ((name, stand_in(x)) for name, x in BUILTINS.items() if name in names)

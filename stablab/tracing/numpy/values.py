@@ -141,6 +141,8 @@ def wrap(built: Any, value: Any) -> Any:
     if dtype == INT and node.is_float:  # whole already: truncating could only leave it undecided
         node = Node("cast", (node,), node.shape, INT)
     node = b.broadcast_to(b.cast(node, dtype), np.shape(value))
+    if dtype == INT and not recording().admit(node):  # as computed, wrapping round and all
+        node = lift(value)
     if node in recording().observed:  # an operand, passed through
         return Traced.concrete_type(node, value)
     return Traced.concrete_type(_observe(node, value), value)
@@ -225,6 +227,11 @@ def fixed(value: Any) -> Any:
     return wrap(lift(value), value)
 
 
-def snapshot(x: Traced) -> Traced:
+def pack(x: Any) -> Any:
+    """Anything array-like, such as a list of traced values, as one traced array."""
+    return x if isinstance(x, Traced) else wrap(lift(x), np.array(concrete(x)))
+
+
+def snapshot(x: Traced) -> Any:
     """`x` as it is now, out of reach of later writes."""
     return Traced.concrete_type(x.node, np.array(x.value))
