@@ -17,7 +17,7 @@ from stablab.formats import Array, convert
 from stablab.graph.node import Node, argument, constant
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numeric, run_each
-from stablab.tracing.torch.calls import Calls
+from stablab.tracing.torch.calls import Calls, defining_helpers
 from stablab.tracing.torch.dispatch import Operations
 from stablab.tracing.torch.recording import Recording
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array, to_tensor
@@ -94,7 +94,13 @@ class TorchAdapter:
         for tensor, node in zip(tensors, inputs.values(), strict=True):
             recording.memory.bind(tensor, node)
         try:
-            with _uncompiled(), torch.enable_grad(), Calls(recording), Operations(recording):
+            with (
+                _uncompiled(),
+                defining_helpers(),
+                torch.enable_grad(),
+                Calls(recording),
+                Operations(recording),
+            ):
                 returned = function(*tensors)
         except USER_EXCEPTIONS:
             recording.check([condition.node for condition in recording.conditions])

@@ -4,7 +4,8 @@ That is a call's name, the Python numbers in it, `detach`, values that leave PyT
 built-ins whose decomposition is not their definition.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,16 +13,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import TorchFunctionMode, handle_torch_function, resolve_name
 
 from stablab.graph import build as b
 from stablab.graph.node import REAL, Node, as_boolean, constant
 from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.recording import Recording, in_custom_forward
-from stablab.tracing.torch.rules import DEFINITIONS, NoFormula
+from stablab.tracing.torch.rules import DEFINITIONS, attempt
 from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array
 
 _DATA: Any = Tensor.data
+_SHORT_LIST = 32  # PyTorch reads a shorter list of tensors as a tuple of subscripts
 
 
 @cache
@@ -63,10 +65,7 @@ class Calls(TorchFunctionMode):
             operands = recording.nodes(args)
             settings = {key: recording.nodes(x) for key, x in kwargs.items() if key != "out"}
             returned = func(*args, **kwargs)
-            try:
-                results = DEFINITIONS[func](*operands, **settings)
-            except NoFormula as error:
-                results = str(error)
+            results = attempt(DEFINITIONS[func], *operands, **settings)
             recording.store(returned, results, in_place=kwargs.get("out") is not None)
         return returned
 
@@ -142,12 +141,11 @@ class Calls(TorchFunctionMode):
         return constant(data)
 
     def _subscript(self, func: Any, /, tensor: Tensor, key: Any, *value: Any) -> Any:
-        parts = key if isinstance(key, tuple) else (key,)
-        if any(isinstance(part, list) and tensors_in(part) for part in parts):
-            key = tuple(self._stacked(part) for part in parts)
-        subscripts = [
-            x for x in parts if isinstance(x, Tensor) and x.ndim == 0 and x.dtype == torch.int64
-        ]
+        if isinstance(key, tuple):
+            key = tuple(map(self._stacked, key))
+        elif isinstance(key, list) and len(key) >= _SHORT_LIST:
+            key = self._stacked(key)
+        subscripts = [x for x in tensors_in(key) if x.ndim == 0 and x.dtype == torch.int64]
         literal = value[0] if value and isinstance(value[0], int | float) else None
         with self.recording.state(subscripts=subscripts, literal=literal):
             return func(tensor, key, *value)
@@ -163,11 +161,12 @@ class Calls(TorchFunctionMode):
 
 _DETACHING = (Tensor.detach, Tensor.detach_, torch.detach, _DATA.__get__)
 _LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_SCALARS = (Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__)
 _CREATING = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_DETACHING, Calls._detach),
-    **dict.fromkeys(_LEAVING, Calls._leave),
+    **dict.fromkeys([*_LEAVING, *_SCALARS], Calls._leave),
     **dict.fromkeys(_CREATING, Calls._create),
     **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], Calls._truth),
     **dict.fromkeys([Tensor.__repr__, Tensor.__format__], Calls._print),
@@ -175,3 +174,15 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _DATA.__set__: Calls._set_data,
     F.one_hot: Calls._one_hot,
 }
+
+
+@contextmanager
+def defining_helpers() -> Iterator[None]:
+    """Show `Calls` the helpers of PyTorch's that are approximations written in Python."""
+    module: Any = torch.distributions.von_mises
+    fit = module._log_modified_bessel_fn
+    module._log_modified_bessel_fn = lambda x, order=0: handle_torch_function(fit, (x,), x, order)
+    try:
+        yield
+    finally:
+        module._log_modified_bessel_fn = fit

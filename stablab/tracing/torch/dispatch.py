@@ -12,12 +12,13 @@ from stablab.graph.formulas import all_of
 from stablab.graph.node import Node, as_boolean, constant
 from stablab.tracing.torch.memory import address
 from stablab.tracing.torch.recording import Recording, in_custom_forward
-from stablab.tracing.torch.rules import DECOMPOSED, RULES, NoFormula
+from stablab.tracing.torch.rules import DECOMPOSED, RULES, attempt
 from stablab.tracing.torch.rules.indexing import MOVES, fills_a_mask, moved, wrapped
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array, to_tensor
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # The argument with the masks, in operations whose shapes depend on a mask's values.
 _MASK_AT = {"index": 1, "index_put": 1, "masked_select": 1, "masked_scatter": 1, "nonzero": 0}
 _RANDOM = "because it is random (for dropout, call .eval() on the module)"
@@ -57,7 +58,7 @@ class Operations(TorchDispatchMode):
         recording, schema = self.recording, func._schema
         if func.namespace != "aten":
             name = ""
-        if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
+        if func.is_view or torch.Tag.inplace_view in func.tags or name in _UNDECLARED_VIEWS:
             return self._view(func, name, args, kwargs)
         if name in _MASK_AT and not (name == "index_put" and fills_a_mask(*args[:3])):
             args[_MASK_AT[name]] = self._settled(args[_MASK_AT[name]], name == "nonzero")
@@ -74,6 +75,8 @@ class Operations(TorchDispatchMode):
         outputs = written or tensors_in(returned)
         if not outputs and returned is not None and any(map(recording.varies, known)):
             raise recording.fail()
+        if name == "empty" and _are_integers(outputs) and _is_internal(recording.call):
+            return returned  # PyTorch copies a list of Python integers into it: a constant
         if name in _UNINITIALISED:  # any value that is not overwritten shows
             results = np.nan if returned.is_floating_point() else 0
             returned.fill_(results)
@@ -82,7 +85,7 @@ class Operations(TorchDispatchMode):
         elif all(x.op == "const" and not x.is_float for x in known) and _are_integers(outputs):
             results = [to_array(tensor) for tensor in outputs]
         elif name in MOVES:
-            results = moved(func, operands, settings)
+            results = attempt(moved, func, operands, settings)
         elif name in RULES:
             results = _by_rule(name, func, operands, settings, outputs[0])
         elif results is None:
@@ -146,6 +149,10 @@ class Operations(TorchDispatchMode):
         same = all_of(b.eq(*self.recording.nodes([first, second])))
         return bool(self.recording.ask(same, np.array(func(first, second))))
 
+    def _allclose(self, func: Any, *args: Any, **kwargs: Any) -> bool:
+        close = self._follow(torch.ops.aten.isclose.default, args, kwargs)
+        return bool(self.recording.ask(all_of(self.recording.nodes(close)), to_array(close.all())))
+
     def _fresh(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
         """The number in `x[key] = 1e-12` arrives as a tensor, already rounded."""
         if self.recording.literal is not None and tensor.ndim == 0 and tensor.is_floating_point():
@@ -155,6 +162,7 @@ class Operations(TorchDispatchMode):
 
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "_local_scalar_dense": Operations._item,
+    "allclose": Operations._allclose,
     "equal": Operations._equal,
     "lift_fresh": Operations._fresh,
 }
@@ -166,6 +174,10 @@ def _flat(values: Any) -> list[Any]:
 
 def _are_integers(tensors: Sequence[torch.Tensor]) -> bool:
     return all(is_plain(x) and not x.is_floating_point() for x in tensors)
+
+
+def _is_internal(call: str) -> bool:
+    return call.startswith(("torch.", "F.")) and "empty" not in call
 
 
 def _as_dtype(x: Any, dtype: np.dtype[Any]) -> Any:
@@ -187,7 +199,4 @@ def _by_rule(
         operands = [
             x if i == tests.get(name) else _as_dtype(x, dtype) for i, x in enumerate(operands)
         ]
-    try:
-        return RULES[name](*operands, **settings)
-    except NoFormula as error:
-        return str(error)
+    return attempt(RULES[name], *operands, **settings)

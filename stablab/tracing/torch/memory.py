@@ -69,10 +69,12 @@ def _offsets(tensor: torch.Tensor) -> Array:
     return offsets
 
 
-def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> Array:
-    return to_array(
-        torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
-    )
+def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _bytes(whole: torch.Tensor) -> Array:
+    return to_array(whole).view(np.uint8)
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -91,8 +93,11 @@ class Memory:
         storage, alias = self._storage(tensor), self._alias(tensor)
         if storage.dtype != tensor.dtype:
             return self._unknown(tensor, "on the bits of another dtype")
-        if not np.array_equal(storage.seen, _whole(tensor, torch.uint8)):
-            return self._unknown(tensor, "on values that code outside PyTorch wrote")
+        whole = _whole(tensor, tensor.dtype)
+        if not np.array_equal(storage.seen, _bytes(whole)):
+            lost = self._unknown(whole, "on values that code outside PyTorch wrote")
+            storage.seen = _bytes(whole)
+            storage.histories = [Contents(lost, np.arange(lost.size)) for _ in storage.histories]
         contents = storage.histories[alias.history]
         if alias.drift is None:
             return contents.at(_offsets(tensor))
@@ -100,7 +105,7 @@ class Memory:
 
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
         """`tensor` is new, and holds `node`."""
-        seen = _whole(tensor, torch.uint8)
+        seen = _bytes(_whole(tensor, torch.uint8))
         order = np.zeros(len(seen) // tensor.element_size(), np.int64)
         order[_offsets(tensor).ravel()] = np.arange(node.size)
         self._storages[address(tensor)] = Storage(
@@ -110,7 +115,7 @@ class Memory:
     def write(self, tensor: torch.Tensor, node: Node, *, tracked: bool) -> None:
         """`tensor` was overwritten with `node`; `tracked` if autograd saw that."""
         storage, alias = self._storage(tensor), self._alias(tensor)
-        seen = _whole(tensor, torch.uint8)
+        seen = _bytes(_whole(tensor, torch.uint8))
         if len(seen) != len(storage.seen):  # an `out=` argument was resized
             self.bind(tensor, node)
             return
@@ -158,7 +163,7 @@ class Memory:
     def _storage(self, tensor: torch.Tensor) -> Storage:
         """One that no recorded operation made, such as a weight's, is a constant."""
         if address(tensor) not in self._storages:
-            values = _whole(tensor, tensor.dtype)
+            values = to_array(_whole(tensor, tensor.dtype))
             contents = Contents(constant(values, NODE_DTYPES[tensor.dtype]), np.arange(values.size))
             self._storages[address(tensor)] = Storage(
                 tensor.untyped_storage(), tensor.dtype, values.view(np.uint8), [contents]

@@ -25,10 +25,10 @@ def to_tensor(values: Array, device: torch.device | str = "cpu") -> torch.Tensor
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """A copy, because the function may write to the tensor later."""
+    """A copy, so later writes do not show, and the tensor can still be resized."""
     if tensor.dtype == torch.bfloat16:
         return to_array(tensor.detach().view(torch.int16)).view(BFLOAT16.dtype)
-    return tensor.numpy(force=True).copy()
+    return tensor.clone().numpy(force=True)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

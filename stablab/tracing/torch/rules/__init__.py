@@ -5,7 +5,7 @@ for each output, which the recorder broadcasts and casts to what the real operat
 """
 
 from stablab.tracing.torch.rules import indexing, layers, linalg, losses, pointwise, reductions
-from stablab.tracing.torch.rules.common import NoFormula, Rule
+from stablab.tracing.torch.rules.common import Rule, attempt
 
 RULES: dict[str, Rule] = {
     **pointwise.RULES,
@@ -25,8 +25,7 @@ DECOMPOSED = {
     "addr",
     "isin",
     "multi_margin_loss",
-    "multilabel_margin_loss_forward",
     "renorm",
 }
 
-__all__ = ["DECOMPOSED", "DEFINITIONS", "RULES", "NoFormula"]
+__all__ = ["DECOMPOSED", "DEFINITIONS", "RULES", "attempt"]

@@ -14,6 +14,16 @@ class NoFormula(Exception):
     """A rule does not cover these arguments. The message continues "cannot trace f at line"."""
 
 
+def attempt(rule: Rule, *operands: Any, **settings: Any) -> Any:
+    """A rule's results, or the reason that it has none. The real call accepted these arguments."""
+    try:
+        return rule(*operands, **settings)
+    except NoFormula as error:
+        return str(error)
+    except (TypeError, ValueError, LookupError) as error:  # must not pass for the user's own
+        return f"with these arguments ({type(error).__name__}: {error})"
+
+
 def fused(rules: Mapping[str, Rule]) -> dict[str, Rule]:
     """Rules of kernels that work in float32 inside when given half precision."""
 

@@ -14,38 +14,13 @@ from stablab.graph.node import BOOL, Node, Operand, as_nodes, constant
 from stablab.tracing.torch.rules.common import Rule, fixed, scaled
 
 # These only copy their tensors' elements, or zero, so running them on positions says where to.
+_MOVES = """cat stack flip roll rot90 repeat tril triu diag_embed block_diag im2col channel_shuffle
+    pixel_shuffle pixel_unshuffle slice_scatter select_scatter diagonal_scatter
+    slice_backward select_backward alias_copy diagonal_copy expand_copy
+    narrow_copy permute_copy select_copy slice_copy split_copy squeeze_copy t_copy transpose_copy
+    unbind_copy unfold_copy unsqueeze_copy view_copy"""
 MOVES = {
-    *[
-        "cat",
-        "stack",
-        "flip",
-        "roll",
-        "rot90",
-        "repeat",
-        "tril",
-        "triu",
-        "diag_embed",
-        "block_diag",
-        "im2col",
-        "channel_shuffle",
-        "pixel_shuffle",
-        "pixel_unshuffle",
-        "slice_scatter",
-        "select_scatter",
-        "diagonal_scatter",
-        "unsafe_split",
-        "unsafe_split_with_sizes",
-        "slice_backward",
-        "select_backward",
-    ],
-    *(
-        f"{view}_copy"
-        for view in ["alias", "diagonal", "expand", "narrow", "permute", "select", "slice"]
-    ),
-    *(
-        f"{view}_copy"
-        for view in ["split", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze", "view"]
-    ),
+    *_MOVES.split(),
     *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
     *(f"upsample_nearest{n}d" for n in (1, 2, 3)),
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
-from stablab.graph.node import Node, Operand, apply, constant
+from stablab.graph.node import Node, Operand, along, apply, constant
 from stablab.tracing.torch.rules.common import Rule, fused, scaled
 
 
@@ -79,12 +79,28 @@ def _cholesky_solve(rhs: Node, factor: Node, upper: bool = False) -> Node:
     return _solve_triangular(_transposed(lower), _solve_triangular(lower, rhs, False), True)
 
 
+def _slogdet(a: Node) -> tuple[Node, Node]:
+    """Gaussian elimination, with the pivot's row exchanged for the first."""
+    pivots = []
+    while a.shape[-1]:
+        row = along("pivot", abs(b.part(a, slice(1), -1)), -2)
+        top = b.gather(a, row, -2)
+        rest = b.where(b.eq(b.positions(a, -2), row), b.part(a, slice(1), -2), a)
+        rest, pivot = b.part(rest, slice(1, None), -2), b.part(top, slice(1), -1)
+        factors = b.part(rest, slice(1), -1) / b.where(b.eq(pivot, 0), 1, pivot)
+        a = b.part(rest, slice(1, None), -1) - factors * b.part(top, slice(1, None), -1)
+        pivots.append(b.where(b.eq(row, 0), pivot, -pivot))
+    diagonal = b.concatenate(pivots, -1)
+    return b.reduce("prod", b.sign(diagonal), -1), b.total(b.log(abs(diagonal)), -1)
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot"], f.matmul),
     "trace": lambda x: b.total(b.rearrange(np.diagonal, x)),
     "linalg_cross": lambda x, y, dim=-1: f.cross(x, y, dim),
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,
+    "_linalg_slogdet": _slogdet,
     "cholesky_solve": _cholesky_solve,
     **fused(
         {

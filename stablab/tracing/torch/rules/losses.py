@@ -1,11 +1,19 @@
 """Losses that are single kernels. PyTorch builds the others from simpler operations."""
 
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
 from stablab.graph import build as b
 from stablab.graph import formulas as f
-from stablab.graph.node import Node
-from stablab.tracing.torch.rules.common import Rule, fused, scaled
+from stablab.graph.node import Node, along, apply
+from stablab.tracing.torch.rules.common import Rule, fixed, fused, scaled
 
 _NONE, _MEAN, _SUM = range(3)
+_logaddexp = partial(apply, "logaddexp")
 
 
 def _reduced(losses: Node, reduction: int) -> Node:
@@ -62,12 +70,54 @@ def _nll(
     return b.total(losses) / count if reduction == _MEAN else _reduced(losses, reduction), count
 
 
+def _alignments(log_probs: Node, labels: Sequence[int], blank: int) -> Node:
+    """The log of the total probability of the paths that spell `labels`."""
+    states = [blank, *(state for label in labels for state in (label, blank))]
+    reached: dict[int, Node] = {}
+    for time in range(log_probs.shape[0]):
+        before, reached = reached, {}
+        for s, state in enumerate(states):
+            skips = s > 1 and state != states[s - 2]
+            paths = [before[r] for r in range(s - 1 - skips, s + 1) if r in before]
+            if paths:
+                reached[s] = reduce(_logaddexp, paths) + b.index(log_probs, (time, state))
+            elif time == 0 and s < 2:
+                reached[s] = b.index(log_probs, (0, state))
+    ends = [path for s, path in reached.items() if s >= len(states) - 2]
+    return reduce(_logaddexp, ends) if ends else b.number(-math.inf, log_probs)
+
+
+def _ctc(log_probs: Node, targets: Node, times: Any, lengths: Any, blank: int = 0, *_: Any) -> Node:
+    labels = fixed(targets, "the target").astype(int)
+    times, lengths = (fixed(x, "a length").astype(int) for x in (times, lengths))
+    rows = labels if labels.ndim == 2 else np.split(labels, np.cumsum(lengths))
+    return -b.stack(
+        [
+            _alignments(b.index(log_probs, (slice(time), n)), list(rows[n][:length]), blank)
+            for n, (time, length) in enumerate(zip(times, lengths, strict=True))
+        ]
+    )
+
+
+def _multilabel_margin(x: Node, target: Node, reduction: int) -> Node:
+    listed = b.eq(along("cumsum", target < 0), 0) if target.ndim else target >= 0
+    x, target, listed = (b.reshape(v, (*x.shape[:-1], -1)) for v in (x, target, listed))
+    classes = x.shape[-1]
+    names = b.eq(b.expand_dims(target, -1), np.arange(classes)) & b.expand_dims(listed, -1)
+    counted = b.expand_dims(listed, -1) & ~f.any_of(names, -2, keepdims=True)
+    gaps = b.expand_dims(b.gather(x, b.where(listed, target, 0), -1), -1) - b.expand_dims(x, -2)
+    margins = b.where(counted, b.maximum(1 - gaps, 0), 0)
+    return _reduced(b.total(margins, (-2, -1)) / classes, reduction)
+
+
 RULES: dict[str, Rule] = fused(
     {
         "mse_loss": lambda x, target, reduction=_MEAN: _reduced(b.square(x - target), reduction),
         "soft_margin_loss": lambda x, target, reduction=_MEAN: _reduced(
             b.softplus(-target * x), reduction
         ),
+        "_ctc_loss": _ctc,
+        "multilabel_margin_loss_forward": _multilabel_margin,
         "huber_loss": _huber,
         "smooth_l1_loss": _smooth_l1,
         "binary_cross_entropy": _binary_cross_entropy,

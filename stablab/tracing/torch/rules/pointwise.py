@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions import von_mises
 
 from stablab.formats import format_of
 from stablab.graph import build as b
@@ -209,6 +210,12 @@ def _spherical_j0(x: Node) -> Node:
     return where(b.eq(x, 0), 1, b.sin(safe) / safe)
 
 
+def _frexp(x: Node) -> tuple[Node, Node]:
+    wide = b.cast(x, np.float64)
+    exponent = b.floor(apply("log2", where(b.eq(x, 0), 0.5, abs(wide)))) + 1
+    return wide / apply("exp2", exponent), exponent
+
+
 def _arange(*bounds: float) -> Operand:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     counts = np.arange(max(math.ceil((end - start) / step), 0), dtype=np.float64)
@@ -261,6 +268,7 @@ RULES: dict[str, Rule] = {
     "nan_to_num": _nan_to_num,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "heaviside": lambda x, at_zero: where(b.eq(x, 0), at_zero, x > 0),
+    "frexp": _frexp,
     "angle": lambda x: where(x < 0, b.pi(x), 0),
     "digamma": partial(apply, "polygamma", order=0),
     "polygamma": lambda n, x: apply("polygamma", x, order=n),
@@ -317,4 +325,7 @@ RULES: dict[str, Rule] = {
     ),
 }
 
-DEFINITIONS: dict[object, Rule] = {torch.special.ndtr: lambda input: f.ndtr(b.widen(input))}
+DEFINITIONS: dict[object, Rule] = {
+    torch.special.ndtr: lambda input: f.ndtr(b.widen(input)),
+    von_mises._log_modified_bessel_fn: lambda x, order: b.log(apply(f"i{order}e", x)) + abs(x),
+}

@@ -117,6 +117,18 @@ def _searchsorted(
     return b.total(edges <= points if right or side == "right" else edges < points, -1)
 
 
+def _histc(x: Node, bins: int = 100, low: Any = 0, high: Any = 0) -> Node:
+    if low == high:
+        low, high = f.smallest(x), b.reduce("max", x)
+        flat = b.eq(low, high)
+        low, high = b.where(flat, low - 1, low), b.where(flat, high + 1, high)
+    else:
+        low, high = b.number(low, x), b.number(high, x)
+    row = b.reshape(x, (-1,))
+    slot = b.minimum(b.floor((row - low) * bins / (high - low)), bins - 1)
+    return b.total(b.eq(slot, np.arange(bins)[:, None]) & (row <= high), -1)
+
+
 RULES: dict[str, Rule] = {
     "sum": _over(b.total),
     "nansum": _over(lambda x, *where: b.total(b.where(apply("isnan", x), 0, x), *where)),
@@ -150,6 +162,7 @@ RULES: dict[str, Rule] = {
             "cumsum": _along("cumsum"),
             "cumprod": _along("cumprod"),
             "logcumsumexp": partial(_scan, "logaddexp"),
+            "histc": _histc,
             "var": _variance,
             "std": _deviation,
             "var_mean": _with_mean(_variance),
