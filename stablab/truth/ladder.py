@@ -9,6 +9,7 @@ import numpy as np
 from stablab.formats import Array, Format
 from stablab.truth import enclosure
 from stablab.truth.arithmetic import Arithmetic, is_infinite
+from stablab.truth.double_double import DoubleDoubleBalls
 from stablab.truth.enclosure import Enclosure
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.float_intervals import FloatIntervals
@@ -63,7 +64,7 @@ def size_of(batch: Batch) -> int:
 
 
 def fast_rungs(fmt: Format) -> list[Rung]:
-    return [FloatIntervals()] if fmt.precision <= 24 else []
+    return [FloatIntervals(), DoubleDoubleBalls()] if fmt.precision <= 24 else [DoubleDoubleBalls()]
 
 
 def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:

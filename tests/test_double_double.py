@@ -1,0 +1,261 @@
+"""The double-double rung against Arb: no enclosure may miss, and none may be needlessly wide."""
+
+import zlib
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from flint import arb, ctx
+
+from stablab.formats import FLOAT64, FORMATS
+from stablab.truth import double_double_balls as balls
+from stablab.truth.double_double import DoubleDoubleBalls
+from stablab.truth.double_double_exact import two_sum
+
+RUNG = DoubleDoubleBalls()
+F = RUNG.functions
+COUNT = 150  # of each kind of operand
+
+
+@pytest.fixture(autouse=True)
+def _precise_and_quiet():
+    before, ctx.prec = ctx.prec, 1400
+    with np.errstate(all="ignore"):
+        yield
+    ctx.prec = before
+
+
+def seeded(name):
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def points(*values):
+    return RUNG.exact(np.array(values, float).ravel())
+
+
+def joined(pieces):
+    return tuple(np.concatenate(column) for column in zip(*pieces, strict=True))
+
+
+def at(a, key):
+    return tuple(part[key] for part in a)
+
+
+def dress(rng, values, doublings=0, wide=True):
+    """Balls near `values`: with and without tails, and with radii from nothing to vast."""
+    hi, exponent = np.frexp(values)
+    size = len(hi)
+    depth = np.where(rng.random(size) < 0.7, 53, rng.integers(53, 450, size))
+    lo = hi * rng.uniform(-1, 1, size) * 2.0**-depth * (rng.random(size) < 0.7)
+    looseness = rng.choice([-450, -200, -106, -100, -80, -53, -30, -10, -2, 0, 3, 600], size)
+    radius = rng.random(size) * 2.0**looseness * (rng.random(size) < 0.5 * wide)
+    return balls.ball(*two_sum(hi, lo), radius, exponent.astype(np.int64) + doublings)
+
+
+def operands(rng, wide=True):
+    def signed(size):
+        return size * rng.choice([-1, 1], COUNT)
+
+    def tiny():
+        return signed(2.0 ** rng.uniform(-70, 0, COUNT))
+
+    plain = [
+        rng.uniform(-1, 1, COUNT),
+        rng.uniform(-8, 8, COUNT),
+        rng.uniform(-40, 40, COUNT),
+        rng.uniform(-1e4, 1e4, COUNT),
+        signed(2.0 ** rng.uniform(-16, -10, COUNT)),
+        signed(2.0 ** rng.uniform(-60, 60, COUNT)),
+        signed(2.0 ** rng.uniform(-1074, 1023, COUNT)),
+        rng.integers(-4, 5, COUNT) * 0.5,
+        rng.integers(-2, 3, COUNT) + tiny(),
+        rng.integers(-9, 9, COUNT) * np.log(2) / 8192 * (1 + tiny() ** 3),
+        rng.integers(-99, 99, COUNT) * np.pi / 2,
+    ]
+    far = dress(rng, rng.uniform(-1, 1, COUNT), rng.integers(-5000, 5000, COUNT), wide)
+    return joined([*(dress(rng, x, 0, wide) for x in plain), far])
+
+
+def neighbours(rng, a):
+    """Balls that nearly or wholly cancel `a`."""
+    size = len(a[0])
+    gap = a[0] * rng.normal(size=size) * 2.0 ** -rng.integers(45, 115, size)
+    hi, lo = two_sum(a[0], a[1] + gap * (rng.random(size) < 0.8))
+    return balls.ball(hi, lo, a[2] * rng.integers(0, 2, size), a[3])
+
+
+def members(a, side):
+    """The lower end (−1), centre (0) or upper end (1) of each ball, exactly."""
+    columns = (part.tolist() for part in (a[0], a[1], a[2] * side if side else 0 * a[1], a[3]))
+    return [(arb(h) + arb(t) + arb(r)) * arb((1, e)) for h, t, r, e in zip(*columns, strict=True)]
+
+
+def assert_encloses(result, truths, *inputs):
+    hi, lo, radius, _ = result
+    assert (hi + lo == hi).all() and (radius >= 0).all()
+    size = np.abs(hi) + radius
+    assert ((size == 0) | (size == np.inf) | (size >= 0.499) & (size <= 1.001)).all()
+    lows, highs = members(result, -1), members(result, 1)
+    for n, (low, truth, high) in enumerate(zip(lows, truths, highs, strict=True)):
+        assert not (truth < low or truth > high), [at(x, n) for x in (result, *inputs)]
+
+
+def good_bits(result):
+    return -np.log2(result[2] / np.abs(result[0]))
+
+
+BINARY = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "maximum": lambda x, y: x if x > y else y,
+    "minimum": lambda x, y: x if x < y else y,
+}
+# The reference; the lower edge of the domain; and a range with the bits that it must keep.
+UNARY = {
+    "neg": (lambda x: -x, None, (1e-300, 1e300, 106)),
+    "abs": (abs, None, (1e-300, 1e300, 106)),
+    "square": (lambda x: x * x, None, (1e-300, 1e300, 106)),
+    "sqrt": (arb.sqrt, 0, (1e-320, 1e300, 102)),
+    "floor": (arb.floor, None, (1, 1e300, 106)),
+    "exp": (arb.exp, None, (1e-320, 1e4, 87)),
+    "expm1": (arb.expm1, None, (1e-320, 1e4, 76)),
+    "log": (arb.log, 0, (1e-320, 1e300, 76)),
+    "log1p": (arb.log1p, -1, (1e-320, 1e300, 76)),
+}
+
+
+def pairs(name, wide=True):
+    rng = seeded(name)
+    a = at(operands(rng, wide), slice(None, None, 2))
+    shuffled = at(a, rng.permutation(len(a[0])))
+    near = neighbours(rng, a)
+    flipped = balls.mul(near, points(rng.choice([-1, 1], len(a[0]))))
+    return joined([a, a]), joined([shuffled, flipped])
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_arithmetic_encloses_every_corner(name):
+    a, b = pairs(name)
+    if name == "div":
+        a, b = (at(x, ~RUNG.order(b, points(0))[1]) for x in (a, b))
+    # Operations take shortcuts where a whole array has no tails, or no points.
+    inexact, short = a[2] > 0, (a[1] == 0) & (b[1] == 0)
+    for group in (inexact, short, ~(inexact | short)):
+        x, y = at(a, group), at(b, group)
+        result = F[name](x, y)
+        for left, right in ((-1, -1), (-1, 1), (1, -1), (1, 1)):
+            assert_encloses(result, map(BINARY[name], members(x, left), members(y, right)), x, y)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_functions_enclose_both_ends_and_the_centre(name):
+    reference, edge, _ = UNARY[name]
+    a = operands(seeded(name))
+    if edge is not None:
+        a = joined([a, balls.neg(a)])
+        below, equal, _ = RUNG.order(a, points(edge))
+        a = at(a, ~(below | equal))
+    result = F[name](a)
+    bounded = np.isfinite(result[2])
+    assert bounded.mean() > 0.6
+    a, result = at(a, bounded), at(result, bounded)
+    for side in (-1, 0, 1):
+        assert_encloses(result, map(reference, members(a, side)), a)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_functions_keep_their_relative_accuracy(name):
+    low, high, bits = UNARY[name][2]
+    rng = seeded(name)
+    sizes = np.exp(rng.uniform(np.log([low, max(low, 1e-6)]), np.log([high, 4]), (2000, 2)))
+    signs = rng.choice([-1, 1], sizes.shape) if UNARY[name][1] is None else 1
+    assert good_bits(F[name](points(sizes * signs))).min() >= bits
+
+
+def test_hull_holds_both_operands():
+    a, b = pairs("hull")
+    for x in (a, b):
+        for side in (-1, 1):
+            assert_encloses(RUNG.hull(a, b), members(x, side), a, b)
+
+
+def test_order_never_denies_what_is_possible():
+    a, b = pairs("order")
+    for other in (b, points(0), points(-1)):
+        answers = RUNG.order(a, other)
+        other = tuple(np.broadcast_to(part, a[0].shape) for part in other)
+        ends = [members(x, side) for x in (a, other) for side in (-1, 1)]
+        for below, equal, above, a_low, a_high, b_low, b_high in zip(*answers, *ends, strict=True):
+            assert below or a_low >= b_high
+            assert equal or a_low > b_high or a_high < b_low
+            assert above or a_high <= b_low
+
+
+def test_order_of_points_is_exact():
+    a, b = pairs("points", wide=False)
+    a, b = (at(x, (a[2] == 0) & (b[2] == 0)) for x in (a, b))
+    truths = [(x < y, x == y, x > y) for x, y in zip(members(a, 0), members(b, 0), strict=True)]
+    assert np.array_equal(np.transpose(RUNG.order(a, b)), truths)
+
+
+def test_exact_operations_are_not_padded():
+    rng = seeded("exact")
+    values = rng.normal(size=300) * 2.0 ** rng.integers(-1070, 1020, 300)
+    x, three, one, zero = points(values), points(3), points(1), points(0)
+    nudge = F["mul"](points(FLOAT64.ulp(values)), points(2.0**-100))
+    for found, expected in [
+        (F["sub"](x, x), zero),
+        (F["div"](F["mul"](x, three), three), x),
+        (F["div"](F["square"](x), x), x),
+        (F["sqrt"](F["square"](x)), F["abs"](x)),
+        (F["sub"](F["add"](x, nudge), x), nudge),
+        (F["mul"](RUNG.anything(x), zero), zero),
+        (F["maximum"](F["neg"](F["exp"](three)), zero), zero),
+        (RUNG.hull(x, x), x),
+        (F["exp"](zero), one),
+        (F["log"](one), zero),
+        *((F[name](zero), zero) for name in ("expm1", "log1p", "sqrt", "floor", "abs", "square")),
+    ]:
+        below, equal, above = RUNG.order(found, expected)
+        assert equal.all() and not (below | above).any()
+
+
+def test_pi():
+    assert_encloses(RUNG.pi(), [arb.pi()])
+    assert good_bits(RUNG.pi()) > 106
+
+
+def test_exponents_saturate_soundly():
+    tiny, huge = F["exp"](points(-1e300, -6e10)), F["exp"](points(1e300, 6e10))
+    for _ in range(70):
+        tiny, huge = F["square"](tiny), F["square"](huge)
+    near, _, width = RUNG.measure(tiny, FLOAT64)
+    assert (near == 0).all() and (width > 0).all() and (width < 1e-100).all()
+    assert RUNG.order(tiny, points(0))[2].all()
+    assert np.isinf(huge[2]).all() and np.isinf(F["mul"](tiny, huge)[2]).all()
+
+
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+def test_measure_agrees_with_fractions(fmt):
+    rng = seeded(fmt.name)
+    subnormals = dress(rng, rng.uniform(-1, 1, 300), rng.integers(-1080, -1015, 300))
+    a = joined([at(operands(rng), slice(0, -COUNT, 5)), subnormals])
+    a = at(a, (a[2] < 0.01) & (a[3] > -2000))
+    for *ball, near, offset, width in zip(*a, *RUNG.measure(a, fmt), strict=True):
+        hi, lo, radius = (Fraction(x) * Fraction(2) ** int(ball[3]) for x in ball[:3])
+        assert near == float(hi + lo)
+        rest = (hi + lo - Fraction(near)) / Fraction(float(fmt.ulp(near)))
+        assert offset == pytest.approx(float(rest), abs=1e-12)
+        ulps = 2 * radius / Fraction(float(fmt.ulp(float(abs(hi + lo) - radius))))
+        assert ulps * Fraction(999, 1000) <= width <= max(ulps * Fraction(201, 100), 1e-100)
+        assert (width == 0) == (radius == 0)
+
+
+def test_keys_sort_points():
+    a = operands(seeded("keys"), wide=False)
+    a = at(a, (a[3] > -1000) | (a[3] < -1080))
+    ranked = members(at(a, np.argsort(RUNG.keys(a))), 0)
+    assert all(x <= y for x, y in pairwise(ranked))
