@@ -89,7 +89,9 @@ WITHOUT_CONDITIONS = [
     np.diff(x), np.diff(m, 2, axis=0), np.diff(x, prepend=0), np.gradient(x)
     np.polyval([1, -2, 0.5], x), np.polyval(y, s), np.trapezoid(y, x), np.kron(x, y), np.cov(m)
     m @ x, x @ y, m @ m.T, t @ t.mT, np.dot(m, x), x.dot(y), np.dot(t, t[0].T), np.dot(s, x)
-    np.inner(m, m), np.outer(x, m), np.vdot(m, m), np.vecdot(m, x), np.trace(m), np.trace(t, 1, 1, 2)
+    np.inner(m, m), np.outer(x, m), np.vdot(m, m), np.vecdot(m, x), np.trace(t, 1, 1, 2)
+    np.percentile(x, 30), np.quantile(t, [0, 0.4, 1], axis=1), np.trace(m), math.dist(x, y)
+    tuple(np.correlate(x[:i], y[:4], mode) for mode in ("full", "same", "valid") for i in (2, 5))
     np.tensordot(t, t, 3), np.tensordot(m, t, (0, 1)), np.tensordot(t, t, ([0, 2], [0, 2]))
     np.einsum("ij,j", m, x), np.einsum("...k,...k->...", t, t), np.einsum("ij->ji", m)
     np.cross(x[:3], y[:3]), np.cross(m, m[::-1] + 1, axis=0), np.linalg.matrix_power(m[:, :3], 3)
@@ -298,7 +300,7 @@ def test_a_while_loop_runs_as_often_as_it_is_told():
 
 def test_a_forced_branch_survives_values_that_its_test_would_have_kept_out():
     def guarded(s, x, n):
-        return math.log(s) + 1 / float(s) + x[n] if s > 0 and n < 2 else 0.0
+        return math.log(s) + int(1 / float(s)) + x[n] if s > 0 and n < 2 else 0.0
 
     start = {"s": np.array(0.0), "x": np.ones(2), "n": np.array(9)}
     trace = ADAPTER.trace(guarded, start, [np.array(True)] * 2)
@@ -394,6 +396,7 @@ def test_nodes_point_at_the_users_expression_and_keep_what_it_returned():
         ("v = np.hanning(5); v[:] = x; v", "plain array"),
         ("v = np.hanning(5); v += x; v", "a write"),
         ("np.fromiter(x, float)", "plain float"),
+        ("import statistics; statistics.fmean(x)", "statistics.fmean"),
         ("{s: 1}[s]", "key"),
         ("np.ravel(m.T, order='K')", "memory layout"),
     ],

@@ -9,6 +9,7 @@ from stablab.tracing.numpy import (  # noqa: F401
     reductions,
     scalars,
     shapes,
+    special,
 )
 from stablab.tracing.numpy.adapter import NumpyAdapter
 

@@ -16,7 +16,7 @@ Function: TypeAlias = Callable[..., Any]
 HANDLERS: dict[str, Function] = {}
 ANY_OTHER = "np.*"  # the key of the handler for NumPy functions that have none of their own
 
-_NOT_GIVEN = np._NoValue  # type: ignore[attr-defined]
+_NOT_GIVEN = np._NoValue
 _PREFIXES = {"numpy": "np", "numpy.linalg": "np.linalg", "scipy.special": "scipy.special"}
 
 

@@ -1,4 +1,4 @@
-"""Operators, ufuncs, SciPy's special functions and other elementwise work."""
+"""Operators, ufuncs and other elementwise work."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,12 +25,12 @@ from stablab.tracing.numpy.values import (
 Formula = Callable[..., Any]
 
 
-def _primitives(same: str, **renamed: str) -> dict[str, Formula]:
+def primitives(same: str, **renamed: str) -> dict[str, Formula]:
     names = {**{name: name for name in same.split()}, **renamed}
     return {name: partial(apply, op) for name, op in names.items()}
 
 
-def _wide(formula: Formula) -> Formula:
+def wide(formula: Formula) -> Formula:
     """For a built-in that loses nothing inside: its steps are taken in float64."""
     return lambda *xs: formula(*(b.cast(x, REAL) if x.is_float else x for x in xs))
 
@@ -80,23 +80,12 @@ def _logaddexp2(x: Node, y: Node) -> Node:
     return apply("logaddexp", x * scale, y * scale) / scale
 
 
-def _relative_entropy(x: Node, y: Node) -> Node:
-    inside = (x > 0) & (y > 0)
-    p, q = b.where(inside, x, 1), b.where(inside, y, 1)
-    return b.where(inside, p * b.log(p / q), b.where(b.eq(x, 0) & (y >= 0), 0.0, math.inf))
-
-
-def _away_from_zero(x: Node, formula: Formula, at_zero: Any) -> Node:
-    zero = b.eq(x, 0)
-    return b.where(zero, at_zero, formula(b.where(zero, 1, x)))
-
-
 def _power(x: Node, y: Node) -> Node:
     return b.square(x) if scalar_value(y) == 2 and not y.ndim else x**y
 
 
 NUMPY: dict[str, Formula] = {
-    **_primitives(
+    **primitives(
         "add sign square sqrt cbrt hypot floor maximum minimum exp exp2 expm1 log log2 log10 log1p "
         "logaddexp sin cos tan sinh cosh tanh isnan isinf",
         subtract="sub",
@@ -123,19 +112,19 @@ NUMPY: dict[str, Formula] = {
     "ceil": f.ceil,
     "trunc": b.truncate,
     "fix": b.truncate,
-    "floor_divide": _wide(lambda x, y: b.floor(x / y)),
-    "remainder": _wide(f.remainder),
-    "fmod": _wide(f.fmod),
-    "divmod": _wide(lambda x, y: (b.floor(x / y), f.remainder(x, y))),
+    "floor_divide": wide(lambda x, y: b.floor(x / y)),
+    "remainder": wide(f.remainder),
+    "fmod": wide(f.fmod),
+    "divmod": wide(lambda x, y: (b.floor(x / y), f.remainder(x, y))),
     "modf": lambda x: (x - b.truncate(x), b.truncate(x)),
-    "frexp": _wide(_frexp),
+    "frexp": wide(_frexp),
     "copysign": f.copysign,
     "heaviside": lambda x, at_zero: b.where(b.eq(x, 0), at_zero, b.cast(x > 0, x.dtype)),
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
-    "logaddexp2": _wide(_logaddexp2),
-    **dict.fromkeys(["deg2rad", "radians"], _wide(lambda x: x * (b.pi(x) / 180))),
-    **dict.fromkeys(["rad2deg", "degrees"], _wide(lambda x: x * (180 / b.pi(x)))),
+    "logaddexp2": wide(_logaddexp2),
+    **dict.fromkeys(["deg2rad", "radians"], wide(lambda x: x * (b.pi(x) / 180))),
+    **dict.fromkeys(["rad2deg", "degrees"], wide(lambda x: x * (180 / b.pi(x)))),
     "sinc": f.sinc,
     "i0": lambda x: f.bessel(x, 0),
     "greater": lambda x, y: x > y,
@@ -154,36 +143,6 @@ NUMPY: dict[str, Formula] = {
     "right_shift": lambda x, n: b.floor(x / _power_of_two(n)),
 }
 
-_SPECIAL_PRIMITIVES = _primitives(
-    "erf erfc erfcx erfinv ndtri log_ndtr i0e i1e expm1 log1p exp2 cbrt softplus",
-    expit="sigmoid",
-    gammaln="lgamma",
-)
-_SPECIAL_FORMULAS: dict[str, Formula] = {
-    "log_expit": lambda x: -b.softplus(-x),
-    "logit": f.logit,
-    "ndtr": f.ndtr,
-    "erfcinv": lambda x: -apply("ndtri", x / 2) / b.sqrt(b.number(2, x)),
-    "gamma": f.gamma,
-    "loggamma": lambda x: apply("given", apply("lgamma", x), b.log(x)),
-    "psi": lambda x: apply("polygamma", x, order=0),
-    "betaln": f.betaln,
-    "beta": lambda x, y: (
-        b.exp(f.betaln(x, y)) * math.prod(b.sign(f.gamma(v)) for v in (x, y, x + y))
-    ),
-    "xlogy": f.xlogy,
-    "xlog1py": lambda x, y: f.xlogy(x, y, "log1p"),
-    "entr": lambda x: b.where(x < 0, -math.inf, -f.xlogy(x, x)),
-    "rel_entr": _relative_entropy,
-    "kl_div": lambda x, y: _relative_entropy(x, y) - x + y,
-    "i0": lambda x: f.bessel(x, 0),
-    "i1": lambda x: f.bessel(x, 1),
-    "exp10": lambda x: b.number(10, x) ** x,
-    "cosm1": lambda x: -2 * b.square(b.sin(x / 2)),
-    "exprel": lambda x: _away_from_zero(x, lambda v: b.expm1(v) / v, 1 + x / 2),
-    "huber": lambda d, r: b.where(abs(r) <= d, b.square(r) / 2, d * (abs(r) - d / 2)),
-}
-
 
 def _common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
     """What a comparison compares in. Python's numbers adapt to the arrays beside them."""
@@ -195,7 +154,7 @@ def _common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
     )
 
 
-def _ufunc(formula: Formula) -> Function:
+def ufunc_handler(formula: Formula) -> Function:
     def build(result: np.dtype[Any], *operands: Any, **options: Any) -> Any:
         if options.keys() - {"dtype", "casting", "order", "subok"}:
             raise Unsupported(", ".join(f"{key}=" for key in options))
@@ -221,16 +180,7 @@ def elementwise(names: str, prefix: str = "np.") -> Callable[[Function], Functio
 
 
 for _name, _formula in NUMPY.items():
-    handles(_name)(_ufunc(_formula))
-for _name, _formula in _SPECIAL_PRIMITIVES.items():
-    handles(_name, "scipy.special.")(_ufunc(_formula))
-for _name, _formula in _SPECIAL_FORMULAS.items():
-    handles(_name, "scipy.special.")(_ufunc(_wide(_formula)))
-
-
-@rule("polygamma", "scipy.special.")
-def _polygamma(dtype: Any, n: Any, x: Any) -> Node:
-    return apply("polygamma", lift(x, dtype), order=int(known(n)))
+    handles(_name)(ufunc_handler(_formula))
 
 
 @elementwise("ldexp")

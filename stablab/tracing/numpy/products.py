@@ -29,8 +29,8 @@ def _paired(x: Node, y: Node, left: list[int], right: list[int]) -> Node:
 
 
 @rule("dot")
-def _dot(result: Any, first: Any, second: Any) -> Node:
-    x, y = lift(first, result), lift(second, result)
+def _dot(result: Any, a: Any, b: Any) -> Node:
+    x, y = lift(a, result), lift(b, result)
     return _paired(x, y, [-1], [-min(y.ndim, 2)]) if x.ndim and y.ndim else x * y
 
 
@@ -130,6 +130,14 @@ def _convolve(result: Any, a: Any, v: Any, mode: str = "full") -> Node:
     lags = np.arange(start, start + length)[:, None] - np.arange(y.size)
     places = np.where((lags >= 0) & (lags < x.size), lags, -1)
     return f.matmul(b.rearrange(lambda w, zero: np.append(w, zero)[places], x, 0), y)
+
+
+@rule("correlate")
+def _correlate(result: Any, a: Any, v: Any, mode: str = "valid") -> Node:
+    x, y = lift(a), lift(v)
+    if x.size < y.size:  # NumPy swaps them, which moves the window of mode="same"
+        return b.flip(_convolve(result, y, b.flip(x, 0), mode), 0)
+    return _convolve(result, x, b.flip(y, 0), mode)
 
 
 @rule("interp")

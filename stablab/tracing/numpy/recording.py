@@ -1,5 +1,7 @@
 """The state of one trace: its nodes, its conditions and its refusal."""
 
+import sys
+import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +15,7 @@ from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph.node import Node, Origin, ordered
 from stablab.tracing.adapter import MAX_NODES, Condition
-from stablab.tracing.source import current_origin
+from stablab.tracing.source import current_origin, is_users
 
 BITS = 53  # integers travel as float64 in the truth
 
@@ -105,13 +107,26 @@ class Recording:
 
     def refuse(self, what: str) -> NoReturn:
         origin = current_origin()
-        inside = f" in {self._call}" if self._call and self._call not in what else ""
+        call = self._call or _library_call()
+        inside = f" in {call}" if call and call not in what else ""
         where = f" at {Path(origin.file).name}:{origin.line}" if origin else ""
         self.refusal = self.refusal or TraceError(
             f"cannot trace {what}{inside}{where}. "
             "Pass --reference with an op or a function that can be traced."
         )
         raise self.refusal
+
+
+def _library_call() -> str:
+    """The Python function of another library that the user's code is calling, if there is one."""
+    call = ""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_users(frame.f_code.co_filename):
+            break
+        package = [x for x in frame.f_globals.get("__name__", "").split(".") if x[:1] != "_"]
+        if package[:1] != ["stablab"]:
+            call = ".".join([*package, frame.f_code.co_name])
+    return call
 
 
 PLACE_VALUES = np.append(2 ** np.arange(BITS), -(2**BITS))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.build import Axes
-from stablab.graph.node import BOOL, INT, REAL, Node, along, apply, as_number, constant
+from stablab.graph.node import BOOL, REAL, Node, along, apply, constant
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, public_name, rule
 from stablab.tracing.numpy.masks import selection_of
 from stablab.tracing.numpy.recording import Unsupported
@@ -196,14 +197,37 @@ def _lanes(x: Node, axis: int | None) -> tuple[Node, int]:
     return (b.reshape(x, [x.size]), 0) if axis is None or not x.ndim else (x, axis)
 
 
+def _sorted_lanes(x: Node, axis: Axes, keepdims: bool) -> Node:
+    axes = b.axes_of(x, axis)
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    lanes = b.reshape(b.moveaxis(x, axes, range(-len(axes), 0)), (*shape, f.count(x, axis)))
+    return along("sort", lanes)
+
+
 @rule("median")
 def _median(result: Any, a: Any, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    x = lift(a)
-    axes, count = b.axes_of(x, axis), f.count(x, axis)
-    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-    lanes = b.reshape(b.moveaxis(x, axes, range(-len(axes), 0)), (*shape, count))
-    middle = b.part(along("sort", lanes), slice((count - 1) // 2, count // 2 + 1), -1)
-    return _mean(result, middle, -1)
+    lanes = _sorted_lanes(lift(a), axis, keepdims)
+    count = lanes.shape[-1]
+    return _mean(result, b.part(lanes, slice((count - 1) // 2, count // 2 + 1), -1), -1)
+
+
+def _quantile(
+    whole: int, result: Any, a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False
+) -> Node:
+    lanes, levels = _sorted_lanes(lift(a, result), axis, keepdims), np.asarray(known(q), float)
+    last = lanes.shape[-1] - 1
+
+    def one(level: float) -> Node:
+        below = min(math.floor(Fraction(level) * last / whole), last)
+        low, high = (b.index(lanes, (..., min(i, last))) for i in (below, below + 1))
+        return low + (high - low) * b.cast(constant(level) * last / whole - below, result)
+
+    stacked = b.stack([one(level) for level in levels.ravel()])
+    return b.reshape(stacked, levels.shape + lanes.shape[:-1])
+
+
+rule("quantile")(partial(_quantile, 1))
+rule("percentile")(partial(_quantile, 100))
 
 
 def _scan(op: str, result: Any, a: Any, axis: int | None = None, dtype: Any = None) -> Node:
@@ -300,37 +324,3 @@ def _apply_along_axis(
     inner = range(results.ndim - 1)
     results = results.reshape(lanes.shape[:-1] + results.shape[1:])
     return np.moveaxis(results, [arr.ndim - 1 + i for i in inner], [axis + i for i in inner])
-
-
-@rule("logsumexp", "scipy.special.")
-def _logsumexp(
-    result: Any, a: Any, axis: Axes = None, keepdims: bool = False, **options: Any
-) -> Any:
-    x, weights = lift(a, result), options.pop("b", None)
-    signed = options.pop("return_sign", False)
-    if weights is None:
-        size = b.reduce("logsumexp", x, axis, keepdims)
-        return (size, b.number(1, x)) if signed else size
-    w = lift(weights, result)
-    # Any shift is right. SciPy's passes over terms of no weight, which must then not overflow.
-    weighty = b.where(b.eq(w, 0), -math.inf, x)
-    top = apply("detach", b.reduce("max", weighty, axis, keepdims=True))
-    x = b.where(b.eq(w, 0) & (x > top), top, x)
-    total = b.reduce("sum", w * b.exp(x - top), axis, keepdims)
-    size = b.log(abs(total) if signed else total) + b.reshape(top, total.shape)
-    return (size, b.sign(total)) if signed else size
-
-
-def _normalised(op: str, result: Any, x: Any, axis: Axes = None) -> Node:
-    node = as_number(lift(x, result), INT)
-    axes = b.axes_of(node, axis)
-    if len(axes) == 1:
-        return along(op, node, axes[0])
-    ends = range(-len(axes), 0)
-    moved = b.moveaxis(node, axes, ends)
-    lanes = b.reshape(moved, (*moved.shape[: node.ndim - len(axes)], f.count(node, axes)))
-    return b.moveaxis(b.reshape(along(op, lanes), moved.shape), ends, axes)
-
-
-for _name in ("softmax", "log_softmax"):
-    rule(_name, "scipy.special.")(partial(_normalised, _name))

@@ -13,7 +13,7 @@ from stablab.graph.node import REAL, Node, apply
 from stablab.tracing.numpy import shapes
 from stablab.tracing.numpy.dispatch import Function, handles, rule
 from stablab.tracing.numpy.elementwise import NUMPY, Formula
-from stablab.tracing.numpy.recording import Unsupported
+from stablab.tracing.numpy.recording import Unsupported, recording
 from stablab.tracing.numpy.values import (
     PYTHON_NUMBERS,
     Traced,
@@ -68,6 +68,12 @@ def _fsum(function: Function, terms: Any) -> Any:
     return wrap(b.reduce("sum", lift(terms, REAL)), function(concrete(terms)))
 
 
+@rule("dist", "math.")
+def _dist(result: Any, p: Any, q: Any) -> Node:
+    gaps = lift(p, REAL) - lift(q, REAL)
+    return _MATH["hypot"](*(b.index(gaps, i) for i in range(gaps.size)))
+
+
 @rule("isclose", "math.")
 def _isclose(result: Any, x: Any, y: Any, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Node:
     p, q = _scalar(x), _scalar(y)
@@ -112,6 +118,8 @@ def _cast(function: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or isinstance(args[0], str):
         raise Unsupported
     x = args[0]
+    if function is int and recording().diverged and not np.isfinite(concrete(x)):
+        return wrap(b.reshape(lift(x, int), ()), 0)  # the test for this has been overruled
     if has_tracers(x):
         return shapes.convert(function, x)
     value = function(x)

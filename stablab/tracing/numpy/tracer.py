@@ -40,7 +40,7 @@ _ARITHMETIC = {
     "lshift": "left_shift",
     "rshift": "right_shift",
 }
-_LEAVING = "the conversion of a traced value to a plain {} (by an untraceable call, or a write)"
+_LEAVING = "the conversion to a plain {}"
 
 
 class Tracer(Traced):
