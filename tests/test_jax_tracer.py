@@ -18,10 +18,13 @@ from jax import lax  # noqa: E402
 from jax.scipy import special, stats  # noqa: E402
 
 from stablab.errors import StablabError, TraceError  # noqa: E402
+from stablab.formats import FLOAT32  # noqa: E402
 from stablab.graph.emulate import emulate  # noqa: E402
 from stablab.graph.gradients import EXACT, differentiate  # noqa: E402
 from stablab.graph.node import REAL, constant, ordered  # noqa: E402
 from stablab.tracing.jax import ADAPTER, JaxAdapter  # noqa: E402
+from stablab.truth.ladder import Goal, enclose  # noqa: E402
+from stablab.truth.program import Program, cotangent_name, exact_gradients  # noqa: E402
 
 NARROW = [np.float16, ml_dtypes.bfloat16, np.float32]
 MATRIX = np.random.default_rng(0).uniform(0.1, 0.9, (3, 4))
@@ -93,6 +96,7 @@ PROGRAMS = {
     "convolution": lambda x, i: jnp.convolve(x[0], x[1, :3], "same"),
     "pooling": lambda x, i: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (1, 2), "SAME"),
     "solves": solved,
+    "search": lambda x, i: jnp.interp(x[0], jnp.sort(x[1]), x[2]),
     "densities": lambda x, i: stats.t.logpdf(x, 3.0) + stats.beta.logpdf(x, 2.0, 3.5),
     "random": lambda x, i: x * jax.random.uniform(jax.random.key(0), (4,)),
     "integers": lambda x, i: x * ((i - 3) // 2 + i % 2 + i**2)[:, None],
@@ -139,6 +143,7 @@ WRITTEN = {
 
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_constants_are_as_written(name, dtype):
     function, at_zero = WRITTEN[name]
     assert in_float64(traced(function, 0.5, dtype), x=0.0)[0] == at_zero
@@ -171,6 +176,9 @@ def gelu_tanh(x):
     return x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
 
 
+gamma_q = partial(mpmath.gammainc, regularized=True)
+beta_i = partial(mpmath.betainc, regularized=True)
+
 DEFINED = {
     "log_ndtr": (special.log_ndtr, lambda x: mpmath.log(mpmath.ncdf(x)), -11.0),
     "ndtr": (special.ndtr, mpmath.ncdf, -3.0),
@@ -178,6 +186,11 @@ DEFINED = {
     "erfcx": (special.erfcx, lambda x: mpmath.erfc(x) * mpmath.exp(x * x), 11.0),
     "betaln": (partial(special.betaln, b=9.5), lambda x: mpmath.log(mpmath.beta(x, 9.5)), 8.5),
     "zeta": (partial(special.zeta, 3), partial(mpmath.zeta, 3), 1.5),
+    "chi2": (partial(stats.chi2.sf, df=5), lambda x: gamma_q(2.5, x / 2), 3.0),
+    "gammainc": (partial(special.gammainc, 4), lambda x: 1 - gamma_q(4, x), 3.0),
+    "gammaincc": (partial(special.gammaincc, 0.5), partial(gamma_q, 0.5), 3.0),
+    "betainc": (partial(special.betainc, 0.3, 4), partial(beta_i, 0.3, 4, 0), 0.25),
+    "mirrored betainc": (partial(special.betainc, 3, 0.7), partial(beta_i, 3, 0.7, 0), 0.25),
     "gelu": (jax.nn.gelu, gelu_tanh, -6.0),
     "exact gelu": (partial(jax.nn.gelu, approximate=False), lambda x: x * mpmath.ncdf(x), -6.0),
     "celu at its joint": (jax.nn.celu, lambda x: x if x > 0 else mpmath.expm1(x), 0.0),
@@ -204,6 +217,8 @@ def test_only_the_librarys_pi_is_exact(dtype):
         return any(node.op == "pi" for node in ordered(traced(function, 1, dtype).outputs))
 
     assert has_pi(stats.norm.logpdf) and has_pi(stats.cauchy.cdf) and has_pi(jnp.deg2rad)
+    assert has_pi(partial(stats.vonmises.logpdf, kappa=2.0))
+    assert has_pi(partial(stats.multivariate_normal.logpdf, mean=0.0, cov=2.0))
     assert not has_pi(lambda x: x * jnp.pi + stats.laplace.logpdf(x, math.pi))
 
 
@@ -290,7 +305,7 @@ def called_back(x):
     [
         (called_back, "pure_callback"),
         (lambda x: special.dawsn(x), "dawsn"),
-        (lambda x: stats.gamma.cdf(x, 2.0), "gammainc"),
+        (lambda x: stats.gamma.cdf(x, 2.3), "igamma"),
         (lambda x: jnp.nextafter(x, 2), "nextafter"),
         (lambda x: math.exp(x), "conversion"),
         (lambda x: np.asarray(x), "conversion"),
@@ -345,6 +360,26 @@ def test_a_batch_gives_the_bits_of_single_calls(function, dtype):
         value, gradient = jax.value_and_grad(function)(jnp.asarray(x[i]))
         found = [computed.values[0][i], computed.gradients["x"][i]]
         np.testing.assert_array_equal(found, [value, gradient])
+
+
+@pytest.mark.parametrize("function", [jnp.tanh, jnp.linalg.norm])
+def test_a_batch_of_one_gives_the_bits_of_a_plain_call(function):
+    for x in np.random.default_rng(0).uniform(1, 5, (20, 3)).astype(np.float32):
+        computed = ADAPTER.run(function, {"x": x[None]})
+        np.testing.assert_array_equal(computed.values[0][0], function(x))
+
+
+def test_the_reported_bug_in_sinc_has_its_certified_gradient():
+    def sinc(x):
+        safe = jnp.where(x == 0, 1, x)
+        return jnp.where(x == 0, 1, jnp.sin(safe) / safe)
+
+    x, ones = np.array([2.0**-13], np.float32), np.ones(1)
+    trace = traced(sinc, x[0], np.float32)
+    program = Program(exact_gradients(trace.inputs, trace.outputs))
+    (exact,) = enclose(program, {"x": ones * x, cotangent_name(0): ones}, Goal(FLOAT32)).outputs
+    assert exact.near[0] == pytest.approx(-4.069010410603369e-5, rel=1e-7)
+    assert ADAPTER.run(sinc, {"x": x}, [ones]).gradients["x"][0] == 0
 
 
 def test_points_that_raise_are_reported():

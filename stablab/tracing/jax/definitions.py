@@ -64,22 +64,8 @@ def _logsumexp(
     return Meaning(lambda node: b.reduce("logsumexp", node, axes, keepdims), (x,))
 
 
-def _standardize(
-    x: Any, axis: Any, mean: Any, variance: Any, epsilon: Any, where: Any, *_: Any
-) -> Meaning | None:
-    axes = _from_the_end(x, axis)
-    if mean is not None or variance is not None or where is not None or not axes:
-        return None
-
-    def formula(node: Node, eps: Node) -> Node:
-        spread = formulas.variance(node, axes, keepdims=True)
-        return (node - formulas.mean(node, axes, keepdims=True)) * apply("rsqrt", spread + eps)
-
-    return Meaning(formula, (x, epsilon))
-
-
 def _gelu_tanh(x: Node) -> Node:
-    return x * b.sigmoid(2 * b.sqrt(2 / b.pi(x)) * (x + 0.044715 * x**3))
+    return x * (0.5 * (1 + apply("tanh", b.sqrt(2 / b.pi(x)) * (x + 0.044715 * x**3))))
 
 
 def _gelu(x: Any, approximate: bool) -> Meaning:
@@ -115,7 +101,6 @@ _READERS: Mapping[Any, Reader] = {
     jax.nn.softmax: _lanes("softmax"),
     jax.nn.log_softmax: _lanes("log_softmax"),
     jax.nn.logsumexp: _logsumexp,
-    jax.nn.standardize: _standardize,
     special.ndtr: _pointwise(formulas.ndtr, exact=False),
     special.ndtri: _pointwise("ndtri", exact=False),
     special.log_ndtr: _pointwise("log_ndtr", exact=False),
@@ -132,7 +117,7 @@ READERS = {code_of(function): reader for function, reader in _READERS.items()}
 _IDENTITIES = (
     "beta boxcox boxcox1p comb digamma entr erf erfc erfinv expit factorial gamma gammaln gammasgn "
     "i0 i0e i1 i1e kl_div log_softmax loggamma logit multigammaln poch polygamma rel_entr softmax "
-    "zeta"
+    "zeta betainc gammainc gammaincc"
 )
 APPROXIMATIONS = {
     code: f"jax.scipy.special.{name}"

@@ -170,4 +170,5 @@ def windows(
     spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, window_dilation, strict=True)]
     steps = [slice(None, None, step) for step in (*strides, *window_dilation)]
     view = np.lib.stride_tricks.sliding_window_view
-    return b.rearrange(lambda a: view(a, spans, tuple(range(leading, x.ndim)))[..., *steps], padded)
+    every = b.rearrange(lambda a: view(a, spans, tuple(range(leading, x.ndim))), padded)
+    return b.index(every, (..., *steps))

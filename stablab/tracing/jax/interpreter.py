@@ -18,7 +18,8 @@ from stablab.tracing.jax.constants import Use
 from stablab.tracing.jax.definitions import IRRATIONALS
 from stablab.tracing.jax.origins import Site, locate, untraceable
 from stablab.tracing.jax.recording import Recording
-from stablab.tracing.jax.rules import RULES, Unsupported, select
+from stablab.tracing.jax.rules import RULES, select
+from stablab.tracing.jax.special import Unsupported
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A custom derivative is
 # left behind: the truth is the derivative of the forward.
@@ -151,7 +152,7 @@ class Interpreter:
             )
         ]
         if all(map(_is_whole_constant, args)):  # so that fixed indices are known to be fixed
-            nodes = [x if x.is_float else constant(emulate([x], {})[0][0], x.dtype) for x in nodes]
+            nodes = [_folded(x, aval.dtype) for x, aval in zip(nodes, avals, strict=True)]
         return [stamp(node, origin) for node in nodes]
 
 
@@ -161,14 +162,14 @@ def _kind(dtype: Any) -> Any:
         return None
     if dtype == BOOL or format_of(dtype):
         return dtype
-    return INT if dtype.kind == "i" else None
+    return INT if dtype.kind in "iu" and dtype != np.uint64 else None
 
 
 def _node(value: Value) -> Node:
     if isinstance(value, TraceError):
         raise value
     if isinstance(value, _Bits):
-        raise untraceable("an output of unsigned integers or random keys", None)
+        raise untraceable("an output of random bits or keys", None)
     return value
 
 
@@ -179,6 +180,10 @@ def _is_float_constant(x: Value, dtype: Any) -> bool:
 
 def _is_whole_constant(x: Value) -> bool:
     return isinstance(x, _Bits) or (isinstance(x, Node) and x.op == "const" and not x.is_float)
+
+
+def _folded(x: Node, dtype: Any) -> Node:
+    return x if x.is_float else constant(emulate([x], {})[0][0].astype(dtype), x.dtype)
 
 
 def _retyped(x: Value, dtype: Any) -> Value:

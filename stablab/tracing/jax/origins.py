@@ -21,9 +21,8 @@ Site: TypeAlias = tuple[tuple[CodeType, int], ...]  # the user's frames, innermo
 
 def code_of(function: Any) -> CodeType | None:
     """The Python code behind `jit`, `custom_jvp` and ufuncs."""
-    if isinstance(function, jax.numpy.ufunc):
-        function = function._func
-    return getattr(inspect.unwrap(function), "__code__", None)
+    inner = getattr(function, "_func", function)
+    return getattr(inspect.unwrap(inner), "__code__", None)
 
 
 @cache

@@ -19,6 +19,7 @@ import numpy as np
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax._src.lax import lax
 from jax._src.numpy.indexing import NDIndexer
+from jax._src.numpy.util import promote_args_inexact
 from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching
 
@@ -28,7 +29,7 @@ from stablab.graph.node import Node
 from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS, Meaning
 from stablab.tracing.jax.origins import code_of, locate, untraceable
 from stablab.tracing.jax.running import outputs_of
-from stablab.tracing.source import current_origin
+from stablab.tracing.source import current_origin, is_users
 
 MAX_QUESTIONS = 100
 
@@ -156,12 +157,25 @@ def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
                     recording.irrationals[id(result)] = result, args[1]
             elif not isinstance(result, jax.core.Tracer):
                 return
+            elif code is _CONVERT and _is_statistics_constant(frame, args[0]):
+                means_p.bind(result, result, formula=IRRATIONALS[args[0]], exact=True)
             elif code is _CONVERT:
                 _note_conversion(result, args[0])
             elif meaning := READERS[code](*args):
                 _note_meaning(result, meaning)
 
     return hook
+
+
+def _is_statistics_constant(frame: FrameType, value: Any) -> bool:
+    """Whether `value` is an irrational that a density wrote itself, not one of its arguments."""
+    if not isinstance(value, float) or value not in IRRATIONALS:
+        return False
+    while (caller := frame.f_back) and not is_users(caller.f_code.co_filename):
+        if caller.f_globals["__name__"].startswith("jax._src.scipy.stats."):
+            return frame.f_code is not promote_args_inexact.__code__
+        frame = caller
+    return False
 
 
 def _note_conversion(result: Any, source: Any) -> None:

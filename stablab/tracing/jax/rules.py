@@ -15,14 +15,11 @@ from jax.lax import RoundingMethod
 
 from stablab.graph import build as b
 from stablab.graph import formulas
-from stablab.graph.node import BOOL, Node, along, apply, constant, scalar_value
-from stablab.tracing.jax import indexing
+from stablab.graph.node import BOOL, Node, along, apply, constant
+from stablab.tracing.jax import indexing, special
+from stablab.tracing.jax.special import Unsupported
 
 Rule = Callable[..., Node | Sequence[Node]]
-
-
-class Unsupported(Exception):
-    """The graph cannot say this. The message, if any, follows the primitive's name."""
 
 
 def _plain(formula: str | Callable[..., Node]) -> Rule:
@@ -66,21 +63,6 @@ def _round(x: Node, *, rounding_method: RoundingMethod, **_: Any) -> Node:
     if rounding_method == RoundingMethod.TO_NEAREST_EVEN:
         return apply("round", x)
     return b.sign(x) * b.floor(abs(x) + 0.5)
-
-
-def _fixed_order(node: Node, least: int) -> int:
-    while node.op in ("cast", "reshape", "take") and len(node.args) == 1:
-        node = node.args[0]
-    order = scalar_value(node)
-    if order is None or not order.is_integer() or order < least:
-        raise Unsupported(" of an order that is not a fixed whole number")
-    return int(order)
-
-
-def _zeta(power: Node, x: Node) -> Node:
-    order = _fixed_order(power, 2) - 1
-    factorial = math.prod(range(2, order + 1), start=b.number((-1) ** (order + 1), x))
-    return apply("polygamma", x, order=order) / factorial
 
 
 def _broadcast_in_dim(x: Node, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Node:
@@ -212,8 +194,8 @@ def _triangular_solve(
 
 
 _SAME_NAME = (
-    "abs acos acosh add asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 floor "
-    "le lgamma log log1p lt mul neg pow rsqrt sign sin sinh sqrt square sub tan tanh"
+    "abs acos acosh add asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 "
+    "floor le lgamma log log1p lt mul neg pow rsqrt sign sin sinh sqrt square sub tan tanh"
 )
 _UNCHANGED = (
     "convert_element_type copy copy_p name real reduce_precision sharding_constraint reshard stage"
@@ -239,8 +221,11 @@ RULES: dict[str, Rule] = {
     "bessel_i0e": _plain("i0e"),
     "bessel_i1e": _plain("i1e"),
     "digamma": _plain(lambda x: apply("polygamma", x, order=0)),
-    "polygamma": _plain(lambda n, x: apply("polygamma", x, order=_fixed_order(n, 0))),
-    "zeta": _plain(_zeta),
+    "polygamma": _plain(special.polygamma),
+    "zeta": _plain(special.zeta),
+    "igamma": _plain(lambda order, x: 1 - special.upper_gamma(order, x)),
+    "igammac": _plain(special.upper_gamma),
+    "regularized_incomplete_beta": _plain(special.incomplete_beta),
     "eq": _plain(_equal),
     "ne": _plain(_unequal),
     "gt": _plain(lambda x, y: x > y),

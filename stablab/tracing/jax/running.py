@@ -1,8 +1,8 @@
 """Calling the real function on a batch, eagerly: adding `jit` would change its results.
 
 An eager call costs about a millisecond, so batches go through `vmap`, which runs the same kernels
-one after another. Long sums and matrix products may then add in another order. A batch of one is
-always a plain call, so a replayed witness is exactly what the user gets.
+one after another. Sums may then add in another order, so for a function that has any, a batch of one
+is a plain call: a replayed witness is exactly what the user gets.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import jax
+import jax.extend
 import numpy as np
 from jax._src.interpreters.batching import BatchTracer
 
@@ -24,6 +25,7 @@ from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numer
 CHUNK_POINTS = 4096
 CHUNK_ELEMENTS = 2**18
 MAX_PATHS = 64  # through Python `if`s, in a chunk; beyond that, calling each point is cheaper
+_COMBINING = ("reduce", "dot", "cum", "conv_", "scatter", "scan", "while", "cond")
 
 Call = Callable[[list[Any], list[Any]], tuple[list[Any], dict[str, Any]]]
 
@@ -45,13 +47,15 @@ def run(
     def values(arguments: list[Any], _: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         return outputs_of(function(*arguments)), {}
 
+    # Where the bits are the same, one point reuses the kernels that the sweep compiled.
+    mapped = len(arrays[0]) > 1 or _is_pointwise(function, arrays)
     if cotangents is None:
-        return _run(values, arrays, [])
+        return _run(values, arrays, [], mapped)
     with_gradients = partial(_differentiate, function, list(batch))
     with suppress(*USER_EXCEPTIONS):
-        return _run_mapped(with_gradients, arrays, weights)
+        return (_run_mapped if mapped else _run_each)(with_gradients, arrays, weights)
     # Gradients may fail where values do not: a callback, `np.asarray`, a while loop.
-    plain = _run(values, arrays, [])
+    plain = _run(values, arrays, [], mapped)
     sound = next(i for i in range(len(arrays[0])) if i not in plain.raised)
     try:
         _run_each(with_gradients, *([x[sound, None] for x in xs] for xs in (arrays, weights)))
@@ -79,8 +83,27 @@ def _differentiate(
     return outputs, pull_back(fitted)[0]
 
 
-def _run(call: Call, arrays: list[Array], weights: list[Array]) -> Computed:
-    if len(arrays[0]) > 1:
+def _is_pointwise(function: Callable[..., Any], arrays: list[Array]) -> bool:
+    """Whether neither the function nor its gradient combines elements of different places."""
+    shape = arrays[0].shape[1:]
+
+    def keeps_places(jaxpr: Any) -> bool:
+        return all(map(keeps_places, jax.extend.core.subjaxprs(jaxpr))) and all(
+            not eqn.primitive.name.startswith(_COMBINING)
+            and all(y.aval.shape in (shape, ()) for y in eqn.outvars)
+            for eqn in jaxpr.eqns
+        )
+
+    if any(x.shape[1:] != shape for x in arrays):
+        return False
+    with suppress(*USER_EXCEPTIONS):
+        types = [jax.ShapeDtypeStruct(shape, x.dtype) for x in arrays]
+        return keeps_places(jax.make_jaxpr(function)(*types).jaxpr)
+    return False
+
+
+def _run(call: Call, arrays: list[Array], weights: list[Array], mapped: bool) -> Computed:
+    if mapped:
         with suppress(*USER_EXCEPTIONS):
             return _run_mapped(call, arrays, weights)
     return _run_each(call, arrays, weights)
@@ -101,8 +124,6 @@ def _run_each(call: Call, arrays: list[Array], weights: list[Array]) -> Computed
 
 def _run_mapped(call: Call, arrays: list[Array], weights: list[Array]) -> Computed:
     count = len(arrays[0])
-    if count == 1:
-        return _run_each(call, arrays, weights)
     elements = max(sum(x[0].size for x in [*arrays, *weights]), 1)
     size = min(CHUNK_POINTS, max(CHUNK_ELEMENTS // elements, 1))
     places, pieces = [], []
