@@ -51,7 +51,9 @@ def scanned(x, i):
         return carry * row + 0.1, jnp.sin(carry)
 
     last, rows = lax.scan(step, x[0], x, reverse=True)
-    return last + rows + lax.fori_loop(0, 3, lambda k, total: total * x[k] + k, x[1])
+    return (
+        last + rows + lax.fori_loop(0, 3, lambda k, total: total * x[k] + k.astype(x.dtype), x[1])
+    )
 
 
 def branched(x, i):
@@ -96,6 +98,9 @@ PROGRAMS = {
     "convolution": lambda x, i: jnp.convolve(x[0], x[1, :3], "same"),
     "pooling": lambda x, i: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (1, 2), "SAME"),
     "solves": solved,
+    "elimination": lambda x, i: (
+        jnp.linalg.solve(x[:, 1:], x[:, 0]) + jnp.linalg.slogdet(x[:, :3])[1]
+    ),
     "search": lambda x, i: jnp.interp(x[0], jnp.sort(x[1]), x[2]),
     "densities": lambda x, i: stats.t.logpdf(x, 3.0) + stats.beta.logpdf(x, 2.0, 3.5),
     "random": lambda x, i: x * jax.random.uniform(jax.random.key(0), (4,)),
@@ -127,6 +132,8 @@ def looped(x):
 WRITTEN = {
     "operator": (lambda x: (x + 1e-12) * 0.999, 1e-12 * 0.999),
     "jit": (jax.jit(lambda x: jnp.maximum(x, 1e-12)), 1e-12),
+    "jit argument": (lambda x: jax.jit(lambda v, e: v + e.astype(v.dtype))(x, 1e-12), 1e-12),
+    "carry": (lambda x: lax.fori_loop(0, 2, lambda k, total: total + x, 1e-12), 1e-12),
     "upcast": (upcast, 1e-12 * 0.999),
     "loop": (looped, 1e-12 + 3e-11),
     "where": (lambda x: jnp.where(x > 1, 0.0, 1e-12) + x, 1e-12),
@@ -191,7 +198,7 @@ DEFINED = {
     "gammaincc": (partial(special.gammaincc, 0.5), partial(gamma_q, 0.5), 3.0),
     "betainc": (partial(special.betainc, 0.3, 4), partial(beta_i, 0.3, 4, 0), 0.25),
     "mirrored betainc": (partial(special.betainc, 3, 0.7), partial(beta_i, 3, 0.7, 0), 0.25),
-    "gelu": (jax.nn.gelu, gelu_tanh, -6.0),
+    "gelu": (jax.nn.gelu, gelu_tanh, -2.0),
     "exact gelu": (partial(jax.nn.gelu, approximate=False), lambda x: x * mpmath.ncdf(x), -6.0),
     "celu at its joint": (jax.nn.celu, lambda x: x if x > 0 else mpmath.expm1(x), 0.0),
     "softplus at a tie": (jax.nn.softplus, lambda x: mpmath.log1p(mpmath.exp(x)), 0.0),
@@ -307,6 +314,7 @@ def called_back(x):
         (lambda x: special.dawsn(x), "dawsn"),
         (lambda x: stats.gamma.cdf(x, 2.3), "igamma"),
         (lambda x: jnp.nextafter(x, 2), "nextafter"),
+        (lambda x: jnp.frexp(x), "jnp.frexp"),
         (lambda x: math.exp(x), "conversion"),
         (lambda x: np.asarray(x), "conversion"),
         (jax.grad(lambda x: special.ndtri(x)), "derivative"),

@@ -20,6 +20,7 @@ from jax.scipy import special
 from stablab.graph import build as b
 from stablab.graph import formulas
 from stablab.graph.node import Node, along, apply
+from stablab.tracing.jax import linalg
 from stablab.tracing.jax.origins import code_of
 
 
@@ -64,6 +65,12 @@ def _logsumexp(
     return Meaning(lambda node: b.reduce("logsumexp", node, axes, keepdims), (x,))
 
 
+def _solve(a: Any, y: Any) -> Meaning:
+    if np.ndim(y) > 1:
+        return Meaning(linalg.solve, (a, y))
+    return Meaning(lambda *nodes: b.index(linalg.solve(*nodes), (..., 0)), (a, y[:, None]))
+
+
 def _gelu_tanh(x: Node) -> Node:
     return x * (0.5 * (1 + apply("tanh", b.sqrt(2 / b.pi(x)) * (x + 0.044715 * x**3))))
 
@@ -86,6 +93,7 @@ def _celu(x: Node, alpha: Node) -> Node:
 
 
 _READERS: Mapping[Any, Reader] = {
+    jnp.linalg.solve: _solve,
     jnp.log2: _pointwise("log2"),
     jnp.log10: _pointwise("log10", exact=False),
     jnp.hypot: _pointwise("hypot", 2),

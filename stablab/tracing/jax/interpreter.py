@@ -69,7 +69,8 @@ class Interpreter:
         conditions = [Condition(*pair) for pair in zip(nodes, answers, strict=False)]
         return Trace(self.inputs, nodes[len(answers) :], conditions)
 
-    def _call(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
+    def _call(self, closed: Any, operands: Sequence[Value], callers: Site = ()) -> list[Value]:
+        """An inner jaxpr's tracebacks stop where it was called; `callers` are the rest."""
         jaxpr = getattr(closed, "jaxpr", closed)
         fixed = [self._constant(x, jax.typeof(x)) for x in getattr(closed, "consts", ())]
         variables = [*jaxpr.constvars, *jaxpr.invars]
@@ -85,9 +86,9 @@ class Interpreter:
             if name == "unrounded":
                 values[id(eqn.invars[0])] = _retyped(args[1], eqn.invars[0].aval.dtype)
             elif name == "means":
-                (values[id(eqn.invars[0])],) = self._apply(eqn, args[1:], eqn.invars[:1])
+                (values[id(eqn.invars[0])],) = self._apply(eqn, args[1:], eqn.invars[:1], callers)
             else:
-                results = self._apply(eqn, args, eqn.outvars)
+                results = self._apply(eqn, args, eqn.outvars, callers)
                 values.update(zip(map(id, eqn.outvars), results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -112,19 +113,22 @@ class Interpreter:
                 self.uses.append(Use(site, (primitive, position), x, origin))
         return written
 
-    def _apply(self, eqn: Any, args: list[Value], targets: Sequence[Any]) -> list[Value]:
+    def _apply(
+        self, eqn: Any, args: list[Value], targets: Sequence[Any], callers: Site
+    ) -> list[Value]:
         name, avals = eqn.primitive.name, [target.aval for target in targets]
-        if name in _CALLS:
-            return self._call(eqn.params[_CALLS[name]], args)
         if name == "convert_element_type" and _is_float_constant(args[0], avals[0].dtype):
             return [_retyped(args[0], avals[0].dtype)]
         traceback = eqn.source_info.traceback
-        site, origin = locate(list(zip(*traceback.raw_frames(), strict=True)) if traceback else [])
+        frames = (*zip(*traceback.raw_frames(), strict=True), *callers) if traceback else callers
+        if name in _CALLS:
+            return self._call(eqn.params[_CALLS[name]], args, frames)
+        site, origin = locate(frames)
         self.steps += 1
         if self.steps > MAX_NODES:
             raise untraceable(f"over {MAX_NODES:,} operations", origin)
         if name == "cond":
-            branches = [self._call(branch, args[1:]) for branch in eqn.params["branches"]]
+            branches = [self._call(branch, args[1:], frames) for branch in eqn.params["branches"]]
             return [_choose(args[0], cases, origin) for cases in zip(*branches, strict=True)]
         args = self._as_written(args, name, site, origin)
         if failure := next((x for x in args if isinstance(x, TraceError)), None):

@@ -1,7 +1,6 @@
 """From JAX's tracebacks to the user's line and the library function called there."""
 
 import inspect
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -16,7 +15,7 @@ from stablab.errors import TraceError
 from stablab.graph.node import Origin
 from stablab.tracing.source import is_users
 
-Site: TypeAlias = tuple[tuple[CodeType, int], ...]  # the user's frames, innermost first
+Site: TypeAlias = tuple[tuple[CodeType, int], ...]  # code and instruction offsets, innermost first
 
 
 def code_of(function: Any) -> CodeType | None:
@@ -45,8 +44,8 @@ def public_names() -> dict[CodeType, str]:
     }
 
 
-def locate(frames: Sequence[tuple[CodeType, int]]) -> tuple[Site, Origin | None]:
-    """`frames` are code objects and instruction offsets, innermost first."""
+def locate(frames: Site) -> tuple[Site, Origin | None]:
+    """The user's own frames, and where the innermost of them stands."""
     users = [i for i, (code, _) in enumerate(frames) if is_users(code.co_filename)]
     if not users:
         return (), None

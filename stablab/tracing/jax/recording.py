@@ -7,9 +7,9 @@ operands". It also sees Python floats before JAX rounds them.
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -27,14 +27,15 @@ from stablab.formats import Array, format_of
 from stablab.graph import build as b
 from stablab.graph.node import Node
 from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS, Meaning
-from stablab.tracing.jax.origins import code_of, locate, untraceable
+from stablab.tracing.jax.origins import Site, code_of, locate, untraceable
 from stablab.tracing.jax.running import outputs_of
 from stablab.tracing.source import current_origin, is_users
 
 MAX_QUESTIONS = 100
 
 _CONVERT, _CONSTANT = code_of(lax._convert_element_type), code_of(lax._const)
-_WATCHED = {id(code) for code in (*READERS, *APPROXIMATIONS, _CONVERT, _CONSTANT)}
+_SCAN = code_of(jax.lax.scan)
+_WATCHED = {id(code) for code in (*READERS, *APPROXIMATIONS, _CONVERT, _CONSTANT, _SCAN)}
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -64,6 +65,15 @@ class _Unanswered(BaseException):  # passes through the user's `except Exception
 def record(
     function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
 ) -> Recording:
+    # With `jit` off, Python numbers reach a jitted function as they are, and have no `.dtype`.
+    with suppress(AttributeError), jax.disable_jit():
+        return _record(function, arguments, answers)
+    return _record(function, arguments, answers)
+
+
+def _record(
+    function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+) -> Recording:
     recording = Recording()
     questions: list[Any] = []
 
@@ -88,7 +98,7 @@ def record(
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments.values()]
     try:
-        with jax.disable_jit(), _CACHE_KEY(object()):
+        with _CACHE_KEY(object()):
             recording.jaxpr = jax.make_jaxpr(body)(*shapes)
     except _NEEDS_VALUES as error:
         _, origin = locate(_frames_of(error))
@@ -97,12 +107,12 @@ def record(
     return recording
 
 
-def _frames_of(error: BaseException) -> list[tuple[CodeType, int]]:
+def _frames_of(error: BaseException) -> Site:
     frames, step = [], error.__traceback__
     while step is not None:
         frames.append((step.tb_frame.f_code, step.tb_lasti))
         step = step.tb_next
-    return frames[::-1]
+    return tuple(frames[::-1])
 
 
 @contextmanager
@@ -146,7 +156,10 @@ def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
         code = frame.f_code
         if id(code) not in _WATCHED:
             return
-        if event == "call":
+        if code is _SCAN:
+            if event == "call":  # unrolled, it would hand its body Python numbers, not arrays
+                frame.f_locals["init"] = jax.tree.map(lax.asarray, frame.f_locals["init"])
+        elif event == "call":
             if code in APPROXIMATIONS:
                 raise untraceable(APPROXIMATIONS[code], current_origin())
             calls[frame] = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]

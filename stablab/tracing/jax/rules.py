@@ -16,7 +16,7 @@ from jax.lax import RoundingMethod
 from stablab.graph import build as b
 from stablab.graph import formulas
 from stablab.graph.node import BOOL, Node, along, apply, constant
-from stablab.tracing.jax import indexing, special
+from stablab.tracing.jax import indexing, linalg, special
 from stablab.tracing.jax.special import Unsupported
 
 Rule = Callable[..., Node | Sequence[Node]]
@@ -167,32 +167,6 @@ def _pooling(reduce: Callable[..., Node], fill: float) -> Rule:
     return rule
 
 
-def _cholesky(x: Node, **_: Any) -> Node:
-    rows = np.arange(x.shape[-1])[:, None]
-    columns = []
-    for k in range(len(rows)):
-        column = b.index(x, (..., slice(None), [k]))
-        column = b.where(rows >= k, column / b.sqrt(b.index(column, (..., [k], slice(None)))), 0)
-        columns.append(column)
-        x = x - column * b.moveaxis(column, -1, -2)
-    return b.concatenate(columns, -1)
-
-
-def _triangular_solve(
-    a: Node, y: Node, *, left_side: bool, lower: bool, transpose_a: bool, **params: Any
-) -> Node:
-    if transpose_a == left_side:
-        a, lower = b.moveaxis(a, -1, -2), not lower
-    rows = _unstack(y, axis=y.ndim - (2 if left_side else 1))
-    order = range(len(rows)) if lower else range(len(rows))[::-1]
-    for done, i in enumerate(order):
-        for k in order[:done]:
-            rows[i] = rows[i] - b.index(a, (..., i, [k])) * rows[k]
-        if not params["unit_diagonal"]:
-            rows[i] = rows[i] / b.index(a, (..., i, [i]))
-    return b.stack(rows, -2 if left_side else -1)
-
-
 _SAME_NAME = (
     "abs acos acosh add asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 "
     "floor le lgamma log log1p lt mul neg pow rsqrt sign sin sinh sqrt square sub tan tanh"
@@ -282,6 +256,7 @@ RULES: dict[str, Rule] = {
     "top_k": _top_k,
     "dot_general": _dot_general,
     "conv_general_dilated": _convolve,
-    "cholesky": _cholesky,
-    "triangular_solve": _triangular_solve,
+    "cholesky": linalg.cholesky,
+    "lu": linalg.lu,
+    "triangular_solve": linalg.triangular_solve,
 }
