@@ -164,7 +164,7 @@ def _log_softmax_exactly(g: Node, y: Node, x: Node) -> Node:
     # The gradient sums to 0, which gives the element that would cancel from the others.
     axis = y.params["axis"]
     top = _at("pivot", x, axis)
-    others = where(top, 0, g - along("softmax", x, axis) * along("sum", g, axis))
+    others = where(top, b.nothing(g), g - along("softmax", x, axis) * along("sum", g, axis))
     return where(top, -along("sum", others, axis), others)
 
 

@@ -1,7 +1,8 @@
 """Named rewrite rules, written as two Python expressions, and the matcher that applies them.
 
 In a pattern `a` and `b` match anything, `c` a positive constant, and `m` anything that is one
-number along the axis that the rule's reductions share. Sums and products match in either order.
+number along the axis that the rule's reductions share. Symmetric operations match in
+either order. A replacement may use `leads(a)`, which is true at each lane's first largest element.
 """
 
 import ast
@@ -11,14 +12,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from stablab.graph.build import positions
 from stablab.graph.node import REAL, Node, along, apply, constant, scalar_value
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES
 
 Pattern: TypeAlias = str | float | tuple[Any, ...]  # a variable, a number, or (op, *operands)
 Bindings: TypeAlias = dict[str, Any]  # nodes by variable, and "axis"
 
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
-_COMMUTATIVE = {"add", "mul"}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Eq: "eq",
+    ast.BitOr: "or",
+}
+_COMMUTATIVE = {"add", "mul", "eq", "maximum", "minimum", "logaddexp"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,9 @@ def parse(source: str) -> Pattern:
             case ast.UnaryOp(ast.USub(), operand):
                 inner = read(operand)
                 return -inner if isinstance(inner, float) else ("neg", inner)
-            case ast.BinOp(left, operator, right):
+            case ast.UnaryOp(ast.Invert(), operand):
+                return ("not", read(operand))
+            case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
                 return (_OPERATORS[type(operator)], read(left), read(right))
             case ast.Call(ast.Name(op), operands):
                 return (op, *map(read, operands))
@@ -70,6 +84,9 @@ def instantiate(
         return finish(constant(pattern, REAL))
     op, *operands = pattern
     args = [instantiate(operand, bound, finish) for operand in operands]
+    if op == "leads":
+        places, first = positions(args[0], bound["axis"]), along("argmax", args[0], bound["axis"])
+        return finish(apply("eq", finish(places), finish(first)))
     if PRIMITIVES[op].form in ELEMENTWISE:
         return finish(apply(op, *args))
     return finish(along(op, args[0], bound["axis"]))

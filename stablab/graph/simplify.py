@@ -9,7 +9,7 @@ import numpy as np
 from stablab.formats import Shape
 from stablab.graph import build as b
 from stablab.graph.emulate import compute
-from stablab.graph.node import REAL, Node, along, constant, ordered
+from stablab.graph.node import REAL, Node, along, apply, constant, ordered
 from stablab.graph.patterns import Rule, instantiate
 from stablab.graph.primitives import ELEMENTWISE, Form
 
@@ -70,11 +70,25 @@ class Simplifier:
             if args != node.args:
                 shape = np.broadcast_shapes(*(arg.shape for arg in args))
                 return self._fit(self._make(replace(node, args=args, shape=shape)), node.shape)
-        elif node.form in (Form.REDUCE, Form.LANE):
+            return self._given_last(node)
+        if node.form in (Form.REDUCE, Form.LANE):
             lanes = _without_padding(node.args[0])
             if lanes is not node.args[0] and lanes.ndim >= -node.params["axis"]:
                 return self._fit(self._make(along(node.op, lanes, **node.params)), node.shape)
         return None
+
+    def _given_last(self, node: Node) -> Node | None:
+        """f(given(x, other)) as given(f(x), other), so that one rewrite does not hide the next."""
+        variables = [arg for arg in node.args if arg.op != "const"]
+        if node.form is not Form.MAP or node.op in ("where", "given"):
+            return None
+        if [arg.op for arg in variables] != ["given"]:
+            return None
+        x, other = variables[0].args
+        inner = apply(
+            node.op, *(x if arg.op == "given" else arg for arg in node.args), **node.params
+        )
+        return self._fit(self._make(apply("given", self._make(inner), other)), node.shape)
 
     def _unbroadcast(self, node: Node) -> Node:
         if node.op == "const" and node.ndim and node.size:

@@ -1,5 +1,6 @@
 """Elementwise operations on enclosures: a rung's functions, with domains and infinities added."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from stablab.truth.enclosure import (
     ABSENT,
     DOUBTFUL,
     MINUS_INFINITY,
+    PERHAPS_ABSENT,
     PLUS_INFINITY,
     REAL,
     UNDEFINED,
@@ -32,15 +34,19 @@ class Edge(NamedTuple):
 
 DOMAINS = {
     "sqrt": [Edge(0, 1, REAL)],
-    "log": [Edge(0, 1, MINUS_INFINITY)],
+    **{op: [Edge(0, 1, MINUS_INFINITY)] for op in ("log", "log2", "log10")},
     "log1p": [Edge(-1, 1, MINUS_INFINITY)],
     "ndtri": [Edge(0, 1, MINUS_INFINITY), Edge(1, -1, PLUS_INFINITY)],
     "lgamma": [Edge(0, 1, PLUS_INFINITY)],
     "polygamma": [Edge(0, 1, UNDEFINED)],
 }
 _INSIDE_EVERY_DOMAIN = 0.5
-# Their finite limits at infinity are floats, so NumPy gives them exactly.
-_EXACT_LIMITS = {"div", "exp", "expm1", "tanh", "erf", "erfc", "i0e", "i1e"}
+# Whether a result is absent, from whether its first and last operands are.
+_ABSENT_IF: dict[str, Callable[[Any, Any], Any]] = {
+    "mul": np.logical_or,
+    **dict.fromkeys(["add", "sub"], np.logical_and),
+    **dict.fromkeys(["div", "neg"], lambda first, last: first),
+}
 
 
 def is_infinite(status: Any) -> Any:
@@ -61,6 +67,16 @@ def trouble(*operands: Enclosure) -> Any:
     """DOUBTFUL or UNDEFINED where an operand is, else REAL."""
     worst = reduce(np.maximum, (x.statuses for x in operands))
     return np.where(worst >= DOUBTFUL, worst, REAL)
+
+
+def may_be_absent(x: Enclosure) -> Any:
+    return (x.statuses < REAL) | (x.statuses == DOUBTFUL)
+
+
+def failing(result: Enclosure, status: Any, absent: Any, maybe_absent: Any) -> Enclosure:
+    """Give `status` to a result where that is not REAL; but what is absent cannot fail."""
+    status = np.where(maybe_absent, np.minimum(status, DOUBTFUL), status)
+    return with_status(result.parts, np.where((status > REAL) & ~absent, status, result.statuses))
 
 
 class Arithmetic:
@@ -90,16 +106,16 @@ class Arithmetic:
             result = select(infinite, self._limit(op, operands, own, params), result)
         inherited = trouble(*operands)
         result = with_status(result.parts, np.where(inherited, inherited, result.statuses))
-        absent = self._absent(op, operands)
-        if not np.any(absent):
+        if op not in _ABSENT_IF:
             return result
-        return select(absent, Enclosure(self.zero.parts, np.array([ABSENT])), result)
-
-    @staticmethod
-    def _absent(op: str, operands: tuple[Enclosure, ...]) -> Any:
-        first, last = operands[0].statuses == ABSENT, operands[-1].statuses == ABSENT
-        by_op = {"mul": first | last, "add": first & last, "sub": first & last}
-        return by_op.get(op, first if op in ("div", "neg") else False)
+        first, last = operands[0], operands[-1]
+        maybe = _ABSENT_IF[op](may_be_absent(first), may_be_absent(last))
+        if not maybe.any():
+            return result
+        absent = _ABSENT_IF[op](first.statuses == ABSENT, last.statuses == ABSENT)
+        unsure = np.where(result.statuses == REAL, PERHAPS_ABSENT, DOUBTFUL)
+        status = np.where(absent, ABSENT, np.where(maybe, unsure, result.statuses))
+        return with_status(choose(absent, self.zero.parts, result.parts), status)
 
     def _restrict(self, op: str, x: Parts) -> tuple[Parts, Array | None]:
         """Replace what may lie outside the domain, and say what the result is there."""
@@ -128,6 +144,10 @@ class Arithmetic:
         if op in ("maximum", "minimum"):
             first, second = (_infinity(x) for x in operands)
             return select(first > second if op == "maximum" else first < second, *operands)
+        if op == "atan":  # the one finite limit that is not a float
+            return self.apply(
+                "mul", Enclosure(self.rung.pi()), self.exact(np.sign(_infinity(*operands)) / 2)
+            )
         signs: list[Any] = [0.0] * len(operands)
         unsure: Any = False
         if op in ("mul", "div"):
@@ -144,8 +164,6 @@ class Arithmetic:
         )
         limit = self.exact(value)
         status = limit.statuses
-        if op not in _EXACT_LIMITS:
-            unsure = unsure | np.isfinite(value)
         if op == "div" and own is not None:
             status = np.where(is_infinite(operands[1].statuses), status, np.maximum(status, own))
         return with_status(limit.parts, np.where(unsure, DOUBTFUL, status))
@@ -193,7 +211,7 @@ class Arithmetic:
             parts: Parts = a.parts[0] & b.parts[0], a.parts[1] | b.parts[1]
         else:
             parts = self.rung.hull(a.parts, b.parts)
-        mixed = np.where(np.maximum(a.statuses, b.statuses) > REAL, DOUBTFUL, REAL)
+        mixed = np.where(np.maximum(a.statuses, b.statuses) > REAL, DOUBTFUL, PERHAPS_ABSENT)
         return with_status(parts, np.where(a.statuses == b.statuses, a.statuses, mixed))
 
     def where(self, test: Enclosure, a: Enclosure, b: Enclosure) -> Enclosure:
@@ -205,14 +223,13 @@ class Arithmetic:
             return result
         # Either branch may be a cotangent that never arrived; then the test does not matter.
         unused = (a.statuses == ABSENT) & (b.statuses == ABSENT)
-        failed = (test.status >= DOUBTFUL) & ~unused
-        return with_status(result.parts, np.where(failed, test.status, result.statuses))
+        return failing(result, test.status, unused, may_be_absent(a) & may_be_absent(b))
 
     def given(self, x: Enclosure, other: Enclosure) -> Enclosure:
         if other.status is None:
             return x
-        failed = np.where(other.status == DOUBTFUL, DOUBTFUL, UNDEFINED)
-        return with_status(x.parts, np.where(other.status > REAL, failed, x.statuses))
+        failed = np.where(is_infinite(other.status), UNDEFINED, other.status)
+        return with_status(x.parts, np.where(failed > REAL, failed, x.statuses))
 
     def keys(self, x: Enclosure) -> Array:
         keys = self.rung.keys(x.parts)

@@ -4,6 +4,7 @@ The forms do not cancel, so that enclosures stay narrow. Where one branches, bot
 at the border, so an undecided test costs nothing. They are expanded after differentiation.
 """
 
+import math
 from collections.abc import Callable, Collection
 
 from stablab.graph import build as b
@@ -30,24 +31,35 @@ def _whole_power(x: Node, n: int) -> Node:
     if n < 0:
         return 1 / _whole_power(x, -n)
     if n <= 1:
-        return x if n else apply("given", 1, x)
+        return x if n else 1 + apply("clip", x, 0, 0)  # undefined only where x is
     squared = square(_whole_power(x, n // 2))
     return squared * x if n % 2 else squared
 
 
-def _pow(x: Node, power: Node) -> Node:
+def _through_logs(x: Node, power: Node) -> Node:
+    return exp(power * log(x))
+
+
+def _through_core(x: Node, power: Node) -> Node:
+    """A rung's own power takes a positive real base and a real exponent."""
+    plain = (x > 0) & ~apply("isinf", x) & ~apply("isinf", power)
+    core = apply("pow", where(plain, x, 1), power, core=True)
+    return where(plain, core, _through_logs(where(plain, 1, x), power))
+
+
+def _pow(x: Node, power: Node, of_size: Callable[[Node, Node], Node] = _through_logs) -> Node:
     fixed = scalar_value(power)
     if fixed is not None and abs(fixed) <= _MAX_PRODUCT_POWER:
         if fixed.is_integer():
             return _whole_power(x, int(fixed))
         if (2 * fixed).is_integer():
             return _whole_power(sqrt(x), int(2 * fixed))
-        return exp(power * log(x))
-    size = exp(power * log(abs(x)))
+        return of_size(x, power)
+    size = of_size(abs(x), power)
     signed = where(eq(floor(power / 2) * 2, power), size, -size)
     of_negative = where(eq(floor(power), power), signed, float("nan"))
     general = where(eq(power, 1), x, where(x < 0, of_negative, size))
-    return where(eq(power, 0), 1, general)
+    return where(eq(power, 0), _whole_power(x, 0), general)
 
 
 def _odd(x: Node, of_size: Node) -> Node:
@@ -55,14 +67,24 @@ def _odd(x: Node, of_size: Node) -> Node:
 
 
 def _round(x: Node) -> Node:
-    below = floor(x)
-    twice_fraction = 2 * (x - below)
-    even = eq(floor(below / 2) * 2, below)
-    return where((twice_fraction < 1) | (eq(twice_fraction, 1) & even), below, below + 1)
+    # Not from floor(x), which an enclosure of a whole number leaves open.
+    up = floor(x + 0.5)
+    odd = floor(up / 2) * 2 < up
+    return where(odd & eq(x + 0.5, up), up - 1, up)
+
+
+def _asinh(x: Node) -> Node:
+    size = log1p(abs(x) + square(x) / (1 + sqrt(1 + square(x))))
+    return where(apply("isinf", x), x, _odd(x, size))
+
+
+def _erfcx(x: Node) -> Node:
+    return where(x < math.inf, exp(square(x)) * apply("erfc", x), 0)
 
 
 def _atan2(y: Node, x: Node) -> Node:
-    turn = 2 * apply("atan", y / (apply("hypot", x, y) + abs(x)))
+    slope = y / (apply("hypot", x, y) + abs(x))
+    turn = 2 * apply("atan", where(apply("isinf", y), apply("given", b.sign(y), x), slope))
     return where(x < 0, where(y < 0, -b.pi(x), b.pi(x)) - turn, turn)
 
 
@@ -86,6 +108,12 @@ def _lgamma(x: Node) -> Node:
     return where(x > 0, value, log(b.pi(x)) - log(abs(b.sin(angle))) - value)
 
 
+def _integer(n: int, like: Node) -> Node:
+    """Exactly, however long it is."""
+    high, low = divmod(n, 2**52)
+    return number(n, like) if abs(n) < 2**53 else _integer(high, like) * 2**52 + low
+
+
 def _polygamma(x: Node, order: int) -> Node:
     positive, angle = _reflected(x)
     value = apply("polygamma", positive, order=order, core=True)
@@ -97,7 +125,7 @@ def _polygamma(x: Node, order: int) -> Node:
     cot = b.cos(angle) / b.sin(angle)
     poles = number(0, x)
     for coefficient in reversed(coefficients):
-        poles = poles * cot + coefficient
+        poles = poles * cot + _integer(coefficient, x)
     return where(x > 0, value, (-1) ** order * value - b.pi(x) ** (order + 1) * poles)
 
 
@@ -150,10 +178,10 @@ DEFINITIONS: dict[str, Callable[..., Node]] = {
     "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
     "tanh": lambda x: _odd(x, -expm1(-2 * abs(x)) / (2 + expm1(-2 * abs(x)))),
-    "asinh": lambda x: _odd(x, log1p(abs(x) + square(x) / (1 + sqrt(1 + square(x))))),
+    "asinh": _asinh,
     "acosh": lambda x: log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1)),
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
-    "erfcx": lambda x: exp(square(x)) * apply("erfc", x),
+    "erfcx": _erfcx,
     "erfinv": lambda x: apply("ndtri", (1 + x) / 2) / sqrt(number(2, x)),
     "log_ndtr": _log_ndtr,
     "lgamma": _lgamma,
@@ -170,6 +198,8 @@ def define(node: Node, native: Collection[str]) -> Node | None:
     """The node's definition, or None if a rung with these `native` functions evaluates it."""
     if node.op not in DEFINITIONS or node.params.get("core"):
         return None
+    if node.op == "pow" and node.op in native:
+        return _pow(node.args[0], node.args[1], _through_core)
     if node.op in native and node.op not in _ALWAYS:
         return None
     return DEFINITIONS[node.op](*node.args, **node.params)

@@ -12,6 +12,7 @@ from stablab.formats import Array, Shape
 from stablab.truth.rung import Parts
 
 # In this order, so that the status of a result is usually the largest of its operands'.
+PERHAPS_ABSENT = np.int8(-2)  # a real number, which may be such a zero as the next
 ABSENT = np.int8(-1)  # the zero of an untaken branch
 REAL = np.int8(0)
 PLUS_INFINITY = np.int8(1)  # exactly: a mask, or log(0) negated

@@ -1,6 +1,6 @@
 """What the truth knows about an array of values, batch axis first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,11 @@ class Exact:
         texts = np.full(shape, "", object) if decimals else None
         return cls(np.full(shape, np.nan), np.zeros(shape), np.full(shape, UNRESOLVED), texts)
 
+    @classmethod
+    def _of(cls, fields: Iterable[Array]) -> "Exact":
+        near, offset, state, *decimals = fields
+        return cls(near, offset, state, decimals[0] if decimals else None)
+
     def _fields(self) -> list[Array]:
         return [
             self.near,
@@ -42,7 +47,7 @@ class Exact:
         ]
 
     def map(self, move: Callable[[Array], Array]) -> "Exact":
-        moved = Exact(*map(move, self._fields()))  # type: ignore[arg-type]
+        moved = self._of(map(move, self._fields()))
         moved.upper = self.upper and self.upper.map(move)
         return moved
 
@@ -60,7 +65,7 @@ class Exact:
     def where(self, mask: Array, other: "Exact") -> "Exact":
         """This where `mask` holds, else `other`; of a band, its lower end."""
         pairs = zip(self._fields(), other._fields(), strict=True)
-        return Exact(*(np.where(mask, x, y) for x, y in pairs))  # type: ignore[arg-type]
+        return self._of(np.where(mask, x, y) for x, y in pairs)
 
     def error(self, computed: Array, fmt: Format) -> Array:
         """Computed less exact, in ulps."""

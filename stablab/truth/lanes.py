@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stablab.formats import FLOAT64, Array
-from stablab.truth.arithmetic import Arithmetic, trouble
-from stablab.truth.enclosure import DOUBTFUL, REAL, UNDEFINED, Enclosure, join, with_status
+from stablab.truth.arithmetic import Arithmetic, failing, may_be_absent, trouble
+from stablab.truth.enclosure import ABSENT, DOUBTFUL, REAL, UNDEFINED, Enclosure, join, with_status
 
 Combine: TypeAlias = Callable[[Enclosure, Enclosure], Enclosure]
 
@@ -29,7 +29,7 @@ def fold(combine: Combine, x: Enclosure) -> Enclosure:
 def scan(combine: Combine, x: Enclosure) -> Enclosure:
     """Every prefix's fold, in twice the work of one."""
     length = x.shape[0]
-    if length == 1:
+    if length <= 1:
         return x
     pairs = combine(x.at(slice(0, length - 1, 2)), x.at(slice(1, None, 2)))
     odds = scan(combine, pairs.spread(pairs.shape[:-1]))
@@ -95,7 +95,10 @@ def gather(arithmetic: Arithmetic, x: Enclosure, indices: Enclosure) -> Enclosur
     picked = _pick(x, np.where(inside, near, 0).astype(np.int64))
     failed = np.where(width == 0, np.where(inside, REAL, UNDEFINED), DOUBTFUL)
     failed = np.where(trouble(indices), trouble(indices), failed)
-    return with_status(picked.parts, np.where(failed, failed, picked.statuses))
+    if x.status is None:
+        return failing(picked, failed, np.False_, np.False_)
+    absent, maybe = (m.all(axis=0, keepdims=True) for m in (x.status == ABSENT, may_be_absent(x)))
+    return failing(picked, failed, absent, maybe)
 
 
 def _by(walk: Callable[[Combine, Enclosure], Enclosure], op: str) -> Callable[..., Enclosure]:

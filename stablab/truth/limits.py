@@ -1,10 +1,10 @@
 """Gradients at ties, kinks and removable singularities, from one-sided limits.
 
-Two opposite nudges of all inputs at once show whether the function is smooth. Where they
-disagree, each input is also nudged on its own. Anything between the limits is right.
+Three nudges of all inputs at once show whether the function is smooth. Where they disagree, each
+input is also nudged on its own, and through every rank. Anything between the limits is right.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -17,7 +17,7 @@ from stablab.truth.ladder import Batch, Enclosed, Goal, nudge_name, size_of, sub
 Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
 
 _TIE_BREAK = 2.0**-10  # ulps; small enough to cross nothing else, large enough for the fast rungs
-_NEAR, _NEARER = 2.0**-50, 2.0**-100  # ulps, for a formula that is singular at the point itself
+_APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singular at the point
 # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
 MAX_NUDGED_INPUTS = 64
 
@@ -37,8 +37,8 @@ def true_gradients(
     return plain.outputs
 
 
-def _any(masks: object) -> Array:
-    return np.any([x.reshape(len(x), -1).any(axis=1) for x in masks], axis=0)  # type: ignore[attr-defined]
+def _any(masks: Iterable[Array]) -> Array:
+    return np.any([x.reshape(len(x), -1).any(axis=1) for x in masks], axis=0)
 
 
 def _singular(x: Exact) -> Array:
@@ -51,8 +51,11 @@ def _limits(gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal) 
         [np.where(batch[name] > 0, -1.0, 1.0).reshape(size_of(batch), -1) for name in wrt]
     )
     count = inward.shape[1]
-    generic = inward * (1 + np.random.default_rng(0).permutation(count) / 2 ** count.bit_length())
-    limits = _between(gradients, batch, wrt, np.stack([generic, -generic]), goal)
+    amounts = 1 + np.arange(count) / 2 ** count.bit_length()
+    generic = inward * np.random.default_rng(0).permutation(amounts)
+    # Opposite nudges have the same median, so a third breaks ties as a stable sort does.
+    probes = [generic, -generic, *([inward * amounts] if count > 2 else [])]
+    limits = _between(gradients, batch, wrt, np.stack(probes), goal)
     kinked = np.flatnonzero(_any(_is_wide(x, goal) for x in limits))
     if count == 1 or not len(kinked):
         return limits
@@ -63,7 +66,8 @@ def _limits(gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal) 
             limit[kinked] = undefined
         return limits
     singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64
-    directions = np.concatenate([singly, -singly, [generic[kinked], -generic[kinked]]])
+    rotated = [inward[kinked] * np.roll(amounts, n) for n in range(1, count)]
+    directions = np.concatenate([singly, -singly, rotated, [probe[kinked] for probe in probes]])
     refined = _between(gradients, subset(batch, kinked), wrt, directions, goal)
     for limit, better in zip(limits, refined, strict=True):
         limit[kinked] = better
@@ -95,11 +99,11 @@ def _between(
     points = np.flatnonzero(_any(_singular(x) for (x,) in sides))
     if len(points):
         moved = replace(goal, at_nudge=True)
-        near, nearer = (gradients(nudged(points, ulps), moved).outputs for ulps in (_NEAR, _NEARER))
-        for side, first, second in zip(sides, near, nearer, strict=True):
+        approach = [gradients(nudged(points, ulps), moved).outputs for ulps in _APPROACH]
+        for side, *values in zip(sides, *approach, strict=True):
             at_point = side[0][points]
             side.append(side[0].map(np.copy))
-            for whole, limit in zip(side, _extrapolate(first, second, goal), strict=True):
+            for whole, limit in zip(side, _extrapolate(values, goal), strict=True):
                 whole[points] = limit.where(_singular(at_point), at_point)
     return [
         band([x[start : start + count] for x in side for start in range(0, len(x.near), count)])
@@ -107,16 +111,22 @@ def _between(
     ]
 
 
-def _extrapolate(near: Exact, nearer: Exact, goal: Goal) -> tuple[Exact, Exact]:
-    """Two values that the limit lies between, from values ever closer to the point."""
-    first, second = np.abs(near.near), np.abs(nearer.near)
+def _extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
+    """Two values that the limit lies between, from three values ever closer to the point.
+
+    They settle, fade to zero, or grow as fast as a logarithm at least. Else it is unresolved.
+    """
+    first, second, last = values
     with np.errstate(all="ignore"):
-        growing = (second > first * (1 + 2.0**-10) + goal.fmt.ulp(first)) | (
-            nearer.state == BEYOND_RANGE
-        )
-        fading = (second < first / 2) & (nearer.state == KNOWN)
-    zero = nearer.like(np.zeros(first.shape))
-    pole = nearer.like(np.copysign(np.inf, nearer.near))
+        ulp = goal.fmt.ulp(last.near)
+        earlier, later = second.near - first.near, last.near - second.near
+        settled = np.abs(later / ulp + last.offset - second.offset) <= 4 * goal.tolerance
+        outward = (earlier * np.sign(last.near) > 0) & (later / earlier > 0.99)
+        growing = outward & ~settled & (first.near * last.near > 0) | (last.state == BEYOND_RANGE)
+        sizes = np.abs([x.near for x in values])
+        fading = (sizes[1:] < sizes[:-1] / 2).all(axis=0) & (last.state == KNOWN)
+    pole = last.like(np.copysign(np.inf, last.near))
     pole.state[...] = INFINITE
-    limit = pole.where(growing, nearer)
-    return limit, zero.where(fading, limit)
+    unsettled = (last.state == KNOWN) & ~(settled | fading)
+    limit = pole.where(growing, Exact.unresolved(ulp.shape, goal.certify).where(unsettled, last))
+    return limit, last.like(np.zeros(ulp.shape)).where(fading, limit)

@@ -10,6 +10,7 @@ from mpmath import libmp as mp
 
 from stablab.formats import Array, Format
 from stablab.truth import mp_functions as fn
+from stablab.truth import mp_special
 from stablab.truth.mp_functions import Interval, Real, magnitude
 from stablab.truth.rung import Parts
 
@@ -49,7 +50,8 @@ def _smallest_magnitude(a: Interval) -> float:
 class MpIntervals:
     def __init__(self, bits: int) -> None:
         self.bits = bits
-        self.functions = {op: partial(self._apply, rule) for op, rule in fn.FUNCTIONS.items()}
+        rules = fn.FUNCTIONS | mp_special.FUNCTIONS
+        self.functions = {op: partial(self._apply, rule) for op, rule in rules.items()}
 
     def _apply(self, function: Callable[..., Interval], *args: Parts, **params: int) -> Parts:
         bits = self.bits

@@ -12,7 +12,7 @@ from stablab.truth.definitions import DEFINITIONS, define
 from stablab.truth.rung import Rung
 
 _DECISIONS = {"lt", "le", "eq", "argmax", "argsort"}
-_STEPS = {"floor", "round", "sign"}
+_STEPS = {"floor", "round"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Program:
     def __init__(
         self, outputs: Sequence[Node], *, kinks: bool = False, rewrite: bool = True
     ) -> None:
-        simplified = Simplifier(IDENTITIES if rewrite else ())([as_number(x) for x in outputs])
+        simplify = Simplifier(IDENTITIES if rewrite else (), expand=_sign_as_comparisons)
+        simplified = simplify([as_number(x) for x in outputs])
         self.outputs = _mark_kinks(simplified) if kinks else simplified
         self._schedules: dict[frozenset[str], Schedule] = {}
 
@@ -66,6 +67,11 @@ def exact_gradients(inputs: Mapping[str, Node], outputs: Sequence[Node]) -> list
     wrt = simplify([node for node in inputs.values() if node.is_float])
     cotangents = [argument(cotangent_name(n), y.shape, REAL) for n, y in enumerate(outputs)]
     return differentiate(simplify(outputs), cotangents, wrt, EXACT)
+
+
+def _sign_as_comparisons(node: Node) -> Node | None:
+    """So that a nudge decides it too: `sign(x) * log1p(abs(x))` has slope 1 at 0."""
+    return define(node, native=()) if node.op == "sign" else None
 
 
 def _mark_kinks(outputs: list[Node]) -> list[Node]:

@@ -27,7 +27,8 @@ class Rung(Protocol):
     def functions(self) -> Mapping[str, Callable[..., Parts]]:
         """By primitive; operands broadcast. A core primitive left out gives `anything`.
 
-        Any other elementwise primitive listed here is used in place of its definition.
+        Any other elementwise primitive listed here is used in place of its definition; `pow`
+        only for a positive base.
         """
         ...
 
