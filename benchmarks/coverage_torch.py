@@ -48,13 +48,13 @@ EXCLUDED = {
         .*_window arange as_tensor asarray empty.* eye from.* full.* linspace logspace ones.* range
         scalar_tensor tensor to_dlpack tri[lu]_indices zeros.* one_hot vander fill""",
     "moves, selects or sorts elements": r"""
-        .*_copy .*_scatter .*split.* .*stack .*shuffle adjoint argsort argwhere as_strided atleast_.*
-        block_diag broadcast_.* bucketize cartesian_prod cat chunk clone combinations concat.* detach
+        .*_copy .*_scatter .*split.* .*stack .*shuffle adjoint argsort argwhere as_strided
+        block_diag broadcast_.* bucketize cartesian_prod cat chunk clone combinations concat.*
         constant_pad_nd diag diag_embed diagflat diagonal embedding.* flatten flip.* fold gather
         index_.* masked_.* meshgrid move(axis|dim) m?sort narrow nonzero.* pad permute put ravel
         repeat_interleave reshape roll rot90 scatter.* searchsorted select slice_inverse squeeze
         swap.* t take.* tile topk transpose tri[lu] unbind unflatten unfold unique.* unravel_index
-        unsafe_chunk unsqueeze""",
+        unsafe_chunk unsqueeze atleast_.* detach""",
     "for integers, complex numbers, sparse or quantised tensors": r"""
         bincount bitwise_.* gcd lcm complex imag polar view_as_.* i?stft resolve_.* sparse_.*
         (ds|hs|hsp|s|sp|sadd|sspadd)mm native_norm .*quantize.* q_.* int_repr choose_qparams.*
@@ -76,9 +76,9 @@ CATEGORIES = {
         (log_)?soft(max|min) soft(plus|shrink|sign) .*attention.*""",
     "reduction": r"""
         all any allclose equal a?(max|min) aminmax arg(max|min) (nan)?(mean|median|sum|quantile)
-        prod (std|var)(_mean)? (log)?cum.* logsumexp .*norm norm_except_dim [cp]?dist cross (v|vec)?dot
+        prod (std|var)(_mean)? (log)?cum.* logsumexp .*norm norm_except_dim [cp]?dist cross
         inner trace trap.* count_nonzero corrcoef cov cosine_similarity pairwise_distance kthvalue
-        mode hist.* segment_reduce diff gradient""",
+        (v|vec)?dot mode hist.* segment_reduce diff gradient""",
     "pointwise": r".*",
 }
 
@@ -117,9 +117,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     r"mode": lambda f, x, y, z: f(x).values,
     r"v?dot": lambda f, x, y, z: f(x[0], y[0]),
     r"cross": lambda f, x, y, z: f(x.T, y.T, dim=-1),
-    r"cum(max|min|prod|sum) logcumsumexp logsumexp (log_)?soft(max|min)": lambda f, x, y, z: f(
-        x, 1
-    ),
+    r"cum(max|min|prod|sum) log(cum)?sumexp (log_)?soft(max|min)": lambda f, x, y, z: f(x, 1),
     r"frobenius_norm": lambda f, x, y, z: f(x, [0, 1]),
     r"histogramdd": lambda f, x, y, z: f(x, [2] * 4),
     r"segment_reduce": lambda f, x, y, z: f(x, "sum", lengths=torch.tensor([1, 2])),

@@ -435,6 +435,7 @@ def test_masked_writes_and_varying_subscripts_need_no_conditions():
         (lambda x: F.dropout(x), "F.dropout"),
         (lambda x: torch.special.airy_ai(x) + 1, "airy_ai"),
         (lambda x: x.view(torch.int64) + 1, "bits"),
+        (lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)), "cond"),
         (lambda x: torch.fft.fft(x).abs(), "fft"),
     ],
 )

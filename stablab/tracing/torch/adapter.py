@@ -49,7 +49,7 @@ class TorchAdapter:
             if any(new is not old for new, old in zip(ready, parts, strict=True)):
                 split = 1 + len(function.args)
                 keywords = dict(zip(function.keywords, ready[split:], strict=True))
-                return partial(*ready[:split], **keywords)
+                return partial(ready[0], *ready[1:split], **keywords)
         return function
 
     def run(
@@ -143,11 +143,15 @@ class _Backward:
         found: Sequence[torch.Tensor | None] = [None] * len(wrt)
         if live and wrt:
             self.connected = True
-            found = torch.autograd.grad(
-                [outputs[i] for i in live],
-                list(wrt.values()),
-                [self._cotangent(i, outputs[i], point) for i in live],
-                allow_unused=True,
+            # What torch.autograd.grad calls, less its checks, which import SymPy.
+            found = torch.autograd.graph._engine_run_backward(
+                tuple(outputs[i] for i in live),
+                tuple(self._cotangent(i, outputs[i], point) for i in live),
+                False,  # retain_graph
+                False,  # create_graph
+                tuple(wrt.values()),
+                allow_unreachable=True,
+                accumulate_grad=False,
             )
         return values, {
             name: to_array(torch.zeros_like(x) if gradient is None else gradient.to_dense())

@@ -115,7 +115,7 @@ class Calls(TorchFunctionMode):
 
     def _create(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         given = args[1:] if func is Tensor.new_tensor else args
-        data = given[0] if given else kwargs.get("data", kwargs.get("obj"))
+        data: Any = given[0] if given else kwargs.get("data", kwargs.get("obj"))
         if isinstance(data, Tensor):
             copies = func not in (torch.as_tensor, torch.asarray)
             returned = func(*args, **kwargs)

@@ -25,6 +25,8 @@ _RANDOM = "because it is random (for dropout, call .eval() on the module)"
 
 
 class Operations(TorchDispatchMode):
+    supports_higher_order_operators = True  # to refuse them clearly
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
@@ -40,6 +42,8 @@ class Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.recording.paused:
             return func(*args, **kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise self.recording.fail(f"because it uses the operator {func.name()}")
         name = func.overloadpacket.__name__
         if func.namespace == "prims" and hasattr(func, "impl_aten"):
             return self._follow(func.impl_aten, args, kwargs)
@@ -68,15 +72,13 @@ class Operations(TorchDispatchMode):
         settings = {key: recording.nodes(value) for key, value in options.items()}
         known = [x for x in _flat([*operands, *settings.values()]) if isinstance(x, Node)]
         written = self._written(func, args, kwargs)
-        results = self._decomposed(name, func, args, options) if name in DECOMPOSED else None
+        results: Any = self._decomposed(name, func, args, options) if name in DECOMPOSED else None
 
         returned = func(*args, **kwargs)
 
         outputs = written or tensors_in(returned)
         if not outputs and returned is not None and any(map(recording.varies, known)):
             raise recording.fail()
-        if name == "empty" and _are_integers(outputs) and _is_internal(recording.call):
-            return returned  # PyTorch copies a list of Python integers into it: a constant
         if name in _UNINITIALISED:  # any value that is not overwritten shows
             results = np.nan if returned.is_floating_point() else 0
             returned.fill_(results)
@@ -101,7 +103,7 @@ class Operations(TorchDispatchMode):
     def _decomposed(self, name: str, func: Any, args: list[Any], options: Any) -> list[Node]:
         from torch._decomp import decomposition_table
 
-        pure = getattr(getattr(torch.ops.aten, name), func._overloadname, None)
+        pure: Any = getattr(getattr(torch.ops.aten, name), func._overloadname, None)
         formula = (
             decomposition_table.get(pure)
             or decomposition_table[getattr(torch.ops.aten, name).default]
@@ -174,10 +176,6 @@ def _flat(values: Any) -> list[Any]:
 
 def _are_integers(tensors: Sequence[torch.Tensor]) -> bool:
     return all(is_plain(x) and not x.is_floating_point() for x in tensors)
-
-
-def _is_internal(call: str) -> bool:
-    return call.startswith(("torch.", "F.")) and "empty" not in call
 
 
 def _as_dtype(x: Any, dtype: np.dtype[Any]) -> Any:

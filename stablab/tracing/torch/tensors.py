@@ -26,9 +26,10 @@ def to_tensor(values: Array, device: torch.device | str = "cpu") -> torch.Tensor
 
 def to_array(tensor: torch.Tensor) -> Array:
     """A copy, so later writes do not show, and the tensor can still be resized."""
+    copy = tensor.detach().clone().cpu()
     if tensor.dtype == torch.bfloat16:
-        return to_array(tensor.detach().view(torch.int16)).view(BFLOAT16.dtype)
-    return tensor.clone().numpy(force=True)
+        return copy.view(torch.int16).numpy().view(BFLOAT16.dtype)
+    return copy.numpy()
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -16,8 +16,12 @@ RULES: dict[str, Rule] = {
     **losses.RULES,
 }
 
-# Python-level functions that PyTorch decomposes with rounded constants or hidden `no_grad`s.
-DEFINITIONS: dict[object, Rule] = {**pointwise.DEFINITIONS, **layers.DEFINITIONS}
+# Python-level functions that PyTorch decomposes with rounded or hidden steps.
+DEFINITIONS: dict[object, Rule] = {
+    **pointwise.DEFINITIONS,
+    **layers.DEFINITIONS,
+    **losses.DEFINITIONS,
+}
 
 # Operations whose decomposition in PyTorch is their exact formula.
 DECOMPOSED = {

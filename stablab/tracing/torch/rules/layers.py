@@ -113,7 +113,7 @@ def _windows(x: Node, fill: float, rank: int, *geometry: Sequence[int] | int) ->
         widths = [(0, 0)] * (x.ndim - rank) + [(n, n) for n in padding]
         spans = tuple((kernel - 1) * dilation + 1)
         padded = np.pad(places, widths, constant_values=outside)
-        view = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-rank, 0)))  # type: ignore[call-overload]
+        view: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-rank, 0)))
         steps = [slice(None, None, n) for n in (*stride, *dilation)]
         chosen = view[(..., *steps)]
         return chosen.reshape(*chosen.shape[:-rank], -1)

@@ -6,6 +6,8 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
@@ -87,16 +89,32 @@ def _alignments(log_probs: Node, labels: Sequence[int], blank: int) -> Node:
     return reduce(_logaddexp, ends) if ends else b.number(-math.inf, log_probs)
 
 
-def _ctc(log_probs: Node, targets: Node, times: Any, lengths: Any, blank: int = 0, *_: Any) -> Node:
+def _ctc_loss(
+    log_probs: Node,
+    targets: Node,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str | int = _NONE,  # torch.ctc_loss's default; F.ctc_loss always passes it
+    zero_infinity: bool = False,
+) -> Node:
+    if log_probs.ndim == 2:
+        log_probs = b.expand_dims(log_probs, 1)
     labels = fixed(targets, "the target").astype(int)
-    times, lengths = (fixed(x, "a length").astype(int) for x in (times, lengths))
+    times, lengths = (
+        fixed(x, "a length").astype(int).ravel() for x in (input_lengths, target_lengths)
+    )
     rows = labels if labels.ndim == 2 else np.split(labels, np.cumsum(lengths))
-    return -b.stack(
+    losses = -b.stack(
         [
             _alignments(b.index(log_probs, (slice(time), n)), list(rows[n][:length]), blank)
             for n, (time, length) in enumerate(zip(times, lengths, strict=True))
         ]
     )
+    if zero_infinity:
+        losses = b.where(apply("isinf", losses), 0, losses)
+    kind = ["none", "mean", "sum"].index(reduction) if isinstance(reduction, str) else reduction
+    return _reduced(losses / np.maximum(lengths, 1) if kind == _MEAN else losses, kind)
 
 
 def _multilabel_margin(x: Node, target: Node, reduction: int) -> Node:
@@ -116,7 +134,6 @@ RULES: dict[str, Rule] = fused(
         "soft_margin_loss": lambda x, target, reduction=_MEAN: _reduced(
             b.softplus(-target * x), reduction
         ),
-        "_ctc_loss": _ctc,
         "multilabel_margin_loss_forward": _multilabel_margin,
         "huber_loss": _huber,
         "smooth_l1_loss": _smooth_l1,
@@ -125,3 +142,5 @@ RULES: dict[str, Rule] = fused(
         **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _nll),
     }
 )
+
+DEFINITIONS: dict[object, Rule] = dict.fromkeys([F.ctc_loss, torch.ctc_loss], _ctc_loss)

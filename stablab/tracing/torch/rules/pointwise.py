@@ -55,7 +55,7 @@ def _power(x: Operand, y: Operand) -> Node:
     return apply("pow", x, y)
 
 
-def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+def _clamp(x: Node, min: Any = None, max: Any = None) -> Node:
     # `x` comes second so that it gets the gradient at a tie, as it does in PyTorch.
     if max is None:
         return b.maximum(min, x)
