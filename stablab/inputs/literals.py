@@ -1,0 +1,68 @@
+"""Numbers and nested lists as text, in both directions."""
+
+import ast
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from stablab.formats import Array, Format
+
+_NAMES = {
+    "inf": math.inf,
+    "infinity": math.inf,
+    "nan": math.nan,
+    "true": True,
+    "false": False,
+    "none": None,
+    "null": None,
+}
+_MAX_REPEATED = 10**7
+_SHORTEST_RUN = 6
+
+
+def parse(text: str) -> Any:
+    """A Python literal, in which `inf` and `nan` are numbers and `[0]*4 + [1]` is a list.
+
+    Raises ValueError for anything else. Nothing is executed.
+    """
+
+    def read(tree: ast.expr) -> Any:
+        match tree:
+            case ast.Constant(value) if isinstance(value, int | float | str | None):
+                return value
+            case ast.Name(name) if name.lower() in _NAMES:
+                return _NAMES[name.lower()]
+            case ast.List(items):
+                return [read(item) for item in items]
+            case ast.Tuple(items):
+                return tuple(read(item) for item in items)
+            case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+                if isinstance(number := read(operand), int | float):
+                    return -number if isinstance(sign, ast.USub) else number
+            case ast.BinOp(left, operator, right):
+                match read(left), operator, read(right):
+                    case list(first), ast.Add(), list(second):
+                        return first + second
+                    case list(items), ast.Mult(), int(n) if np.size(items) * n <= _MAX_REPEATED:
+                        return items * n
+        raise ValueError(f"{text!r} is not a number or a list of numbers")
+
+    try:
+        return read(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(f"{text!r} is not a number or a list of numbers") from error
+
+
+def write(values: Array, fmt: Format) -> str:
+    """The shortest text that `parse` reads back as these values of the format."""
+    if values.ndim == 0:
+        if values.dtype.kind == "i":
+            return str(values)
+        return "-0.0" if values == 0 and np.signbit(values) else fmt.shortest(float(values))
+    items = [write(np.asarray(item), fmt) for item in values]
+    runs = [(item, len(list(same))) for item, same in itertools.groupby(items)]
+    if len(runs) > 3 or max((n for _, n in runs), default=0) < _SHORTEST_RUN:
+        return f"[{','.join(items)}]"
+    return "+".join(f"[{item}]*{n}" if n > 1 else f"[{item}]" for item, n in runs)

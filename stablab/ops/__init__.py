@@ -1,0 +1,15 @@
+"""The catalogue: each family's file lists its ops."""
+
+from stablab.errors import unknown
+from stablab.ops import exponentials, projections, scans
+from stablab.ops.op import Op
+
+CATALOGUE: dict[str, Op] = {
+    op.name: op for family in (exponentials, scans, projections) for op in family.OPS
+}
+
+
+def op_named(name: str) -> Op:
+    if name not in CATALOGUE:
+        raise unknown("op", name, CATALOGUE)
+    return CATALOGUE[name]

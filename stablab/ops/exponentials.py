@@ -1,0 +1,231 @@
+"""exp, and the functions of logits that are built on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stablab.formats import Array, Format
+from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.tools import clamp, marking, widened
+
+SOFTPLUS_BOUND = 40.0
+
+
+def logit_scale(name: str = "x") -> Sweep:
+    def draw(request: Request) -> tuple[Arguments, Array]:
+        scale = request.sizes(0.1, 1e4)
+        unit = request.rng.uniform(-1, 1, request.shape(name))
+        unit[..., 0] = 1
+        return {name: request.rng.permuted(unit, axis=-1) * request.column(scale, name)}, scale
+
+    return Sweep("largest logit", draw, marking("exp overflows"))
+
+
+def logit_offset(name: str = "x") -> Sweep:
+    def draw(request: Request) -> tuple[Arguments, Array]:
+        offset = request.sizes(0.1, 1e4) * request.signs()
+        spread = request.rng.uniform(-1, 1, request.shape(name))
+        return {name: request.column(offset, name) + spread}, offset
+
+    return Sweep("common offset", draw, marking("exp underflows", "exp overflows"))
+
+
+def signed(name: str = "x", bounds: float | None = None) -> Sweep:
+    """One argument of an elementwise function, across the range where exp changes character."""
+    at_cliffs = marking("exp underflows", "1 + exp rounds to 1", "exp overflows")
+
+    def draw(request: Request) -> tuple[Arguments, Array]:
+        values = request.sizes(0.1, 1e4) * request.signs()
+        return {name: request.column(values, name)}, values
+
+    def marks(fmt: Format, settings: Mapping[str, Any]) -> dict[str, float]:
+        clips = {"lower clip": -bounds, "upper clip": bounds} if bounds else {}
+        return {**at_cliffs(fmt, settings), **clips}
+
+    return Sweep(name, draw, marks)
+
+
+def exp(x: Array) -> Array:
+    return np.exp(x)
+
+
+def stable_exp(x: Array) -> Array:
+    return np.exp(widened(x)).astype(x.dtype)
+
+
+def stable_exp_gradient(g: Array, x: Array) -> Array:
+    half = np.exp(widened(x) / 2)  # a large cotangent can bring an underflowed exp back
+    return (widened(g) * half * half).astype(x.dtype)
+
+
+def naive_softmax(x: Array, axis: int = -1) -> Array:
+    weights = np.exp(x)
+    return weights / np.sum(weights, axis, keepdims=True)
+
+
+def shifted_softmax(x: Array, axis: int = -1) -> Array:
+    weights = np.exp(x - np.max(x, axis, keepdims=True))
+    return weights / np.sum(weights, axis, keepdims=True)
+
+
+def softmax_via_logsumexp(x: Array, axis: int = -1) -> Array:
+    return np.exp(x - np.expand_dims(shifted_logsumexp(x, axis), axis))
+
+
+def around_largest(x: Array, axis: int) -> tuple[Array, Array, Array]:
+    """Where the largest element is, every gap to it, and the sum of exp(gap) over the others."""
+    places = np.cumsum(np.ones(x.shape, np.int64), axis) - 1
+    is_top = places == np.argmax(x, axis, keepdims=True)
+    gaps = x - np.max(x, axis, keepdims=True)
+    return is_top, gaps, np.sum(np.where(is_top, 0, np.exp(gaps)), axis, keepdims=True)
+
+
+def stable_softmax(x: Array, axis: int = -1) -> Array:
+    return shifted_softmax(widened(x), axis).astype(x.dtype)
+
+
+def stable_softmax_gradient(g: Array, x: Array, axis: int = -1) -> Array:
+    p = shifted_softmax(widened(x), axis)
+    # Taking out the largest weight's cotangent first leaves nothing to cancel where p is near 1.
+    centred = widened(g) - np.take_along_axis(widened(g), np.argmax(x, axis, keepdims=True), axis)
+    return (p * (centred - np.sum(p * centred, axis, keepdims=True))).astype(x.dtype)
+
+
+def naive_log_softmax(x: Array, axis: int = -1) -> Array:
+    return x - np.log(np.sum(np.exp(x), axis, keepdims=True))
+
+
+def log_of_softmax(x: Array, axis: int = -1) -> Array:
+    return np.log(shifted_softmax(x, axis))
+
+
+def shifted_log_softmax(x: Array, axis: int = -1) -> Array:
+    gaps = x - np.max(x, axis, keepdims=True)
+    return gaps - np.log(np.sum(np.exp(gaps), axis, keepdims=True))
+
+
+def stable_log_softmax(x: Array, axis: int = -1) -> Array:
+    _, gaps, rest = around_largest(widened(x), axis)
+    return (gaps - np.log1p(rest)).astype(x.dtype)
+
+
+def stable_log_softmax_gradient(g: Array, x: Array, axis: int = -1) -> Array:
+    is_top, gaps, rest = around_largest(widened(x), axis)
+    total = np.sum(widened(g), axis, keepdims=True)
+    others = np.where(is_top, 0, widened(g) - np.exp(gaps) / (1 + rest) * total)
+    return np.where(is_top, -np.sum(others, axis, keepdims=True), others).astype(x.dtype)
+
+
+def naive_logsumexp(x: Array, axis: int = -1) -> Array:
+    return np.log(np.sum(np.exp(x), axis))
+
+
+def shifted_logsumexp(x: Array, axis: int = -1) -> Array:
+    top = np.max(x, axis, keepdims=True)
+    return np.squeeze(top, axis) + np.log(np.sum(np.exp(x - top), axis))
+
+
+def stable_logsumexp(x: Array, axis: int = -1) -> Array:
+    rest = around_largest(widened(x), axis)[2]
+    return (np.max(widened(x), axis) + np.log1p(np.squeeze(rest, axis))).astype(x.dtype)
+
+
+def stable_logsumexp_gradient(g: Array, x: Array, axis: int = -1) -> Array:
+    return (np.expand_dims(widened(g), axis) * shifted_softmax(widened(x), axis)).astype(x.dtype)
+
+
+def naive_softplus(x: Array) -> Array:
+    return np.log(1 + np.exp(x))
+
+
+def clipped_softplus(x: Array) -> Array:
+    return np.log(1 + np.exp(clamp(x, -SOFTPLUS_BOUND, SOFTPLUS_BOUND)))
+
+
+def stable_softplus(x: Array) -> Array:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def stable_sigmoid(x: Array) -> Array:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+
+
+LOGITS = {"x": Argument()}
+LOGIT_SWEEPS = [logit_scale(), logit_offset()]
+
+OPS = [
+    Op(
+        "exp",
+        "eˣ",
+        exp,
+        LOGITS,
+        {
+            "direct": Implementation(exp, "NumPy's exp"),
+            "stable": Implementation(stable_exp, "widens to float64", stable_exp_gradient),
+        },
+        [signed()],
+    ),
+    Op(
+        "softmax",
+        "eˣ / Σeˣ",
+        naive_softmax,
+        LOGITS,
+        {
+            "naive": Implementation(naive_softmax, "as defined"),
+            "shifted": Implementation(shifted_softmax, "subtracts the largest logit first"),
+            "via_logsumexp": Implementation(softmax_via_logsumexp, "exp(x − logsumexp x)"),
+            "stable": Implementation(
+                stable_softmax, "shifted; widens to float64", stable_softmax_gradient
+            ),
+        },
+        LOGIT_SWEEPS,
+    ),
+    Op(
+        "log_softmax",
+        "x − log Σeˣ",
+        naive_log_softmax,
+        LOGITS,
+        {
+            "naive": Implementation(naive_log_softmax, "as defined"),
+            "log_of_softmax": Implementation(log_of_softmax, "the log of the shifted softmax"),
+            "shifted": Implementation(shifted_log_softmax, "(x − m) − log Σe^(x−m), m = max x"),
+            "stable": Implementation(
+                stable_log_softmax,
+                "shifted, with log1p of all but the largest term; widens to float64",
+                stable_log_softmax_gradient,
+            ),
+        },
+        LOGIT_SWEEPS,
+    ),
+    Op(
+        "logsumexp",
+        "log Σeˣ",
+        naive_logsumexp,
+        LOGITS,
+        {
+            "naive": Implementation(naive_logsumexp, "as defined"),
+            "shifted": Implementation(shifted_logsumexp, "m + log Σe^(x−m), m = max x"),
+            "stable": Implementation(
+                stable_logsumexp,
+                "shifted, with log1p of all but the largest term; widens to float64",
+                stable_logsumexp_gradient,
+            ),
+        },
+        LOGIT_SWEEPS,
+    ),
+    Op(
+        "softplus",
+        "log(1 + eˣ)",
+        naive_softplus,
+        LOGITS,
+        {
+            "naive": Implementation(naive_softplus, "as defined"),
+            "clipped": Implementation(clipped_softplus, "clips x to ±40 first"),
+            "stable": Implementation(
+                stable_softplus, "max(x, 0) + log1p(e^−|x|)", lambda g, x: g * stable_sigmoid(x)
+            ),
+        },
+        [signed(bounds=SOFTPLUS_BOUND)],
+    ),
+]

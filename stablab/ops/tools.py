@@ -1,0 +1,34 @@
+"""Small pieces that the catalogue's functions and sweeps share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stablab.formats import Array, Format, format_of
+from stablab.inputs.families import cliffs
+
+
+def exactly(value: float, like: Array) -> Array:
+    """A constant that a definition's truth keeps exact through `np.sqrt` and the like."""
+    return np.full_like(like, value, shape=())
+
+
+def format_in(x: Array) -> Format:
+    fmt = format_of(x.dtype)
+    assert fmt is not None
+    return fmt
+
+
+def widened(x: Array) -> Array:
+    return x.astype(np.float64)
+
+
+def clamp(x: Array, low: float, high: float) -> Array:
+    """`np.clip` that stays in the format; NumPy's own turns bfloat16 into float32."""
+    return np.maximum(np.minimum(x, exactly(high, x)), exactly(low, x))
+
+
+def marking(*names: str) -> Callable[[Format, Mapping[str, Any]], dict[str, float]]:
+    """Marks for a sweep's plot: these cliffs of the format."""
+    return lambda fmt, settings: {name: cliffs(fmt)[name] for name in names}

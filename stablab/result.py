@@ -1,0 +1,99 @@
+"""What was found: the result document."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+SCHEMA = 1
+
+Number: TypeAlias = float | Literal["inf", "-inf", "nan"]  # strict JSON has no such numbers
+Verdict: TypeAlias = Literal["stable", "inaccurate", "undecided", "unstable"]
+VERDICTS: tuple[Verdict, ...] = ("stable", "inaccurate", "undecided", "unstable")  # worst last
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tuples and non-finite numbers as what strict JSON can hold."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if isinstance(value, int | str | None) else repr(value)
+
+
+class Witness(Struct):
+    inputs: dict[str, Any]
+    settings: dict[str, Any]
+    cotangent: Any  # null for ones
+    index: int
+    computed: list[Number]
+    exact: list[str]
+    ulp: list[Number | None]  # null where the element is not judged
+
+
+class Blame(Struct):
+    file: str
+    line: int
+    source: str
+    kind: str
+    columns: tuple[int, int] | None  # of the expression, within `source`
+    detail: str
+
+
+class Row(Struct, kw_only=True):
+    target: str
+    dtype: str
+    quantity: Literal["value", "gradient"]
+    output: int | None
+    wrt: str | None
+    simulated: bool
+    verdict: Verdict
+    points: int
+    unresolved: int
+    excluded: int
+    nonfinite: int
+    max_ulp: Number | None
+    median_ulp: Number | None
+    kinds: list[str]
+    witness: Witness | None
+    reproduce: str | None
+    where: list[str] = []  # the parts of each sweep that have this verdict, or why it is undecided
+    blame: list[Blame] = []
+
+
+class Curve(Struct, kw_only=True):
+    """One row's points, binned along one axis. Each list has an entry for each bin."""
+
+    row: int  # its place in `results`
+    axis: str
+    x: list[float]
+    low: list[float | None]  # the least and greatest finite y
+    high: list[float | None]
+    nonfinite: list[int]
+    marks: dict[str, float] = {}
+
+
+class Result(Struct, kw_only=True):
+    schema: int = SCHEMA
+    command: str
+    environment: dict[str, str]
+    results: list[Row]
+    notes: list[str] = []
+    errors: list[Curve] = []  # error in ulps, along each sweep's axis
+    magnitudes: list[Curve] = []  # computed gradient magnitude, along the exact one
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of all rows."""
+        return max((row.verdict for row in self.results), key=VERDICTS.index, default="undecided")
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(msgspec.json.encode(self))
+
+    def __repr__(self) -> str:
+        return f"<Result of {self.command}: {len(self.results)} rows, {self.verdict}>"
