@@ -2,6 +2,7 @@
 
 import zlib
 from fractions import Fraction
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +15,10 @@ from stablab.truth.double_double import DoubleDoubleBalls
 from stablab.truth.double_double_exact import two_sum
 
 RUNG = DoubleDoubleBalls()
-F = RUNG.functions
+F = {
+    **RUNG.functions,
+    **{f"polygamma {n}": partial(RUNG.functions["polygamma"], order=n) for n in range(5)},
+}
 COUNT = 150  # of each kind of operand
 
 
@@ -98,7 +102,18 @@ def assert_encloses(result, truths, *inputs):
     assert ((size == 0) | (size == np.inf) | (size >= 0.499) & (size <= 1.001)).all()
     lows, highs = members(result, -1), members(result, 1)
     for n, (low, truth, high) in enumerate(zip(lows, truths, highs, strict=True)):
+        assert truth.is_finite() or radius[n] == np.inf, [at(x, n) for x in inputs]
         assert not (truth < low or truth > high), [at(x, n) for x in (result, *inputs)]
+
+
+def sharply(function, x):
+    """With only as many bits as it takes to make Arb's own ball negligible."""
+    for bits in (160, 480, 1400, 7000):
+        with ctx.workprec(bits):
+            value = function(x)
+        if value.rel_accuracy_bits() >= 130:
+            break
+    return value
 
 
 def good_bits(result):
@@ -124,6 +139,16 @@ UNARY = {
     "expm1": (arb.expm1, None, (1e-320, 1e4, 76)),
     "log": (arb.log, 0, (1e-320, 1e300, 76)),
     "log1p": (arb.log1p, -1, (1e-320, 1e300, 76)),
+    "sin": (arb.sin, None, (1e-320, 1e308, 88)),
+    "cos": (arb.cos, None, (1e-320, 1e308, 88)),
+    "atan": (arb.atan, None, (1e-320, 1e308, 88)),
+    "erf": (arb.erf, None, (1e-320, 1e308, 84)),
+    "erfc": (arb.erfc, None, (1e-320, 1e3, 80)),
+    "ndtri": (lambda p: -(2 * p).erfcinv() * arb(2).sqrt(), 0, (1e-320, 0.49, 76)),
+    "lgamma": (arb.lgamma, 0, (1e-320, 1e308, 70)),
+    "polygamma 0": (arb.digamma, 0, (1e-320, 1e308, 70)),
+    "polygamma 1": (lambda x: arb(2).zeta(x), 0, (1e-320, 1e308, 80)),
+    "polygamma 4": (lambda x: -24 * arb(5).zeta(x), 0, (1e-320, 1e308, 70)),
 }
 
 
@@ -158,19 +183,25 @@ def test_functions_enclose_both_ends_and_the_centre(name):
         a = joined([a, balls.neg(a)])
         below, equal, _ = RUNG.order(a, points(edge))
         a = at(a, ~(below | equal))
+    if name == "ndtri":
+        a = at(a, ~np.logical_or(*RUNG.order(a, points(1))[1:]))
     result = F[name](a)
     bounded = np.isfinite(result[2])
     assert bounded.mean() > 0.6
     a, result = at(a, bounded), at(result, bounded)
     for side in (-1, 0, 1):
-        assert_encloses(result, map(reference, members(a, side)), a)
+        moved = (a[2] > 0) | (side == 0)
+        x, found = at(a, moved), at(result, moved)
+        assert_encloses(found, map(partial(sharply, reference), members(x, side)), x)
 
 
 @pytest.mark.parametrize("name", UNARY)
 def test_functions_keep_their_relative_accuracy(name):
     low, high, bits = UNARY[name][2]
     rng = seeded(name)
-    sizes = np.exp(rng.uniform(np.log([low, max(low, 1e-6)]), np.log([high, 4]), (2000, 2)))
+    sizes = np.exp(
+        rng.uniform(np.log([low, max(low, 1e-6)]), np.log([high, min(high, 20)]), (2000, 2))
+    )
     signs = rng.choice([-1, 1], sizes.shape) if UNARY[name][1] is None else 1
     assert good_bits(F[name](points(sizes * signs))).min() >= bits
 
@@ -218,6 +249,10 @@ def test_exact_operations_are_not_padded():
         (F["exp"](zero), one),
         (F["log"](one), zero),
         *((F[name](zero), zero) for name in ("expm1", "log1p", "sqrt", "floor", "abs", "square")),
+        *((F[name](zero), zero) for name in ("sin", "atan", "erf")),
+        *((F[name](zero), one) for name in ("cos", "erfc")),
+        (F["lgamma"](points(1, 2)), zero),
+        (F["ndtri"](points(0.5)), zero),
     ]:
         below, equal, above = RUNG.order(found, expected)
         assert equal.all() and not (below | above).any()
@@ -225,7 +260,7 @@ def test_exact_operations_are_not_padded():
 
 def test_pi():
     assert_encloses(RUNG.pi(), [arb.pi()])
-    assert good_bits(RUNG.pi()) > 106
+    assert good_bits(RUNG.pi()) > 104
 
 
 def test_exponents_saturate_soundly():

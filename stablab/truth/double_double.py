@@ -7,10 +7,11 @@ import numpy as np
 from stablab.formats import FLOAT64, Array, Format
 from stablab.truth import double_double_balls as balls
 from stablab.truth import double_double_exp as exponentials
+from stablab.truth import double_double_special as special
+from stablab.truth import double_double_trig as trig
 from stablab.truth.double_double_exact import exponent_of, power_of_two
+from stablab.truth.double_double_series import PI, constant
 from stablab.truth.rung import Parts
-
-_PI = 3.141592653589793, 1.2246467991473532e-16, 3e-33
 
 
 def _to_float(x: Array, exponent: Array) -> Array:
@@ -53,13 +54,21 @@ class DoubleDoubleBalls:
         "expm1": exponentials.expm1,
         "log": exponentials.log,
         "log1p": exponentials.log1p,
+        "sin": trig.sin,
+        "cos": trig.cos,
+        "atan": trig.atan,
+        "erf": special.erf,
+        "erfc": special.erfc,
+        "ndtri": special.ndtri,
+        "lgamma": special.lgamma,
+        "polygamma": special.polygamma,
     }
 
     def exact(self, values: Array) -> Parts:
         return balls.exact(values)
 
     def pi(self) -> Parts:
-        return balls.ball(*(np.array([x]) for x in _PI))
+        return constant(PI)
 
     def anything(self, like: Parts) -> Parts:
         return balls.anything(like)

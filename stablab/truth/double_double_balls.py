@@ -262,19 +262,19 @@ def hull(a: Parts, b: Parts) -> Parts:
     return add(a, ball(hi, lo, np.abs(hi) + 2 * radius, exponent - 1))
 
 
-def _extreme(a: Parts, b: Parts, below: Array, above: Array) -> Parts:
-    picked = choose(below, b, a)
-    return piecewise(below & above, lambda x, y, _: hull(x, y), lambda *xs: xs[2], a, b, picked)
+def either(may_be_a: Array, may_be_b: Array, a: Parts, b: Parts) -> Parts:
+    picked = choose(may_be_a, a, b)
+    return piecewise(may_be_a & may_be_b, hull, lambda x, _: x, picked, b)
 
 
 def maximum(a: Parts, b: Parts) -> Parts:
     below, _, above = order(a, b)
-    return _extreme(a, b, below, above)
+    return either(above, below, a, b)
 
 
 def minimum(a: Parts, b: Parts) -> Parts:
     below, _, above = order(a, b)
-    return _extreme(a, b, above, below)
+    return either(below, above, a, b)
 
 
 def absolute(a: Parts) -> Parts:

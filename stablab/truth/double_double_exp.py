@@ -29,7 +29,7 @@ _ENTRIES = 2**_TABLE_BITS
 _LN2 = sum((2 << FIXED) // (n * 3**n) for n in range(1, FIXED, 2))
 _STEP_HI, _STEP_LO = (float(x[0]) for x in from_fixed([_LN2 >> _TABLE_BITS]))
 _SERIES_EXPONENT = -13  # the series hold below 2^-13
-_LARGEST_POWER = 2.0**36
+_LARGEST_POWER = 2.0**35
 _EXPM1 = [1 / math.factorial(n) for n in range(2, 8)]
 _LOG1P = [(-1) ** (n + 1) / n for n in range(2, 8)]
 _ONE = balls.number(1)
@@ -47,9 +47,9 @@ def _table() -> Pair:
 def _series(coefficients: list[float], hi: Array, lo: Array) -> tuple[Array, Array, Array]:
     """r ± r²/2 + c₃r³ + … + c₇r⁷ and its error, for |r| ≤ 2^-13 and |c| ≤ 1/3.
 
-    r²/2 is exact. The cubic part is at most |r|³/3 and suffers under 11u: 4u from itself, 3u
-    from leaving out `lo`, 2u from the sums that it joins, and u from the terms left out. The
-    other small terms are below 3u|r| and are rounded twice.
+    r²/2 is exact. The cubic part is at most |r|³/3 and suffers under 11u: 5u from itself, 3u
+    from leaving out `lo`, 2u from the sums that it joins, and far less from truncation. The
+    other small terms are below 2u|r| and are rounded three times.
     """
     squared, squared_error = two_product(hi, hi)
     cube = squared * hi
