@@ -24,6 +24,12 @@ from stablab.tracing.torch import ADAPTER, TorchAdapter  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(autouse=True)
+def validating_distributions(monkeypatch):
+    """The compiler turns validation off for the whole process."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 def point(seed):
     rng = np.random.default_rng(seed)
     return {"x": rng.normal(size=(3, 4)), "y": rng.normal(size=(3, 4)), "i": rng.integers(0, 3, 3)}

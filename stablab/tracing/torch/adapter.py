@@ -85,6 +85,17 @@ class TorchAdapter:
         arguments: Mapping[str, Array],
         answers: Sequence[Array] = (),
     ) -> Trace:
+        could_turn_off = _compiler_is_loaded()
+        try:
+            return self._trace(function, arguments, answers)
+        except USER_EXCEPTIONS:
+            if could_turn_off or not _compiler_is_loaded():
+                raise
+        return self._trace(function, arguments, answers)  # the function itself loaded it
+
+    def _trace(
+        self, function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+    ) -> Trace:
         recording = Recording(answers)
         tensors = [to_tensor(values, self.device) for values in arguments.values()]
         inputs = {
@@ -208,8 +219,12 @@ def _threads_for(size: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def _compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def _uncompiled() -> AbstractContextManager[Any]:
     """`torch.compile` is traced as the Python that it was given, and stays compiled for `run`."""
-    if "torch._dynamo" in sys.modules:
+    if _compiler_is_loaded():
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
