@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError
 from stablab.formats import Array, format_of
@@ -26,6 +27,9 @@ class JaxAdapter:
         self.device = device
         if device != "cpu":  # looking starts JAX's threads, which a plain import should not do
             _device_named(device)
+
+    def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
+        return function
 
     def run(
         self,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Meaning:
     steps_are_exact: bool = True  # if not, a `jax.grad` of those steps has no exact meaning
 
 
-Reader = Callable[..., Meaning | None]  # from the arguments of a call
+Reader: TypeAlias = Callable[..., Meaning | None]  # from the arguments of a call
 
 
 def _pointwise(formula: str | Callable[..., Node], arity: int = 1, exact: bool = True) -> Reader:
@@ -92,7 +92,7 @@ def _celu(x: Node, alpha: Node) -> Node:
     return b.where(x > 0, x, alpha * b.expm1(x / alpha))
 
 
-_READERS: Mapping[Any, Reader] = {
+_READERS: dict[object, Reader] = {
     jnp.linalg.solve: _solve,
     jnp.log2: _pointwise("log2"),
     jnp.log10: _pointwise("log10", exact=False),

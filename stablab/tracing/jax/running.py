@@ -1,8 +1,8 @@
 """Calling the real function on a batch, eagerly: adding `jit` would change its results.
 
 An eager call costs about a millisecond, so batches go through `vmap`, which runs the same kernels
-one after another. Sums may then add in another order, so for a function that has any, a batch of one
-is a plain call: a replayed witness is exactly what the user gets.
+one after another. Sums may then add in another order, so for a function that has any, a batch of
+one is a plain call: a replayed witness is exactly what the user gets.
 """
 
 from collections.abc import Callable, Mapping, Sequence
