@@ -92,33 +92,33 @@ def _celu(x: Node, alpha: Node) -> Node:
     return b.where(x > 0, x, alpha * b.expm1(x / alpha))
 
 
-_READERS: list[tuple[object, Reader]] = [
-    (jnp.linalg.solve, _solve),
-    (jnp.log2, _pointwise("log2")),
-    (jnp.log10, _pointwise("log10", exact=False)),
-    (jnp.hypot, _pointwise("hypot", 2)),
-    (jnp.sinc, _pointwise(formulas.sinc)),
-    (jnp.isinf, _pointwise("isinf")),
-    (jnp.signbit, _pointwise(lambda x: x < 0)),
-    (jnp.ldexp, _pointwise(lambda x, power: x * apply("exp2", power), 2)),
-    (lax_other.logaddexp, _pointwise("logaddexp", 2)),
-    (lax_other.logaddexp2, _pointwise(_logaddexp2, 2)),
-    (jax.nn.softplus, _pointwise("softplus")),
-    (jax.nn.celu, _pointwise(_celu, 2)),
-    (jax.nn.gelu, _gelu),
-    (jax.nn.softmax, _lanes("softmax")),
-    (jax.nn.log_softmax, _lanes("log_softmax")),
-    (jax.nn.logsumexp, _logsumexp),
-    (special.ndtr, _pointwise(formulas.ndtr, exact=False)),
-    (special.ndtri, _pointwise("ndtri", exact=False)),
-    (special.log_ndtr, _pointwise("log_ndtr", exact=False)),
-    (special.erfcx, _pointwise("erfcx")),  # its custom derivative is exact
-    (special.betaln, _pointwise(formulas.betaln, 2, exact=False)),
-    (special.xlogy, _pointwise(formulas.xlogy, 2)),
-    (special.xlog1py, _pointwise(partial(formulas.xlogy, logarithm="log1p"), 2)),
-    (inner_special._norm_logpdf, _pointwise(_normal_log_density, exact=False)),
-]
-READERS = {code_of(function): reader for function, reader in _READERS}
+_READERS: dict[Any, Any] = {
+    jnp.linalg.solve: _solve,
+    jnp.log2: _pointwise("log2"),
+    jnp.log10: _pointwise("log10", exact=False),
+    jnp.hypot: _pointwise("hypot", 2),
+    jnp.sinc: _pointwise(formulas.sinc),
+    jnp.isinf: _pointwise("isinf"),
+    jnp.signbit: _pointwise(lambda x: x < 0),
+    jnp.ldexp: _pointwise(lambda x, power: x * apply("exp2", power), 2),
+    lax_other.logaddexp: _pointwise("logaddexp", 2),
+    lax_other.logaddexp2: _pointwise(_logaddexp2, 2),
+    jax.nn.softplus: _pointwise("softplus"),
+    jax.nn.celu: _pointwise(_celu, 2),
+    jax.nn.gelu: _gelu,
+    jax.nn.softmax: _lanes("softmax"),
+    jax.nn.log_softmax: _lanes("log_softmax"),
+    jax.nn.logsumexp: _logsumexp,
+    special.ndtr: _pointwise(formulas.ndtr, exact=False),
+    special.ndtri: _pointwise("ndtri", exact=False),
+    special.log_ndtr: _pointwise("log_ndtr", exact=False),
+    special.erfcx: _pointwise("erfcx"),  # its steps are hidden behind an exact custom derivative
+    special.betaln: _pointwise(formulas.betaln, 2, exact=False),
+    special.xlogy: _pointwise(formulas.xlogy, 2),
+    special.xlog1py: _pointwise(partial(formulas.xlogy, logarithm="log1p"), 2),
+    inner_special._norm_logpdf: _pointwise(_normal_log_density, exact=False),
+}
+READERS: dict[object, Reader] = {code_of(function): read for function, read in _READERS.items()}
 
 # The special functions whose steps are identities. The rest are series and rational fits, which
 # would trace without complaint and give a false truth.
