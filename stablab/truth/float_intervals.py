@@ -23,14 +23,25 @@ _HUGE = 2.0**1023
 _LOW_BITS = np.int64(2**27 - 1)
 
 
-def _down(x: Array, error: float, exact: Any = False) -> Array:
-    finite = np.minimum(x, _HUGE)
-    return finite - (np.abs(finite) * error + _FLOOR) * ~np.asarray(exact)
+def _padding(x: Array, error: float, exact: Array | None) -> Array:
+    padding = np.abs(x)
+    padding *= error
+    padding += _FLOOR
+    if exact is not None and exact.any():
+        padding *= ~exact
+    return padding
 
 
-def _up(x: Array, error: float, exact: Any = False) -> Array:
-    finite = np.maximum(x, -_HUGE)
-    return finite + (np.abs(finite) * error + _FLOOR) * ~np.asarray(exact)
+def _down(x: Array, error: float, exact: Array | None = None) -> Array:
+    finite = x.clip(-np.inf, _HUGE)
+    finite -= _padding(finite, error, exact)
+    return finite
+
+
+def _up(x: Array, error: float, exact: Array | None = None) -> Array:
+    finite = x.clip(-_HUGE, np.inf)
+    finite += _padding(finite, error, exact)
+    return finite
 
 
 def _rounded(low: Array, high: Array, exact: Array) -> Parts:
@@ -84,26 +95,31 @@ def _corners(operation: np.ufunc, a: Parts, b: Parts) -> tuple[Array, Array]:
 
 def mul(a: Parts, b: Parts) -> Parts:
     low, high = _corners(np.multiply, a, b)
-    exact = _is_point(a) & _is_point(b)
+    exact = low == high
     if exact.any():
-        exact = exact & _product_is_exact(a[0], b[0], low)
-    zero = (_is_zero(a) | _is_zero(b)) & (low == high)
-    return _rounded(low, high, exact | zero)
+        points = _is_point(a) & _is_point(b)
+        exact &= points & _product_is_exact(a[0], b[0], low) | _is_zero(a) | _is_zero(b)
+    return _rounded(low, high, exact)
 
 
 def div(a: Parts, b: Parts) -> Parts:
     low, high = _corners(np.divide, a, b)
-    exact = _is_point(a) & _is_point(b)
+    exact = low == high
     if exact.any():
-        exact = exact & _product_is_exact(low, b[0], a[0]) & (low * b[0] == a[0])
-    return _rounded(low, high, exact | _is_zero(a) & (low == high))
+        points = _is_point(a) & _is_point(b)
+        exact &= points & _product_is_exact(low, b[0], a[0]) & (low * b[0] == a[0]) | _is_zero(a)
+    return _rounded(low, high, exact)
+
+
+def _smallest(a: Parts) -> Array:
+    return np.maximum(a[0], -a[1]).clip(0, np.inf)
 
 
 def absolute(a: Parts) -> Parts:
     if a[0] is a[1]:
         size = np.abs(a[0])
         return size, size
-    return np.maximum(np.maximum(a[0], -a[1]), 0), np.maximum(-a[0], a[1])
+    return _smallest(a), np.maximum(-a[0], a[1])
 
 
 def square(a: Parts) -> Parts:
@@ -138,9 +154,20 @@ def _rising(
 ) -> Parts:
     low, high = _ends(function, a)
     low, high = _down(low, error, a[0] == exact_at), _up(high, error, a[1] == exact_at)
-    return (
-        (low, high) if limits is None else (np.maximum(low, limits[0]), np.minimum(high, limits[1]))
-    )
+    return (low, high) if limits is None else (low.clip(*limits), high.clip(*limits))
+
+
+def _exp(x: Array) -> Array:
+    """Underflow is slow, and the padding covers everything below e^−700."""
+    return np.exp(x.clip(-700, np.inf))
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x.clip(-700, 700)))
+
+
+def _softplus(x: Array) -> Array:
+    return x.clip(0, np.inf) + np.log1p(_exp(-np.abs(x)))
 
 
 def _wave(function: np.ufunc, a: Parts) -> Parts:
@@ -165,7 +192,8 @@ def _loosely(low: Array, high: Array) -> Parts:
 
 
 def lgamma(a: Parts) -> Parts:
-    first, last = _ends(_scipy("gammaln"), a)
+    # SciPy's is infinite at subnormals, where the true value is near 740.
+    first, last = _ends(lambda x: np.where(x < _FLOOR, np.nan, _scipy("gammaln")(x)), a)
     # It is convex, with its minimum of −0.1215 at 1.4616 and a slope below 0.01 near there.
     dips = ~((a[0] > 1.462) | (a[1] < 1.461))
     lowest = np.minimum(first, last)
@@ -197,7 +225,12 @@ class FloatIntervals:
         "floor": partial(_ends, np.floor),
         "maximum": partial(_ends, np.maximum),
         "minimum": partial(_ends, np.minimum),
-        "exp": partial(_rising, np.exp, limits=(0, np.inf)),
+        "exp": partial(_rising, _exp, limits=(0, np.inf)),
+        # Neither enlarges the relative error of the functions inside it.
+        "sigmoid": partial(_rising, _sigmoid, error=2 * ELEMENTARY, limits=(0, 1)),
+        "softplus": partial(
+            _rising, _softplus, exact_at=np.nan, error=3 * ELEMENTARY, limits=(0, np.inf)
+        ),
         "expm1": partial(_rising, np.expm1, limits=(-1, np.inf)),
         "log": partial(_rising, np.log, exact_at=1),
         "log1p": partial(_rising, np.log1p),
@@ -234,4 +267,4 @@ class FloatIntervals:
 
     def measure(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
         width = a[1] - a[0]
-        return a[0] + width / 2, np.zeros(width.shape), width / fmt.ulp(absolute(a)[0])
+        return a[0] + width / 2, np.zeros(width.shape), width / fmt.ulp(_smallest(a))
