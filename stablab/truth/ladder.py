@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -25,8 +27,9 @@ TOLERANCE = 0.01  # ulps
 DECIMAL_TOLERANCE = 1e-24  # relative, for values that are printed
 # From this precision on, a rung that settles none of its first few points is not given more.
 _TRIAL_BITS, _TRIAL_POINTS = 2560, 12
-# Elements alive at once: few enough for the processor's cache, enough to hide Python's overhead.
-_BLOCK, _LEAST_BLOCK, _LARGEST_BLOCK = 2**16, 256, 2**22
+# Elements alive at once: enough to hide Python's overhead, and fewer where each is an object.
+_BLOCK, _MP_BLOCK, _LARGEST_BLOCK = 2**19, 2**16, 2**22
+_LEAST_POINTS = 256
 
 
 @dataclass(frozen=True)
@@ -69,27 +72,40 @@ def fast_rungs(fmt: Format) -> list[Rung]:
 
 def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
     """Every output at every point, within the goal's tolerance or else unresolved."""
+    _keep_freed_memory()
     count = size_of(batch)
     result = Enclosed.unresolved([node.shape for node in program.outputs], count, goal)
-    wanted = np.zeros(count)  # the precision that each point asks for next; inf once it is done
+    # The precision that each point asks for next; inf once it is done.
+    wanted = np.zeros(count, np.float32)
     rungs = [] if goal.certify else fast_rungs(goal.fmt)
-    for rung in [*rungs, *(bits for bits in PRECISIONS if bits <= goal.max_bits)]:
+    precisions = [bits for bits in PRECISIONS if bits <= goal.max_bits]
+    for rung in chain[Rung | int](rungs, precisions):
         bits = rung if isinstance(rung, int) else rung.bits
         last = bits >= goal.max_bits
+        if not count or wanted.min() == np.inf:
+            break
         points = np.flatnonzero(wanted <= (2 * bits if last else max(bits, PRECISIONS[0])))
         if not len(points):
             continue
         climb = _Climb(program, batch, goal, MpIntervals(rung) if isinstance(rung, int) else rung)
         if bits >= _TRIAL_BITS and len(points) > 2 * _TRIAL_POINTS:
             trial = points[np.linspace(0, len(points) - 1, _TRIAL_POINTS).astype(int)]
-            wanted[trial] = climb.settle(trial, result)
+            climb.settle(trial, result, wanted)
             if np.isfinite(wanted[trial]).all():
                 continue
             points = np.setdiff1d(points, trial)
-        for start in range(0, len(points), climb.block):
-            block = points[start : start + climb.block]
-            wanted[block] = climb.settle(block, result)
+        for block in np.array_split(points, -(-len(points) // climb.block)):
+            climb.settle(block, result, wanted)
     return result
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each block's arrays back to the kernel, which doubles their cost.
+
+    It keeps up to twice the largest allocation that it has seen freed. This one is never touched.
+    """
+    np.empty(30 * 2**20, np.uint8)
 
 
 class _Climb:
@@ -102,10 +118,11 @@ class _Climb:
         self.names = [node.params["name"] for node, _ in self.schedule.steps if node.op == "input"]
         self.tolerance = DECIMAL_TOLERANCE / goal.fmt.eps if goal.certify else goal.tolerance
         size = max(self.schedule.peak_size, 1)
-        self.block = max(_BLOCK // size, min(_LEAST_BLOCK, _LARGEST_BLOCK // size), 1)
+        fast = max(_BLOCK // size, min(_LEAST_POINTS, _LARGEST_BLOCK // size))
+        self.block = max(_MP_BLOCK // size if isinstance(rung, MpIntervals) else fast, 1)
 
-    def settle(self, points: Array, result: Enclosed) -> Array:
-        """Record what this rung knows of `points`, and return the precision each wants next."""
+    def settle(self, points: Array, result: Enclosed, wanted: Array) -> None:
+        """Record what this rung knows of `points`, and the precision that each wants next."""
         contiguous = points[-1] - points[0] == len(points) - 1
         key = slice(points[0], points[-1] + 1) if contiguous else points
         with np.errstate(all="ignore"):
@@ -126,11 +143,13 @@ class _Climb:
                     excess = np.where(still_open, excess, 0).reshape(len(points), -1)
                     missing = np.maximum(missing, excess.max(axis=1))
         result.tied[key], result.bits[key] = tied, self.rung.bits
-        return np.where((missing == 0) | tied, np.inf, self._next_precision(missing))
+        wanted[key] = np.inf
+        if len(still := np.flatnonzero((missing != 0) & ~tied)):
+            wanted[points[still]] = self._next_precision(missing[still])
 
     def _next_precision(self, missing: Array) -> Array | float:
         bits = self.rung.bits
-        if bits < 100 or not missing.any():
+        if bits < 100:
             return 0.0
         unbounded = 0 if bits < PRECISIONS[0] else 2 * bits
         with np.errstate(divide="ignore"):
@@ -159,18 +178,21 @@ class _Climb:
 
     def _read(self, value: Enclosure) -> tuple[Exact, Array]:
         near, offset, width = self.rung.measure(value.parts, self.goal.fmt)
-        state = np.where(width <= self.tolerance, KNOWN, UNRESOLVED)
+        state = ~(width <= self.tolerance) * UNRESOLVED  # else KNOWN, which is 0
         if (large := ~(np.abs(near) < self.goal.fmt.max)).any():
-            near = near.copy()
-            state[large], near[large] = self._beyond(value.at(large), state[large], near[large])
-        if (status := value.status) is not None:
+            near, places = near.copy(), np.nonzero(large)
+            state[places], near[places] = self._beyond(
+                value.at(places), state[places], near[places]
+            )
+        if (status := value.status) is not None and status.max() > enclosure.REAL:
             state[status == enclosure.DOUBTFUL] = UNRESOLVED
             state[status == enclosure.UNDEFINED] = UNDEFINED
             state[is_infinite(status)] = INFINITE
             near = np.where(state == INFINITE, np.inf, np.where(state >= UNDEFINED, np.nan, near))
             near = np.where(status == enclosure.MINUS_INFINITY, -np.inf, near)
             width = np.where(status == enclosure.DOUBTFUL, np.inf, width)
-        near = np.where(state == UNRESOLVED, np.nan, near)
+        if (still_open := state == UNRESOLVED).any():
+            near = np.where(still_open, np.nan, near)
         printed = self.goal.certify and isinstance(self.rung, MpIntervals)
         decimals = self.rung.decimals(value.parts) if printed else None  # type: ignore[attr-defined]
         return Exact(near, offset, state, decimals), width
