@@ -76,7 +76,10 @@ class Format:
     def step(self, x: ArrayLike, ulps: ArrayLike) -> Array:
         """Move finite values by a whole number of ulps, stopping at the ends of the range."""
         last = int(self.ordinal(self.max))
-        moved = self.at_ordinal(np.clip(self.ordinal(x) + np.asarray(ulps, np.int64), -last, last))
+        here, moves = np.clip(self.ordinal(x), -last, last), np.asarray(ulps, np.int64)
+        room = last - np.abs(here)  # outward; limited first, or float64's ordinals would wrap
+        moves = np.where(here > 0, np.minimum(moves, room), np.maximum(moves, -room))
+        moved = self.at_ordinal(np.clip(here + moves, -last, last))
         return np.where(np.isfinite(x), moved, x)
 
     def inside(self, low: float, high: float) -> tuple[float, float] | None:

@@ -12,7 +12,6 @@ from stablab.truth.mp_functions import (
     DOWN,
     GUARD,
     HALF,
-    LARGEST_MAGNITUDE,
     NEAREST,
     ONE,
     TWO,
@@ -134,14 +133,19 @@ def _between_ends(
     """A slow special function's hull at the two ends, and the ends that were used."""
     bits = min(bits, SPECIAL_BITS)
     ends = mp.mpf_pos(a[0], bits, DOWN), mp.mpf_pos(a[1], bits, UP)
-    if any(x != ZERO and abs(magnitude(x)) > LARGEST_MAGNITUDE for x in ends):
-        return ANYTHING, ends
     first = at_point(ends[0], bits)
     return (first if ends[0] == ends[1] else hull(first, at_point(ends[1], bits))), ends
 
 
 def lgamma(a: Interval, bits: int) -> Interval:
     def at_point(x: Real, bits: int) -> Interval:
+        if x == mp.finf:
+            return x, x
+        if abs(magnitude(x)) > bits + GUARD:  # the leading term is within the padding
+            leading = mp.mpi_neg(log((x, x), bits))
+            if magnitude(x) > 0:
+                leading = mp.mpi_mul((x, x), mp.mpi_sub(log((x, x), bits), (ONE, ONE), bits), bits)
+            return padded(leading[0], bits)[0], padded(leading[1], bits)[1]
         return (
             (ZERO, ZERO) if x in (ONE, TWO) else evaluated(mp.mpf_loggamma, x, bits, absolute=True)
         )
@@ -160,6 +164,8 @@ def polygamma(a: Interval, bits: int, order: int) -> Interval:
     """Monotonic for x > 0. From the asymptotic series, whose error is below its next term."""
 
     def at_point(x: Real, bits: int) -> Interval:
+        if x == mp.finf:
+            return (ZERO, ZERO) if order else (x, x)
         work = bits + GUARD
         z, total = (x, x), (ZERO, ZERO)
         while mp.mpf_lt(z[0], mp.from_int(work // 4 + order)):
@@ -196,18 +202,24 @@ def _series_coefficient(k: int, order: int, bits: int) -> Interval:
 
 
 def scaled_bessel(a: Interval, bits: int, order: int) -> Interval:
-    """exp(−|x|)·I(x). Its slope is at most 1, so one end's value bounds the rest."""
+    """exp(−|x|)·I(x). It is monotonic beyond ±2, and its slope is at most 1 everywhere."""
 
     def at_point(x: Real, bits: int) -> Interval:
         if x == ZERO:
             return _integer(1 - order)
-        context = _context(bits + GUARD)
-        size = mp.mpf_abs(x)
-        value = padded(context.besseli(order, context.make_mpf(size))._mpf_, bits)
-        value = mp.mpi_mul(value, exp(mp.mpi_neg((size, size)), bits), bits)
+        context, size = _context(bits + GUARD), mp.mpf_abs(x)
+        if magnitude(x) > bits + GUARD:  # the leading term is within the padding
+            value = padded((1 / context.sqrt(2 * context.pi * context.make_mpf(size)))._mpf_, bits)
+        elif magnitude(x) < -bits - GUARD:
+            value = padded(mp.mpf_shift(size, -1) if order else ONE, bits)
+        else:
+            value = padded(context.besseli(order, context.make_mpf(size))._mpf_, bits)
+            value = mp.mpi_mul(value, exp(mp.mpi_neg((size, size)), bits), bits)
         return mp.mpi_neg(value) if x[0] and order else value
 
     value, ends = _between_ends(at_point, a, bits)
+    if ends[0][0] == ends[1][0] and min(map(magnitude, ends)) > 1:
+        return value
     width = mp.mpf_sub(ends[1], ends[0], bits, UP)
     return mp.mpi_add(value, (mp.mpf_neg(width), width), bits)
 
