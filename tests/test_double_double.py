@@ -145,6 +145,7 @@ UNARY = {
     "erf": (arb.erf, None, (1e-320, 1e308, 84)),
     "erfc": (arb.erfc, None, (1e-320, 1e3, 80)),
     "ndtri": (lambda p: -(2 * p).erfcinv() * arb(2).sqrt(), 0, (1e-320, 0.49, 76)),
+    "erfinv": (arb.erfinv, -1, (1e-320, 0.99, 65)),
     "lgamma": (arb.lgamma, 0, (1e-320, 1e308, 70)),
     "polygamma 0": (arb.digamma, 0, (1e-320, 1e308, 70)),
     "polygamma 1": (lambda x: arb(2).zeta(x), 0, (1e-320, 1e308, 80)),
@@ -183,7 +184,7 @@ def test_functions_enclose_both_ends_and_the_centre(name):
         a = joined([a, balls.neg(a)])
         below, equal, _ = RUNG.order(a, points(edge))
         a = at(a, ~(below | equal))
-    if name == "ndtri":
+    if name in ("ndtri", "erfinv"):
         a = at(a, ~np.logical_or(*RUNG.order(a, points(1))[1:]))
     result = F[name](a)
     bounded = np.isfinite(result[2])
@@ -204,6 +205,16 @@ def test_functions_keep_their_relative_accuracy(name):
     )
     signs = rng.choice([-1, 1], sizes.shape) if UNARY[name][1] is None else 1
     assert good_bits(F[name](points(sizes * signs))).min() >= bits
+
+
+def test_reduction_by_quarter_turns_at_the_top_of_every_binade():
+    """The partial products are longest there, so a sum that is not quite exact shows."""
+    tops = seeded("tops").uniform(0.97, 1, (4, 1024)) * 2.0 ** np.arange(1024)
+    nearest_to_a_quarter_turn = 6381956970095103 * 2.0**797
+    a = points(*tops.ravel(), 0.993832755848087 * 2**12, nearest_to_a_quarter_turn)
+    result = F["cos"](a)
+    assert_encloses(result, (sharply(arb.cos, x) for x in members(a, 0)), a)
+    assert good_bits(result).min() > 80
 
 
 def test_hull_holds_both_operands():
@@ -249,7 +260,7 @@ def test_exact_operations_are_not_padded():
         (F["exp"](zero), one),
         (F["log"](one), zero),
         *((F[name](zero), zero) for name in ("expm1", "log1p", "sqrt", "floor", "abs", "square")),
-        *((F[name](zero), zero) for name in ("sin", "atan", "erf")),
+        *((F[name](zero), zero) for name in ("sin", "atan", "erf", "erfinv")),
         *((F[name](zero), one) for name in ("cos", "erfc")),
         (F["lgamma"](points(1, 2)), zero),
         (F["ndtri"](points(0.5)), zero),

@@ -37,6 +37,7 @@ DOMAINS = {
     **{op: [Edge(0, 1, MINUS_INFINITY)] for op in ("log", "log2", "log10")},
     "log1p": [Edge(-1, 1, MINUS_INFINITY)],
     "ndtri": [Edge(0, 1, MINUS_INFINITY), Edge(1, -1, PLUS_INFINITY)],
+    "erfinv": [Edge(-1, 1, MINUS_INFINITY), Edge(1, -1, PLUS_INFINITY)],
     "lgamma": [Edge(0, 1, PLUS_INFINITY)],
     "polygamma": [Edge(0, 1, UNDEFINED)],
 }

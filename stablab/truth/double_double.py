@@ -59,6 +59,7 @@ class DoubleDoubleBalls:
         "atan": trig.atan,
         "erf": special.erf,
         "erfc": special.erfc,
+        "erfinv": special.erfinv,
         "ndtri": special.ndtri,
         "lgamma": special.lgamma,
         "polygamma": special.polygamma,

@@ -149,11 +149,17 @@ def _aligned(a: Parts, b: Parts) -> tuple[Parts, Parts, Array]:
 
 
 def add(a: Parts, b: Parts) -> Parts:
-    has_tails = a[1].any() or b[1].any()
+    inexact = a[2].all() or b[2].all()
+    has_tails = inexact or a[1].any() or b[1].any()
     a, b, exponent = _aligned(a, b)
     hi, lo = two_sum(a[0], b[0])
     radius = a[2] + b[2]
-    if has_tails:
+    if inexact:  # nothing here is exact, so bounds on the two roundings will do
+        tails = a[1] + b[1]
+        lo += tails
+        radius += (np.abs(tails) + np.abs(lo)) * U
+        hi, lo = two_sum(hi, lo)
+    elif has_tails:
         tails, lost = two_sum(a[1], b[1])
         lo, also_lost = two_sum(lo, tails)
         hi, lo = two_sum(hi, lo)

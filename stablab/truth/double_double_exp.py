@@ -91,12 +91,12 @@ def _exp(a: Parts) -> Parts:
     radius += np.abs(head) * (9 * U * U)
     index = count.astype(np.int64)
     t_hi, t_lo = (column.take(index & (_ENTRIES - 1)) for column in _table())
-    # t + t·r. The table and the last two sums lose 5u²t, or 2u|r| if t is 1.
+    # t + t·r. Unless t is 1, the table and `small` are off by 3u²t at most.
     product, small = two_product(t_hi, r_hi)
     small += t_hi * r_lo + t_lo * r_hi
     head, tail = ordered_sum(t_hi, product)
-    tail += small + t_lo
-    error += np.minimum(np.abs(hi) * (2 * U), 5 * U * U)
+    tail, lost = two_sum(tail, small + t_lo)
+    error += np.abs(lost) + (count != 0) * (3 * U * U)
     # e^ρ − 1 ≤ ρ + ρ² for ρ ≤ 1.
     error = t_hi * error + head * (radius + radius * radius)
     return ball(*ordered_sum(head, tail), error, index >> _TABLE_BITS)

@@ -123,6 +123,18 @@ def ndtri(p: Parts) -> Parts:
     return choose(upper, neg(root), root)
 
 
+def erfinv(a: Parts) -> Parts:
+    def tiny(x: Parts) -> Parts:
+        """√π/2·x·(1 + πx²/12 + …)"""
+        rest = balls.within(balls.largest(x) ** 2, 2 * x[3])
+        return mul(x, add(constant(_ROOT_PI / 2), rest))
+
+    def other(x: Parts) -> Parts:
+        return div(ndtri(scaled(add(_ONE, x), -1)), balls.sqrt(_TWO))
+
+    return piecewise(a[3] < -34, tiny, other, a)
+
+
 @cache
 def _stirling(order: int) -> Series:
     """B₂ₖ·(2k + order − 1)!/(2k)! from k = 1, in 1/x². Order −1 is lgamma's."""

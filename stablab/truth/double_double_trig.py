@@ -51,10 +51,10 @@ def _reduced(a: Parts) -> tuple[Array, Parts]:
     whole = np.rint(a[0] * 2.0**53)
     first, second, third, last = _quarter_turns()[:, a[3].clip(0, _LARGEST_EXPONENT)]
     head, tail = two_product(whole, first)
-    head = (head - 4 * np.rint(head / 4)) + tail  # multiples of 2^-50 below 8, so exact
+    head = (head - 4 * np.rint(head / 4)) + tail  # multiples of 2^-50 up to 4, so exact
     count = np.rint(head + whole * second)
     zeros = np.zeros(head.shape)
-    turns = add(balls.exact(head - count), ball(*two_product(whole, second), zeros))
+    turns = add(ball(*two_sum(head, -count), zeros), ball(*two_product(whole, second), zeros))
     head, tail = two_product(whole, third)
     turns = add(turns, ball(*two_sum(head, tail + whole * last), zeros + 2.0**-148))
     rest = ball(*two_sum(a[0] - whole * 2.0**-53, a[1]), a[2], a[3])
