@@ -23,15 +23,18 @@ MAX_NUDGED_INPUTS = 64
 
 
 def true_gradients(
-    gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal
+    gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal, elementwise: bool = False
 ) -> list[Exact]:
-    """`gradients` encloses the gradient's formula, with one output for each of `wrt`."""
+    """`gradients` encloses the gradient's formula, with one output for each of `wrt`.
+
+    The elements of an `elementwise` function do not meet, so nudging all at once is enough.
+    """
     plain = gradients(batch, goal)
     points = np.flatnonzero(plain.tied | _any(_singular(x) for x in plain.outputs))
     if len(points):
         rows = np.hstack([values[points].reshape(len(points), -1) for values in batch.values()])
         _, first, same = np.unique(rows, axis=0, return_index=True, return_inverse=True)
-        limits = _limits(gradients, subset(batch, points[first]), wrt, goal)
+        limits = _limits(gradients, subset(batch, points[first]), wrt, goal, elementwise)
         for output, limit in zip(plain.outputs, limits, strict=True):
             output[points] = limit[same.ravel()]
     return plain.outputs
@@ -45,7 +48,9 @@ def _singular(x: Exact) -> Array:
     return (x.state == UNDEFINED) | (x.state == INFINITE)
 
 
-def _limits(gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal) -> list[Exact]:
+def _limits(
+    gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal, elementwise: bool
+) -> list[Exact]:
     # Towards the inside of the usual domains; by distinct amounts, so that every tie breaks.
     inward = np.hstack(
         [np.where(batch[name] > 0, -1.0, 1.0).reshape(size_of(batch), -1) for name in wrt]
@@ -57,7 +62,11 @@ def _limits(gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal) 
     probes = [generic, -generic, *([inward * amounts] if count > 2 else [])]
     limits = _between(gradients, batch, wrt, np.stack(probes), goal)
     kinked = np.flatnonzero(_any(_is_wide(x, goal) for x in limits))
-    if count == 1 or not len(kinked):
+    if (
+        count == 1
+        or (elementwise and (len(wrt) == 1 or count > MAX_NUDGED_INPUTS))
+        or not len(kinked)
+    ):
         return limits
     if count > MAX_NUDGED_INPUTS:
         for limit in limits:
