@@ -8,11 +8,18 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from flint import arb, ctx
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from stablab.formats import FLOAT64, FORMATS
+from stablab.graph import build
+from stablab.graph.node import argument
 from stablab.truth import double_double_balls as balls
 from stablab.truth.double_double import DoubleDoubleBalls
 from stablab.truth.double_double_exact import two_sum
+from stablab.truth.exact import KNOWN
+from stablab.truth.ladder import Goal, enclose
+from stablab.truth.program import Program
 
 RUNG = DoubleDoubleBalls()
 F = {
@@ -305,3 +312,35 @@ def test_keys_sort_points():
     a = at(a, (a[3] > -1000) | (a[3] < -1080))
     ranked = members(at(a, np.argsort(RUNG.keys(a))), 0)
     assert all(x <= y for x, y in pairwise(ranked))
+
+
+FLOATS = st.floats(allow_nan=False, allow_infinity=False)
+STEPS = st.tuples(st.sampled_from(["add", "sub", "mul", "div"]), FLOATS.filter(bool))
+
+
+@given(FLOATS, st.lists(STEPS, min_size=1, max_size=6))
+@settings(derandomize=True, deadline=None, max_examples=150)
+def test_a_chain_of_operations_encloses_its_exact_result(start, steps):
+    found, truth = points(start), Fraction(start)
+    with np.errstate(all="ignore"):
+        for name, operand in steps:
+            found = F[name](found, points(operand))
+            truth = BINARY[name](truth, Fraction(operand))
+    hi, lo, radius = (Fraction(part.item()) for part in found[:3])
+    scale = Fraction(2) ** found[3].item() if hi or radius else 1
+    assert abs(truth - (hi + lo) * scale) <= radius * scale
+
+
+@pytest.mark.parametrize("spread", [1e-300, 30, 1e4, 1e300])
+def test_float64_softmax_is_settled_without_mpmath(spread):
+    rows = seeded("softmax").uniform(-spread, spread, (40, 5))
+    x = argument("x", (5,), FLOAT64.dtype)
+    program = Program([build.exp(x) / build.reduce("sum", build.exp(x))])
+    found = enclose(program, {"x": rows}, Goal(FLOAT64))
+    exact = found.outputs[0]
+    assert (found.bits == RUNG.bits).all() and (exact.state == KNOWN).all()
+    for row, nears, offsets in zip(rows.tolist(), exact.near.tolist(), exact.offset, strict=True):
+        powers = [(arb(v) - max(row)).exp() for v in row]
+        for power, near, offset in zip(powers, nears, offsets, strict=True):
+            ulps = (power / sum(powers) - near) / float(FLOAT64.ulp(near))
+            assert abs(ulps - float(offset)) < 0.01
