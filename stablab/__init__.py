@@ -1,1 +1,26 @@
-"""A numerical-stability lab."""
+"""A numerical-stability lab: find overflow, cancellation and NaN gradients before a run does."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stablab.errors import StablabError
+from stablab.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from stablab.api import compare, evaluate, sweep
+    from stablab.result import Result
+
+# Imported on first use, so that `stablab --help` need not load NumPy.
+_HOMES = {"compare": "api", "evaluate": "api", "sweep": "api", "Result": "result"}
+
+__all__ = ["Result", "StablabError", "__version__", "compare", "evaluate", "sweep"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stablab' has no attribute {name!r}")
+    return getattr(import_module(f"stablab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

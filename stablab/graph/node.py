@@ -168,8 +168,9 @@ def as_boolean(x: Operand) -> Node:
 def apply(op: str, *operands: Operand, **params: Any) -> Node:
     """An elementwise primitive. Operands broadcast, and booleans and numbers convert."""
     primitive = PRIMITIVES[op]
+    dtype: np.dtype[Any] = BOOL
     if primitive.form is Form.LOGIC:
-        args, dtype = [as_boolean(x) for x in operands], BOOL
+        args = [as_boolean(x) for x in operands]
     elif op == "where":
         branches = as_nodes(operands[1:])
         dtype = promote(x.dtype for x in branches)

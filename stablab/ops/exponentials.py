@@ -7,7 +7,7 @@ import numpy as np
 
 from stablab.formats import Array, Format
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import clamp, marking, widened
+from stablab.ops.tools import clamp, marking, widened, without_gradient
 
 SOFTPLUS_BOUND = 40.0
 
@@ -59,13 +59,18 @@ def stable_exp_gradient(g: Array, x: Array) -> Array:
     return (widened(g) * half * half).astype(x.dtype)
 
 
+def largest(x: Array, axis: int) -> Array:
+    """The shift. It cancels exactly, so libraries send no gradient through it."""
+    return without_gradient(np.max(x, axis, keepdims=True))
+
+
 def naive_softmax(x: Array, axis: int = -1) -> Array:
     weights = np.exp(x)
     return weights / np.sum(weights, axis, keepdims=True)
 
 
 def shifted_softmax(x: Array, axis: int = -1) -> Array:
-    weights = np.exp(x - np.max(x, axis, keepdims=True))
+    weights = np.exp(x - largest(x, axis))
     return weights / np.sum(weights, axis, keepdims=True)
 
 
@@ -101,7 +106,7 @@ def log_of_softmax(x: Array, axis: int = -1) -> Array:
 
 
 def shifted_log_softmax(x: Array, axis: int = -1) -> Array:
-    gaps = x - np.max(x, axis, keepdims=True)
+    gaps = x - largest(x, axis)
     return gaps - np.log(np.sum(np.exp(gaps), axis, keepdims=True))
 
 
@@ -122,7 +127,7 @@ def naive_logsumexp(x: Array, axis: int = -1) -> Array:
 
 
 def shifted_logsumexp(x: Array, axis: int = -1) -> Array:
-    top = np.max(x, axis, keepdims=True)
+    top = largest(x, axis)
     return np.squeeze(top, axis) + np.log(np.sum(np.exp(x - top), axis))
 
 

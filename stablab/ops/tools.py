@@ -14,6 +14,11 @@ def exactly(value: float, like: Array) -> Array:
     return np.full_like(like, value, shape=())
 
 
+def without_gradient(x: Array) -> Array:
+    """What `detach` is to a framework: the simulated gradient does not flow through it."""
+    return getattr(x, "_stablab_detach", lambda: x)()
+
+
 def format_in(x: Array) -> Format:
     fmt = format_of(x.dtype)
     assert fmt is not None

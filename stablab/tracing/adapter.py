@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from numpy.typing import DTypeLike
+
 from stablab.formats import Array
 from stablab.graph.node import Node
 
@@ -36,6 +38,9 @@ class Computed:
     gradients: dict[str, Array] = field(default_factory=dict)
     raised: dict[int, str] = field(default_factory=dict)  # these points' results are NaN
 
+    def of(self, output: int, wrt: str | None) -> Array:
+        return self.values[output] if wrt is None else self.gradients[wrt]
+
 
 class Adapter(Protocol):
     """`function` takes the arguments by position, in the mapping's order; settings are bound.
@@ -46,6 +51,10 @@ class Adapter(Protocol):
 
     name: str
     has_autograd: bool
+
+    def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
+        """The callable to use in one format, such as a cast copy of a module."""
+        ...
 
     def run(
         self,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError
 from stablab.formats import Array, format_of
@@ -69,6 +70,9 @@ def _output_node(leaf: Any) -> Node:
 class NumpyAdapter:
     name = "numpy"
     has_autograd = False
+
+    def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
+        return function
 
     def run(
         self,

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stablab.tracing.numpy.dispatch import Function, dispatch, public_name
+from stablab.graph.node import apply
+from stablab.tracing.numpy.dispatch import Function, dispatch, public_name, rule
 from stablab.tracing.numpy.recording import ACTIVE, recording
 from stablab.tracing.numpy.standins import TracingDtype, stand_in
-from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, known
+from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, known, lift
 
 _AS_FUNCTIONS = """all any argmax argmin argsort choose clip conj conjugate cumprod cumsum diagonal
 dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace
@@ -41,6 +42,8 @@ _ARITHMETIC = {
     "rshift": "right_shift",
 }
 _LEAVING = "the conversion to a plain {}"
+
+rule(".detach", "")(lambda dtype, x: apply("detach", lift(x)))
 
 
 class Tracer(Traced):
@@ -178,6 +181,10 @@ class Tracer(Traced):
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         return dispatch(".astype", lambda x, to: x.astype(to, *args, **kwargs), (self, dtype), {})
+
+    def _stablab_detach(self) -> Any:
+        """For the catalogue, whose gradients stop where the libraries' do."""
+        return dispatch(".detach", np.copy, (self,), {}, "")
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)

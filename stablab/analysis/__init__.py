@@ -1,0 +1,1 @@
+"""Measuring a function against the truth, and judging what is found."""

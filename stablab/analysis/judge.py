@@ -1,0 +1,195 @@
+"""Judging every target on one batch: the real calls, the truth, and as much of S as is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stablab.analysis.bench import Bench, Quantity
+from stablab.analysis.sensitivity import QUICK_MOVES, Sensitivity
+from stablab.analysis.subject import about
+from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects
+from stablab.errors import StablabError
+from stablab.formats import Array
+from stablab.graph.structure import largest_by_group
+from stablab.tracing.adapter import Computed
+from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.ladder import Batch, Goal, size_of, subset
+
+_FIRST_CONFIRMED = 2  # points of each symptom whose S is completed at first; it then grows fourfold
+_MAX_ROUNDS = 9
+
+
+@dataclass
+class Judgement:
+    """One target's quantity, at each point of the batch."""
+
+    subject: int
+    quantity: Quantity
+    comparison: Comparison
+    suspects: Suspects
+    grades: Grades = field(init=False)  # of the suspects
+    level: Array = field(init=False)
+    ratio: Array = field(init=False)
+    element: Array = field(init=False)  # the worst one
+    confirmed: Array = field(init=False)  # whether its grade rests on S in full, or on none of S
+
+    def regrade(self, sensitivity: Sensitivity) -> None:
+        place, points = self.quantity.place, self.suspects.points
+        self.grades = self.suspects.grade(sensitivity.bounds[place])
+        levels, rows = self.grades.levels, np.arange(len(points))
+        at_worst_level = levels == levels.max(axis=1, keepdims=True, initial=0)
+        certain = ~self.suspects.could_be_acquitted(self.grades) | sensitivity.full[place][points]
+        certain &= at_worst_level
+        eligible = np.where(certain.any(axis=1, keepdims=True), certain, at_worst_level)
+        ulps = np.fmax(self.comparison.ulps, 0)
+        self.element, self.ratio = ulps.argmax(axis=1), ulps.max(axis=1)
+        self.level, self.confirmed = np.full(len(ulps), STABLE), np.ones(len(ulps), bool)
+        worst = self.element[points] = np.where(eligible, self.grades.ratio, -1).argmax(axis=1)
+        self.level[points], self.ratio[points] = levels[rows, worst], self.grades.ratio[rows, worst]
+        self.confirmed[points] = certain[rows, worst]
+
+    def symptoms(self, points: Array, signed_size: Array) -> Array:
+        """A number for each point, equal for failures that look alike."""
+        computed = self.comparison.computed[points, self.element[points]]
+        looks = np.select([np.isnan(computed), np.isinf(computed), computed == 0], [0, 1, 2], 3)
+        return (self.level[points] * 4 + looks) * 2 + (signed_size[points] < 0)
+
+    def worst_first(self, points: Array, signed_size: Array) -> Array:
+        """By error for the slack; among equals, such as NaNs, the smallest input first."""
+        return points[np.lexsort((np.abs(signed_size[points]), -self.ratio[points]))]
+
+
+@dataclass
+class Judged:
+    judgements: list[Judgement]
+    computed: list[Computed]  # by subject
+    truth: dict[bool, list[Exact]]  # of values, and of gradients
+    signed_size: Array  # each point's input of largest magnitude
+
+
+def signed_largest(inputs: Array) -> Array:
+    if inputs.shape[1] <= 1:
+        return inputs.sum(axis=1)
+    return np.take_along_axis(inputs, np.fmax(np.abs(inputs), 0).argmax(axis=1)[:, None], 1)[:, 0]
+
+
+def judge(bench: Bench, batch: Batch) -> Judged:
+    """The batch holds the arguments and, if gradients are measured, the cotangents."""
+    with_gradients = any(quantity.is_gradient for quantity in bench.quantities)
+    computed = [
+        about(s.target.label, lambda s=s: s.compute(batch, with_gradients)) for s in bench.subjects
+    ]  # type: ignore[misc]
+    inputs = bench.float_inputs(batch)
+    judged = Judged(
+        [], computed, {False: bench.truth(False)(batch, Goal(bench.fmt))}, signed_largest(inputs)
+    )
+
+    def compare(
+        subject: int, quantity: Quantity, found: Array, values: Array | None = None
+    ) -> Judgement:
+        truth = judged.truth[quantity.is_gradient][quantity.place]
+        if found.size != truth.near.size:
+            label = bench.subjects[subject].target.label
+            raise StablabError(f"{label}: the shape of its output changes with its input")
+        comparison = Comparison(found, truth, bench.fmt, values)
+        suspects = Suspects(comparison, bench.layouts[quantity], inputs, bench.units[quantity])
+        return Judgement(subject, quantity, comparison, suspects)
+
+    of_values = [
+        compare(subject, quantity, result.values[quantity.place])
+        for subject, result in enumerate(computed)
+        for quantity in bench.quantities
+        if not quantity.is_gradient
+    ]
+    _settle(of_values, Sensitivity(bench, batch, judged.truth[False], False), judged.signed_size)
+    judged.judgements += of_values
+    if not any(result.gradients for result in computed):
+        return judged
+
+    judged.truth[True] = _gradient_truth(bench, batch, judged.truth[False])
+    of_gradients = [
+        compare(
+            subject,
+            quantity,
+            result.gradients[quantity.wrt],
+            _value_states(bench, quantity, [j for j in of_values if j.subject == subject]),
+        )
+        for subject, result in enumerate(computed)
+        for quantity in bench.quantities
+        if quantity.wrt in result.gradients
+    ]
+    _settle(of_gradients, Sensitivity(bench, batch, judged.truth[True], True), judged.signed_size)
+    judged.judgements += of_gradients
+    return judged
+
+
+def _gradient_truth(bench: Bench, batch: Batch, values: Sequence[Exact]) -> list[Exact]:
+    """Not worked out at points that have no value, since it would be excluded there."""
+    count = size_of(batch)
+    wanted = np.any([(y.state == KNOWN).reshape(count, -1).any(axis=1) for y in values], axis=0)
+    if wanted.all():
+        return bench.truth(True)(batch, Goal(bench.fmt))
+    truth = [Exact.unresolved(batch[name].shape) for name in bench.wrt]
+    if wanted.any():
+        for whole, part in zip(
+            truth, bench.truth(True)(subset(batch, wanted), Goal(bench.fmt)), strict=True
+        ):
+            whole[wanted] = part
+    return truth
+
+
+def _value_states(bench: Bench, quantity: Quantity, values: Sequence[Judgement]) -> Array:
+    """For each element of a gradient: UNDEFINED if a linked value is excluded, else their state."""
+    layout = bench.layouts[quantity]
+    judged = np.hstack([j.comparison.judged for j in values])
+    if judged.all():
+        return np.full((1, 1), KNOWN)
+    unresolved = np.hstack([j.comparison.unresolved for j in values])
+    excluded, unknown = (
+        largest_by_group(mask, layout.outputs, layout.elements) > 0
+        for mask in (~judged & ~unresolved, unresolved)
+    )
+    return np.where(excluded, UNDEFINED, np.where(unknown, UNRESOLVED, KNOWN))
+
+
+def _settle(judgements: Sequence[Judgement], sensitivity: Sensitivity, signed_size: Array) -> None:
+    """Raise S until, for every symptom, one point is convicted with S in full or none is left."""
+
+    def doubtful(j: Judgement) -> Array:
+        return j.suspects.points[j.suspects.could_be_acquitted(j.grades).any(axis=1)]
+
+    def regrade() -> None:
+        for j in judgements:
+            j.regrade(sensitivity)
+
+    regrade()
+    for attempt in range(1 if sensitivity.is_cheap else QUICK_MOVES):
+        points = np.unique(np.concatenate([doubtful(j) for j in judgements]))
+        if not len(points):
+            break
+        if sensitivity.is_cheap:
+            sensitivity.fully(points, ())
+        else:
+            sensitivity.quickly(points, attempt)
+        regrade()
+    for attempt in range(_MAX_ROUNDS):
+        most = _FIRST_CONFIRMED * 4**attempt
+        wanted = sorted({pick for j in judgements for pick in _unconfirmed(j, most, signed_size)})
+        if not wanted:
+            break
+        sensitivity.fully(np.array([point for point, _ in wanted]), [pick for _, pick in wanted])
+        regrade()
+    for j in judgements:
+        j.comparison.exclude(j.suspects.points, j.grades.near_overflow)
+
+
+def _unconfirmed(j: Judgement, most: int, signed_size: Array) -> list[tuple[int, tuple[int, int]]]:
+    """The worst (point, (array, element)) of each symptom that has no confirmed point yet."""
+    failing = np.flatnonzero(j.level > STABLE)
+    symptoms = j.symptoms(failing, signed_size)
+    picks = []
+    for symptom in np.setdiff1d(symptoms, symptoms[j.confirmed[failing]]):
+        points = j.worst_first(failing[symptoms == symptom], signed_size)[:most]
+        picks += [(int(point), (j.quantity.place, int(j.element[point]))) for point in points]
+    return picks

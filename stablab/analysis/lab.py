@@ -1,0 +1,230 @@
+"""Running a study from end to end."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stablab.analysis import rows
+from stablab.analysis.bench import Bench
+from stablab.analysis.judge import Judged, judge
+from stablab.analysis.plan import Chunk, draw, plan
+from stablab.analysis.setup import Setup
+from stablab.analysis.tally import Finding, Key, Tally, tally
+from stablab.analysis.targets import Target
+from stablab.analysis.witness import Certifier
+from stablab.errors import StablabError
+from stablab.formats import Format, format_of
+from stablab.graph.node import ordered
+from stablab.ops.op import DEFAULT_LENGTH, LONG_ROWS
+from stablab.result import Result
+from stablab.study import Study
+from stablab.tracing.calling import AlwaysRaises
+from stablab.truth.ladder import Batch, size_of, subset
+from stablab.version import VERSION
+
+Progress: TypeAlias = Callable[[float, str], None]  # the share that is done, and what runs now
+
+_CONFIRMED_ELEMENTS = 48  # of each format's first chunk, by mpmath
+_LARGEST_LONG_ROW_NODE = 2**15
+_LIBRARIES = ("numpy", "scipy", "ml_dtypes", "mpmath", "torch", "jax")
+
+
+class Lab:
+    """`whole` judges the one input given, as it is, even if the function is elementwise."""
+
+    def __init__(self, study: Study, whole: bool = False) -> None:
+        self.setup = Setup(study)
+        if whole and (missing := [k for k in self.setup.arguments if k not in study.at]):
+            flags = " ".join(f"--at {name}=…" for name in missing)
+            raise StablabError(f"eval needs a value for every argument. Add {flags}")
+        self.notes: dict[str, None] = {}
+        self._frameworks: dict[Target, str] = {}
+        self._certifiers: dict[tuple[str, int | None, str], Certifier] = {}
+        self.formats = self._usable_formats()
+        first = self._first_bench()
+        first.check_repeatable()
+        self.length = None if not whole and self._takes_single_numbers(first) else DEFAULT_LENGTH
+        self.long_rows = () if whole or first.elementwise_size else self._long_rows(first)
+
+    def _usable_formats(self) -> list[Format]:
+        reasons = {fmt: self.setup.why_skip(fmt) for fmt in self.setup.study.dtype}
+        skipped = [f"{fmt.name} is skipped: {why}" for fmt, why in reasons.items() if why]
+        if len(skipped) == len(reasons):
+            raise StablabError("; ".join(skipped))
+        self.notes |= dict.fromkeys(skipped)
+        return [fmt for fmt, why in reasons.items() if not why]
+
+    def _first_bench(self) -> Bench:
+        """In the widest format, which every library supports. Scalar code gets scalars."""
+        fmt, setup = max(self.formats, key=lambda f: f.precision), self.setup
+        try:
+            return self.bench(fmt, DEFAULT_LENGTH)
+        except AlwaysRaises as error:
+            unshaped = [
+                k for k in setup.arguments if k not in setup.study.shape and not setup.is_given(k)
+            ]
+            if setup.op or not unshaped:
+                raise
+            self.setup = Setup(
+                replace(setup.study, shape={**setup.study.shape, **dict.fromkeys(unshaped, ())})
+            )
+            try:
+                return self.bench(fmt, DEFAULT_LENGTH)
+            except AlwaysRaises:
+                error.args = (
+                    f"{error} Set others with --shape, or name its framework with --framework.",
+                )
+                raise error from None
+
+    def certifier(self, fmt: Format, length: int | None, settings: Mapping[str, Any]) -> Certifier:
+        key = (fmt.name, length, repr(settings))
+        if key not in self._certifiers:
+            bench = Bench(self.setup, fmt, length, settings, self._frameworks)
+            for subject in bench.subjects:
+                if length is None:
+                    subject.try_stacking(tolerance=8 * fmt.eps)
+                elif subject.target.op and length == DEFAULT_LENGTH:
+                    subject.try_stacking(tolerance=0)
+            self._certifiers[key] = Certifier(bench)
+        return self._certifiers[key]
+
+    def bench(
+        self, fmt: Format, length: int | None, settings: Mapping[str, Any] | None = None
+    ) -> Bench:
+        return self.certifier(
+            fmt, length, self.setup.study.set if settings is None else settings
+        ).bench
+
+    def _takes_single_numbers(self, first: Bench) -> bool:
+        """Whether the function treats every position alike, so that any vector may be passed."""
+        study, size = self.setup.study, first.elementwise_size
+        fixed_arrays = any(x.size > 1 for x in study.at.values()) or not isinstance(
+            study.cotangent, str | None
+        )
+        if not size or fixed_arrays or all(d.shape == () for d in first.domains.values()):
+            return False
+        try:
+            single = self.bench(first.fmt, None)
+            if single.elementwise_size != 1:
+                return False
+            places = np.unique(np.linspace(0, size - 1, 8).astype(int))
+            numbers = {
+                k: np.broadcast_to(x[0].ravel(), size)[places, None]
+                for k, x in first.examples.items()
+            }
+            for together, alone in zip(
+                [*first.subjects, first.reference],
+                [*single.subjects, single.reference],
+                strict=True,
+            ):
+                pairs = zip(together.on_examples.values, alone.call(numbers).values, strict=True)
+                tolerance = 8 * first.fmt.eps
+                if not all(
+                    np.allclose(
+                        x[0].ravel()[places].astype(float),
+                        y.ravel().astype(float),
+                        tolerance,
+                        tolerance,
+                        equal_nan=True,
+                    )
+                    for x, y in pairs
+                ):
+                    return False
+        except StablabError:
+            return False
+        return True
+
+    def _long_rows(self, first: Bench) -> Sequence[int]:
+        """The lengths that the function takes, short of graphs that grow too large."""
+        if not self.setup.shapes_are_free:
+            return ()
+        if self.setup.op:
+            return self.setup.op.long_rows
+        if first.formula.root.tests:
+            return ()
+        try:
+            longer = self.bench(first.fmt, LONG_ROWS[0])
+        except StablabError:
+            return ()
+        short, long = (ordered(bench.formula.root.trace.outputs) for bench in (first, longer))
+        if len(long) > 3 * len(short):  # a Python loop over the elements
+            return LONG_ROWS[:2]
+        before, after = (max(node.size for node in nodes) for nodes in (short, long))
+        power = np.log(after / before) / np.log(LONG_ROWS[0] / DEFAULT_LENGTH)
+        return [
+            n for n in LONG_ROWS if after * (n / LONG_ROWS[0]) ** power <= _LARGEST_LONG_ROW_NODE
+        ]
+
+    def measure(self, chunk: Chunk) -> dict[Key, Tally]:
+        certifier = self.certifier(chunk.fmt, chunk.length, chunk.settings)
+        batch, axes = draw(certifier.bench, chunk)
+        judged = judge(certifier.bench, batch)
+        self._take_notes(certifier.bench, batch, judged)
+        if chunk.number == 0 and size_of(batch) > 1:
+            size = sum(x[0].size for x in batch.values())
+            rng = np.random.default_rng(self.setup.study.seed)
+            sample = rng.integers(size_of(batch), size=max(_CONFIRMED_ELEMENTS // size, 1))
+            for of_gradients, truth in judged.truth.items():
+                certifier.confirm(subset(batch, sample), [x[sample] for x in truth], of_gradients)
+        return tally(certifier.bench, batch, judged, axes)
+
+    def _take_notes(self, bench: Bench, batch: Batch, judged: Judged) -> None:
+        fmt = bench.fmt
+        for subject, computed in zip(bench.subjects, judged.computed, strict=True):
+            label = subject.target.label
+            returned = {y.dtype for y in computed.values if format_of(y.dtype)} - {fmt.dtype}
+            if returned and len(computed.raised) < size_of(batch):
+                names = " and ".join(sorted(dtype.name for dtype in returned))
+                self.notes[
+                    f"{label} returns {names} for {fmt.name} inputs; it is judged as it comes, in {fmt.name} ulps"
+                ] = None
+            if computed.raised:
+                reason = next(iter(computed.raised.values()))
+                self.notes[f"{label} raised on some inputs, which count as NaN: {reason}"] = None
+            if True in {q.is_gradient for q in bench.quantities} and not computed.gradients:
+                self.notes[f"{label} has no gradient that can be measured or simulated"] = None
+
+    def run(self, command: str, progress: Progress | None = None) -> Result:
+        report = progress or (lambda done, what: None)
+        found = []
+        for number, fmt in enumerate(self.formats):
+            chunks = plan(self.bench(fmt, self.length), self.long_rows)
+            tallies: dict[Key, Tally] = {}
+            for done, chunk in enumerate(chunks):
+                report((number + done / (len(chunks) + 1)) / len(self.formats), fmt.name)
+                for key, part in self.measure(chunk).items():
+                    tallies.setdefault(key, Tally()).merge(part)
+
+            def certifier_of(finding: Finding, fmt: Format = fmt) -> Certifier:
+                return self.certifier(fmt, finding.length, finding.settings)
+
+            found += [
+                (key[0], rows.row(*key, part, certifier_of), part) for key, part in tallies.items()
+            ]
+        found.sort(key=lambda entry: entry[0])
+        plotted = [] if command == "eval" else list(enumerate(part for _, _, part in found))
+        return Result(
+            command=command,
+            environment=self._environment(),
+            results=[row for _, row, _ in found],
+            notes=list(self.notes),
+            errors=[curve for n, part in plotted for curve in rows.curves(n, part, "error")],
+            magnitudes=[
+                curve for n, part in plotted for curve in rows.curves(n, part, "magnitude")
+            ],
+        )
+
+    def _environment(self) -> dict[str, str]:
+        used = [
+            name
+            for name in _LIBRARIES
+            if name not in ("torch", "jax") or name in self._frameworks.values()
+        ]
+        versions = {
+            name: str(sys.modules[name].__version__) for name in used if name in sys.modules
+        }
+        python = ".".join(map(str, sys.version_info[:3]))
+        return {"stablab": VERSION, "python": python, **versions, "device": self.setup.study.device}

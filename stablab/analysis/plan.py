@@ -1,0 +1,205 @@
+"""A sweep as a list of chunks, and the inputs of each. A chunk depends on nothing but the seed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stablab.analysis.bench import Bench
+from stablab.analysis.setup import Setup
+from stablab.analysis.tally import Axis
+from stablab.errors import StablabError
+from stablab.formats import FORMATS, Array, Format
+from stablab.inputs import families
+from stablab.ops.op import Sweep
+from stablab.truth.program import cotangent_name
+
+ROW_LENGTH = "row length"
+FAMILIES, LONG_ROWS = -1, -2  # sources of inputs, beside the places of an op's own sweeps
+
+_CHUNK_POINTS, _CHUNK_ELEMENTS = 2**16, 2**19
+_POINTS_PER_LENGTH = 4
+_FEWEST_SAMPLES_FOR_LONG_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Chunk:
+    fmt: Format
+    length: int | None
+    parts: tuple[tuple[int, int], ...]  # each source, and how many inputs it gives
+    number: int = 0  # within the format
+    start: int = 0  # within the user's data
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def own_sweeps(setup: Setup) -> Sequence[Sweep]:
+    """An op's sweeps give way to the user's ranges, data or generator."""
+    study = setup.study
+    replaced = study.range or study.data or study.inputs or study.at
+    return setup.op.sweeps if setup.op and setup.has_op_arguments and not replaced else ()
+
+
+def plan(bench: Bench, long_rows: Sequence[int]) -> list[Chunk]:
+    """`bench` has the shapes that most inputs have."""
+    setup, study = bench.setup, bench.setup.study
+    if study.data:
+        count = len(_flat_if_needed(bench, study.data)[next(iter(study.data))])
+    elif all(name in study.at for name in setup.arguments):
+        count = 1
+    else:
+        count = math.ceil(study.samples / (bench.elementwise_size or 1))
+    sweeps = list(enumerate(own_sweeps(setup)))
+    lengths = [(LONG_ROWS, n) for n in long_rows] + [(k, n) for k, s in sweeps for n in s.lengths]
+    if count < _FEWEST_SAMPLES_FOR_LONG_ROWS or not setup.shapes_are_free:
+        lengths = []
+    count -= _POINTS_PER_LENGTH * len(lengths)
+
+    def settings_of(source: int) -> dict[str, Any]:
+        own = sweeps[source][1].settings if source >= 0 else {}
+        return {**study.set} if own.keys() & study.set.keys() else {**own, **study.set}
+
+    aimed = [place for place, sweep in sweeps if not sweep.lengths]
+    share = count // (2 * len(aimed)) if aimed else 0
+    wanted = [(bench.length, source, share) for source in aimed]
+    wanted += [(bench.length, FAMILIES, count - share * len(aimed))]
+    wanted += [(length, source, _POINTS_PER_LENGTH) for source, length in lengths]
+    size = sum(math.prod(domain.shape) for domain in bench.domains.values())
+    most = max(min(_CHUNK_POINTS, _CHUNK_ELEMENTS // size), 1)
+    chunks: list[Chunk] = []
+    for length, source, total in wanted:
+        for start in range(0, total, most):
+            part, settings = (source, min(most, total - start)), settings_of(source)
+            last = chunks[-1] if chunks else None
+            if (
+                last
+                and (last.length, last.settings) == (length, settings)
+                and sum(n for _, n in last.parts) + part[1] <= most
+            ):
+                chunks[-1] = Chunk(
+                    last.fmt, length, (*last.parts, part), last.number, last.start, settings
+                )
+            else:
+                chunks.append(Chunk(bench.fmt, length, (part,), len(chunks), start, settings))
+    return chunks
+
+
+def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
+    """The chunk's arguments and cotangents, and the axes that they lie along."""
+    setup, study = bench.setup, bench.setup.study
+    rng = np.random.default_rng([study.seed, list(FORMATS).index(chunk.fmt.name), chunk.number])
+    parts, axes, start = [], [], 0
+    for source, count in chunk.parts:
+        batch, label, values, marks = _draw_part(bench, rng, source, count)
+        if setup.has_op_arguments:
+            request = setup.request(rng, count, bench.fmt, bench.domains, bench.settings)
+            batch = setup.constrained(batch, request)
+        parts.append(batch)
+        axes.append(Axis(label, slice(start, start := start + count), values, marks))
+    batch = {name: np.concatenate([part[name] for part in parts]) for name in bench.domains}
+    batch = {
+        k: x if bench.domains[k].integer else np.clip(x, -bench.fmt.max, bench.fmt.max)
+        for k, x in batch.items()
+    }
+    batch = setup.typed({**batch, **_given(bench, rng, chunk.start, start)}, bench.fmt)
+    if any(quantity.is_gradient for quantity in bench.quantities):
+        batch |= _cotangents(bench, rng, start)
+    return batch, axes
+
+
+def _draw_part(
+    bench: Bench, rng: np.random.Generator, source: int, count: int
+) -> tuple[dict[str, Array], str, Array | None, Mapping[str, float]]:
+    setup, fmt, domains = bench.setup, bench.fmt, bench.domains
+    if source == LONG_ROWS:
+        return (
+            families.long_rows(rng, fmt, domains, count),
+            ROW_LENGTH,
+            np.full(count, bench.length),
+            {},
+        )
+    if source == FAMILIES:
+        # Only the reference's, so that a target gets the same inputs whatever stands beside it.
+        constants = bench.formula.constants
+        single = len(bench.wrt) == 1 and math.prod(domains[bench.wrt[0]].shape) == 1
+        marks = {
+            name: families.cliffs(fmt)[name]
+            for name in ("exp overflows", "square overflows", "smallest normal")
+        }
+        if len(constants) <= 4:
+            marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
+        label = bench.wrt[0] if single else "largest input"
+        return families.draw(rng, fmt, domains, count, constants), label, None, marks
+    sweep = own_sweeps(setup)[source]
+    request = setup.request(rng, count, fmt, domains, bench.settings)
+    with np.errstate(all="ignore"):
+        drawn, axis = sweep.draw(request)
+    batch = {
+        k: x[rng.integers(len(x), size=count)] for k, x in families.benign(fmt, domains, 64).items()
+    }
+    for name, values in drawn.items():
+        mine = setup.op_names[name]
+        batch[mine] = np.broadcast_to(values, (count, *domains[mine].shape))
+    return batch, sweep.axis, np.asarray(axis, float), sweep.marks(fmt, request.settings)
+
+
+def _flat_if_needed(bench: Bench, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+    """Each element as an input of its own, where the bench takes single numbers."""
+    if bench.length is not None:
+        return arrays
+    rank = max(x.ndim for x in arrays.values())
+    padded = (x.reshape(len(x), *(1,) * (rank - x.ndim), *x.shape[1:]) for x in arrays.values())
+    return {k: x.reshape(-1, 1) for k, x in zip(arrays, np.broadcast_arrays(*padded), strict=True)}
+
+
+def _given(bench: Bench, rng: np.random.Generator, start: int, count: int) -> dict[str, Array]:
+    setup, study = bench.setup, bench.setup.study
+    given: dict[str, Array] = {}
+    if study.inputs:
+        each = len(
+            next(
+                iter(
+                    _flat_if_needed(bench, {k: x[:1] for k, x in setup.generated.items()}).values()
+                )
+            )
+        )
+        generated = setup.generate(rng, math.ceil(count / each))
+        if any(generated[k].shape[1:] != x.shape[1:] for k, x in setup.generated.items()):
+            raise StablabError("the --inputs function must return the same shapes each time")
+        given |= {name: x[:count] for name, x in _flat_if_needed(bench, generated).items()}
+    if study.data:
+        given |= {
+            k: x[start : start + count] for k, x in _flat_if_needed(bench, study.data).items()
+        }
+    for name, values in study.at.items():
+        given[name] = np.tile(
+            values.reshape(bench.domains[name].shape),
+            (count, *(1,) * len(bench.domains[name].shape)),
+        )
+    return given
+
+
+def _cotangents(bench: Bench, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    study, shapes = bench.setup.study, bench.shapes
+    choice = study.cotangent
+    if choice is None:
+        choice = "ones" if study.at or bench.elementwise_size else "random"
+    if isinstance(choice, str):
+        make = np.ones if choice == "ones" else rng.standard_normal
+        weights = [make((count, *shape)) for shape in shapes]
+    else:
+        try:
+            each = [choice] if len(shapes) == 1 else choice
+            arrays = [
+                np.array(x, float).reshape(shape) for x, shape in zip(each, shapes, strict=True)
+            ]
+        except (TypeError, ValueError) as error:
+            wanted = f"shape {shapes[0]}" if len(shapes) == 1 else f"a list with shapes {shapes}"
+            raise StablabError(
+                f"--cotangent must be ones, random, or {wanted}, like the output"
+            ) from error
+        if not all(np.isfinite(bench.fmt.round(x)).all() for x in arrays):
+            raise StablabError(f"--cotangent must be finite in {bench.fmt.name}")
+        weights = [np.repeat(x[None], count, axis=0) for x in arrays]
+    return {cotangent_name(place): bench.fmt.round(x) for place, x in enumerate(weights)}

@@ -1,0 +1,155 @@
+"""From tallies to the rows and curves of the result document."""
+
+import linecache
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from stablab.analysis import regions
+from stablab.analysis.bench import Bench, Quantity
+from stablab.analysis.bins import Bins
+from stablab.analysis.blame import Culprit, Failure, culprits
+from stablab.analysis.plan import ROW_LENGTH
+from stablab.analysis.tally import Finding, Tally
+from stablab.analysis.verdict import INACCURATE, UNDECIDED, UNSTABLE
+from stablab.analysis.witness import Certifier, round_ulps, witness
+from stablab.result import VERDICTS, Blame, Curve, Row, plain
+from stablab.truth.exact import Exact
+from stablab.truth.ladder import Goal
+
+_MAX_EXPLAINED = 4  # failures of a row whose kinds are worked out
+_CURVE_POINTS = 48
+_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
+
+
+def row(
+    subject: int, quantity: Quantity, tally: Tally, certifier_of: Callable[[Finding], Certifier]
+) -> Row:
+    worst = tally.witness
+    certifier = certifier_of(worst)
+    bench = certifier.bench
+    target = bench.subjects[subject]
+    exact = _nearest(bench, certifier(worst.point, quantity.is_gradient), quantity, worst)
+    shown, command = witness(bench, target, quantity, worst, exact)
+
+    failures = [f for f in tally.findings.values() if f.level in (INACCURATE, UNSTABLE)]
+    failures.sort(key=lambda finding: finding.rank, reverse=True)
+    explained = [
+        _explain(certifier_of(f).bench, subject, quantity, f, exact if f is worst else None)
+        for f in _varied(failures)
+    ]
+    kinds = [culprit.kind for found in explained for culprit in found if culprit.kind]
+    ulps = tally.bins["ulps", ""]
+    middle = np.searchsorted(np.cumsum(ulps["count"]), tally.judged / 2)
+    return Row(
+        target=target.target.label,
+        dtype=bench.fmt.name,
+        quantity="gradient" if quantity.is_gradient else "value",
+        output=None if quantity.is_gradient else quantity.place,
+        wrt=quantity.wrt,
+        simulated=quantity.is_gradient and target.simulated,
+        verdict=VERDICTS[tally.level],
+        points=tally.points,
+        unresolved=tally.unresolved,
+        excluded=tally.excluded,
+        nonfinite=tally.nonfinite,
+        max_ulp=plain(round_ulps(ulps["greatest ulp"][-1])) if tally.judged else None,
+        median_ulp=plain(round_ulps(ulps["greatest ulp"][middle])) if tally.judged else None,
+        kinds=list(dict.fromkeys(kinds + ["ill-conditioned"] * tally.ill_conditioned)),
+        witness=shown,
+        reproduce=command,
+        where=_where(tally),
+        blame=_blame(explained[0]) if explained and tally.level != UNDECIDED else [],
+    )
+
+
+def _varied(failures: Sequence[Finding]) -> list[Finding]:
+    """The worst of each verdict, then the next worst."""
+    leaders = [f for n, f in enumerate(failures) if n == 0 or f.level != failures[n - 1].level]
+    others = [f for f in failures if not any(f is leader for leader in leaders)]
+    return [*leaders, *others][:_MAX_EXPLAINED]
+
+
+def _nearest(bench: Bench, truth: Sequence[Exact], quantity: Quantity, finding: Finding) -> Exact:
+    return truth[quantity.place].map(np.ravel).closest(finding.computed, bench.fmt)
+
+
+def _explain(
+    bench: Bench, subject: int, quantity: Quantity, finding: Finding, exact: Exact | None
+) -> list[Culprit]:
+    if exact is None:
+        truth = bench.truth(quantity.is_gradient)(finding.point, Goal(bench.fmt))
+        exact = _nearest(bench, truth, quantity, finding)
+    computed, true = (float(x[finding.element]) for x in (finding.computed, exact.near))
+    failure = Failure(
+        finding.point, quantity.is_gradient, quantity.place, finding.element, computed, true
+    )
+    return culprits(bench.subjects[subject], failure)
+
+
+def _blame(found: Iterable[Culprit]) -> list[Blame]:
+    entries: list[Blame] = []
+    for culprit in found:
+        if (origin := culprit.origin) is None:
+            continue
+        line = linecache.getline(origin.file, origin.line).rstrip()
+        indent = len(line) - len(line.lstrip())
+        columns = None
+        if origin.columns and line:
+            start, end = (
+                len(line.encode()[:n].decode(errors="ignore")) - indent for n in origin.columns
+            )
+            columns = start, end
+        kind = culprit.kind or (entries[0].kind if entries else "built-in")
+        entries.append(
+            Blame(
+                _short_path(origin.file), origin.line, line.strip(), kind, columns, culprit.detail
+            )
+        )
+    return entries
+
+
+def _short_path(file: str) -> str:
+    path = Path(file)
+    for base in (Path.cwd(), _PACKAGE_PARENT):
+        if path.is_relative_to(base):
+            return path.relative_to(base).as_posix()
+    return file
+
+
+def _where(tally: Tally) -> list[str]:
+    if tally.level == UNDECIDED:
+        return [tally.why_undecided or ""]
+    if tally.level not in (INACCURATE, UNSTABLE) or tally.points == 1:
+        return []
+    if length := tally.witness.long_row:
+        return [f"only on long rows: {ROW_LENGTH} ≥ {length}"]
+    curves = [(axis, bins) for (use, axis), bins in tally.bins.items() if use == "error"]
+    phrases = (regions.describe(axis, bins, VERDICTS[tally.level]) for axis, bins in curves)
+    return [phrase for phrase in phrases if phrase]
+
+
+def curves(place: int, tally: Tally, use: str) -> list[Curve]:
+    return [
+        _curve(place, axis, bins.at_most(_CURVE_POINTS), tally)
+        for (kind, axis), bins in tally.bins.items()
+        if kind == use and len(bins.keys)
+    ]
+
+
+def _curve(place: int, axis: str, bins: Bins, tally: Tally) -> Curve:
+    def short(values: Iterable[float]) -> list[float | None]:
+        return [None if np.isnan(v) else min(float(f"{v:.3g}"), 1e308) for v in values]
+
+    first, last = bins["least x"], bins["greatest x"]
+    centres = np.sign(first) * np.sqrt(np.abs(first)) * np.sqrt(np.abs(last))
+    return Curve(
+        row=place,
+        axis=axis,
+        x=[float(f"{x:.4g}") for x in np.clip(centres, -1e308, 1e308)],
+        low=short(bins["least y"]),
+        high=short(bins["greatest y"]),
+        nonfinite=[int(n) for n in bins["count nonfinite"]],
+        marks={name: float(f"{x:.6g}") for name, x in tally.marks.get(axis, {}).items()},
+    )

@@ -1,0 +1,204 @@
+"""What is kept of a judged batch: counts, bins, and the worst input of each symptom."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stablab.analysis.bench import Bench, Quantity
+from stablab.analysis.bins import Bins
+from stablab.analysis.judge import Judged, Judgement
+from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNRESOLVED_SHARE, UNSTABLE
+from stablab.formats import Array
+from stablab.ops.op import DEFAULT_LENGTH
+from stablab.truth.exact import KNOWN
+from stablab.truth.ladder import Batch
+
+Key: TypeAlias = tuple[int, Quantity]  # the target's place, and its quantity
+
+_MEDIAN_BITS, _CURVE_BITS, _MAGNITUDE_BITS = 7, 3, 0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What a run of a batch's points is plotted against."""
+
+    label: str
+    points: slice
+    values: Array | None = None  # by default, each point's largest input
+    marks: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: int
+    ratio: float
+    size: float
+    length: int | None
+    settings: Mapping[str, Any]
+    point: Batch  # a batch of one
+    element: int
+    computed: Array
+    judged: Array
+
+    @property
+    def long_row(self) -> int:
+        return self.length if self.length and self.length > DEFAULT_LENGTH else 0
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """A long row is the witness only where no shorter one has its verdict."""
+        return self.level, -self.long_row, self.ratio, -self.size
+
+
+@dataclass
+class Tally:
+    points: int = 0
+    judged: int = 0
+    unresolved: int = 0
+    excluded: int = 0
+    nonfinite: int = 0
+    nan_unresolved: bool = False
+    ill_conditioned: bool = False
+    findings: dict[int, Finding] = field(default_factory=dict)  # by symptom
+    bins: dict[tuple[str, str], Bins] = field(default_factory=dict)  # by use and axis
+    marks: dict[str, Mapping[str, float]] = field(default_factory=dict)  # by axis
+
+    def merge(self, other: "Tally") -> None:
+        self.points += other.points
+        self.judged += other.judged
+        self.unresolved += other.unresolved
+        self.excluded += other.excluded
+        self.nonfinite += other.nonfinite
+        self.nan_unresolved |= other.nan_unresolved
+        self.ill_conditioned |= other.ill_conditioned
+        self.marks |= other.marks
+        for symptom, finding in other.findings.items():
+            self.findings[symptom] = max(
+                self.findings.get(symptom, finding), finding, key=lambda f: f.rank
+            )
+        for name, bins in other.bins.items():
+            self.add_bins(name, bins)
+
+    def add_bins(self, name: tuple[str, str], bins: Bins) -> None:
+        self.bins[name] = self.bins[name] + bins if name in self.bins else bins
+
+    @property
+    def why_undecided(self) -> str | None:
+        if self.nan_unresolved:
+            return "NaN came back where the truth is unresolved"
+        if self.unresolved > UNRESOLVED_SHARE * self.points:
+            return f"the truth is unresolved at {self.unresolved} of {self.points} inputs"
+        if not self.judged:
+            return "no input could be judged: the exact result is undefined or beyond the range"
+        return None
+
+    @property
+    def level(self) -> int:
+        worst = max(
+            (f.level for f in self.findings.values() if f.level != UNDECIDED), default=STABLE
+        )
+        return UNDECIDED if worst != UNSTABLE and self.why_undecided else worst
+
+    @property
+    def witness(self) -> Finding:
+        level = self.level
+        return max(self.findings.values(), key=lambda f: (f.level == level, f.rank))
+
+
+def tally(bench: Bench, batch: Batch, judged: Judged, axes: Sequence[Axis]) -> dict[Key, Tally]:
+    tallies = {}
+    for j in judged.judgements:
+        tallies[j.subject, j.quantity] = result = _count(j, bench.elementwise_size)
+        result.findings = _findings(j, bench, batch, judged.signed_size)
+        _bin(result, j, axes, judged.signed_size)
+    return tallies
+
+
+def _count(j: Judgement, elementwise_size: int | None) -> Tally:
+    c = j.comparison
+    per_point = 1 if c.ulps.shape[1] == elementwise_size else c.ulps.shape[1]
+
+    def points(mask: Array) -> Array:
+        return mask.reshape(-1, per_point).any(axis=1)
+
+    judged, unresolved = points(c.judged), points(c.unresolved)
+    result = Tally(
+        points=len(judged),
+        judged=int(judged.sum()),
+        unresolved=int(unresolved.sum()),
+        excluded=int((~judged & ~unresolved).sum()),
+        nonfinite=int(points((c.judged | c.unresolved) & ~np.isfinite(c.computed)).sum()),
+        nan_unresolved=bool((c.unresolved & np.isnan(c.computed)).any()),
+        ill_conditioned=bool(j.grades.ill_conditioned.any()),
+    )
+    ulps = np.fmax.reduce(c.ulps.reshape(-1, per_point), axis=1)[judged]
+    # Errors are known to a hundredth of an ulp, so all smaller ones share a bin.
+    columns = {"count": np.ones(len(ulps)), "greatest ulp": ulps}
+    result.bins["ulps", ""] = Bins.of(np.maximum(ulps, 2.0**-8), _MEDIAN_BITS, columns)
+    return result
+
+
+def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> dict[int, Finding]:
+    c = j.comparison
+
+    def finding(point: int, level: int, ratio: float) -> Finding:
+        return Finding(
+            level,
+            ratio,
+            float(np.nan_to_num(abs(signed_size[point]), nan=np.inf)),
+            bench.length,
+            bench.settings,
+            {name: x[point : point + 1].copy() for name, x in batch.items()},
+            int(j.element[point]),
+            c.computed[point].copy(),
+            c.judged[point].copy(),
+        )
+
+    # Every batch has a fallback witness: its largest error that is no fault, if any is judged.
+    harmless = np.where((j.level == STABLE) & c.judged.any(axis=1), j.ratio, -1)
+    point = int(harmless.argmax())
+    findings = {-1: finding(point, STABLE, harmless[point])}
+    if c.unresolved.any():
+        point = int((c.unresolved * (1 + np.isnan(c.computed))).max(axis=1).argmax())
+        findings[-2] = finding(point, UNDECIDED, float(np.isnan(c.computed[point]).any()))
+    failing = np.flatnonzero((j.level > STABLE) & j.confirmed)
+    symptoms = j.symptoms(failing, signed_size)
+    for symptom in np.unique(symptoms):
+        alike = failing[symptoms == symptom]
+        point = j.worst_first(alike[j.ratio[alike] == j.ratio[alike].max()], signed_size)[0]
+        findings[int(symptom)] = finding(point, int(j.level[point]), j.ratio[point])
+    return findings
+
+
+def _bin(result: Tally, j: Judgement, axes: Sequence[Axis], signed_size: Array) -> None:
+    c = j.comparison
+    finite = np.isfinite(c.computed)
+    worst = np.fmax.reduce(np.where(finite, c.ulps, np.nan), axis=1)
+    nonfinite, judged = (c.judged & ~finite).any(axis=1), c.judged.any(axis=1)
+    for axis in axes:
+        x = signed_size[axis.points] if axis.values is None else axis.values
+        kept = judged[axis.points] & np.isfinite(x)
+        x, level, ulps = x[kept], j.level[axis.points][kept], worst[axis.points][kept]
+        columns = _curve_columns(x, ulps, nonfinite[axis.points][kept])
+        for name, failed in (("unstable", level == UNSTABLE), ("inaccurate", level >= INACCURATE)):
+            columns[f"least {name}"] = columns[f"greatest {name}"] = np.where(failed, x, np.nan)
+        result.add_bins(("error", axis.label), Bins.of(x, _CURVE_BITS, columns))
+        result.marks[axis.label] = axis.marks
+    if j.quantity.is_gradient:
+        kept = c.judged & (c.exact.state == KNOWN)
+        x, y = np.abs(c.exact.near[kept]), np.abs(c.computed[kept])
+        x = np.where(x < c.fmt.smallest_subnormal / 2, 0, x)
+        columns = _curve_columns(x, np.where(finite[kept], y, np.nan), ~finite[kept])
+        result.add_bins(("magnitude", "exact |gradient|"), Bins.of(x, _MAGNITUDE_BITS, columns))
+
+
+def _curve_columns(x: Array, y: Array, nonfinite: Array) -> dict[str, Array]:
+    return {
+        "least x": x,
+        "greatest x": x,
+        "least y": y,
+        "greatest y": y,
+        "count nonfinite": nonfinite,
+    }

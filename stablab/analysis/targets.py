@@ -1,0 +1,127 @@
+"""From a target's name to the function behind it."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stablab.errors import StablabError, unknown
+from stablab.ops import CATALOGUE, op_named
+from stablab.ops.op import Op
+from stablab.study import TargetSpec
+from stablab.tracing.calling import USER_EXCEPTIONS, describe
+from stablab.tracing.frameworks import missing
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    label: str
+    function: Callable[..., Any]
+    gradient: Callable[..., Any] | None = None  # hand-written, for NumPy
+    op: Op | None = None
+    framework: str | None = None  # None: to be detected
+
+
+def definition_of(op: Op) -> Target:
+    return Target(op.name, op.definition, op=op, framework="numpy")
+
+
+def resolve(spec: TargetSpec) -> list[Target]:
+    """An op's name gives all its implementations; anything else, one target."""
+    if not isinstance(spec, str):
+        return [Target(_label_of(spec), spec, getattr(spec, "vjp", None))]
+    head, colon, name = spec.partition(":")
+    if head not in CATALOGUE and (colon or spec.endswith(".py")):
+        function = load_function(spec)
+        return [Target(spec, function, getattr(function, "vjp", None))]
+    op = op_named(head)
+    if colon and name not in op.implementations:
+        raise unknown("implementation", name, op.implementations, f" of {head}")
+    return [
+        Target(f"{head}:{key}", found.function, found.gradient, op, "numpy")
+        for key, found in op.implementations.items()
+        if key == name or not colon
+    ]
+
+
+def resolve_reference(spec: TargetSpec) -> Target:
+    """An implementation of an op stands for the op's definition."""
+    target = resolve(spec)[0]
+    return definition_of(target.op) if target.op else target
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """`file.py:name` or `package.module:name`; the name may have dots."""
+    place, colon, name = spec.rpartition(":")
+    if not colon or not name or not place:
+        raise StablabError(f"name the function too, as in {spec.rstrip(':')}:FUNCTION")
+    is_file = place.endswith(".py") or os.sep in place
+    try:
+        found: Any = _run_file(Path(place)) if is_file else _import(place)
+    except StablabError:
+        raise
+    except USER_EXCEPTIONS as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "jax"):
+            raise missing(error.name) from error
+        raise StablabError(f"importing {place} raised {describe(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            names = [k for k, v in inspect.getmembers(found, callable) if not k.startswith("_")]
+            raise unknown("function", part, names, f" in {place}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise StablabError(f"{spec} is not a function but a {type(found).__name__}")
+    return found
+
+
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise StablabError(f"no such file: {path}")
+    path, source = path.resolve(), path.read_bytes()
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        _allow_imports_from(path.parent)
+        sys.modules[name] = module
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import(name: str) -> ModuleType:
+    _allow_imports_from(Path.cwd())
+    package = name.partition(".")[0]
+    if package not in ("torch", "jax") and importlib.util.find_spec(package) is None:
+        raise unknown("op or module", name, CATALOGUE)
+    return importlib.import_module(name)
+
+
+def _allow_imports_from(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _label_of(function: Callable[..., Any]) -> str:
+    """A name that the command line can load, where the function has one."""
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if not isinstance(name, str):
+        return type(function).__name__
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is not None and (file := Path(code.co_filename).resolve()).is_file():
+        if file.is_relative_to(Path.cwd()) and "site-packages" not in file.parts:
+            return f"{file.relative_to(Path.cwd())}:{name}"
+        if function.__module__ not in sys.modules or "." not in function.__module__:
+            return f"{file}:{name}"
+    module = getattr(function, "__module__", None)
+    return f"{module}:{name}" if module else name

@@ -1,0 +1,141 @@
+"""The verdict: is an error more than rounding the inputs could explain?
+
+For an element with truth y, error e and the format's eps:
+
+    S      the sum over inputs of the change in y when that input moves by one ulp
+    slack  ulp(y) + S
+    row    the largest |y| among elements that share inputs with it, capped at max(1, |y|)
+    unit   the quantity's largest |y| on fixed inputs of order 1, capped at 1
+    scale  row; but at least unit for a gradient, and unit·min(1, max|x|) for a row of one number
+
+    unstable     NaN or inf; or e > 20·(slack + eps·scale) and e > √eps·row
+    inaccurate   e > 10·slack; or e > scale/4 and e > 10·ulp(y)
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stablab.analysis.bench import Layout
+from stablab.formats import FLOAT16, Array, Format
+from stablab.graph.structure import largest_by_group
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNRESOLVED, Exact
+
+STABLE, INACCURATE, UNDECIDED, UNSTABLE = range(4)  # places in result.VERDICTS
+
+HARMLESS_ULPS = 10
+UNRESOLVED_SHARE = 0.01
+
+
+class Comparison:
+    """Computed against exact values, as (points, elements). No sensitivity is needed yet.
+
+    For a gradient, `values` holds the state of the values that each element's gradient is of.
+    """
+
+    def __init__(
+        self, computed: Array, truth: Exact, fmt: Format, values: Array | None = None
+    ) -> None:
+        self.fmt, self.is_gradient = fmt, values is not None
+        self.computed = computed.reshape(len(computed), -1).astype(np.float64, copy=False)
+        self.exact = truth.map(lambda x: x.reshape(self.computed.shape)).closest(self.computed, fmt)
+        state, finite = self.exact.state, np.isfinite(self.computed)
+        self.judged, self.unresolved = state == KNOWN, state == UNRESOLVED
+        self.singular = np.zeros(state.shape, bool)  # infinite, as the slope truly is
+        if values is not None:
+            has_value = values == KNOWN
+            self.singular = has_value & (state == INFINITE) & (self.computed == self.exact.near)
+            # A NaN poisons training even where no derivative exists.
+            poisoned = ~finite & ~self.unresolved & (state != BEYOND_RANGE)
+            self.judged = has_value & (self.judged | poisoned)
+            self.unresolved = has_value & self.unresolved | (values == UNRESOLVED)
+        self.ulps = np.abs(self.exact.error(self.computed, fmt))
+        if not (finite.all() and self.judged.all()):
+            self.ulps = np.where(self.judged, np.where(finite, self.ulps, np.inf), np.nan)
+
+    def exclude(self, points: Array, elements: Array) -> None:
+        self.judged[points] &= ~elements
+        self.ulps[points] = np.where(elements, np.nan, self.ulps[points])
+
+
+@dataclass
+class Grades:
+    """For each element. A margin is the error over that verdict's threshold."""
+
+    unstable_margin: Array
+    inaccurate_margin: Array
+    ratio: Array  # error over slack
+    ill_conditioned: Array
+    near_overflow: Array  # an inf that the slack explains, which is excluded
+
+    @property
+    def levels(self) -> Array:
+        milder = np.where(self.inaccurate_margin > 1, INACCURATE, STABLE)
+        return np.where(self.unstable_margin > 1, UNSTABLE, milder)
+
+
+class Suspects:
+    """The points of a comparison that have an error above `HARMLESS_ULPS`."""
+
+    def __init__(self, comparison: Comparison, layout: Layout, inputs: Array, unit: float) -> None:
+        self.fmt = fmt = comparison.fmt
+        self.points = points = np.flatnonzero((comparison.ulps > HARMLESS_ULPS).any(axis=1))
+        self.computed, self.singular = comparison.computed[points], comparison.singular[points]
+        known = comparison.exact.state[points] == KNOWN
+        self.exact = np.where(known, comparison.exact.near[points], 0)
+        self.ulp = fmt.ulp(self.exact)
+        size, inputs = np.abs(self.exact), np.abs(inputs[points])
+        with np.errstate(over="ignore"):
+            self.error = np.nan_to_num(comparison.ulps[points], nan=0, posinf=np.inf) * self.ulp
+        self.nonfinite = comparison.judged[points] & ~np.isfinite(self.computed)
+        self.excused = np.zeros(size.shape, bool)
+        if fmt is not FLOAT16:  # kernels may flush subnormals to zero, going in and coming out
+            flushed = (size < fmt.smallest_normal) * fmt.smallest_normal
+            self.error = np.maximum(self.error - flushed, 0)
+            subnormal = (inputs > 0) & (inputs < fmt.smallest_normal)
+            self.excused = largest_by_group(subnormal, layout.inputs, layout.elements) > 0
+
+        labels = layout.elements
+        self.row = np.minimum(largest_by_group(size, labels, labels), np.maximum(size, 1))
+        if comparison.is_gradient:
+            self.scale = np.maximum(self.row, unit)
+        else:
+            _, group, members = np.unique(labels, return_inverse=True, return_counts=True)
+            largest_input = np.fmin(largest_by_group(inputs, layout.inputs, labels), 1)
+            self.scale = np.maximum(self.row, (members[group] == 1) * unit * largest_input)
+
+    def grade(self, sensitivity: Array) -> Grades:
+        """With a lower bound on S, an acquittal is final and a conviction is not."""
+        fmt, error = self.fmt, self.error
+        with np.errstate(all="ignore"):
+            slack = self.ulp + sensitivity[self.points]
+            ratio = error / slack
+            unstable = np.fmin(
+                error / 20 / (slack + fmt.eps * self.scale), error / (fmt.eps**0.5 * self.row)
+            )
+            none_right = np.fmin(4 * (error / self.scale), error / (HARMLESS_ULPS * self.ulp))
+            inaccurate = np.fmax(ratio / HARMLESS_ULPS, none_right)
+            near_overflow = (
+                self.nonfinite
+                & (self.computed * np.sign(self.exact) == np.inf)
+                & (fmt.max - np.abs(self.exact) <= HARMLESS_ULPS * slack)
+            )
+            large = (error > 100 * self.ulp) | (
+                error > np.maximum(np.abs(self.exact) / 10, HARMLESS_ULPS * self.ulp)
+            )
+        unstable, inaccurate, ratio = (
+            np.where(
+                self.nonfinite,
+                np.where(near_overflow, 0, np.inf),
+                np.nan_to_num(x, nan=0, posinf=1e308),
+            )
+            for x in (unstable, inaccurate, ratio)
+        )
+        ill_conditioned = large & ~self.nonfinite & (ratio <= HARMLESS_ULPS)
+        unstable = np.where(self.excused | self.singular, 0, unstable)
+        return Grades(unstable, inaccurate, ratio, ill_conditioned, near_overflow)
+
+    def could_be_acquitted(self, grades: Grades) -> Array:
+        """Elements whose grade a larger S might change."""
+        may_be_near_overflow = self.computed * np.sign(self.exact) == np.inf
+        return (grades.ratio > HARMLESS_ULPS) & (~self.nonfinite | may_be_near_overflow)

@@ -1,0 +1,36 @@
+"""The public functions. Each takes the command line's flags as keywords.
+
+A target is a function, or a name such as "softmax", "softmax:naive" or "losses.py:focal".
+"""
+
+from typing import Any
+
+from stablab.analysis.lab import Lab, Progress
+from stablab.errors import StablabError
+from stablab.result import Result
+from stablab.study import Study, TargetSpec
+
+_DRAWING = ("range", "data", "inputs", "samples")
+
+
+def evaluate(target: TargetSpec, **options: Any) -> Result:
+    """What is computed and what is exact, at the one input `at={"x": [1, 2.5]}`."""
+    for name in _DRAWING:
+        if options.get(name) is not None:
+            raise StablabError(f"eval takes one input, from --at; {name} belongs to sweep")
+    lab = Lab(Study.of(target, **options), whole=True)
+    return lab.run("eval")
+
+
+def sweep(target: TargetSpec, *, progress: Progress | None = None, **options: Any) -> Result:
+    """Where values and gradients go wrong, over extreme inputs."""
+    return Lab(Study.of(target, **options)).run("sweep", progress)
+
+
+def compare(*targets: TargetSpec, progress: Progress | None = None, **options: Any) -> Result:
+    """Several targets on the same inputs, against the first one's truth or the `reference`."""
+    listed = targets[0] if len(targets) == 1 and isinstance(targets[0], list | tuple) else targets
+    lab = Lab(Study.of(listed, **options))
+    if len(lab.setup.targets) < 2:
+        raise StablabError("compare needs at least two targets")
+    return lab.run("compare", progress)

@@ -1,0 +1,104 @@
+"""Which framework a function is written in, and that framework's adapter."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from stablab.errors import StablabError
+from stablab.tracing.adapter import Adapter
+from stablab.tracing.source import is_users
+
+_BY_PACKAGE = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy", "scipy": "numpy"}
+_PREFERENCE = ("torch", "jax", "numpy")  # the first two use NumPy for constants, not the reverse
+
+
+@cache
+def adapter_for(framework: str, device: str = "cpu") -> Adapter:
+    if importlib.util.find_spec(framework) is None:
+        raise missing(framework)
+    package = importlib.import_module(f"stablab.tracing.{framework}")
+    if device == "cpu":
+        return package.ADAPTER
+    if framework == "numpy":
+        raise StablabError(
+            f"--device {device} needs a PyTorch or JAX target; NumPy runs on the CPU"
+        )
+    return type(package.ADAPTER)(device)
+
+
+def missing(extra: str) -> StablabError:
+    return StablabError(
+        f"{extra} is not installed. It is stablab's '{extra}' extra: "
+        f"run pip install '.[{extra}]' in stablab's checkout, or pip install {extra}"
+    )
+
+
+def candidates(function: Callable[..., Any]) -> list[str]:
+    """The frameworks to try, likeliest first: those it names, then those its file imports."""
+    named = {_framework_of(value) for value in _referenced(function, set())}
+    imported = {
+        _framework_of(x) for x in getattr(inspect.unwrap(function), "__globals__", {}).values()
+    }
+    for framework in _PREFERENCE[:2]:
+        if framework in named:
+            return [framework]
+    likely = [f for found in (named, imported) for f in _PREFERENCE if f in found]
+    loaded = [framework for framework in _PREFERENCE if framework in sys.modules]
+    return list(dict.fromkeys([*likely, "numpy", *loaded]))
+
+
+def _framework_of(value: Any) -> str | None:
+    if isinstance(value, ModuleType):
+        modules = [value.__name__]
+    else:
+        modules = [getattr(value, "__module__", None), *(c.__module__ for c in type(value).__mro__)]  # type: ignore[list-item]
+    packages = (name.partition(".")[0] for name in modules if isinstance(name, str))
+    return next((_BY_PACKAGE[name] for name in packages if name in _BY_PACKAGE), None)
+
+
+def _referenced(value: Any, seen: set[int]) -> Iterator[Any]:
+    """The value, and whatever the user's code behind it names."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    inner: list[Any] = []
+    if isinstance(value, partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.ismethod(value):
+        inner = [value.__func__, value.__self__]
+    elif isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
+        names = list(_names(value.__code__))
+        inner = [value.__globals__[name] for name in names if name in value.__globals__]
+        inner += [
+            sys.modules.get(name) or ModuleType(name)
+            for name in names
+            if name.partition(".")[0] in _PREFERENCE
+        ]
+        inner += [*_closure(value), *value.__annotations__.values(), *(value.__defaults__ or ())]
+    elif isinstance(value, type):
+        inner = [sys.modules.get(base.__module__) for base in value.__mro__]
+    elif callable(value) and not isinstance(value, FunctionType):
+        inner = [inspect.getattr_static(value, name, None) for name in ("__call__", "__wrapped__")]
+    for item in inner:
+        yield from _referenced(item, seen)
+
+
+def _closure(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
