@@ -183,7 +183,7 @@ def measure(name, gradient, fmt, span, elements):
     # A first look builds the tables, and keeps a case that needs mpmath from taking minutes.
     truth(rows[:2], cotangents[:2])
     _, first_look = timed(lambda: truth(rows[:few], cotangents[:few]))
-    count = int(np.clip(few * elements / 2**18 / first_look, few, count))
+    count = int(np.clip(few * elements / 2**19 / first_look, few, count))
     (exact, bits), seconds = timed(lambda: truth(rows[:count], cotangents[:count]))
     listed = rows[:few].tolist(), cotangents[:few].tolist() if gradient else [None] * few
     with mpmath.workdps(MPMATH_DIGITS):
@@ -220,7 +220,7 @@ def main():
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--dtype", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--range", nargs="+", choices=RANGES, default=RANGES)
-    parser.add_argument("--elements", type=int, default=2**17, help="inputs for each case")
+    parser.add_argument("--elements", type=int, default=2**18, help="inputs for each case")
     options = parser.parse_args()
     headings = ["Work", "Format", "Range", "stablab", "mpmath", "Arb", "NumPy", "× mpmath", "× Arb"]
     headings += ["float64", "dbl-dbl", "mp rung", "open", "mp wrong"]

@@ -180,7 +180,9 @@ class _Climb:
         near, offset, width = self.rung.measure(value.parts, self.goal.fmt)
         state = ~(width <= self.tolerance) * UNRESOLVED  # else KNOWN, which is 0
         if (large := ~(np.abs(near) < self.goal.fmt.max)).any():
-            near, places = near.copy(), np.nonzero(large)
+            far = (state == KNOWN) & (np.abs(near) >= 2 * self.goal.fmt.max)
+            state += far * BEYOND_RANGE
+            near, places = near.copy(), np.nonzero(large & ~far)
             state[places], near[places] = self._beyond(
                 value.at(places), state[places], near[places]
             )
