@@ -74,7 +74,7 @@ def operands(rng, wide=True):
     plain = [
         rng.uniform(-1, 1, COUNT),
         rng.uniform(-8, 8, COUNT),
-        rng.uniform(-40, 40, COUNT),
+        rng.uniform(-80, 80, COUNT),
         rng.uniform(-1e4, 1e4, COUNT),
         signed(2.0 ** rng.uniform(-16, -10, COUNT)),
         signed(2.0 ** rng.uniform(-60, 60, COUNT)),
@@ -153,6 +153,8 @@ UNARY = {
     "erfc": (arb.erfc, None, (1e-320, 1e3, 80)),
     "ndtri": (lambda p: -(2 * p).erfcinv() * arb(2).sqrt(), 0, (1e-320, 0.49, 76)),
     "erfinv": (arb.erfinv, -1, (1e-320, 0.99, 65)),
+    "i0e": (lambda x: abs(x).bessel_i(0, scaled=True), None, (1e-320, 1e308, 85)),
+    "i1e": (lambda x: abs(x).bessel_i(1, scaled=True) * x.sgn(), None, (1e-320, 1e308, 85)),
     "lgamma": (arb.lgamma, 0, (1e-320, 1e308, 70)),
     "polygamma 0": (arb.digamma, 0, (1e-320, 1e308, 70)),
     "polygamma 1": (lambda x: arb(2).zeta(x), 0, (1e-320, 1e308, 80)),
@@ -267,8 +269,8 @@ def test_exact_operations_are_not_padded():
         (F["exp"](zero), one),
         (F["log"](one), zero),
         *((F[name](zero), zero) for name in ("expm1", "log1p", "sqrt", "floor", "abs", "square")),
-        *((F[name](zero), zero) for name in ("sin", "atan", "erf", "erfinv")),
-        *((F[name](zero), one) for name in ("cos", "erfc")),
+        *((F[name](zero), zero) for name in ("sin", "atan", "erf", "erfinv", "i1e")),
+        *((F[name](zero), one) for name in ("cos", "erfc", "i0e")),
         (F["lgamma"](points(1, 2)), zero),
         (F["ndtri"](points(0.5)), zero),
     ]:

@@ -1,6 +1,7 @@
 """The second rung, and the first for float64: vectorised balls of about 106 bits."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -63,6 +64,8 @@ class DoubleDoubleBalls:
         "ndtri": special.ndtri,
         "lgamma": special.lgamma,
         "polygamma": special.polygamma,
+        "i0e": partial(special.scaled_bessel, order=0),
+        "i1e": partial(special.scaled_bessel, order=1),
     }
 
     def exact(self, values: Array) -> Parts:

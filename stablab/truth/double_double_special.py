@@ -1,4 +1,4 @@
-"""The error functions and the gamma functions of balls."""
+"""The error, gamma and Bessel functions of balls."""
 
 import math
 from collections.abc import Callable
@@ -21,6 +21,7 @@ _ROOT_PI = Fraction(math.isqrt(int(PI * 4**FIXED)), 2**FIXED)
 _ASYMPTOTIC = 16  # from here on, asymptotic series reach 90 bits
 _GRID, _TAYLOR_TERMS, _TAYLOR_TAILS = 8, 20, 9
 _STIRLING_TERMS, _STIRLING_TAILS, _MAX_ORDER = 15, 5, 20
+_BESSEL_ASYMPTOTIC = 64
 
 
 @cache
@@ -192,3 +193,43 @@ def polygamma(a: Parts, order: int) -> Parts:
 
     size = _shifted(far, gap, a)
     return size if order % 2 else neg(size)
+
+
+@cache
+def _bessel_series(order: int) -> tuple[Series, Series]:
+    """I(x)/(x/2)^order in (x/64)², and √(2πx)·exp(−x)·I(x) in 1/x.
+
+    The second integrates exp(−xt)·(1 − t)^order/√(t(2 − t)) over [0, 2], term by term in t/2.
+    In both, the coefficients fall so fast that twice the first omitted term bounds the rest.
+    """
+    rising = [Fraction(1024**k, math.factorial(k) * math.factorial(k + order)) for k in range(89)]
+    binomial = [Fraction(math.comb(2 * k, k), 4**k) for k in range(25)]
+    falling = [
+        (c - 2 * order * before) * math.prod(range(1, 2 * k, 2)) / 4**k
+        for k, (c, before) in enumerate(zip(binomial, [Fraction(0), *binomial], strict=False))
+    ]
+    return (
+        Series.enveloping([*rising[:-1], 2 * rising[-1]], 70),
+        Series.enveloping([*falling[:-1], 2 * falling[-1]], 8),
+    )
+
+
+def scaled_bessel(a: Parts, order: int) -> Parts:
+    """exp(−|x|)·I(x), for order 0 or 1."""
+    rising, falling = _bessel_series(order)
+
+    def near(x: Parts) -> Parts:
+        squared = scaled(mul(x, x), -12)
+        value = mul(rising.at(squared), exp(neg(balls.absolute(x))))
+        value = mul(value, scaled(x, -1)) if order else value
+        return choose(squared[3] <= 1, value, balls.within(np.ones(1)))
+
+    def far(x: Parts) -> Parts:
+        size = balls.absolute(x)
+        # The integral beyond t = 1 is below exp(−x), which is 2^-88 of the whole.
+        total = add(falling.at(div(_ONE, size)), balls.within(np.array([2.0**-87])))
+        value = div(total, balls.sqrt(mul(size, constant(2 * PI))))
+        return _by_sign(x, neg(value), value) if order else value
+
+    is_near = balls.order(balls.absolute(a), number(_BESSEL_ASYMPTOTIC))[0]
+    return piecewise(is_near, near, far, a)
