@@ -9,6 +9,7 @@ import numpy as np
 from flint import acb, arb, ctx
 
 from stablab.graph.node import ordered
+from stablab.graph.primitives import Form
 
 NAN = arb.nan()
 
@@ -91,7 +92,7 @@ ELEMENTWISE = {
     **{op: getattr(arb, op) for op in ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]},
     "div": operator.truediv,
     "pow": _pow,
-    "sign": lambda x: x.sgn() if x.is_finite() else NAN,
+    "sign": arb.sgn,
     "square": lambda x: x * x,
     "cbrt": lambda x: x if x.is_zero() else abs(x).root(3) * x.sgn(),
     "hypot": lambda p, q: (p * p + q * q).sqrt(),
@@ -197,7 +198,14 @@ def _node(node, args, inputs):
         rows = [list(LANES[node.op](list(lane))) for lane in lanes.reshape(-1, lanes.shape[-1])]
         result = np.array(rows, object).reshape(*lanes.shape[:-1], -1)
         return np.moveaxis(result, -1, node.params["axis"])
-    return each(lambda *xs: ELEMENTWISE[node.op](*xs, **node.params), *args)
+
+    def one(*xs):
+        # Arb bounds some functions of anything, as in sin(nan) = [-1, 1].
+        if node.form is Form.MAP and node.op != "where" and not all(x.is_finite() for x in xs):
+            return NAN
+        return ELEMENTWISE[node.op](*xs, **node.params)
+
+    return each(one, *args)
 
 
 def _at_point(order, inputs):

@@ -101,7 +101,7 @@ def culprits(batch, mask):
 @pytest.mark.parametrize("name", CASES)
 def test_every_rung_encloses_points(name):
     output, batch, truth = at_points(name)
-    assert is_finite(truth).sum() >= 10
+    assert is_finite(truth).sum() >= 6
     program = Program([output], rewrite=False)
     for rung in RUNGS:
         missed = misses(rung, on_rung(rung, program, batch), truth)
@@ -116,6 +116,19 @@ def test_every_rung_encloses_intervals(name):
         found = on_rung(rung, program, batch, other_ends)
         for truth in truths:
             assert not culprits(batch, misses(rung, found, truth)), rung_name(rung)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.split()[0] in RUNGS[-1].functions])
+def test_arguments_as_long_as_the_precision(name):
+    function, arity = CASES[name]
+    rng = np.random.default_rng([SEED, 3, *name.encode()])
+    heads = np.concatenate([[0, 0.25, 0.5, 1, -1, 2], rng.uniform(0, 40, 4), draws(rng, 1)])
+    tails = rng.normal(size=len(heads)) * 2.0 ** -rng.integers(1, 500, len(heads))
+    _, output, batch = traced(lambda x, y: function(*[x + y / 3, y / 7 - x][:arity]), heads, tails)
+    truth, program = arb_oracle.evaluate(output, batch, 1400), Program([output], rewrite=False)
+    for rung in RUNGS:
+        missed = misses(rung, on_rung(rung, program, batch), truth)
+        assert not culprits(batch, missed), rung_name(rung)
 
 
 @pytest.mark.parametrize("name", CASES)

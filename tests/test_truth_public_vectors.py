@@ -44,7 +44,7 @@ def number(text):
 
 @cache
 def interval_vectors():
-    """For each operation, (case, operand then result, end). Only bounded operands are enclosures."""
+    """For each operation with bounded operands, an array of (case, operand or result, end)."""
     cases = defaultdict(list)
     for name, rest in re.findall(r"^\s*(\w+) (\[.*\]);", ITL.read_text(), re.MULTILINE):
         if not re.search(r"empty|nai|_|(entire|infinity).*=", rest):

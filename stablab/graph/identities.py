@@ -2,6 +2,7 @@
 
 They remove cancellations that no affordable precision resolves: `1 - sigmoid(1e30)` would need
 1e30 bits. `given(x, maximum(a, 0))` keeps a formula undefined where `a` is +inf, but not -inf.
+Only a softmax's lane that holds +inf may lose or gain undefined elements.
 """
 
 from stablab.graph.patterns import Rule
@@ -78,6 +79,8 @@ IDENTITIES = [
     Rule("shifted logsumexp", "m + logsumexp(a - m)", "given(logsumexp(a), m)"),
     # No enclosure shows that an inexact number equals itself.
     Rule("equal to itself", "a == a", "clip(a, 0, 0) <= 0"),
+    Rule("at most itself", "a <= a", "clip(a, 0, 0) <= 0"),
+    Rule("below itself", "a < a", "clip(a, 0, 0) < 0"),
     Rule("equal to the larger", "a == maximum(a, b)", "b <= a"),
     Rule("equal to the smaller", "a == minimum(a, b)", "a <= b"),
     Rule("equal to the largest", "a == max(a)", "max(a) <= a"),

@@ -62,9 +62,9 @@ def argmax(arithmetic: Arithmetic, x: Enclosure) -> tuple[Enclosure, Array]:
     found = np.argmax(arithmetic.keys(x), axis=0, keepdims=True)
     _, equal, above = arithmetic.order(x, _pick(x, found))
     place = np.arange(x.shape[0]).reshape(-1, *(1,) * (found.ndim - 1))
-    others = place != found
-    unsure = (others & above | (place < found) & equal).any(axis=0, keepdims=True)
-    tied = (others & equal).any(axis=0, keepdims=True)
+    others: Array = place != found
+    unsure: Any = (others & above | (place < found) & equal).any(axis=0, keepdims=True)
+    tied: Any = (others & equal).any(axis=0, keepdims=True)
     return _indices(arithmetic, x, found, unsure), tied
 
 

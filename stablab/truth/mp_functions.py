@@ -78,7 +78,7 @@ def _exp(x: Real, bits: int) -> Interval:
         return (ZERO, mp.mpf_shift(ONE, -bound)) if x[0] else (mp.mpf_shift(ONE, bound), mp.finf)
     if size > 16:  # mpmath would raise e to a whole number by squaring, once for each bit
         longer = bits + GUARD + int(size) + x[3]
-        octaves = mp.to_int(mp.mpf_div(x, mp.mpf_ln2(longer), longer))
+        octaves = int(mp.to_int(mp.mpf_div(x, mp.mpf_ln2(longer), longer)))  # never an mpz
         rest = mp.mpf_sub(x, mp.mpf_mul_int(mp.mpf_ln2(longer), octaves, longer), longer)
         value = mp.mpf_exp(mp.mpf_pos(rest, bits + GUARD), bits + GUARD, NEAREST)
         return padded(mp.mpf_shift(value, octaves), bits)
