@@ -76,6 +76,7 @@ class Curve(Struct, kw_only=True):
     high: list[float | None]
     nonfinite: list[int]
     marks: dict[str, float] = {}
+    label: str = ""  # what y is, for a diagnostic
 
 
 class Result(Struct, kw_only=True):
@@ -86,6 +87,7 @@ class Result(Struct, kw_only=True):
     notes: list[str] = []
     errors: list[Curve] = []  # error in ulps, along each sweep's axis
     magnitudes: list[Curve] = []  # computed gradient magnitude, along the exact one
+    diagnostics: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
 
     @property
     def verdict(self) -> Verdict:

@@ -88,6 +88,9 @@ class Suspects:
         with np.errstate(over="ignore"):
             self.error = np.nan_to_num(comparison.ulps[points], nan=0, posinf=np.inf) * self.ulp
         self.nonfinite = comparison.judged[points] & ~np.isfinite(self.computed)
+        self.overflowed = (
+            self.nonfinite & known & (self.computed == np.copysign(np.inf, self.exact))
+        )
         self.excused = np.zeros(size.shape, bool)
         if fmt is not FLOAT16:  # kernels may flush subnormals to zero, going in and coming out
             flushed = (size < fmt.smallest_normal) * fmt.smallest_normal
@@ -115,11 +118,8 @@ class Suspects:
             )
             none_right = np.fmin(4 * (error / self.scale), error / (HARMLESS_ULPS * self.ulp))
             inaccurate = np.fmax(ratio / HARMLESS_ULPS, none_right)
-            near_overflow = (
-                self.nonfinite
-                & (self.computed * np.sign(self.exact) == np.inf)
-                & (fmt.max - np.abs(self.exact) <= HARMLESS_ULPS * slack)
-            )
+            room = fmt.max - np.abs(self.exact)
+            near_overflow = self.overflowed & (room <= HARMLESS_ULPS * slack)
             large = (error > 100 * self.ulp) | (
                 error > np.maximum(np.abs(self.exact) / 10, HARMLESS_ULPS * self.ulp)
             )
@@ -137,5 +137,4 @@ class Suspects:
 
     def could_be_acquitted(self, grades: Grades) -> Array:
         """Elements whose grade a larger S might change."""
-        may_be_near_overflow = self.computed * np.sign(self.exact) == np.inf
-        return (grades.ratio > HARMLESS_ULPS) & (~self.nonfinite | may_be_near_overflow)
+        return (grades.ratio > HARMLESS_ULPS) & (~self.nonfinite | self.overflowed)

@@ -1,0 +1,3 @@
+from stablab.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The command line: flags in, exit code out."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from stablab.cli import listing, measuring
+from stablab.errors import StablabError
+from stablab.version import VERSION
+
+BAD_INPUT = 2
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command("list")(listing.list_ops)
+app.command("eval")(measuring.evaluate)
+app.command("sweep")(measuring.sweep)
+app.command("compare")(measuring.compare)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"stablab {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _stablab(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find overflow, cancellation and NaN gradients before a training run does.
+
+    \b
+    Start with:
+      stablab sweep softmax
+      stablab sweep losses.py:focal
+    """
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="stablab")
+    except StablabError as error:
+        from stablab.report.wording import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,87 @@
+"""The commands that measure: eval, sweep and compare."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import stablab
+from stablab.cli import flags
+from stablab.cli.output import console, print_json, working
+
+if TYPE_CHECKING:
+    from stablab.result import Result
+
+TARGET_HELP = (
+    "An op (softmax), one implementation (softmax:naive) or your function (losses.py:focal)."
+)
+Target = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
+Targets = Annotated[list[str], typer.Argument(metavar="TARGET TARGET...", help=TARGET_HELP)]
+
+
+@flags.takes(*flags.FUNCTION, "shape", "json")
+def evaluate(target: Target, *, json: bool, **options: Any) -> None:
+    """At this input, what is computed and what is exact?
+
+    \b
+    Example:
+      stablab eval softplus:naive --dtype float16 --at x=12
+    """
+    with working():
+        result = stablab.evaluate(target, **options)
+    present(result, json)
+
+
+@flags.takes(*flags.SWEEP, *flags.FILES, "json")
+def sweep(target: Target, *, json: bool, out: Path | None, no_plot: bool, **options: Any) -> None:
+    """Over extreme inputs, where do values and gradients go wrong?
+
+    \b
+    Examples:
+      stablab sweep softmax
+      stablab sweep losses.py:focal --dtype float16 --range logits=-50:50
+    """
+    with working() as progress:
+        result = stablab.sweep(target, progress=progress, **options)
+    present(result, json)
+    save(result, [target], out, no_plot, json)
+
+
+@flags.takes(*flags.SWEEP, *flags.FILES, "json")
+def compare(
+    targets: Targets, *, json: bool, out: Path | None, no_plot: bool, **options: Any
+) -> None:
+    """On the same inputs and against one truth, which is better, and where?
+
+    The truth is that of --reference, or else of the first target.
+
+    \b
+    Example:
+      stablab compare softmax:naive softmax:shifted --dtype float16
+    """
+    with working() as progress:
+        result = stablab.compare(*targets, progress=progress, **options)
+    present(result, json)
+    save(result, targets, out, no_plot, json)
+
+
+def present(result: "Result", json: bool) -> None:
+    if json:
+        print_json(result)
+    else:
+        from stablab.report.terminal import show
+
+        show(result, console())
+
+
+def save(result: "Result", targets: list[str], out: Path | None, no_plot: bool, json: bool) -> None:
+    from stablab.report import files
+    from stablab.report.wording import printable
+
+    name = "-vs-".join(Path(target).name.replace(".py:", ":") for target in targets)
+    folder = out or Path("stablab-results", files.folder_name(name))
+    written = files.save(result, folder, plot=not no_plot)
+    plots = f" and {len(written) - 1} plot{'s' * (len(written) > 2)}" if len(written) > 1 else ""
+    console(stderr=json).print(
+        printable(f"Wrote {written[0].name}{plots} to {folder}"), style="dim", soft_wrap=True
+    )

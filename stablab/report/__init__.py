@@ -1,0 +1,1 @@
+"""A result, for people: terminal, plots and files."""

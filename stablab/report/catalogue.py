@@ -1,0 +1,59 @@
+"""The catalogue on the terminal."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.console import RenderableType
+
+from stablab.ops.op import DEFAULT_LENGTH, Op
+from stablab.report.terminal import columns, indented, text
+
+
+def describe(op: Op) -> dict[str, Any]:
+    """The op as plain data."""
+    return {
+        "name": op.name,
+        "formula": op.formula,
+        "arguments": {
+            name: {
+                "shape": list(a.shape_at(DEFAULT_LENGTH)),
+                "range": a.range,
+                "integer": a.integer,
+            }
+            for name, a in op.arguments.items()
+        },
+        "settings": op.settings,
+        "implementations": {name: found.summary for name, found in op.implementations.items()},
+        "sweeps": [sweep.axis for sweep in op.sweeps],
+    }
+
+
+def overview(ops: Iterable[Op]) -> Iterator[RenderableType]:
+    table = columns(2)
+    table.add_row(text(("op", "dim")), text(("implementations", "dim")))
+    for op in ops:
+        table.add_row(text((op.name, "bold")), text(", ".join(op.implementations)))
+    yield table
+    yield text(("\nstablab list OP describes one; stablab sweep OP measures it.", "dim"))
+
+
+def details(op: Op) -> Iterator[RenderableType]:
+    facts = describe(op)
+    parameters = [*op.arguments, *(f"{name}={value!r}" for name, value in op.settings.items())]
+    yield text((op.name, "bold"), f"({', '.join(parameters)})")
+    yield indented(text(op.formula))
+    arguments = {
+        name: f"shape {','.join(map(str, a['shape'])) or 'scalar'}, "
+        + "integers " * a["integer"]
+        + "from {:g} to {:g}".format(*a["range"])
+        for name, a in facts["arguments"].items()
+    }
+    for title, entries in (("Arguments", arguments), ("Implementations", facts["implementations"])):
+        table = columns(2)
+        for name, summary in entries.items():
+            table.add_row(text(name), text(summary))
+        yield text((f"\n{title}", "bold"))
+        yield indented(table)
+    yield text(("\nSweeps", "bold"))
+    for axis in [*facts["sweeps"], "the general families of hard inputs"]:
+        yield indented(text(axis))

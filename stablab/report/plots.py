@@ -1,0 +1,257 @@
+"""One picture for each format: error along each sweep, and computed against exact gradients."""
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from PIL import Image
+
+from stablab.formats import FORMATS
+from stablab.report import wording
+from stablab.report.scale import Scale
+from stablab.result import Curve, Result, Row
+
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+_COLOURS = ("#D55E00", "#0072B2", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#F0E442")
+_COLOUR_OF_STABLE = "#009E73"
+_MARKERS = "osD^vP<>"
+_BAND = 1.07, 1.25  # where NaN and inf are drawn, above the scale's 0 to 1
+_LEAST_ULPS = 0.1
+_MOST_COLUMNS = 4
+_PANEL, _MARGIN = (3.05, 2.55), {"left": 0.72, "below": 0.62, "above": 0.2, "title": 0.72}  # inches
+_STYLE: Any = {
+    "font.size": 9,
+    "text.parse_math": False,
+    "axes.linewidth": 0.6,
+    "text.hinting": "none",
+}
+
+
+@dataclass(frozen=True)
+class _Look:
+    name: str
+    colour: str
+    marker: str
+    width: float  # earlier lines are wider, so that equal ones show beneath later ones
+    lane: float  # its height in the band
+
+
+def _looks(result: Result) -> dict[str, _Look]:
+    _, names = wording.short_names(row.target for row in result.results)
+    colours = iter(_COLOURS * len(names))
+    lanes = np.linspace(*_BAND[::-1], 2 * len(names) + 1)[1::2]
+    return {
+        target: _Look(
+            name,
+            _COLOUR_OF_STABLE if target.endswith(":stable") else next(colours),
+            _MARKERS[place % len(_MARKERS)],
+            1.2 + 2.4 * (len(names) - 1 - place) / max(len(names) - 1, 3),
+            lanes[place],
+        )
+        for place, (target, name) in enumerate(names.items())
+    }
+
+
+def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
+    """Each format's name, and its PNG."""
+    for dtype in dict.fromkeys(result.results[curve.row].dtype for curve in result.errors):
+        with matplotlib.rc_context(_STYLE):
+            canvas = FigureCanvasAgg(_figure(result, dtype))
+            canvas.draw()
+        image = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
+        file = io.BytesIO()
+        image.quantize(64, Image.Quantize.FASTOCTREE).save(file, "PNG")
+        yield dtype, file.getvalue()
+
+
+def _figure(result: Result, dtype: str) -> Figure:
+    looks = _looks(result)
+
+    def own(curves: Sequence[Curve]) -> list[tuple[Row, Curve]]:
+        return [(result.results[c.row], c) for c in curves if result.results[c.row].dtype == dtype]
+
+    errors, magnitudes = own(result.errors), own(result.magnitudes)
+    measures = {
+        f"{name} error (ulps)": [(row, curve) for row, curve in errors if row.quantity == name]
+        for name in ("value", "gradient")
+    }
+    for row, curve in own(result.diagnostics):
+        measures.setdefault(curve.label, []).append((row, curve))
+    sweeps = list(dict.fromkeys(curve.axis for _, curve in errors))
+    targets = list(dict.fromkeys(row.target for row, _ in magnitudes))
+    measures = {label: curves for label, curves in measures.items() if curves}
+
+    # A single target with few sweeps fits on one line.
+    panels = [(label, sweep) for label in measures for sweep in sweeps]
+    in_one_line = len(panels) + len(targets) <= 3
+    across = (
+        len(panels) + len(targets)
+        if in_one_line
+        else max(len(sweeps), min(len(targets), _MOST_COLUMNS))
+    )
+    places = [(0, n) if in_one_line else divmod(n, len(sweeps)) for n in range(len(panels))]
+    first = len(panels) if in_one_line else len(measures) * across
+    places += [divmod(first + n, across) for n in range(len(targets))]
+    figure, axes = _grid(
+        places, widths=[across / sum(r == row for r, _ in places) for row, _ in places]
+    )
+
+    for ax, (label, sweep) in zip(axes, panels, strict=False):
+        _along_sweep(ax, label, sweep, measures[label], looks)
+    for ax, target in zip(axes[len(panels) :], targets, strict=True):
+        _against_exact(ax, dtype, target, magnitudes, looks[target])
+    _heading(figure, result, dtype, looks)
+    return figure
+
+
+def _grid(places: Sequence[tuple[int, int]], widths: Sequence[float]) -> tuple[Figure, list[Axes]]:
+    """Laid out by hand, since automatic layout takes longer than drawing."""
+    across, down = max(c for _, c in places) + 1, max(r for r, _ in places) + 1
+    stretch = max(2 / across, 1)
+    width, height = _PANEL[0] * across * stretch + 0.2, _PANEL[1] * down + _MARGIN["title"]
+    figure = Figure((width, height), dpi=96)
+    axes = []
+    for (row, column), share in zip(places, widths, strict=True):
+        cell = _PANEL[0] * stretch * share
+        box = (
+            (column * cell + _MARGIN["left"]) / width,
+            ((down - 1 - row) * _PANEL[1] + _MARGIN["below"]) / height,
+            (cell - _MARGIN["left"]) / width,
+            (_PANEL[1] - _MARGIN["below"] - _MARGIN["above"]) / height,
+        )
+        axes.append(figure.add_axes(box))
+    return figure, axes
+
+
+def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]) -> None:
+    title, _ = wording.short_names(looks)
+    width, height = figure.get_size_inches()
+    left = _MARGIN["left"] / width
+    figure.text(
+        left,
+        1 - 0.3 / height,
+        wording.printable(f"{title[:70]} in {dtype}"),
+        size=13,
+        weight="bold",
+    )
+    handles, labels = [], []
+    for target, look in looks.items():
+        rows = [row for row in result.results if (row.target, row.dtype) == (target, dtype)]
+        handles.append(Line2D([], [], color=look.colour, marker=look.marker, markersize=4, lw=2))
+        labels.append(wording.printable(f"{look.name}: {max(rows, key=wording.severity).verdict}"))
+    figure.legend(
+        handles,
+        labels,
+        loc="upper left",
+        bbox_to_anchor=(left - 0.1 / width, 1 - 0.36 / height),
+        ncols=max(int(width // 2.2), 1),
+        frameon=False,
+        labelspacing=0.1,
+        columnspacing=1.2,
+    )
+
+
+def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
+    inches = ax.get_position().width * ax.figure.get_size_inches()[0]  # type: ignore[union-attr]
+    ax.set(xlim=(-0.04, 1.04), ylim=(-0.05, _BAND[1]))
+    ax.set_xticks(*x.ticks(0.42 / inches))
+    places, labels = y.ticks(0.14)
+    ax.set_yticks([*places, sum(_BAND) / 2], [*labels, "NaN, inf"])
+    ax.tick_params(length=2, pad=1.5, labelsize=8)
+    ax.hlines(places, -0.04, 1.04, "#e8e8e8", linewidth=0.6, zorder=0)
+    ax.axhspan(*_BAND, color="#f0f0f0", zorder=0)
+    ax.text(0.5, -0.2, wording.printable(x_label), transform=ax.transAxes, ha="center", va="center")
+    ax.text(
+        -0.53 / inches, 0.42, y_label, transform=ax.transAxes, ha="center", va="center", rotation=90
+    )
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def _band(ax: Axes, x: Scale, curve: Curve, look: _Look) -> None:
+    if lost := [value for value, count in zip(curve.x, curve.nonfinite, strict=True) if count]:
+        ax.plot(x(lost), [look.lane] * len(lost), look.marker, color=look.colour, markersize=3.2)
+
+
+def _along_sweep(
+    ax: Axes,
+    label: str,
+    sweep: str,
+    all_curves: Sequence[tuple[Row, Curve]],
+    looks: dict[str, _Look],
+) -> None:
+    """The largest finite value in each bin. All sweeps of a measure share the vertical scale."""
+    heights = [high for _, curve in all_curves for high in curve.high if high]
+    in_ulps = label.endswith("(ulps)")
+    least = _LEAST_ULPS if in_ulps else min(heights, default=1)
+    y = Scale(
+        [least, max(*heights, 100 if in_ulps else least, least)]
+        + [least * 10.0**n for n in (0.1, 0.2, 0.3, 0.4, 0.5)]
+    )
+    curves = [(row, curve) for row, curve in all_curves if curve.axis == sweep]
+    x = Scale(value for _, curve in curves for value in curve.x)
+    _frame(ax, x, y, sweep, label)
+    for row, curve in curves:
+        look = looks[row.target]
+        high = y(np.maximum(np.array(curve.high, float), least))
+        ax.plot(
+            x(curve.x),
+            high,
+            color=look.colour,
+            lw=look.width,
+            marker=look.marker,
+            markersize=look.width + 0.8,
+        )
+        _band(ax, x, curve, look)
+    marks = curves[0][1].marks if curves else {}
+    last = -1.0
+    for name, value in sorted(marks.items(), key=lambda mark: mark[1]):
+        if x.covers(value):
+            place = float(x(value))
+            ax.axvline(place, color="#555555", linestyle=":", linewidth=0.9)
+            side = "left" if place - last < 0.06 or place < 0.03 else "right"
+            words = f" {name} " + (f"({value:.3g}) " if value and not name[-1].isdigit() else "")
+            ax.text(
+                place + (0.008 if side == "left" else 0),
+                1.04,
+                words,
+                rotation=90,
+                size=7,
+                ha=side,
+                va="top",
+                color="#333333",
+            )
+            last = place
+
+
+def _against_exact(
+    ax: Axes, dtype: str, target: str, all_curves: Sequence[tuple[Row, Curve]], look: _Look
+) -> None:
+    """For each exact size, the least and greatest computed. A right gradient lies on the diagonal."""
+    sizes = [v for _, c in all_curves for v in (*c.x, *c.low, *c.high) if v is not None]
+    scale = Scale([0, 1, *sizes])
+    _frame(ax, scale, scale, f"exact |gradient|: {look.name[-24:]}", "computed |gradient|")
+    ax.plot([0, 1], [0, 1], color="#999999", linewidth=0.7)
+    if scale.covers(edge := FORMATS[dtype].smallest_normal):
+        ax.axvline(float(scale(edge)), color="#555555", linestyle=":", linewidth=0.9)
+        ax.text(
+            float(scale(edge)),
+            1.04,
+            " smallest normal ",
+            rotation=90,
+            size=7,
+            ha="left",
+            va="top",
+            color="#333333",
+        )
+    for curve in (curve for row, curve in all_curves if row.target == target):
+        x, low, high = (scale(np.array(v, float)) for v in (curve.x, curve.low, curve.high))
+        ax.vlines(x, low, high, look.colour, linewidth=1, alpha=0.45)
+        ax.plot([*x, *x], [*low, *high], look.marker, color=look.colour, markersize=2.4)
+        _band(ax, scale, curve, look)

@@ -1,0 +1,256 @@
+"""A result on the terminal: the grid first, then where it breaks, then one failure in full.
+
+Everything is built from `Text`, never from markup, so that users' names and source stay text.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from stablab.formats import FORMATS
+from stablab.report import wording
+from stablab.result import VERDICTS, Blame, Result, Row
+
+STYLES = {"stable": "green", "inaccurate": "yellow", "undecided": "magenta", "unstable": "bold red"}
+_SHOWN_ELEMENTS = 8
+_LONGEST_COMMAND = 400
+
+
+def text(*pieces: str | tuple[str, str]) -> Text:
+    return Text.assemble(
+        *(
+            (wording.printable(p), "") if isinstance(p, str) else (wording.printable(p[0]), p[1])
+            for p in pieces
+        )
+    )
+
+
+def verdict(row: Row) -> tuple[str, str]:
+    return row.verdict.upper() if row.verdict == "unstable" else row.verdict, STYLES[row.verdict]
+
+
+def columns(count: int, gap: int = 2, fixed: int = 1) -> Table:
+    """A borderless table whose first `fixed` columns never wrap."""
+    table = Table.grid(padding=(0, gap, 0, 0))
+    for place in range(count):
+        table.add_column(no_wrap=place < fixed, overflow="fold")
+    return table
+
+
+def indented(item: RenderableType) -> Padding:
+    return Padding(item, (0, 0, 0, 2), expand=False)
+
+
+def show(result: Result, console: Console) -> None:
+    one_target = len({row.target for row in result.results}) == 1
+    parts = _one_input(result) if result.command == "eval" and one_target else _summary(result)
+    for part in parts:
+        # A command is never wrapped, so that it can be copied.
+        console.print(part, soft_wrap=isinstance(part, Text) and part.no_wrap is True)
+    for note in result.notes:
+        table = columns(2, gap=1)
+        table.add_row(text(("note:", "cyan")), text(note))
+        console.print(table)
+
+
+def _summary(result: Result) -> Iterator[RenderableType]:
+    rows = result.results
+    title, names = wording.short_names(row.target for row in rows)
+    count = max(row.points for row in rows)
+    yield text((title, "bold"), (f"   {count:,} input{'s' * (count > 1)} in each format", "dim"))
+    yield ""
+    yield from grid(rows, names)
+    yield ""
+    if len(names) > 1:
+        yield from _ranking(rows, names)
+    if failing := [row for row in rows if row.verdict != "stable"]:
+        yield from _where_it_breaks(failing, rows, names)
+        worst = max(failing, key=lambda row: (VERDICTS.index(row.verdict), row.quantity == "value"))
+        if worst.verdict != "undecided":
+            yield from failure(worst, rows)
+            yield ""
+
+
+def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
+    formats = [name for name in FORMATS if any(row.dtype == name for row in rows)]
+    labels = {id(row): wording.quantity(row, rows) + "*" * row.simulated for row in rows}
+    first = max(min(max(map(len, labels.values())) + 3, 80 - 16 * len(formats)), 13)
+    yield text(" " * first, ("".join(f"{name:16}" for name in formats).rstrip(), "bold"))
+    for target, own in groupby(rows, lambda row: row.target):
+        if len(names) > 1:
+            yield text((names[target], "bold"))
+        cells: dict[str, dict[str, Row]] = {}
+        for row in own:
+            cells.setdefault(labels[id(row)], {})[row.dtype] = row
+        for label, by_format in cells.items():
+            if len(label) + 3 > first:
+                label = label.replace("gradient", "grad", 1)
+            if len(label) + 3 > first:
+                yield text(f"  {label}")
+                label = ""
+            line = text(f"  {label}".ljust(first))
+            for name in formats:
+                cell = _cell(by_format[name]) if name in by_format else text("-")
+                cell.pad_right(max(16 - len(cell), 1))
+                line += cell
+            line.rstrip()
+            yield line
+    legend = ["Numbers are the largest error in ulps."]
+    if any(row.verdict == "stable" and "ill-conditioned" in row.kinds for row in rows):
+        legend.append("~ ill-conditioned: rounding the inputs explains it.")
+    if any(row.simulated for row in rows):
+        legend.append("* simulated with PyTorch's rules.")
+    yield ""
+    yield text((" ".join(legend), "dim"))
+
+
+def _cell(row: Row) -> Text:
+    explained = row.verdict == "stable" and "ill-conditioned" in row.kinds
+    return text(verdict(row), (f" {'~' * explained}{wording.worst_error(row)}", "dim"))
+
+
+def _ranking(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
+    winners: dict[str, list[str]] = {}
+    for dtype in dict.fromkeys(row.dtype for row in rows):
+        scores = {
+            target: sorted(
+                (wording.severity(r) for r in rows if (r.target, r.dtype) == (target, dtype)),
+                reverse=True,
+            )
+            for target in names
+        }
+        best = [names[target] for target, score in scores.items() if score == min(scores.values())]
+        winners.setdefault("a tie" if len(best) == len(names) else " = ".join(best), []).append(
+            dtype
+        )
+    phrases = [f"{who} in {', '.join(dtypes)}" for who, dtypes in winners.items()]
+    if len(winners) == 1 and len(next(iter(winners.values()))) > 1:
+        phrases = [f"{next(iter(winners))}, in every format"]
+    yield text(("Most accurate: ", "bold"), "; ".join(phrases))
+    yield ""
+
+
+def _where_it_breaks(
+    failing: Sequence[Row], rows: Sequence[Row], names: dict[str, str]
+) -> Iterator[RenderableType]:
+    """A line for each format's worst. With several targets, warnings get one line each."""
+    yield text(("Where it breaks", "bold"))
+    for target, group in groupby(failing, lambda row: row.target):
+        table, warned = columns(3, fixed=2), len(names) == 1
+        own, shown = list(group), []
+        for _, in_format in groupby(own, lambda row: row.dtype):
+            candidates = list(in_format)
+            worst = max(candidates, key=lambda row: VERDICTS.index(row.verdict))
+            other = [
+                r for r in candidates if r.verdict == worst.verdict and r.quantity != worst.quantity
+            ]
+            differs = other and other[0].kinds[:1] != worst.kinds[:1]
+            shown += [worst, *other[:1]] if differs else [worst]
+        if not warned:
+            shown = [row for row in shown if row.verdict != "inaccurate"] or shown[:1]
+        for row in shown:
+            kinds = ", ".join(kind for kind in row.kinds[:1] if row.verdict != "undecided")
+            table.add_row(
+                text(row.dtype),
+                text(wording.quantity(row, rows)),
+                text(
+                    (kinds or row.verdict, STYLES[row.verdict]),
+                    ": " * bool(row.where),
+                    "; ".join(row.where[:2]),
+                ),
+            )
+        if len(names) > 1:
+            yield text(f" {names[target]}")
+        yield indented(table)
+    yield ""
+
+
+def _headline(row: Row, rows: Sequence[Row]) -> Text:
+    label = wording.quantity(row, rows) + " (simulated)" * row.simulated
+    kinds = ", ".join(row.kinds if row.points == 1 else row.kinds[:1])
+    return text(
+        (row.target, "bold"), f"  {row.dtype}  {label}  ", verdict(row), f"  {kinds}".rstrip()
+    )
+
+
+def failure(row: Row, rows: Sequence[Row]) -> Iterator[RenderableType]:
+    """The witness, the line to blame, and the command that repeats it."""
+    yield _headline(row, rows)
+    if (witness := row.witness) is None:
+        return
+    inputs = [f"{name} = {wording.values(x, row.dtype)}" for name, x in witness.inputs.items()]
+    inputs += [f"{name} = {value!r}" for name, value in witness.settings.items()]
+    place = witness.index
+    element = f"element {place}: " if len(witness.computed) > 1 else ""
+    computed = wording.values(witness.computed[place], _holding(row.dtype, witness.computed[place]))
+    digits = FORMATS[row.dtype].precision * 3 // 10 + 4
+    yield indented(text("at ", ", ".join(inputs)))
+    yield indented(
+        text(f"{element}computed {computed}   exact {wording.exact(witness.exact[place], digits)}")
+    )
+    yield from blame(row.blame)
+    if row.reproduce and len(row.reproduce) <= _LONGEST_COMMAND:
+        yield ""
+        yield Text(f"  {wording.printable(row.reproduce)}", "cyan", no_wrap=True)
+
+
+def _holding(dtype: str, value: float | str) -> str:
+    """The format to print a computed value in: its own, unless it came back wider."""
+    number = float(value)
+    return dtype if number != number or FORMATS[dtype].round(number) == number else "float64"
+
+
+def blame(entries: Sequence[Blame]) -> Iterator[RenderableType]:
+    for (file, line), same_line in groupby(entries[:3], lambda entry: (entry.file, entry.line)):
+        marks = list(same_line)
+        yield ""
+        yield text((f"  {file}:{line}", "dim"))
+        yield Text(f"    {wording.printable(marks[0].source)}", no_wrap=True)
+        for entry in marks:
+            start, end = entry.columns or (0, len(entry.source))
+            carets = (" " * (4 + start) + "^" * (end - start), "bold red")
+            if 5 + end + len(entry.detail) <= 80:
+                yield text(carets, f" {entry.detail}")
+            else:
+                yield text(carets)
+                yield Padding(text(entry.detail), (0, 0, 0, 4), expand=False)
+
+
+def _one_input(result: Result) -> Iterator[RenderableType]:
+    explained: set[tuple[str, int, str]] = set()
+    for row in result.results:
+        yield _headline(row, result.results)
+        if row.verdict == "undecided":
+            yield indented(text("; ".join(row.where)))
+        yield indented(_elements(row))
+        fresh = [b for b in row.blame if (b.file, b.line, b.kind) not in explained]
+        explained |= {(b.file, b.line, b.kind) for b in fresh}
+        yield from blame(fresh)
+        yield ""
+
+
+def _elements(row: Row) -> Table:
+    witness = row.witness
+    assert witness is not None
+    count = len(witness.computed)
+    start = max(min(witness.index - _SHOWN_ELEMENTS // 2, count - _SHOWN_ELEMENTS), 0)
+    table = columns(4)
+    table.add_row(*(text((name, "dim")) for name in ("", "computed", "exact", "ulps")))
+    for place in range(start, min(start + _SHOWN_ELEMENTS, count)):
+        computed, error = witness.computed[place], witness.ulp[place]
+        style = STYLES[row.verdict] if place == witness.index and row.verdict != "stable" else ""
+        table.add_row(
+            text((f"[{place}]" if count > 1 else "", "dim")),
+            text((wording.values(computed, _holding(row.dtype, computed)), style)),
+            text(wording.exact(witness.exact[place], 20)),
+            text(("not judged" if error is None else wording.ulps(error), style)),
+        )
+    if count > _SHOWN_ELEMENTS:
+        table.add_row(
+            text("…"), text((f"{count} in all", "dim")), text(("--json lists them", "dim"))
+        )
+    return table

@@ -1,0 +1,84 @@
+"""Names and numbers, written the same way in every kind of report."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from stablab.formats import FORMATS
+from stablab.result import VERDICTS, Number, Row
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that users' text cannot steer a terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def ulps(value: Number | None) -> str:
+    """At most five characters."""
+    if value is None:
+        return "-"
+    number = float(value)
+    if not math.isfinite(number):
+        return "inf"
+    if number < 9.95:
+        return f"{number:.1f}"
+    return (
+        f"{number:.0f}" if number < 9999.5 else f"{number:.0e}".replace("e+0", "e").replace("+", "")
+    )
+
+
+def worst_error(row: Row) -> str:
+    """The largest error in ulps, or the kind of non-number that came back."""
+    if not row.nonfinite or row.witness is None:
+        return ulps(row.max_ulp)
+    return "NaN" if "nan" in row.witness.computed or "nan-gradient" in row.kinds else "inf"
+
+
+def short_names(targets: Iterable[str]) -> tuple[str, dict[str, str]]:
+    """What the targets' names share before the colon, and what is left of each."""
+    names = list(dict.fromkeys(targets))
+    heads = {name.rpartition(":")[0] for name in names}
+    if len(names) == 1:
+        return names[0], {names[0]: names[0]}
+    if len(heads) == 1 and "" not in heads:
+        return heads.pop(), {name: name.rpartition(":")[2] for name in names}
+    return " vs ".join(names), {name: name for name in names}
+
+
+def quantity(row: Row, rows: Sequence[Row]) -> str:
+    """Such as "value" or "gradient x": numbered or named only where there are several."""
+    if row.quantity == "value":
+        return f"value {row.output}" if any(other.output for other in rows) else "value"
+    return f"gradient {row.wrt}" if len({other.wrt for other in rows} - {None}) > 1 else "gradient"
+
+
+def severity(row: Row) -> tuple[int, int, float]:
+    """Orders rows from the best to the worst."""
+    return VERDICTS.index(row.verdict), row.nonfinite, float(row.max_ulp or 0)
+
+
+def values(nested: Any, dtype: str, most: int = 8) -> str:
+    """A number or nested lists, cut short after `most` numbers in each."""
+    if not isinstance(nested, list):
+        return str(nested) if isinstance(nested, int) else FORMATS[dtype].shortest(float(nested))
+    if nested and isinstance(nested[0], list):
+        shown = [values(item, dtype, min(most, 4)) for item in nested[:3]]
+    else:
+        shown = [
+            values(item, dtype) for item in nested[: most if len(nested) <= most else most // 2]
+        ]
+    rest = f", … {len(nested)} in all" if len(shown) < len(nested) else ""
+    return f"[{', '.join(shown)}{rest}]"
+
+
+def exact(text: str, digits: int) -> str:
+    """A decimal string, to fewer digits."""
+    from decimal import Context, Decimal
+
+    if not text[-1].isdigit():
+        return text
+    number = Context(prec=digits, Emax=10**7, Emin=-(10**7)).normalize(Decimal(text))
+    return f"{number:f}" if -5 < number.adjusted() < digits else f"{number:e}"
