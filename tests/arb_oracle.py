@@ -134,13 +134,13 @@ ELEMENTWISE = {
 def _argsort(lane):
     order = sorted(range(len(lane)), key=lambda n: lane[n].mid())
     sure = all(lane[m] < lane[n] or lane[m] == lane[n] for m, n in itertools.pairwise(order))
-    return order if sure else None
+    return order if sure and all(x.is_finite() for x in lane) else None
 
 
 def _argmax(lane):
     top = max(range(len(lane)), key=lambda n: lane[n].mid())
     sure = all(n == top or x < lane[top] or x == lane[top] for n, x in enumerate(lane))
-    return [arb(top) if sure else NAN]
+    return [arb(top) if sure and lane[top].is_finite() else NAN]
 
 
 def _log_softmax(lane):
