@@ -1,10 +1,13 @@
 """Small pieces that the catalogue's functions and sweeps share."""
 
+import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from stablab.errors import StablabError
 from stablab.formats import Array, Format, format_of
 from stablab.inputs.families import cliffs
 
@@ -37,3 +40,13 @@ def clamp(x: Array, low: float, high: float) -> Array:
 def marking(*names: str) -> Callable[[Format, Mapping[str, Any]], dict[str, float]]:
     """Marks for a sweep's plot: these cliffs of the format."""
     return lambda fmt, settings: {name: cliffs(fmt)[name] for name in names}
+
+
+def require_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    """Refuse a setting that is not a finite number from `low` to `high`."""
+    if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
+        limits = [(low, f" at least {low:g}"), (high, f" at most {high:g}")]
+        wanted = " and".join(text for limit, text in limits if math.isfinite(limit))
+        raise StablabError(
+            f"{name} must be a finite number{wanted and ',' + wanted}, not {value!r}"
+        )
