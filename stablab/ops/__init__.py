@@ -1,11 +1,13 @@
 """The catalogue: each family's file lists its ops."""
 
 from stablab.errors import unknown
-from stablab.ops import exponentials, projections, scans
+from stablab.ops import categoricals, exponentials, losses, monotonic, projections, scans, sigmoids
 from stablab.ops.op import Op
 
 CATALOGUE: dict[str, Op] = {
-    op.name: op for family in (exponentials, scans, projections) for op in family.OPS
+    op.name: op
+    for family in (exponentials, categoricals, sigmoids, losses, scans, monotonic, projections)
+    for op in family.OPS
 }
 
 

@@ -1,49 +1,11 @@
-"""exp, and the functions of logits that are built on it."""
-
-from collections.abc import Mapping
-from typing import Any
+"""exp, and the softmax family."""
 
 import numpy as np
 
-from stablab.formats import Array, Format
-from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import clamp, marking, widened, without_gradient
-
-SOFTPLUS_BOUND = 40.0
-
-
-def logit_scale(name: str = "x") -> Sweep:
-    def draw(request: Request) -> tuple[Arguments, Array]:
-        scale = request.sizes(0.1, 1e4)
-        unit = request.rng.uniform(-1, 1, request.shape(name))
-        unit[..., 0] = 1
-        return {name: request.rng.permuted(unit, axis=-1) * request.column(scale, name)}, scale
-
-    return Sweep("largest logit", draw, marking("exp overflows"))
-
-
-def logit_offset(name: str = "x") -> Sweep:
-    def draw(request: Request) -> tuple[Arguments, Array]:
-        offset = request.sizes(0.1, 1e4) * request.signs()
-        spread = request.rng.uniform(-1, 1, request.shape(name))
-        return {name: request.column(offset, name) + spread}, offset
-
-    return Sweep("common offset", draw, marking("exp underflows", "exp overflows"))
-
-
-def signed(name: str = "x", bounds: float | None = None) -> Sweep:
-    """One argument of an elementwise function, across the range where exp changes character."""
-    at_cliffs = marking("exp underflows", "1 + exp rounds to 1", "exp overflows")
-
-    def draw(request: Request) -> tuple[Arguments, Array]:
-        values = request.sizes(0.1, 1e4) * request.signs()
-        return {name: request.column(values, name)}, values
-
-    def marks(fmt: Format, settings: Mapping[str, Any]) -> dict[str, float]:
-        clips = {"lower clip": -bounds, "upper clip": bounds} if bounds else {}
-        return {**at_cliffs(fmt, settings), **clips}
-
-    return Sweep(name, draw, marks)
+from stablab.formats import Array
+from stablab.ops.logit_sweeps import logit_offset, logit_scale, signed
+from stablab.ops.op import Argument, Implementation, Op
+from stablab.ops.tools import widened, without_gradient
 
 
 def exp(x: Array) -> Array:
@@ -78,11 +40,16 @@ def softmax_via_logsumexp(x: Array, axis: int = -1) -> Array:
     return np.exp(x - np.expand_dims(shifted_logsumexp(x, axis), axis))
 
 
+def first_largest(x: Array, axis: int) -> Array:
+    """True at one element of each row, even where several tie."""
+    places = np.cumsum(np.ones(x.shape, np.int64), axis) - 1
+    return places == np.argmax(x, axis, keepdims=True)
+
+
 def around_largest(x: Array, axis: int) -> tuple[Array, Array, Array]:
     """Where the largest element is, every gap to it, and the sum of exp(gap) over the others."""
-    places = np.cumsum(np.ones(x.shape, np.int64), axis) - 1
-    is_top = places == np.argmax(x, axis, keepdims=True)
-    gaps = x - np.max(x, axis, keepdims=True)
+    is_top, top = first_largest(x, axis), np.max(x, axis, keepdims=True)
+    gaps = x - np.where(top == -np.inf, 0, top)  # a row that is all masked sums to 0, not NaN
     return is_top, gaps, np.sum(np.where(is_top, 0, np.exp(gaps)), axis, keepdims=True)
 
 
@@ -138,22 +105,6 @@ def stable_logsumexp(x: Array, axis: int = -1) -> Array:
 
 def stable_logsumexp_gradient(g: Array, x: Array, axis: int = -1) -> Array:
     return (np.expand_dims(widened(g), axis) * shifted_softmax(widened(x), axis)).astype(x.dtype)
-
-
-def naive_softplus(x: Array) -> Array:
-    return np.log(1 + np.exp(x))
-
-
-def clipped_softplus(x: Array) -> Array:
-    return np.log(1 + np.exp(clamp(x, -SOFTPLUS_BOUND, SOFTPLUS_BOUND)))
-
-
-def stable_softplus(x: Array) -> Array:
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
-
-
-def stable_sigmoid(x: Array) -> Array:
-    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
 LOGITS = {"x": Argument()}
@@ -218,19 +169,5 @@ OPS = [
             ),
         },
         LOGIT_SWEEPS,
-    ),
-    Op(
-        "softplus",
-        "log(1 + eˣ)",
-        naive_softplus,
-        LOGITS,
-        {
-            "naive": Implementation(naive_softplus, "as defined"),
-            "clipped": Implementation(clipped_softplus, "clips x to ±40 first"),
-            "stable": Implementation(
-                stable_softplus, "max(x, 0) + log1p(e^−|x|)", lambda g, x: g * stable_sigmoid(x)
-            ),
-        },
-        [signed(bounds=SOFTPLUS_BOUND)],
     ),
 ]

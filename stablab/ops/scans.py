@@ -7,6 +7,7 @@ import numpy as np
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.tools import clamp, format_in, marking, widened
+from stablab.truth.double_double_exact import two_sum
 
 _NO_EXPONENT = -1e9  # the exponent of a zero, far below any product's
 
@@ -29,6 +30,36 @@ def scan(
 
 def cumsum(x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
     return scan(np.cumsum, 0, x, axis, exclusive, reverse)
+
+
+def cumsum_gradient(
+    g: Array, x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False
+) -> Array:
+    return cumsum(g, axis, exclusive, not reverse)
+
+
+def _compensated(lanes: Array) -> Array:
+    """Running sums along the last axis, plus the running sums of what rounding took from them."""
+    sums = np.cumsum(lanes, -1)
+    lost = two_sum(cumsum(lanes, exclusive=True), lanes)[1]
+    return np.where(np.isfinite(sums), sums + np.cumsum(lost, -1), sums)
+
+
+def stable_cumsum(
+    x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False
+) -> Array:
+    def accumulate(lanes: Array, axis: int) -> Array:
+        sums = _compensated(lanes)
+        room = 2.0 * 2 ** lanes.shape[-1].bit_length()  # a sum that overflows may come back
+        return np.where(np.isfinite(sums), sums, _compensated(lanes / room) * room)
+
+    return scan(accumulate, 0, widened(x), axis, exclusive, reverse).astype(x.dtype)
+
+
+def stable_cumsum_gradient(
+    g: Array, x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False
+) -> Array:
+    return stable_cumsum(g, axis, exclusive, not reverse)
 
 
 def cumprod(x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
@@ -118,6 +149,19 @@ def stable_cumprod_gradient(
     return (np.flip(result, axis) if reverse else result).astype(x.dtype)
 
 
+def _positive_row(request: Request) -> tuple[Arguments, Array]:
+    lowest = request.column(np.resize([0, 0.5, 0.9, 0.999], request.count), "x")
+    terms = request.rng.uniform(lowest, 1, request.shape("x"))
+    return {"x": terms}, np.full(request.count, request.shapes["x"][-1])
+
+
+def _cancelling_ends(request: Request) -> tuple[Arguments, Array]:
+    size = request.sizes(1, 64 / request.fmt.eps)
+    terms = request.rng.uniform(0.5, 1, request.shape("x"))
+    terms[..., :1], terms[..., -1:] = request.column(size, "x"), -request.column(size, "x")
+    return {"x": terms}, size
+
+
 def _one_small_factor(request: Request) -> tuple[Arguments, Array]:
     size = request.sizes(0, 1) * (request.rng.random(request.count) > 0.05)
     factors = request.rng.uniform(0.5, 1, request.shape("x"))
@@ -138,6 +182,24 @@ def _decaying_row(request: Request) -> tuple[Arguments, Array]:
 
 
 OPS = [
+    Op(
+        "cumsum",
+        "the running sum",
+        cumsum,
+        {"x": Argument()},
+        {
+            "sequential": Implementation(cumsum, "adds one term at a time", cumsum_gradient),
+            "stable": Implementation(
+                stable_cumsum,
+                "adds back each rounding error; widens to float64",
+                stable_cumsum_gradient,
+            ),
+        },
+        [
+            Sweep("row length", _positive_row, lengths=(16, 64, 256, 1024, 4096)),
+            Sweep("cancelling pair", _cancelling_ends, marking("1 + x rounds to x")),
+        ],
+    ),
     Op(
         "cumprod",
         "the running product",
