@@ -1,10 +1,11 @@
 """What was found: the result document."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 SCHEMA = 1
 
@@ -64,6 +65,7 @@ class Row(Struct, kw_only=True):
     reproduce: str | None
     where: list[str] = []  # the parts of each sweep that have this verdict, or why it is undecided
     blame: list[Blame] = []
+    study: str | UnsetType = UNSET  # its study's name, in a document that joins several
 
 
 class Curve(Struct, kw_only=True):
@@ -82,6 +84,7 @@ class Curve(Struct, kw_only=True):
 class Result(Struct, kw_only=True):
     schema: int = SCHEMA
     command: str
+    name: str | None = None  # of the saved study
     environment: dict[str, str]
     results: list[Row]
     notes: list[str] = []
@@ -99,3 +102,17 @@ class Result(Struct, kw_only=True):
 
     def __repr__(self) -> str:
         return f"<Result of {self.command}: {len(self.results)} rows, {self.verdict}>"
+
+
+def joined(command: str, results: Sequence[Result]) -> Result:
+    """The rows and notes of several studies as one document, without their curves."""
+    return Result(
+        command=command,
+        environment={k: v for result in results for k, v in result.environment.items()},
+        results=[
+            msgspec.structs.replace(row, study=result.name or UNSET)
+            for result in results
+            for row in result.results
+        ],
+        notes=[f"{result.name}: {note}" for result in results for note in result.notes],
+    )

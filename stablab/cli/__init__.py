@@ -5,17 +5,17 @@ from typing import Annotated
 
 import typer
 
-from stablab.cli import listing, measuring
+from stablab.cli import listing, measuring, running
+from stablab.cli.output import BAD_INPUT, complain
 from stablab.errors import StablabError
 from stablab.version import VERSION
-
-BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command("list")(listing.list_ops)
 app.command("eval")(measuring.evaluate)
 app.command("sweep")(measuring.sweep)
 app.command("compare")(measuring.compare)
+app.command("run")(running.run)
 
 
 def _print_version(asked: bool) -> None:
@@ -44,7 +44,5 @@ def main(args: list[str] | None = None) -> None:
     try:
         app(args, prog_name="stablab")
     except StablabError as error:
-        from stablab.report.wording import printable
-
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        complain(str(error))
         sys.exit(BAD_INPUT)

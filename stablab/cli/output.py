@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.console import Console
 
+GATE_FAILED, BAD_INPUT, UNDECIDED = 1, 2, 3  # exit codes
+
 _QUIET_SECONDS = 1.0  # a run this short shows no progress
 _PLAIN_INTERVAL = 20.0  # seconds between lines of progress where there is no terminal
 
@@ -17,6 +19,12 @@ def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+
+
+def complain(message: str) -> None:
+    from stablab.report.wording import printable
+
+    print(f"error: {printable(message)}", file=sys.stderr)
 
 
 def print_json(document: Any) -> None:

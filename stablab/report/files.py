@@ -1,20 +1,68 @@
-"""Writing results. A file is either as it was or complete, whatever interrupts the write."""
+"""Reading and writing results. A file is either as it was or complete, whatever interrupts the write."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
 from stablab.errors import StablabError
-from stablab.result import Result
+from stablab.result import SCHEMA, Result
 
 RESULT_FILE = "result.json"
+MAX_DOCUMENT_BYTES = 2**30
+
+_Document = TypeVar("_Document")
 
 
 def folder_name(name: str) -> str:
     """One harmless path component."""
-    return re.sub(r"[^\w.]+", "-", name).strip(".-")[:100] or "study"
+    safe = re.sub(r"[^\w.]+", "-", name).encode()[:200].decode(errors="ignore")
+    return safe.strip(".-") or "study"
+
+
+def folder_names(names: Iterable[str]) -> list[str]:
+    """A different folder for each name, even on a file system that ignores case."""
+    taken: dict[str, str] = {}
+    for name in names:
+        stem = folder = folder_name(name)
+        number = 1
+        while folder.casefold() in taken:
+            folder = f"{stem}-{(number := number + 1)}"
+        taken[folder.casefold()] = folder
+    return list(taken.values())
+
+
+def load(path: str | Path) -> Result:
+    """A result document, or the one in a study's folder."""
+    file = Path(path, RESULT_FILE) if Path(path).is_dir() else Path(path)
+    return read_document(file, Result, "result", "schema", SCHEMA)
+
+
+def read_document(file: Path, kind: type[_Document], what: str, key: str, newest: int) -> _Document:
+    """JSON whose `key` holds its version. Keys that this release does not know are ignored."""
+    try:
+        if file.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise StablabError(f"{file} is over the limit of 1 GiB for a {what}")
+        raw = file.read_bytes()
+        # Windows shells redirect output as UTF-16, and editors add a mark.
+        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        document: Any = msgspec.json.decode(raw.decode(encoding))
+        version = document.get(key) if isinstance(document, dict) else None
+        if not isinstance(version, int):
+            raise StablabError(f"{file} is not a stablab {what}: it has no {key!r} number")
+        if version > newest:
+            raise StablabError(
+                f"{file} is a {what} from a newer stablab: its {key} is {version}, and this "
+                f"release reads up to {newest}. Upgrade stablab"
+            )
+        return msgspec.convert(document, kind)
+    except OSError as error:
+        raise StablabError(f"cannot read {file}: {error.strerror or error}") from error
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise StablabError(f"{file} is not a stablab {what}: {error}") from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,0 +1,56 @@
+"""The run command: saved studies, each into a folder of its own."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stablab.cli import flags
+from stablab.cli.output import BAD_INPUT, complain, console, print_json, working
+from stablab.errors import StablabError
+
+if TYPE_CHECKING:
+    from stablab.result import Result
+
+Files = Annotated[list[Path], typer.Argument(metavar="STUDIES.toml...", help="Study files.")]
+
+
+@flags.takes("dtype", "samples", "seed", *flags.FILES, "json")
+def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any) -> None:
+    """Run saved studies; write results and plots to DIR/<name>.
+
+    Flags override the files. A study file runs the code that it names.
+
+    \b
+    Example:
+      stablab run experiments/softmax.toml --out results
+    """
+    from stablab.report.files import folder_names, save
+    from stablab.report.terminal import show, text
+    from stablab.saved import measure, overridden
+    from stablab.studyfile import read_studies
+
+    studies = [overridden(study, overrides) for study in read_studies(files)]
+    finished: list[Result] = []
+    errors: dict[str, str] = {}
+    for study, name in zip(studies, folder_names(s.name for s in studies), strict=True):
+        folder = (out or Path("stablab-results")) / name
+        try:
+            with working() as progress:
+                result = measure(study, progress)
+            save(result, folder, plot=not (no_plot or study.controls.get("no_plot")))
+        except StablabError as error:
+            errors[study.name] = str(error)
+            complain(f"study {study.name!r} of {study.file}: {error}")
+            continue
+        finished.append(result)
+        if not json:
+            console().rule(text((study.name, "bold")), align="left")
+            show(result, console())
+        console(stderr=json).print(text((f"Wrote {folder}", "dim")), soft_wrap=True)
+    if json:
+        from stablab.result import joined
+
+        print_json({**joined("run", finished).to_dict(), "errors_by_study": errors})
+    if errors:
+        raise typer.Exit(BAD_INPUT)

@@ -1,0 +1,30 @@
+"""Running a saved study."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from stablab import api
+from stablab.analysis.lab import Progress
+from stablab.result import Result
+from stablab.studyfile import CONTROL_KEYS, SavedStudy
+
+
+def overridden(study: SavedStudy, flags: Mapping[str, Any]) -> SavedStudy:
+    """With the flags that were given in place of its own keys; tables are merged by name."""
+    options, controls = dict(study.options), dict(study.controls)
+    for key, value in flags.items():
+        own = controls if key in CONTROL_KEYS else options
+        if isinstance(value, dict) and isinstance(own.get(key), dict):
+            own[key] = {**own[key], **value}
+        elif value is not None:
+            own[key] = value
+    return replace(study, options=options, controls=controls)
+
+
+def measure(study: SavedStudy, progress: Progress | None = None) -> Result:
+    study.allow_imports()
+    command = api.compare if study.command == "compare" else api.sweep
+    result = command(*study.targets, progress=progress, **study.options)
+    result.name = study.name
+    return result

@@ -1,0 +1,166 @@
+"""Saved studies: the `[[study]]` tables of a TOML file, or of `[tool.stablab]`."""
+
+import codecs
+import os
+import sys
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from stablab.errors import StablabError, unknown
+from stablab.ops import CATALOGUE
+from stablab.study import Study
+
+MAX_BYTES = 2**24
+OPTION_KEYS = tuple(f.name for f in fields(Study) if f.name != "target")
+# For the commands that run a study, rather than for the measurement.
+CONTROL_KEYS = ("timeout", "no_plot", "fail_on", "max_ulp", "fail_if_worse", "baseline")
+_SHARED_KEYS = (*OPTION_KEYS, "no_grad", *CONTROL_KEYS)
+
+
+@dataclass(frozen=True)
+class SavedStudy:
+    """Its paths lead from the working directory. Its values are checked when it runs."""
+
+    name: str
+    targets: Mapping[str, str]  # each target, and how the file spells it
+    options: Mapping[str, Any] = field(default_factory=dict)  # for `Study.of`
+    controls: Mapping[str, Any] = field(default_factory=dict)
+    file: Path | None = None
+
+    @property
+    def command(self) -> str:
+        return "compare" if len(self.targets) > 1 else "sweep"
+
+    def allow_imports(self) -> None:
+        """Modules beside the file can then be named as targets."""
+        if self.file and (folder := str(self.file.resolve().parent)) not in sys.path:
+            sys.path.append(folder)
+
+
+def default_file() -> Path:
+    """`stablab.toml`, else `pyproject.toml`, in the working directory."""
+    for path in map(Path, ("stablab.toml", "pyproject.toml")):
+        if path.is_file():
+            return path
+    raise StablabError(
+        "there is no stablab.toml or pyproject.toml here. Name a study file or a target"
+    )
+
+
+def read_studies(paths: Iterable[str | Path]) -> list[SavedStudy]:
+    """Every study of these files, in order."""
+    files = {Path(path).resolve(): Path(path) for path in paths}
+    return distinct(study for file in files.values() for study in _read(file))
+
+
+def distinct(studies: Iterable[SavedStudy]) -> list[SavedStudy]:
+    """Results and baselines know a study by its name alone."""
+    seen: dict[str, SavedStudy] = {}
+    for study in studies:
+        if (first := seen.setdefault(study.name, study)) is not study:
+            places = dict.fromkeys(str(s.file or "the command line") for s in (first, study))
+            raise StablabError(
+                f"two studies are named {study.name!r}, in {' and '.join(places)}. "
+                "Give each a name of its own"
+            )
+    return list(seen.values())
+
+
+def _read(file: Path) -> list[SavedStudy]:
+    document = _parse(file)
+    if file.name == "pyproject.toml" or "tool" in document:
+        tools = document.get("tool")
+        document = tools.get("stablab") if isinstance(tools, dict) else None  # type: ignore[assignment]
+        if not isinstance(document, dict):
+            raise StablabError(f"{file} has no [[tool.stablab.study]] table")
+    _check_keys(document, ("study", *_SHARED_KEYS), f" in {file}")
+    tables = document.pop("study", [])
+    tables = [tables] if isinstance(tables, dict) else tables
+    if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
+        raise StablabError(f"{file} has no [[study]] table")
+    return [_study(file, number, document, table) for number, table in enumerate(tables, 1)]
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise StablabError(
+                f"{file} is over the limit of {MAX_BYTES >> 20} MiB for a study file"
+            )
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise StablabError(f"cannot read {file}: {error.strerror or error}") from error
+    except UnicodeError as error:
+        raise StablabError(f"{file} is not UTF-8 text, as TOML must be") from error
+    except (ValueError, RecursionError) as error:
+        raise StablabError(f"{file} is not valid TOML: {error}") from error
+
+
+def _check_keys(table: Mapping[str, Any], valid: tuple[str, ...], where: str) -> None:
+    for key in table:
+        if key not in valid:
+            error = unknown("key", key.lower(), valid, where)
+            raise StablabError(str(error).replace(repr(key.lower()), repr(key), 1))
+
+
+def _study(file: Path, number: int, shared: dict[str, Any], table: dict[str, Any]) -> SavedStudy:
+    where = f"study {table.get('name', number)!r} of {file}"
+    _check_keys(table, ("name", "target", *_SHARED_KEYS), f" in {where}")
+    values = {**_with_grad(shared, str(file)), **_with_grad(table, where)}
+    written = values.get("target")
+    written = [written] if isinstance(written, str) else written
+    if not (written and isinstance(written, list) and all(isinstance(x, str) for x in written)):
+        raise StablabError(f'{where} needs a target, such as "losses.py:focal", or a list of them')
+    name = values.get("name", " vs ".join(written))
+    if not isinstance(name, str) or not name.strip():
+        raise StablabError(f"the name of {where} must be text, and not empty")
+    values = _with_paths_from(file.parent, values)
+    return SavedStudy(
+        name,
+        {_function_from(file.parent, target): target for target in written},
+        {key: values[key] for key in OPTION_KEYS if key in values},
+        {key: values[key] for key in CONTROL_KEYS if key in values},
+        file,
+    )
+
+
+def _with_grad(table: dict[str, Any], where: str) -> dict[str, Any]:
+    """`no_grad = true` is the flag's spelling of `grad = false`."""
+    no_grad = table.get("no_grad", False)
+    if not isinstance(no_grad, bool):
+        raise StablabError(f"no_grad must be true or false in {where}, not {no_grad!r}")
+    if no_grad and table.get("grad"):
+        raise StablabError(f"{where} has both grad and no_grad")
+    return {**table, "grad": False} if no_grad else table
+
+
+def _with_paths_from(folder: Path, values: dict[str, Any]) -> dict[str, Any]:
+    def moved(value: Any, always: bool) -> Any:
+        if isinstance(value, str) and (always or value.startswith("@")):
+            return f"@{folder / value.removeprefix('@')}"
+        return value
+
+    values = dict(values)
+    for key in ("at", "data"):
+        if isinstance(values.get(key), dict):
+            values[key] = {name: moved(x, key == "data") for name, x in values[key].items()}
+    for key in ("reference", "inputs"):
+        if isinstance(values.get(key), str):
+            values[key] = _function_from(folder, values[key])
+    if isinstance(values.get("baseline"), str):
+        values["baseline"] = folder / values["baseline"]
+    return values
+
+
+def _function_from(folder: Path, spec: str) -> str:
+    place, colon, name = spec.rpartition(":")
+    if place not in CATALOGUE and (place.endswith(".py") or os.sep in place):
+        return f"{folder / place}{colon}{name}"
+    return spec
