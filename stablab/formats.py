@@ -4,9 +4,9 @@ Numbers travel as float64 arrays, which hold every value of every format exactly
 """
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -21,9 +21,16 @@ _EXPONENT_BITS = np.int64(0x7FF0_0000_0000_0000)
 @dataclass(frozen=True)
 class Format:
     name: str
-    dtype: np.dtype[Any]
     precision: int  # bits, with the implicit one
     max_exponent: int
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if hasattr(np, self.name):
+            return np.dtype(self.name)
+        import ml_dtypes  # takes a second, so only when bfloat16 is used
+
+        return np.dtype(getattr(ml_dtypes, self.name))
 
     @property
     def eps(self) -> float:
@@ -99,17 +106,16 @@ class Format:
             return f"{x:.0f}"
         if self.precision == 53:
             return repr(float(x))
-        texts = (f"{x:.{digits}g}" for digits in range(1, 18))
-        return next(text for text in texts if self.round(float(text)) == x)
+        texts = [f"{x:.{digits}g}" for digits in range(1, self.precision // 3 + 3)]
+        return texts[int(np.argmax(self.round([*map(float, texts)]) == x))]
 
 
-FLOAT16 = Format("float16", np.dtype(np.float16), 11, 15)
-BFLOAT16 = Format("bfloat16", np.dtype(ml_dtypes.bfloat16), 8, 127)
-FLOAT32 = Format("float32", np.dtype(np.float32), 24, 127)
-FLOAT64 = Format("float64", np.dtype(np.float64), 53, 1023)
+FLOAT16 = Format("float16", 11, 15)
+BFLOAT16 = Format("bfloat16", 8, 127)
+FLOAT32 = Format("float32", 24, 127)
+FLOAT64 = Format("float64", 53, 1023)
 FORMATS = {fmt.name: fmt for fmt in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
 
-_BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS.values()}
 _ALIASES = {
     **dict.fromkeys(["fp16", "f16", "half"], FLOAT16),
     "bf16": BFLOAT16,
@@ -127,7 +133,12 @@ def format_named(name: str) -> Format:
 
 def format_of(dtype: DTypeLike) -> Format | None:
     """The format with this dtype; None for integers and booleans."""
-    return _BY_DTYPE.get(np.dtype(dtype))
+    return _format_of(np.dtype(dtype))
+
+
+@cache
+def _format_of(dtype: np.dtype[Any]) -> Format | None:
+    return FORMATS.get(dtype.name) if dtype.isnative else None
 
 
 def convert(values: ArrayLike, dtype: DTypeLike) -> Array:
@@ -135,7 +146,7 @@ def convert(values: ArrayLike, dtype: DTypeLike) -> Array:
     array = np.asarray(values)
     if array.dtype == dtype:
         return array
-    if dtype == BFLOAT16.dtype and array.dtype != np.float32:
+    if format_of(dtype) is BFLOAT16 and array.dtype != np.float32:
         return BFLOAT16.cast(array)
     with np.errstate(all="ignore"):
         return array.astype(dtype)

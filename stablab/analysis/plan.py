@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stablab.analysis.bench import Bench
+from stablab.analysis.regions import LARGEST_INPUT, ROW_LENGTH
 from stablab.analysis.setup import Setup
 from stablab.analysis.tally import Axis
 from stablab.errors import StablabError
@@ -16,7 +17,6 @@ from stablab.inputs import families
 from stablab.ops.op import Sweep
 from stablab.truth.program import cotangent_name
 
-ROW_LENGTH = "row length"
 FAMILIES, LONG_ROWS = -1, -2  # sources of inputs, beside the places of an op's own sweeps
 
 _CHUNK_POINTS, _CHUNK_ELEMENTS = 2**16, 2**19
@@ -129,7 +129,8 @@ def _draw_part(
         }
         if len(constants) <= 4:
             marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
-        label = bench.wrt[0] if single else "largest input"
+        marks = {} if own_sweeps(setup) else marks  # an op knows which cliffs are its own
+        label = bench.wrt[0] if single else LARGEST_INPUT
         return families.draw(rng, fmt, domains, count, constants), label, None, marks
     sweep = own_sweeps(setup)[source]
     request = setup.request(rng, count, fmt, domains, bench.settings)

@@ -10,7 +10,6 @@ from stablab.analysis import regions
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.bins import Bins
 from stablab.analysis.blame import Culprit, Failure, culprits
-from stablab.analysis.plan import ROW_LENGTH
 from stablab.analysis.tally import Finding, Tally
 from stablab.analysis.verdict import INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness
@@ -124,10 +123,9 @@ def _where(tally: Tally) -> list[str]:
     if tally.level not in (INACCURATE, UNSTABLE) or tally.points == 1:
         return []
     if length := tally.witness.long_row:
-        return [f"only on long rows: {ROW_LENGTH} ≥ {length}"]
-    curves = [(axis, bins) for (use, axis), bins in tally.bins.items() if use == "error"]
-    phrases = (regions.describe(axis, bins, VERDICTS[tally.level]) for axis, bins in curves)
-    return [phrase for phrase in phrases if phrase]
+        return [f"only on long rows: {regions.ROW_LENGTH} ≥ {length}"]
+    axes = {axis: bins for (use, axis), bins in tally.bins.items() if use == "error"}
+    return regions.describe(axes, VERDICTS[tally.level])
 
 
 def curves(place: int, tally: Tally, use: str) -> list[Curve]:

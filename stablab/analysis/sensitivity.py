@@ -49,7 +49,7 @@ class Sensitivity:
         self._raise(points, self._changes(points, np.tile(steps, (1, len(points), 1)))[0])
 
     def fully(self, points: Array, picks: Sequence[tuple[int, int]]) -> None:
-        """S in full for each point's picked (array, element), and for the rest where that is free."""
+        """S in full for each point's picked (array, element); for the others too if it is free."""
         count = sum(self.sizes)
         separate = self.bench.elementwise_size
         if count <= MAX_SINGLE_MOVES or separate:
@@ -99,7 +99,7 @@ class Sensitivity:
         ]
 
     def _steepest(self, point: int, place: int, element: int) -> Array:
-        """The sign of one element's derivative for each input. A wrong one only weakens the bound."""
+        """The signs of one element's derivatives. A wrong one only weakens the bound."""
         inputs = subset(self.batch, slice(point, point + 1))
         path, _ = next(
             self.bench.formula.paths_as_computed(inputs), (self.bench.formula.root, None)
@@ -123,7 +123,7 @@ def _slopes(path: Path, of_gradients: bool, place: int) -> tuple[Node, dict[str,
 
 
 def _distance(before: Exact, after: Exact, fmt: Format) -> Array:
-    """Between two values, or the nearest ends of two bands; 0 where either is outside the domain."""
+    """Between two values, or two bands' nearest ends; 0 where either is outside the domain."""
 
     def gap(high: Exact, low: Exact) -> Array:
         rests = high.offset * fmt.ulp(high.near) - low.offset * fmt.ulp(low.near)

@@ -73,7 +73,8 @@ class Tally:
         self.nonfinite += other.nonfinite
         self.nan_unresolved |= other.nan_unresolved
         self.ill_conditioned |= other.ill_conditioned
-        self.marks |= other.marks
+        for axis, marks in other.marks.items():
+            self.marks[axis] = {**self.marks.get(axis, {}), **marks}
         for symptom, finding in other.findings.items():
             self.findings[symptom] = max(
                 self.findings.get(symptom, finding), finding, key=lambda f: f.rank
@@ -175,17 +176,19 @@ def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> d
 def _bin(result: Tally, j: Judgement, axes: Sequence[Axis], signed_size: Array) -> None:
     c = j.comparison
     finite = np.isfinite(c.computed)
-    worst = np.fmax.reduce(np.where(finite, c.ulps, np.nan), axis=1)
     nonfinite, judged = (c.judged & ~finite).any(axis=1), c.judged.any(axis=1)
+    worst = np.where(nonfinite, np.nan, np.minimum(np.fmax.reduce(c.ulps, axis=1), 1e300))
     for axis in axes:
         x = signed_size[axis.points] if axis.values is None else axis.values
         kept = judged[axis.points] & np.isfinite(x)
         x, level, ulps = x[kept], j.level[axis.points][kept], worst[axis.points][kept]
         columns = _curve_columns(x, ulps, nonfinite[axis.points][kept])
+        columns["count"] = np.ones(len(x))
         for name, failed in (("unstable", level == UNSTABLE), ("inaccurate", level >= INACCURATE)):
+            columns[f"count {name}"] = failed
             columns[f"least {name}"] = columns[f"greatest {name}"] = np.where(failed, x, np.nan)
         result.add_bins(("error", axis.label), Bins.of(x, _CURVE_BITS, columns))
-        result.marks[axis.label] = axis.marks
+        result.marks[axis.label] = {**result.marks.get(axis.label, {}), **axis.marks}
     if j.quantity.is_gradient:
         kept = c.judged & (c.exact.state == KNOWN)
         x, y = np.abs(c.exact.near[kept]), np.abs(c.computed[kept])

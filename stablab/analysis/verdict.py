@@ -92,7 +92,7 @@ class Suspects:
             self.nonfinite & known & (self.computed == np.copysign(np.inf, self.exact))
         )
         self.excused = np.zeros(size.shape, bool)
-        if fmt is not FLOAT16:  # kernels may flush subnormals to zero, going in and coming out
+        if fmt != FLOAT16:  # kernels may flush subnormals to zero, going in and coming out
             flushed = (size < fmt.smallest_normal) * fmt.smallest_normal
             self.error = np.maximum(self.error - flushed, 0)
             subnormal = (inputs > 0) & (inputs < fmt.smallest_normal)

@@ -21,7 +21,7 @@ def list_ops(
       stablab list softmax
     """
     from stablab.ops import CATALOGUE, op_named
-    from stablab.report import catalogue
+    from stablab.report import catalogue, terminal
     from stablab.result import SCHEMA, plain
 
     ops = [op_named(op.partition(":")[0])] if op else list(CATALOGUE.values())
@@ -30,6 +30,4 @@ def list_ops(
             {"schema": SCHEMA, "command": "list", "ops": plain([*map(catalogue.describe, ops)])}
         )
         return
-    screen = console()
-    for part in catalogue.details(ops[0]) if op else catalogue.overview(ops):
-        screen.print(part)
+    terminal.emit(catalogue.details(ops[0]) if op else catalogue.overview(ops), console())

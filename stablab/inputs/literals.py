@@ -61,7 +61,14 @@ def write(values: Array, fmt: Format) -> str:
         if values.dtype.kind == "i":
             return str(values)
         return "-0.0" if values == 0 and np.signbit(values) else fmt.shortest(float(values))
-    items = [write(np.asarray(item), fmt) for item in values]
+    if values.ndim == 1:  # long rows repeat their values
+        _, first, same = np.unique(
+            values.astype(np.float64).view(np.int64), return_index=True, return_inverse=True
+        )
+        texts = [write(values[place, ...], fmt) for place in first]
+        items = [texts[n] for n in same]
+    else:
+        items = [write(item, fmt) for item in values]
     runs = [(item, len(list(same))) for item, same in itertools.groupby(items)]
     if len(runs) > 3 or max((n for _, n in runs), default=0) < _SHORTEST_RUN:
         return f"[{','.join(items)}]"

@@ -1,7 +1,7 @@
 """One picture for each format: error along each sweep, and computed against exact gradients."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
@@ -25,7 +26,7 @@ _MARKERS = "osD^vP<>"
 _BAND = 1.07, 1.25  # where NaN and inf are drawn, above the scale's 0 to 1
 _LEAST_ULPS = 0.1
 _MOST_COLUMNS = 4
-_PANEL, _MARGIN = (3.05, 2.55), {"left": 0.72, "below": 0.62, "above": 0.2, "title": 0.72}  # inches
+_PANEL, _MARGIN = (3.2, 2.65), {"left": 0.85, "below": 0.5, "above": 0.36, "title": 0.6}  # inches
 _STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
@@ -52,22 +53,37 @@ def _looks(result: Result) -> dict[str, _Look]:
             name,
             _COLOUR_OF_STABLE if target.endswith(":stable") else next(colours),
             _MARKERS[place % len(_MARKERS)],
-            1.2 + 2.4 * (len(names) - 1 - place) / max(len(names) - 1, 3),
+            1.1 + 1.7 * (len(names) - 1 - place) / max(len(names) - 1, 3),
             lanes[place],
         )
         for place, (target, name) in enumerate(names.items())
     }
 
 
+def _palette(result: Result) -> Image.Image:
+    """Greys, and tints of the colours in use. So few colours make a file a third the size."""
+    colours = {look.colour for look in _looks(result).values()}
+    tints = [
+        255 - share * (255 - 255 * np.array(to_rgb(colour)))
+        for colour in sorted(colours)
+        for share in (1, 0.7, 0.4)
+    ]
+    greys = [[level] * 3 for level in (255, 240, 228, 190, 150, 100, 50, 0)]
+    image = Image.new("P", (1, 1))
+    image.putpalette(np.rint([*greys, *tints]).astype(np.uint8).tobytes())
+    return image
+
+
 def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
     """Each format's name, and its PNG."""
+    palette = _palette(result)
     for dtype in dict.fromkeys(result.results[curve.row].dtype for curve in result.errors):
         with matplotlib.rc_context(_STYLE):
             canvas = FigureCanvasAgg(_figure(result, dtype))
             canvas.draw()
         image = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
         file = io.BytesIO()
-        image.quantize(64, Image.Quantize.FASTOCTREE).save(file, "PNG")
+        image.quantize(palette=palette, dither=Image.Dither.NONE).save(file, "PNG")
         yield dtype, file.getvalue()
 
 
@@ -158,8 +174,12 @@ def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]
     )
 
 
+def _inches(ax: Axes) -> float:
+    return ax.bbox.width / ax.figure.dpi
+
+
 def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
-    inches = ax.get_position().width * ax.figure.get_size_inches()[0]  # type: ignore[union-attr]
+    inches = _inches(ax)
     ax.set(xlim=(-0.04, 1.04), ylim=(-0.05, _BAND[1]))
     ax.set_xticks(*x.ticks(0.42 / inches))
     places, labels = y.ticks(0.14)
@@ -169,7 +189,7 @@ def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
     ax.axhspan(*_BAND, color="#f0f0f0", zorder=0)
     ax.text(0.5, -0.2, wording.printable(x_label), transform=ax.transAxes, ha="center", va="center")
     ax.text(
-        -0.53 / inches, 0.42, y_label, transform=ax.transAxes, ha="center", va="center", rotation=90
+        -0.5 / inches, 0.42, y_label, transform=ax.transAxes, ha="center", va="center", rotation=90
     )
     ax.spines[["top", "right"]].set_visible(False)
 
@@ -190,66 +210,48 @@ def _along_sweep(
     heights = [high for _, curve in all_curves for high in curve.high if high]
     in_ulps = label.endswith("(ulps)")
     least = _LEAST_ULPS if in_ulps else min(heights, default=1)
-    y = Scale(
-        [least, max(*heights, 100 if in_ulps else least, least)]
-        + [least * 10.0**n for n in (0.1, 0.2, 0.3, 0.4, 0.5)]
-    )
+    y = Scale(np.geomspace(least, max([*heights, 100 if in_ulps else 10 * least]), 9))
     curves = [(row, curve) for row, curve in all_curves if curve.axis == sweep]
     x = Scale(value for _, curve in curves for value in curve.x)
     _frame(ax, x, y, sweep, label)
     for row, curve in curves:
         look = looks[row.target]
         high = y(np.maximum(np.array(curve.high, float), least))
-        ax.plot(
-            x(curve.x),
-            high,
-            color=look.colour,
-            lw=look.width,
-            marker=look.marker,
-            markersize=look.width + 0.8,
-        )
+        breaks = np.flatnonzero(np.diff(np.sign(curve.x))) + 1  # no line runs to or across zero
+        points = (np.insert(values, breaks, np.nan) for values in (x(curve.x), high))
+        ax.plot(*points, color=look.colour, lw=look.width, marker=look.marker, ms=look.width + 1.2)
         _band(ax, x, curve, look)
-    marks = curves[0][1].marks if curves else {}
-    last = -1.0
-    for name, value in sorted(marks.items(), key=lambda mark: mark[1]):
-        if x.covers(value):
-            place = float(x(value))
-            ax.axvline(place, color="#555555", linestyle=":", linewidth=0.9)
-            side = "left" if place - last < 0.06 or place < 0.03 else "right"
-            words = f" {name} " + (f"({value:.3g}) " if value and not name[-1].isdigit() else "")
+    _mark(ax, x, curves[0][1].marks if curves else {})
+
+
+def _mark(ax: Axes, x: Scale, marks: Mapping[str, float]) -> None:
+    """Dotted lines, named above the plot on two levels so that neighbours do not collide."""
+    shown = sorted(
+        (float(x(value)), name, value) for name, value in marks.items() if x.covers(value)
+    )
+    ends = [-1.0, -1.0]  # of the last label on each level
+    for place, name, value in shown:
+        words = name + (f" {value:.3g}" if value and not name[-1].isdigit() else "")
+        half = 0.024 * len(words) / _inches(ax)
+        centre = float(np.clip(place, half - 0.1, 1.06 - half))
+        level = next((n for n, end in enumerate(ends) if centre - half > end), None)
+        ax.axvline(place, color="#555555", linestyle=":", linewidth=0.9)
+        if level is not None:
+            ends[level] = centre + half
             ax.text(
-                place + (0.008 if side == "left" else 0),
-                1.04,
-                words,
-                rotation=90,
-                size=7,
-                ha=side,
-                va="top",
-                color="#333333",
+                centre, _BAND[1] + 0.03 + 0.1 * level, words, size=7, ha="center", color="#333333"
             )
-            last = place
 
 
 def _against_exact(
     ax: Axes, dtype: str, target: str, all_curves: Sequence[tuple[Row, Curve]], look: _Look
 ) -> None:
-    """For each exact size, the least and greatest computed. A right gradient lies on the diagonal."""
+    """The least and greatest computed size for each exact one. The diagonal is right."""
     sizes = [v for _, c in all_curves for v in (*c.x, *c.low, *c.high) if v is not None]
     scale = Scale([0, 1, *sizes])
     _frame(ax, scale, scale, f"exact |gradient|: {look.name[-24:]}", "computed |gradient|")
     ax.plot([0, 1], [0, 1], color="#999999", linewidth=0.7)
-    if scale.covers(edge := FORMATS[dtype].smallest_normal):
-        ax.axvline(float(scale(edge)), color="#555555", linestyle=":", linewidth=0.9)
-        ax.text(
-            float(scale(edge)),
-            1.04,
-            " smallest normal ",
-            rotation=90,
-            size=7,
-            ha="left",
-            va="top",
-            color="#333333",
-        )
+    _mark(ax, scale, {"smallest normal": FORMATS[dtype].smallest_normal})
     for curve in (curve for row, curve in all_curves if row.target == target):
         x, low, high = (scale(np.array(v, float)) for v in (curve.x, curve.low, curve.high))
         ax.vlines(x, low, high, look.colour, linewidth=1, alpha=0.45)

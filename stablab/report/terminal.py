@@ -3,7 +3,7 @@
 Everything is built from `Text`, never from markup, so that users' names and source stay text.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from rich.console import Console, RenderableType
@@ -48,13 +48,23 @@ def indented(item: RenderableType) -> Padding:
 def show(result: Result, console: Console) -> None:
     one_target = len({row.target for row in result.results}) == 1
     parts = _one_input(result) if result.command == "eval" and one_target else _summary(result)
-    for part in parts:
-        # A command is never wrapped, so that it can be copied.
-        console.print(part, soft_wrap=isinstance(part, Text) and part.no_wrap is True)
+    emit(parts, console)
     for note in result.notes:
         table = columns(2, gap=1)
         table.add_row(text(("note:", "cyan")), text(note))
-        console.print(table)
+        emit([table], console)
+
+
+def emit(parts: Iterable[RenderableType], console: Console) -> None:
+    """Print without trailing spaces. Text marked `no_wrap`, such as a command, stays copyable."""
+    for part in parts:
+        if isinstance(part, Text) and part.no_wrap:
+            console.print(part, soft_wrap=True)
+            continue
+        for segments in console.render_lines(part, pad=False):
+            line = Text.assemble(*((s.text, s.style or "") for s in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
 
 
 def _summary(result: Result) -> Iterator[RenderableType]:
@@ -99,13 +109,13 @@ def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]
                 line += cell
             line.rstrip()
             yield line
-    legend = ["Numbers are the largest error in ulps."]
+    legend = "Numbers are the largest error in ulps"
     if any(row.verdict == "stable" and "ill-conditioned" in row.kinds for row in rows):
-        legend.append("~ ill-conditioned: rounding the inputs explains it.")
-    if any(row.simulated for row in rows):
-        legend.append("* simulated with PyTorch's rules.")
+        legend += "; ~ where rounding the inputs explains it"
     yield ""
-    yield text((" ".join(legend), "dim"))
+    yield text((f"{legend}.", "dim"))
+    if any(row.simulated for row in rows):
+        yield text(("* NumPy has no autograd: simulated with PyTorch's rules.", "dim"))
 
 
 def _cell(row: Row) -> Text:
@@ -154,14 +164,11 @@ def _where_it_breaks(
             shown = [row for row in shown if row.verdict != "inaccurate"] or shown[:1]
         for row in shown:
             kinds = ", ".join(kind for kind in row.kinds[:1] if row.verdict != "undecided")
+            reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " * bool(row.where))
+            fits = len("; ".join(row.where[:2])) + len(reason) <= 58
+            reason += text("; ".join(row.where[: 2 if fits else 1]))
             table.add_row(
-                text(row.dtype),
-                text(wording.quantity(row, rows)),
-                text(
-                    (kinds or row.verdict, STYLES[row.verdict]),
-                    ": " * bool(row.where),
-                    "; ".join(row.where[:2]),
-                ),
+                text(row.dtype.ljust(8)), text(wording.quantity(row, rows).ljust(8)), reason
             )
         if len(names) > 1:
             yield text(f" {names[target]}")

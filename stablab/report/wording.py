@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Context, Decimal
 from typing import Any
 
 from stablab.formats import FORMATS
@@ -76,8 +77,6 @@ def values(nested: Any, dtype: str, most: int = 8) -> str:
 
 def exact(text: str, digits: int) -> str:
     """A decimal string, to fewer digits."""
-    from decimal import Context, Decimal
-
     if not text[-1].isdigit():
         return text
     number = Context(prec=digits, Emax=10**7, Emin=-(10**7)).normalize(Decimal(text))

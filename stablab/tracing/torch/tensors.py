@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stablab.formats import BFLOAT16, FORMATS, Array
+from stablab.formats import BFLOAT16, FORMATS, Array, format_of
 from stablab.graph.node import BOOL, INT
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -19,7 +19,7 @@ NODE_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 
 def to_tensor(values: Array, device: torch.device | str = "cpu") -> torch.Tensor:
     array = np.array(values, order="C")
-    if array.dtype == BFLOAT16.dtype:
+    if format_of(array.dtype) is BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(array).to(device)
 
