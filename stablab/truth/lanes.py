@@ -73,8 +73,9 @@ def argsort(arithmetic: Arithmetic, x: Enclosure) -> tuple[Enclosure, Array]:
     found = np.argsort(arithmetic.keys(x), axis=0, kind="stable")
     ranked = _pick(x, found)
     _, equal, above = arithmetic.order(ranked.at(slice(-1)), ranked.at(slice(1, None)))
-    unsure = (above | equal & (found[:-1] > found[1:])).any(axis=0, keepdims=True)
-    return _indices(arithmetic, x, found, unsure), equal.any(axis=0, keepdims=True)
+    unsure: Any = (above | equal & (found[:-1] > found[1:])).any(axis=0, keepdims=True)
+    tied: Any = equal.any(axis=0, keepdims=True)
+    return _indices(arithmetic, x, found, unsure), tied
 
 
 def sort(arithmetic: Arithmetic, x: Enclosure) -> Enclosure:
