@@ -31,6 +31,7 @@ class Study:
     inputs: TargetSpec | None = None
     set: Mapping[str, Any] = field(default_factory=dict)
     reference: TargetSpec | None = None
+    libraries: bool = False
     framework: str | None = None
     device: str = "cpu"
     grad: bool | None = None  # None: measure gradients, but simulated ones do not gate
@@ -227,6 +228,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "inputs": _callable_or_text,
     "set": _by_name(_setting),
     "reference": _callable_or_text,
+    "libraries": _switch,
     "framework": _one_of(*FRAMEWORKS),
     "device": lambda key, value: str(value),
     "grad": _switch,

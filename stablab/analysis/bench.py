@@ -12,7 +12,7 @@ from stablab.analysis.setup import Setup
 from stablab.analysis.subject import Subject, about
 from stablab.analysis.targets import Target
 from stablab.errors import StablabError
-from stablab.formats import FLOAT64, Array, Format, Shape
+from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
 from stablab.graph.structure import groups
 from stablab.inputs.families import Domain, benign
 from stablab.tracing.calling import AlwaysRaises
@@ -22,6 +22,10 @@ from stablab.truth.ladder import Batch, Goal, size_of
 from stablab.truth.program import cotangent_name
 
 _ACTUAL_EXAMPLES = 2
+
+
+class NothingToJudge(StablabError):
+    """The reference, or every target, is a built-in that does not support the format."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,11 @@ class Bench:
         self.wrt = [name for name, domain in self.domains.items() if not domain.integer]
         self._frameworks = frameworks
         self.examples = self._examples()
-        self.subjects = [self._subject(target) for target in setup.targets]
+        self.subjects = [s for target in setup.targets if (s := self._if_supported(target))]
+        if not self.subjects or (setup.reference, fmt.name) in setup.unsupported:
+            raise NothingToJudge(f"no target runs in {fmt.name}")
         same = (s for s in self.subjects if s.target is setup.reference)
-        self.reference = next(same, None) or self._subject(setup.reference)
+        self.reference = next(same, None) or self._subject(setup.reference, fmt)
         self.formula: Formula = about(setup.reference.label, lambda: self.reference.formula)
         self.shapes = self.formula.shapes
         if not self.shapes:
@@ -97,18 +103,36 @@ class Bench:
             }
         return self.setup.typed(batch, self.fmt)
 
-    def _subject(self, target: Target) -> Subject:
+    def _if_supported(self, target: Target) -> Subject | None:
+        """None for a built-in that refuses this format, though it takes the inputs in float32."""
+        key = target, self.fmt.name
+        if key not in self.setup.unsupported:
+            try:
+                return self._subject(target, self.fmt)
+            except AlwaysRaises as error:
+                if self.fmt == FLOAT32 or not target.is_built_in:
+                    raise
+                try:
+                    self._subject(target, FLOAT32)
+                except StablabError:
+                    raise error from None
+                self.setup.unsupported[key] = error.reason
+        return None
+
+    def _subject(self, target: Target, fmt: Format) -> Subject:
         """Without a named framework, the first of the likely ones that the function runs in."""
         study = self.setup.study
         is_definition = target.op is not None and target not in self.setup.targets
         on_trial = target in self.setup.targets
         known = self._frameworks.get(target) or target.framework or (on_trial and study.framework)
+        # Beside the libraries' built-ins on a GPU, an op's NumPy forms stay on the CPU.
+        on_device = on_trial and not (study.libraries and target.framework == "numpy")
         failures: list[StablabError] = []
         for framework in [known] if known else candidates(target.function):
             subject = Subject(
                 self.setup.signatures[target],
-                adapter_for(framework, study.device if on_trial else "cpu"),
-                FLOAT64 if is_definition else self.fmt,
+                adapter_for(framework, study.device if on_device else "cpu"),
+                FLOAT64 if is_definition else fmt,
                 self.examples,
                 self.settings,
             )

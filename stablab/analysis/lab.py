@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stablab.analysis import rows
-from stablab.analysis.bench import Bench
+from stablab.analysis.bench import Bench, NothingToJudge
 from stablab.analysis.judge import Judged, judge
 from stablab.analysis.plan import Chunk, draw, plan
 from stablab.analysis.setup import Setup
@@ -40,10 +40,12 @@ class Lab:
         if whole and (missing := [k for k in self.setup.arguments if k not in study.at]):
             flags = " ".join(f"--at {name}=…" for name in missing)
             raise StablabError(f"eval needs a value for every argument. Add {flags}")
-        self.notes: dict[str, None] = {}
+        self.notes = dict.fromkeys(self.setup.notes)
         self._frameworks: dict[Target, str] = {}
         self._certifiers: dict[tuple[str, int | None, str], Certifier] = {}
         self.formats = self._usable_formats()
+        if any(target.is_built_in for target in self.setup.targets):
+            self.formats = self._supported_formats()
         first = self._first_bench()
         first.check_repeatable()
         self.length = None if not whole and self._takes_single_numbers(first) else DEFAULT_LENGTH
@@ -56,6 +58,25 @@ class Lab:
             raise StablabError("; ".join(skipped))
         self.notes |= dict.fromkeys(skipped)
         return [fmt for fmt, why in reasons.items() if not why]
+
+    def _supported_formats(self) -> list[Format]:
+        """Those that some target runs in. Every bench of a format then has the same subjects."""
+        formats = list(self.formats)
+        for fmt in self.formats:
+            try:
+                self.bench(fmt, DEFAULT_LENGTH)
+            except NothingToJudge:
+                formats.remove(fmt)
+            except AlwaysRaises:  # whatever the format, so the first bench deals with it
+                break
+        skipped = [
+            f"{target.label} is skipped in {name}: it raised {reason}"
+            for (target, name), reason in self.setup.unsupported.items()
+        ]
+        if not formats:
+            raise StablabError("; ".join(skipped))
+        self.notes |= dict.fromkeys(skipped)
+        return formats
 
     def _first_bench(self) -> Bench:
         """In the widest format, which every library supports. Scalar code gets scalars."""
@@ -201,8 +222,12 @@ class Lab:
             def certifier_of(finding: Finding, fmt: Format = fmt) -> Certifier:
                 return self.certifier(fmt, finding.length, finding.settings)
 
+            places = [
+                self.setup.targets.index(s.target) for s in self.bench(fmt, self.length).subjects
+            ]
             found += [
-                (key[0], rows.row(*key, part, certifier_of), part) for key, part in tallies.items()
+                (places[key[0]], rows.row(*key, part, certifier_of), part)
+                for key, part in tallies.items()
             ]
         found.sort(key=lambda entry: entry[0])
         plotted = [] if command == "eval" else list(enumerate(part for _, _, part in found))

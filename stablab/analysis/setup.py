@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from stablab.analysis.binding import Signature
-from stablab.analysis.targets import definition_of, load_function, resolve, resolve_reference
+from stablab.analysis.targets import (
+    Target,
+    definition_of,
+    installed_built_ins,
+    load_function,
+    resolve,
+    resolve_reference,
+)
 from stablab.errors import StablabError, unknown
 from stablab.formats import Array, Format
 from stablab.inputs.families import Domain
@@ -28,6 +35,8 @@ class Setup:
         else:
             self.reference = definition_of(first.op) if first.op else first
         self.op = self.reference.op
+        self.notes = self._add_built_ins() if study.libraries else []
+        self.unsupported: dict[tuple[Target, str], str] = {}  # by format, with what it raised
         self.signatures = {target: Signature(target) for target in (*self.targets, self.reference)}
         self.generated = self.generate(np.random.default_rng(0), 2) if study.inputs else {}
         swept = [
@@ -50,6 +59,16 @@ class Setup:
         own_names = self.signatures[self.reference].match(self.arguments, study.set)
         self.op_names = dict(zip(own_names or (), self.arguments, strict=False))
         self.specs = {name: self._spec(name) for name in self.arguments}
+
+    def _add_built_ins(self) -> list[str]:
+        if self.op is None:
+            raise StablabError(
+                "--libraries adds the built-ins for an op: name one as the target or --reference"
+            )
+        found, notes = installed_built_ins(self.op)
+        named = {target.label for target in self.targets}
+        self.targets += [target for target in found if target.label not in named]
+        return notes
 
     def _check_settings(self) -> None:
         signatures = self.signatures.values()

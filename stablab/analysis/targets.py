@@ -13,11 +13,11 @@ from types import ModuleType
 from typing import Any
 
 from stablab.errors import StablabError, unknown
-from stablab.ops import CATALOGUE, op_named
+from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
 from stablab.study import TargetSpec
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
-from stablab.tracing.frameworks import missing
+from stablab.tracing.frameworks import NotInstalled, is_built_in, naming_the_extra
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,13 @@ class Target:
     gradient: Callable[..., Any] | None = None  # hand-written, for NumPy
     op: Op | None = None
     framework: str | None = None  # None: to be detected
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether a library supplies it, which need not support every format."""
+        if self.op is None:
+            return is_built_in(self.function)
+        return self.label.partition(":")[2] in libraries.built_ins(self.op.name)
 
 
 def definition_of(op: Op) -> Target:
@@ -42,13 +49,35 @@ def resolve(spec: TargetSpec) -> list[Target]:
         function = load_function(spec)
         return [Target(spec, function, getattr(function, "vjp", None))]
     op = op_named(head)
+    if name in libraries.built_ins(head):
+        return [_built_in(op, name)]
     if colon and name not in op.implementations:
-        raise unknown("implementation", name, op.implementations, f" of {head}")
+        choices = [*op.implementations, *libraries.built_ins(head)]
+        if name in libraries.CALLS:
+            raise StablabError(f"{name} has no built-in {head}. Choose from: {', '.join(choices)}.")
+        raise unknown("implementation", name, choices, f" of {head}")
     return [
         Target(f"{head}:{key}", found.function, found.gradient, op, "numpy")
         for key, found in op.implementations.items()
         if key == name or not colon
     ]
+
+
+def _built_in(op: Op, library: str) -> Target:
+    with naming_the_extra():
+        function = libraries.load(op.name, library)
+    return Target(f"{op.name}:{library}", function, None, op, libraries.FRAMEWORKS[library])
+
+
+def installed_built_ins(op: Op) -> tuple[list[Target], list[str]]:
+    """The op's built-ins, and notes on those that there are not."""
+    targets, notes = [], []
+    for library in libraries.built_ins(op.name):
+        try:
+            targets.append(_built_in(op, library))
+        except NotInstalled as error:
+            notes.append(f"{op.name}:{library} is skipped: {error}")
+    return targets, notes if targets or notes else [f"no library has a built-in {op.name}"]
 
 
 def resolve_reference(spec: TargetSpec) -> Target:
@@ -64,12 +93,11 @@ def load_function(spec: str) -> Callable[..., Any]:
         raise StablabError(f"name the function too, as in {spec.rstrip(':')}:FUNCTION")
     is_file = place.endswith(".py") or os.sep in place
     try:
-        found: Any = _run_file(Path(place)) if is_file else _import(place)
+        with naming_the_extra():
+            found: Any = _run_file(Path(place)) if is_file else _import(place)
     except StablabError:
         raise
     except USER_EXCEPTIONS as error:
-        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "jax"):
-            raise missing(error.name) from error
         raise StablabError(f"importing {place} raised {describe(error)}") from error
     for part in name.split("."):
         if not hasattr(found, part):

@@ -44,6 +44,7 @@ FLAGS = {
     "inputs": Flag(_ONE, "FILE.py:FUNC", "Your generator: from a NumPy Generator to arguments."),
     "set": Flag(_MANY, "NAME=VALUE", "A setting, such as eps=1e-6."),
     "reference": Flag(_ONE, "TARGET", "Take the truth from this op or function."),
+    "libraries": switch("Add the installed libraries' built-ins for the op.", "--libraries", None),
     "framework": Flag(_ONE, "NAME", "numpy, torch or jax. Default: detected."),
     "device": Flag(_ONE, "DEVICE", "Where the target runs: cpu (default) or cuda."),
     "grad": switch(
@@ -63,6 +64,7 @@ FUNCTION = (
     "integer",
     "set",
     "reference",
+    "libraries",
     "framework",
     "device",
     "grad",

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from stablab.ops.libraries import built_ins
 from stablab.ops.op import DEFAULT_LENGTH, Op
 from stablab.report.terminal import columns, indented, text
 
@@ -24,6 +25,7 @@ def describe(op: Op) -> dict[str, Any]:
         },
         "settings": op.settings,
         "implementations": {name: found.summary for name, found in op.implementations.items()},
+        "libraries": built_ins(op.name),
         "sweeps": [sweep.axis for sweep in op.sweeps],
     }
 
@@ -48,7 +50,10 @@ def details(op: Op) -> Iterator[RenderableType]:
         + "from {:g} to {:g}".format(*a["range"])
         for name, a in facts["arguments"].items()
     }
-    for title, entries in (("Arguments", arguments), ("Implementations", facts["implementations"])):
+    sections = {"Arguments": arguments, "Implementations": facts["implementations"]}
+    if facts["libraries"]:
+        sections["Built-ins (--libraries)"] = facts["libraries"]
+    for title, entries in sections.items():
         table = columns(2)
         for name, summary in entries.items():
             table.add_row(text(name), text(summary))

@@ -131,12 +131,12 @@ def _ranking(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableT
                 (wording.severity(r) for r in rows if (r.target, r.dtype) == (target, dtype)),
                 reverse=True,
             )
-            for target in names
+            for target in dict.fromkeys(row.target for row in rows if row.dtype == dtype)
         }
         best = [names[target] for target, score in scores.items() if score == min(scores.values())]
-        winners.setdefault("a tie" if len(best) == len(names) else " = ".join(best), []).append(
-            dtype
-        )
+        winners.setdefault(
+            "a tie" if len(best) == len(scores) > 1 else " = ".join(best), []
+        ).append(dtype)
     phrases = [f"{who} in {', '.join(dtypes)}" for who, dtypes in winners.items()]
     if len(winners) == 1 and len(next(iter(winners.values()))) > 1:
         phrases = [f"{next(iter(winners))}, in every format"]

@@ -1,10 +1,10 @@
 """Which framework a function is written in, and that framework's adapter."""
 
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,14 +14,14 @@ from stablab.tracing.adapter import Adapter
 from stablab.tracing.source import is_users
 
 _BY_PACKAGE = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy", "scipy": "numpy"}
-_PREFERENCE = ("torch", "jax", "numpy")  # the first two use NumPy for constants, not the reverse
+_EXTRAS = ("torch", "jax")
+_PREFERENCE = (*_EXTRAS, "numpy")  # the first two use NumPy for constants, not the reverse
 
 
 @cache
 def adapter_for(framework: str, device: str = "cpu") -> Adapter:
-    if importlib.util.find_spec(framework) is None:
-        raise missing(framework)
-    package = importlib.import_module(f"stablab.tracing.{framework}")
+    with naming_the_extra():
+        package = importlib.import_module(f"stablab.tracing.{framework}")
     if device == "cpu":
         return package.ADAPTER
     if framework == "numpy":
@@ -31,10 +31,31 @@ def adapter_for(framework: str, device: str = "cpu") -> Adapter:
     return type(package.ADAPTER)(device)
 
 
-def missing(extra: str) -> StablabError:
-    return StablabError(
-        f"{extra} is not installed. It is stablab's '{extra}' extra: "
-        f"run pip install '.[{extra}]' in stablab's checkout, or pip install {extra}"
+class NotInstalled(StablabError):
+    """An optional framework is missing."""
+
+
+@contextmanager
+def naming_the_extra() -> Iterator[None]:
+    """Turn a failure to find PyTorch or JAX, by whatever import, into how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if (extra := _BY_PACKAGE.get(package)) not in _EXTRAS or sys.modules.get(package):
+            raise
+        raise NotInstalled(
+            f"{extra} is not installed. It is stablab's '{extra}' extra: "
+            f"run pip install '.[{extra}]' in stablab's checkout, or pip install {extra}"
+        ) from error
+
+
+def is_built_in(function: Callable[..., Any]) -> bool:
+    """Whether it belongs to one of the libraries, and not to their user."""
+    module = getattr(function, "__module__", None) or type(function).__module__
+    return module.partition(".")[0] in _BY_PACKAGE and not any(
+        isinstance(x, FunctionType) and is_users(x.__code__.co_filename)
+        for x in _referenced(function, set())
     )
 
 
@@ -44,11 +65,11 @@ def candidates(function: Callable[..., Any]) -> list[str]:
     imported = {
         _framework_of(x) for x in getattr(inspect.unwrap(function), "__globals__", {}).values()
     }
-    for framework in _PREFERENCE[:2]:
+    for framework in _EXTRAS:
         if framework in named:
             return [framework]
     likely = [f for found in (named, imported) for f in _PREFERENCE if f in found]
-    loaded = [framework for framework in _PREFERENCE if framework in sys.modules]
+    loaded = [framework for framework in _PREFERENCE if sys.modules.get(framework)]
     return list(dict.fromkeys([*likely, "numpy", *loaded]))
 
 
