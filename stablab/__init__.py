@@ -7,13 +7,13 @@ from stablab.errors import StablabError
 from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from stablab.api import compare, evaluate, sweep
+    from stablab.api import compare, evaluate, hunt, sweep
     from stablab.result import Result
 
 # Imported on first use, so that `stablab --help` need not load NumPy.
-_HOMES = {"compare": "api", "evaluate": "api", "sweep": "api", "Result": "result"}
+_HOMES = {"compare": "api", "evaluate": "api", "hunt": "api", "sweep": "api", "Result": "result"}
 
-__all__ = ["Result", "StablabError", "__version__", "compare", "evaluate", "sweep"]
+__all__ = ["Result", "StablabError", "__version__", "compare", "evaluate", "hunt", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

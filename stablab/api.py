@@ -34,3 +34,20 @@ def compare(*targets: TargetSpec, progress: Progress | None = None, **options: A
     if len(lab.setup.targets) < 2:
         raise StablabError("compare needs at least two targets")
     return lab.run("compare", progress)
+
+
+def hunt(
+    target: TargetSpec,
+    *,
+    budget: float | str | None = None,
+    brief: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """The simplest failing input and the safe range, from a search of at most `budget` seconds.
+
+    With `brief`, only the verdicts are sought: witnesses stay as found, and no range is given.
+    """
+    from stablab.analysis.search.hunt import hunt
+
+    return hunt(target, options, budget, progress, brief)
