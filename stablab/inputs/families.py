@@ -203,7 +203,7 @@ def _arrays(numbers: Numbers, count: int, shape: Shape) -> Array:
     if len(shape) > 1 and (half := count // 2):
         arrays[-half:] = _rows(numbers, half * size // shape[-1], shape[-1]).reshape(half, size)
     # Every landmark of a single number, or every basic constant row, is sure to be tried.
-    certain = np.append(numbers.basics, numbers.landmarks if size == 1 else [])[: count // 4]
+    certain = np.append(numbers.basics, numbers.landmarks if size == 1 else [])[: count // 2]
     arrays[: len(certain)] = certain[:, None]
     return arrays.reshape(count, *shape)
 
