@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stablab.errors import StablabError, unknown
+from stablab.errors import unknown
 from stablab.formats import FLOAT16, FLOAT64, Array, Format
 from stablab.ops.exponentials import (
     first_largest,
@@ -22,7 +22,7 @@ from stablab.ops.exponentials import (
 from stablab.ops.labels import check_labels, labels_for
 from stablab.ops.logit_sweeps import logit_offset, logit_scale
 from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import clamp, format_in, marking, widened
+from stablab.ops.tools import axis_from_end, clamp, format_in, marking, widened
 
 Pair = tuple[Array, Array]
 
@@ -140,19 +140,19 @@ def stable_from_probs_gradient(g: Pair, probs: Array, axis: int = -1) -> Array:
     return ((direct + (through_sum + centred) / (1 + rest)) / top).astype(probs.dtype)
 
 
+def _axis(request: Request) -> int:
+    return axis_from_end(request.settings["axis"], len(request.shapes["logits"]))
+
+
 def _valid_labels(arguments: Arguments, request: Request) -> Arguments:
-    shape, axis = request.shapes["logits"], request.settings["axis"]
-    if not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
-        raise StablabError(f"logits of shape {shape} have no axis {axis!r}")
-    return {**arguments, "labels": arguments["labels"] % shape[axis]}
+    return {**arguments, "labels": arguments["labels"] % request.shapes["logits"][_axis(request)]}
 
 
 def _label_margin(request: Request) -> tuple[Arguments, Array]:
     """Every row's label leads, or trails, the other classes by about this much."""
     margin = request.sizes(0.1, 1e4) * request.signs()
     logits = request.rng.uniform(-0.1, 0, request.shape("logits"))
-    axis = request.settings["axis"] % len(request.shapes["logits"]) + 1
-    np.moveaxis(logits, axis, 0)[0] = margin.reshape(-1, *(1,) * (logits.ndim - 2))
+    np.moveaxis(logits, _axis(request), 0)[0] = margin.reshape(-1, *(1,) * (logits.ndim - 2))
     return {"logits": logits, "labels": np.zeros(request.shape("labels"), np.int64)}, margin
 
 

@@ -84,9 +84,11 @@ def stable_log_softmax(x: Array, axis: int = -1) -> Array:
 
 def stable_log_softmax_gradient(g: Array, x: Array, axis: int = -1) -> Array:
     is_top, gaps, rest = around_largest(widened(x), axis)
-    total = np.sum(widened(g), axis, keepdims=True)
-    others = np.where(is_top, 0, widened(g) - np.exp(gaps) / (1 + rest) * total)
-    return np.where(is_top, -np.sum(others, axis, keepdims=True), others).astype(x.dtype)
+    wide = widened(g)
+    of_others = np.sum(np.where(is_top, 0, wide), axis, keepdims=True)
+    at_top = (wide * rest - of_others) / (1 + rest)  # with no 1 − p, which would cancel
+    elsewhere = wide - np.exp(gaps) / (1 + rest) * np.sum(wide, axis, keepdims=True)
+    return np.where(is_top, at_top, elsewhere).astype(x.dtype)
 
 
 def naive_logsumexp(x: Array, axis: int = -1) -> Array:

@@ -6,7 +6,7 @@ from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.scans import log_space_cumprod
-from stablab.ops.tools import clamp, widened
+from stablab.ops.tools import axis_from_end, clamp, widened
 from stablab.truth.double_double_exact import two_product, two_sum
 
 _SMALLEST_DIVISOR = 1e-10
@@ -20,21 +20,29 @@ def _lanes(p: Array, previous: Array, axis: int) -> tuple[Array, Array]:
     return np.moveaxis(p, axis, -1), np.moveaxis(previous, axis, -1)
 
 
+def _delayed(x: Array, steps: int = 1) -> Array:
+    return np.concatenate([np.zeros_like(x[..., :steps]), x[..., :-steps]], -1)
+
+
 def _carried(kept: Array, added: Array) -> Array:
-    """q[i] = kept[i−1]·q[i−1] + added[i], along the last axis."""
-    steps = [added[..., 0]]
-    for i in range(1, added.shape[-1]):
-        steps.append(kept[..., i - 1] * steps[-1] + added[..., i])
-    return np.stack(steps, -1)
-
-
-def _delayed(x: Array) -> Array:
-    return np.concatenate([np.zeros_like(x[..., :1]), x[..., :-1]], -1)
+    """q[i] = kept[i−1]·q[i−1] + added[i], along the last axis. Each pass doubles its reach."""
+    q, link, span = added, _delayed(kept), 1
+    while span < q.shape[-1]:
+        q, link, span = q + link * _delayed(q, span), link * _delayed(link, span), 2 * span
+    return q
 
 
 def monotonic_attention(p: Array, previous: Array, axis: int = -1) -> Array:
     p, previous = _lanes(p, previous, axis)
     return np.moveaxis(p * _carried(1 - p, previous), -1, axis)
+
+
+def recursive_attention(p: Array, previous: Array, axis: int = -1) -> Array:
+    p, previous = _lanes(p, previous, axis)
+    kept, q = 1 - p, [previous[..., 0]]
+    for i in range(1, p.shape[-1]):
+        q.append(kept[..., i - 1] * q[-1] + previous[..., i])
+    return np.moveaxis(p * np.stack(q, -1), -1, axis)
 
 
 def parallel_attention(p: Array, previous: Array, axis: int = -1) -> Array:
@@ -49,7 +57,8 @@ def _compensated(p: Array, added: Array) -> Array:
     kept, lost_in_kept = two_sum(1.0, -p)
     q = _carried(kept, added)
     products, lost_in_product = two_product(kept, q)
-    lost = _delayed(lost_in_product + lost_in_kept * q) + two_sum(_delayed(products), added)[1]
+    sums, lost_in_sum = two_sum(_delayed(products), added)
+    lost = (sums - q) + lost_in_sum + _delayed(lost_in_product + lost_in_kept * q)
     correction = _carried(kept, lost)
     return q + np.where(np.isfinite(correction), correction, 0)  # splitting overflows near 1e300
 
@@ -72,10 +81,9 @@ def stable_attention_gradient(
 
 def _at_most_one(arguments: Arguments, request: Request) -> Arguments:
     """The previous step's attention is a distribution, less what has run off the end."""
-    previous, axis = arguments["previous"], request.settings["axis"]
-    lanes = np.moveaxis(previous, axis + 1 if axis >= 0 else axis, 0)
-    lanes = lanes / np.maximum(np.sum(lanes, 0), 1)
-    return {**arguments, "previous": np.moveaxis(lanes, 0, axis + 1 if axis >= 0 else axis)}
+    axis = axis_from_end(request.settings["axis"], len(request.shapes["previous"]))
+    total = np.sum(arguments["previous"], axis, keepdims=True)
+    return {**arguments, "previous": arguments["previous"] / np.maximum(total, 1)}
 
 
 def _attending_last(request: Request) -> Array:
@@ -111,14 +119,14 @@ OPS = [
         monotonic_attention,
         {"p": Argument(range=(0, 1)), "previous": Argument(range=(0, 1))},
         {
-            "recursive": Implementation(monotonic_attention, "as defined"),
+            "recursive": Implementation(recursive_attention, "as defined"),
             "parallel": Implementation(
                 parallel_attention,
                 "p·c·cumsum(previous / clip(c, 1e-10, 1)), c the log-space cumprod of 1 − p",
             ),
             "stable": Implementation(
                 stable_attention,
-                "recursive, and adds back each rounding error; widens to float64",
+                "scans by doubling, and adds back each rounding error; widens to float64",
                 stable_attention_gradient,
             ),
         },

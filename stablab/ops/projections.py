@@ -23,7 +23,8 @@ def _descending(x: Array) -> tuple[Array, Array]:
 def _threshold(x: Array, running_sum: Callable[..., Array]) -> Array:
     """τ along the last axis. Each number of leading terms gives a lower bound, and one gives τ."""
     ordered, ranks = _descending(x)
-    return np.max((running_sum(ordered, -1) - 1) / ranks, -1, keepdims=True)
+    terms = np.concatenate([np.full_like(x[..., :1], -1), ordered], -1)  # the −1 cancels early
+    return np.max(running_sum(terms, -1)[..., 1:] / ranks, -1, keepdims=True)
 
 
 def sparsemax(x: Array, axis: int = -1) -> Array:

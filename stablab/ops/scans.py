@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.tools import clamp, format_in, marking, widened
@@ -21,6 +22,9 @@ def scan(
     reverse: bool,
 ) -> Array:
     """`accumulate` along an axis, with TensorFlow's `exclusive` and `reverse`."""
+    for name, value in (("exclusive", exclusive), ("reverse", reverse)):
+        if value not in (True, False):
+            raise StablabError(f"{name} must be true or false, not {value!r}")
     lanes = np.moveaxis(np.flip(x, axis) if reverse else x, axis, -1)
     if exclusive:
         lanes = np.concatenate([np.full_like(lanes[..., :1], start), lanes[..., :-1]], -1)

@@ -50,3 +50,10 @@ def require_number(name: str, value: Any, low: float = -math.inf, high: float = 
         raise StablabError(
             f"{name} must be a finite number{wanted and ',' + wanted}, not {value!r}"
         )
+
+
+def axis_from_end(axis: object, ndim: int) -> int:
+    """The `axis` setting as a negative number, which stays right when a batch axis is added."""
+    if not isinstance(axis, int) or not -ndim <= axis < ndim:
+        raise StablabError(f"axis must be an integer from {-ndim} to {ndim - 1}, not {axis!r}")
+    return axis % ndim - ndim
