@@ -10,7 +10,7 @@ from stablab.errors import StablabError
 from stablab.result import Result
 from stablab.study import Study, TargetSpec
 
-_DRAWING = ("range", "data", "inputs", "samples")
+_DRAWING = ("range", "data", "inputs", "vary", "samples")
 
 
 def evaluate(target: TargetSpec, **options: Any) -> Result:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from stablab.inputs import literals
 from stablab.inputs.files import read_array
 
 TargetSpec: TypeAlias = str | Callable[..., Any]
+LENGTH = "length"  # for `vary`: the length of the rows
 FRAMEWORKS = ("numpy", "torch", "jax")
 
 
@@ -30,6 +31,7 @@ class Study:
     data: Mapping[str, Array] = field(default_factory=dict)
     inputs: TargetSpec | None = None
     set: Mapping[str, Any] = field(default_factory=dict)
+    vary: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # a setting, or LENGTH
     reference: TargetSpec | None = None
     libraries: bool = False
     framework: str | None = None
@@ -50,10 +52,16 @@ class Study:
         values = {key: _READERS[key](key, v) for key, v in options.items() if v is not None}
         study = cls(tuple(_callable_or_text("target", x) for x in targets), **values)
         study._check()
-        return study
+        first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
+        return replace(study, set={**study.set, **first})
 
     def _check(self) -> None:
         sources = {"--at": self.at, "--range": self.range, "--data": self.data, "--set": self.set}
+        sources["--vary"] = self.vary
+        if len(self.vary) > 1:
+            raise StablabError("--vary takes one setting, or length")
+        if LENGTH in self.vary and (self.shape or self.at or self.data or self.inputs):
+            raise StablabError("--vary length sets the shapes, so nothing else may fix them")
         seen: dict[str, str] = {}
         for flag, names in sources.items():
             for name in names:
@@ -171,6 +179,16 @@ def _setting(name: str, value: Any) -> Any:
         return value
 
 
+def _steps(name: str, value: Any) -> tuple[float, ...]:
+    steps = _literal(f"--vary {name}", value)
+    if not (isinstance(steps, list | tuple) and steps):
+        raise StablabError(f"--vary {name} takes a list of numbers, not {value!r}")
+    steps = [_whole(2)(name, x) if name == LENGTH else _setting(name, x) for x in steps]
+    if not all(isinstance(x, int | float) and math.isfinite(x) for x in steps):
+        raise StablabError(f"--vary {name} takes a list of finite numbers, not {value!r}")
+    return tuple(dict.fromkeys(steps))
+
+
 def _by_name(read: Callable[[str, Any], Any]) -> Callable[[str, Any], dict[str, Any]]:
     def reader(key: str, value: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping):
@@ -227,6 +245,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "data": _by_name(_samples),
     "inputs": _callable_or_text,
     "set": _by_name(_setting),
+    "vary": _by_name(_steps),
     "reference": _callable_or_text,
     "libraries": _switch,
     "framework": _one_of(*FRAMEWORKS),

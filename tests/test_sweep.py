@@ -201,3 +201,24 @@ def test_the_families_include_the_hard_cases():
 def test_inputs_written_for_a_command_read_back_the_same(fmt, runs):
     values = fmt.round(np.repeat(*map(list, zip(*runs, strict=True))))
     np.testing.assert_array_equal(fmt.round(literals.parse(literals.write(values, fmt))), values)
+
+
+def test_a_setting_can_be_the_axis():
+    def guarded(x, eps):
+        return np.log(x + eps)
+
+    steps = [1e-12, 1e-10, 1e-4, 1e-2]
+    result = stablab.sweep(
+        guarded, dtype="float16", range={"x": (0, 1)}, vary={"eps": steps}, samples=400
+    )
+    row = row_of(result)
+    assert (row.verdict, row.points, row.where) == ("unstable", 400, ["eps ≤ 1e-10"])
+    assert (result.errors[0].axis, result.errors[0].x) == ("eps", steps)
+    assert "--set eps=1e-1" in row.reproduce
+
+
+def test_the_length_can_be_the_axis():
+    options = {"dtype": "bfloat16", "range": {"x": (1, 2)}, "samples": 60, "grad": False}
+    result = stablab.sweep(lambda x: np.sum(x), vary={"length": "4,16,2048"}, **options)
+    assert result.errors[0].x == [4, 16, 2048]
+    assert len(row_of(result).witness.inputs["x"]) == 2048

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from stablab.errors import StablabError
 from stablab.formats import FORMATS, Array, Format
 from stablab.inputs import families
 from stablab.ops.op import Sweep
+from stablab.study import LENGTH
 from stablab.truth.program import cotangent_name
 
 FAMILIES, LONG_ROWS = -1, -2  # sources of inputs, beside the places of an op's own sweeps
@@ -32,6 +33,7 @@ class Chunk:
     number: int = 0  # within the format
     start: int = 0  # within the user's data
     settings: Mapping[str, Any] = field(default_factory=dict)
+    varied: tuple[str, float] | None = None  # the axis and the place on it, with --vary
 
 
 def own_sweeps(setup: Setup) -> Sequence[Sweep]:
@@ -43,16 +45,38 @@ def own_sweeps(setup: Setup) -> Sequence[Sweep]:
 
 def plan(bench: Bench, long_rows: Sequence[int]) -> list[Chunk]:
     """`bench` has the shapes that most inputs have."""
+    study = bench.setup.study
+    if not study.vary:
+        return _plan(bench, study.samples, long_rows)
+    ((name, steps),) = study.vary.items()
+    if name == LENGTH and bench.elementwise_size:
+        raise StablabError("--vary length does not apply to an elementwise function")
+    chunks: list[Chunk] = []
+    for place, step in enumerate(steps):
+        samples = max((study.samples + place) // len(steps), 1)
+        for chunk in _plan(bench, samples, None, int(step) if name == LENGTH else None):
+            settings = chunk.settings if name == LENGTH else {**chunk.settings, name: step}
+            varied = ROW_LENGTH if name == LENGTH else name, step
+            chunks.append(replace(chunk, number=len(chunks), settings=settings, varied=varied))
+    return chunks
+
+
+def _plan(
+    bench: Bench, samples: int, long_rows: Sequence[int] | None, at_length: int | None = None
+) -> list[Chunk]:
+    """With `long_rows` of None, every input has the same length."""
     setup, study = bench.setup, bench.setup.study
     if study.data:
         count = len(_flat_if_needed(bench, study.data)[next(iter(study.data))])
     elif all(name in study.at for name in setup.arguments):
         count = 1
     else:
-        count = math.ceil(study.samples / (bench.elementwise_size or 1))
+        count = math.ceil(samples / (bench.elementwise_size or 1))
     sweeps = list(enumerate(own_sweeps(setup)))
-    lengths = [(LONG_ROWS, n) for n in long_rows] + [(k, n) for k, s in sweeps for n in s.lengths]
-    if count < _FEWEST_SAMPLES_FOR_LONG_ROWS or not setup.shapes_are_free:
+    lengths = [(LONG_ROWS, n) for n in long_rows or ()] + [
+        (k, n) for k, s in sweeps for n in s.lengths
+    ]
+    if long_rows is None or count < _FEWEST_SAMPLES_FOR_LONG_ROWS or not setup.shapes_are_free:
         lengths = []
     count -= _POINTS_PER_LENGTH * len(lengths)
 
@@ -62,10 +86,10 @@ def plan(bench: Bench, long_rows: Sequence[int]) -> list[Chunk]:
 
     aimed = [place for place, sweep in sweeps if not sweep.lengths]
     share = count // (2 * len(aimed)) if aimed else 0
-    wanted = [(bench.length, source, share) for source in aimed]
-    wanted += [(bench.length, FAMILIES, count - share * len(aimed))]
+    wanted = [(at_length or bench.length, source, share) for source in aimed]
+    wanted += [(at_length or bench.length, FAMILIES, count - share * len(aimed))]
     wanted += [(length, source, _POINTS_PER_LENGTH) for source, length in lengths]
-    size = sum(math.prod(domain.shape) for domain in bench.domains.values())
+    size = sum(math.prod(d.shape) for d in setup.domains(at_length or bench.length).values())
     most = max(min(_CHUNK_POINTS, _CHUNK_ELEMENTS // size), 1)
     chunks: list[Chunk] = []
     for length, source, total in wanted:
@@ -96,6 +120,8 @@ def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
             request = setup.request(rng, count, bench.fmt, bench.domains, bench.settings)
             batch = setup.constrained(batch, request)
         parts.append(batch)
+        if chunk.varied:
+            label, values, marks = chunk.varied[0], np.full(count, chunk.varied[1]), {}
         axes.append(Axis(label, slice(start, start := start + count), values, marks))
     batch = {name: np.concatenate([part[name] for part in parts]) for name in bench.domains}
     batch = {

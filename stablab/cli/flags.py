@@ -43,6 +43,7 @@ FLAGS = {
     "data": Flag(_MANY, "NAME=FILE", "Real samples along the first axis, instead of drawn ones."),
     "inputs": Flag(_ONE, "FILE.py:FUNC", "Your generator: from a NumPy Generator to arguments."),
     "set": Flag(_MANY, "NAME=VALUE", "A setting, such as eps=1e-6."),
+    "vary": Flag(_MANY, "NAME=VALUES", "Sweep along a setting (eps=1e-8,1e-4) or the row length."),
     "reference": Flag(_ONE, "TARGET", "Take the truth from this op or function."),
     "libraries": switch("Add the installed libraries' built-ins for the op.", "--libraries", None),
     "framework": Flag(_ONE, "NAME", "numpy, torch or jax. Default: detected."),
@@ -71,7 +72,7 @@ FUNCTION = (
     "cotangent",
     "seed",
 )
-SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "samples")
+SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "vary", "samples")
 FILES = ("out", "no_plot")
 
 
