@@ -87,6 +87,9 @@ class Suspects:
         size, inputs = np.abs(self.exact), np.abs(inputs[points])
         with np.errstate(over="ignore"):
             self.error = np.nan_to_num(comparison.ulps[points], nan=0, posinf=np.inf) * self.ulp
+            # Beside a float64 zero, a small error is more ulps than a float can count.
+            uncounted = np.isinf(self.error) & np.isfinite(self.computed)
+            self.error = np.where(uncounted, np.abs(self.computed - self.exact), self.error)
         self.nonfinite = comparison.judged[points] & ~np.isfinite(self.computed)
         self.overflowed = (
             self.nonfinite & known & (self.computed == np.copysign(np.inf, self.exact))
@@ -113,9 +116,9 @@ class Suspects:
         with np.errstate(all="ignore"):
             slack = self.ulp + sensitivity[self.points]
             ratio = error / slack
-            unstable = np.fmin(
-                error / 20 / (slack + fmt.eps * self.scale), error / (fmt.eps**0.5 * self.row)
-            )
+            # A step that was flushed to zero costs a smallest normal, even of a normal result.
+            noise = slack + fmt.eps * self.scale + (fmt != FLOAT16) * fmt.smallest_normal
+            unstable = np.fmin(error / 20 / noise, error / (fmt.eps**0.5 * self.row))
             none_right = np.fmin(4 * (error / self.scale), error / (HARMLESS_ULPS * self.ulp))
             inaccurate = np.fmax(ratio / HARMLESS_ULPS, none_right)
             room = fmt.max - np.abs(self.exact)
