@@ -1,12 +1,34 @@
 """The catalogue: each family's file lists its ops."""
 
 from stablab.errors import unknown
-from stablab.ops import categoricals, exponentials, losses, monotonic, projections, scans, sigmoids
+from stablab.ops import (
+    categoricals,
+    exponentials,
+    layers,
+    losses,
+    metrics,
+    monotonic,
+    norms,
+    projections,
+    scans,
+    sigmoids,
+)
 from stablab.ops.op import Op
 
 CATALOGUE: dict[str, Op] = {
     op.name: op
-    for family in (exponentials, categoricals, sigmoids, losses, scans, monotonic, projections)
+    for family in (
+        exponentials,
+        categoricals,
+        sigmoids,
+        losses,
+        scans,
+        monotonic,
+        projections,
+        layers,
+        norms,
+        metrics,
+    )
     for op in family.OPS
 }
 
