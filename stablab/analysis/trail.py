@@ -72,7 +72,7 @@ class Trail:
             if node.op in ADDITIVE and math.isfinite(relative) and absolutes.sum() < absolute / 2:
                 return steps
             weights = absolutes if node.op in ADDITIVE else relatives
-            if node.op in _SELECTING and (absolutes * (values == computed) > 0).any():
+            if node.op in _SELECTING and ((absolutes > 0) & (values == computed)).any():
                 weights = np.where(values == computed, absolutes, 0)
             picks = [(arg, int(place)) for arg, places in sources for place in places]
             node, element = picks[int(np.argmax(weights))]
