@@ -4,6 +4,7 @@ from stablab.errors import unknown
 from stablab.ops import (
     categoricals,
     exponentials,
+    geometry,
     layers,
     losses,
     metrics,
@@ -12,6 +13,7 @@ from stablab.ops import (
     projections,
     scans,
     sigmoids,
+    training,
 )
 from stablab.ops.op import Op
 
@@ -27,6 +29,8 @@ CATALOGUE: dict[str, Op] = {
         projections,
         layers,
         norms,
+        geometry,
+        training,
         metrics,
     )
     for op in family.OPS
