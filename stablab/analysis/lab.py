@@ -231,6 +231,7 @@ class Lab:
             ]
         found.sort(key=lambda entry: entry[0])
         plotted = [] if command == "eval" else list(enumerate(part for _, _, part in found))
+        label = op.diagnostic.label if (op := self.setup.op) and op.diagnostic else ""
         return Result(
             command=command,
             environment=self._environment(),
@@ -239,6 +240,9 @@ class Lab:
             errors=[curve for n, part in plotted for curve in rows.curves(n, part, "error")],
             magnitudes=[
                 curve for n, part in plotted for curve in rows.curves(n, part, "magnitude")
+            ],
+            diagnostics=[
+                curve for n, part in plotted for curve in rows.curves(n, part, "diagnostic", label)
             ],
         )
 

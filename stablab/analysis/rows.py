@@ -128,15 +128,15 @@ def _where(tally: Tally) -> list[str]:
     return regions.describe(axes, VERDICTS[tally.level])
 
 
-def curves(place: int, tally: Tally, use: str) -> list[Curve]:
+def curves(place: int, tally: Tally, use: str, label: str = "") -> list[Curve]:
     return [
-        _curve(place, axis, bins.at_most(_CURVE_POINTS), tally)
+        _curve(place, axis, bins.at_most(_CURVE_POINTS), tally, label)
         for (kind, axis), bins in tally.bins.items()
         if kind == use and len(bins.keys)
     ]
 
 
-def _curve(place: int, axis: str, bins: Bins, tally: Tally) -> Curve:
+def _curve(place: int, axis: str, bins: Bins, tally: Tally, label: str) -> Curve:
     def short(values: Iterable[float]) -> list[float | None]:
         return [None if np.isnan(v) else min(float(f"{v:.3g}"), 1e308) for v in values]
 
@@ -150,4 +150,5 @@ def _curve(place: int, axis: str, bins: Bins, tally: Tally) -> Curve:
         high=short(bins["greatest y"]),
         nonfinite=[int(n) for n in bins["count nonfinite"]],
         marks={name: float(f"{x:.6g}") for name, x in tally.marks.get(axis, {}).items()},
+        label=label,
     )

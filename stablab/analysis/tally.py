@@ -114,6 +114,8 @@ def tally(bench: Bench, batch: Batch, judged: Judged, axes: Sequence[Axis]) -> d
         tallies[j.subject, j.quantity] = result = _count(j, bench.elementwise_size)
         result.findings = _findings(j, bench, batch, judged.signed_size)
         _bin(result, j, axes, judged.signed_size)
+        if j.quantity == Quantity(False, 0):
+            _bin_diagnostic(result, bench, judged, j, axes)
     return tallies
 
 
@@ -195,6 +197,24 @@ def _bin(result: Tally, j: Judgement, axes: Sequence[Axis], signed_size: Array) 
         x = np.where(x < c.fmt.smallest_subnormal / 2, 0, x)
         columns = _curve_columns(x, np.where(finite[kept], y, np.nan), ~finite[kept])
         result.add_bins(("magnitude", "exact |gradient|"), Bins.of(x, _MAGNITUDE_BITS, columns))
+
+
+def _bin_diagnostic(
+    result: Tally, bench: Bench, judged: Judged, j: Judgement, axes: Sequence[Axis]
+) -> None:
+    op = bench.setup.op
+    if op is None or op.diagnostic is None:
+        return
+    pairs = zip(judged.computed[j.subject].values, bench.shapes, strict=True)
+    outputs = [y.astype(np.float64).reshape(-1, *shape) for y, shape in pairs]
+    with np.errstate(all="ignore"):
+        measured = op.diagnostic.measure(outputs, {**op.settings, **bench.settings})
+    for axis in axes:
+        x = judged.signed_size[axis.points] if axis.values is None else axis.values
+        kept = j.comparison.judged[axis.points].any(axis=1) & np.isfinite(x)
+        x, y = x[kept], measured[axis.points][kept]
+        columns = _curve_columns(x, np.where(np.isfinite(y), y, np.nan), ~np.isfinite(y))
+        result.add_bins(("diagnostic", axis.label), Bins.of(x, _CURVE_BITS, columns))
 
 
 def _curve_columns(x: Array, y: Array, nonfinite: Array) -> dict[str, Array]:

@@ -83,6 +83,17 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Diagnostic:
+    """A measure of the computed outputs that is plotted along each sweep, and judges nothing.
+
+    `measure(outputs, settings)` gets float64 arrays, batch axis first, and gives a number for each.
+    """
+
+    label: str
+    measure: Callable[[list[Array], Mapping[str, Any]], Array]
+
+
+@dataclass(frozen=True)
 class Op:
     """`definition` is read as real arithmetic, so it need not be stable. It fixes the settings."""
 
@@ -95,6 +106,7 @@ class Op:
     long_rows: Sequence[int] = LONG_ROWS
     # Moves drawn inputs into a domain that ranges cannot describe, such as valid labels.
     constrain: Callable[[Arguments, Request], Arguments] = lambda arguments, request: arguments
+    diagnostic: Diagnostic | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
