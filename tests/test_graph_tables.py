@@ -30,16 +30,17 @@ def of_form(*forms):
 
 
 def test_every_table_has_its_rows():
-    computed = of_form(Form.MAP, Form.TEST, Form.LOGIC, Form.REDUCE, Form.LANE)
+    computed = of_form(Form.MAP, Form.TEST, Form.LOGIC, Form.REDUCE, Form.LANE, Form.MATRIX)
     assert {op for op, primitive in PRIMITIVES.items() if primitive.kernel} == computed
     indices = {op for op, primitive in PRIMITIVES.items() if primitive.gives_indices}
-    numeric = of_form(Form.MAP, Form.MOVE, Form.REDUCE, Form.LANE)
+    numeric = of_form(Form.MAP, Form.MOVE, Form.REDUCE, Form.LANE, Form.MATRIX)
     assert AUTOGRAD.keys() == EXACT.keys() == numeric - indices
-    built_in = {"where", "given", "cast", "detach", "reshape", "take"}
+    built_in = {"where", "given", "cast", "detach", "reshape", "take", "matrix_power"}
     assert CORE.union(DEFINITIONS, lanes.VALUES, lanes.DECISIONS, built_in) == numeric
     assert RUNGS[-1].functions.keys() >= CORE
     assert all(rung.functions.keys() <= CORE.union(DEFINITIONS) for rung in RUNGS)
-    assert {name.split()[0] for name in CASES} >= computed - {"pivot"}
+    tested_apart = {"pivot", "matrix_power"}
+    assert {name.split()[0] for name in CASES} >= computed - tested_apart
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -208,6 +208,11 @@ def total(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
     return cast(reduce("sum", widen(x), axes, keepdims), x.dtype)
 
 
+def matrix_power(a: Node, *directions: Node, exponent: float) -> Node:
+    """A positive definite matrix's power, or its derivative along directions of the same shape."""
+    return Node("matrix_power", (a, *directions), a.shape, a.dtype, {"exponent": float(exponent)})
+
+
 def recurrence(factors: Node, terms: Node, axis: int = -1) -> Node:
     """r[i] = factors[i]·r[i−1] + terms[i], from r[0] = terms[0], in 2·log₂(n) steps."""
     length = terms.shape[axis]

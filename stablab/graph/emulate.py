@@ -43,6 +43,8 @@ def compute(node: Node, args: Sequence[Array]) -> Array:
     kernel = PRIMITIVES[node.op].kernel
     if kernel is None:
         return _leaf(node)[None] if node.form is Form.LEAF else _move(node, args)
+    if node.form is Form.MATRIX:
+        return kernel(*args, **node.params)
     if node.form not in ELEMENTWISE:
         return kernel(np.ascontiguousarray(args[0]), axis=node.params["axis"])
     dtype = promote(arg.dtype for arg in node.args) if node.form is Form.TEST else node.dtype

@@ -168,6 +168,12 @@ def _log_softmax_exactly(g: Node, y: Node, x: Node) -> Node:
     return where(top, -along("sum", others, axis), others)
 
 
+def _matrix_power(g: Node, y: Node, a: Node, *directions: Node) -> list[Node]:
+    # Σ g·y is symmetric in the cotangent and the directions, so one can take another's place.
+    others = [directions[:n] + directions[n + 1 :] for n in range(len(directions))]
+    return [b.matrix_power(a, *kept, g, **y.params) for kept in (directions, *others)]
+
+
 AUTOGRAD: dict[str, Rule] = {
     "add": lambda g, y, p, q: (g, g),
     "sub": lambda g, y, p, q: (g, -g),
@@ -239,6 +245,7 @@ AUTOGRAD: dict[str, Rule] = {
     "sort": _sort,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
+    "matrix_power": _matrix_power,
 }
 
 EXACT: dict[str, Rule] = {

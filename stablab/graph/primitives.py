@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array, convert
+from stablab.graph.symmetric import matrix_power
 
 
 class Form(Enum):
@@ -18,6 +19,7 @@ class Form(Enum):
     MOVE = auto()  # rearranges elements
     REDUCE = auto()  # one result for each lane along `axis`
     LANE = auto()  # a whole lane for each lane along `axis`
+    MATRIX = auto()  # a matrix for each matrix on the last two axes
 
 
 ELEMENTWISE = (Form.MAP, Form.TEST, Form.LOGIC)
@@ -176,4 +178,5 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "softmax": Primitive(Form.LANE, _fused(_softmax)),
     "log_softmax": Primitive(Form.LANE, _fused(lambda x, axis: np.subtract(*_shifted(x, axis)))),
+    "matrix_power": Primitive(Form.MATRIX, _fused(matrix_power)),
 }

@@ -46,6 +46,8 @@ def groups(
             label = compute(mover, [x[None] for x in args])[0]
         elif node.form in ELEMENTWISE:
             label = args[0] if len(args) == 1 else join(np.stack(np.broadcast_arrays(*args)), 0)[0]
+        elif node.form is Form.MATRIX:
+            label = join(join(join(np.stack(args), 0)[0], -1), -2)
         else:
             label = join(args[0], node.params["axis"])
         labels[node] = np.broadcast_to(label, node.shape)

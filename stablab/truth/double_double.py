@@ -83,6 +83,9 @@ class DoubleDoubleBalls:
     def order(self, a: Parts, b: Parts) -> tuple[Array, Array, Array]:
         return balls.order(a, b)
 
+    def centre(self, a: Parts) -> Parts:
+        return balls.ball(a[0], a[1], np.zeros(a[0].shape), a[3])
+
     def keys(self, a: Parts) -> Array:
         """Complex numbers sort by their real parts first."""
         keys = np.empty(a[0].shape, np.complex128)

@@ -262,6 +262,9 @@ class FloatIntervals:
     def order(self, a: Parts, b: Parts) -> tuple[Array, Array, Array]:
         return ~(a[0] >= b[1]), ~((a[0] > b[1]) | (a[1] < b[0])), ~(a[1] <= b[0])
 
+    def centre(self, a: Parts) -> Parts:
+        return self.exact(np.nan_to_num(a[0] / 2 + a[1] / 2))
+
     def keys(self, a: Parts) -> Array:
         return a[1]
 

@@ -10,6 +10,7 @@ from stablab.graph.primitives import Form
 from stablab.truth import lanes
 from stablab.truth.arithmetic import Arithmetic
 from stablab.truth.enclosure import ABSENT, Enclosure, join, select
+from stablab.truth.matrix_power import matrix_power
 from stablab.truth.program import Schedule
 
 
@@ -58,6 +59,8 @@ def _evaluate(
         value = _leaf(node, arithmetic)
     elif node.form is Form.MOVE:
         value = _move(node, args)
+    elif node.op == "matrix_power":
+        value = matrix_power(arithmetic, *(x.spread(node.shape) for x in args), **node.params)
     elif node.form is Form.LOGIC:
         value = arithmetic.logic(node.op, *args)
     elif node.form is Form.TEST:

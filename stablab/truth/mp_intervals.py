@@ -73,6 +73,13 @@ class MpIntervals:
         below, equal, above = _each(_order, a[0], b[0], results=3)
         return below.astype(bool), equal.astype(bool), above.astype(bool)
 
+    def centre(self, a: Parts) -> Parts:
+        def one(x: Interval) -> Interval:
+            middle = _centre(x, self.bits) if max(map(magnitude, x)) < math.inf else mp.fzero
+            return middle, middle
+
+        return (_each(one, a[0]),)
+
     def keys(self, a: Parts) -> Array:
         from mpmath import mp as context
 

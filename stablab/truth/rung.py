@@ -50,6 +50,10 @@ class Rung(Protocol):
         """Whether a may be below b, may equal b, and may be above b."""
         ...
 
+    def centre(self, a: Parts) -> Parts:
+        """Some number near the middle, enclosed tightly. Nothing rests on which it is."""
+        ...
+
     def keys(self, a: Parts) -> Array:
         """Values that sort roughly as the enclosed ones do. Nothing rests on their being right."""
         ...

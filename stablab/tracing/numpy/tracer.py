@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stablab.graph import build, symmetric
 from stablab.graph.node import apply
 from stablab.tracing.numpy.dispatch import Function, dispatch, public_name, rule
 from stablab.tracing.numpy.recording import ACTIVE, recording
@@ -44,6 +45,7 @@ _ARITHMETIC = {
 _LEAVING = "the conversion to a plain {}"
 
 rule(".detach", "")(lambda dtype, x: apply("detach", lift(x)))
+rule(".matrix_power", "")(lambda dtype, x, exponent: build.matrix_power(lift(x), exponent=exponent))
 
 
 class Tracer(Traced):
@@ -185,6 +187,12 @@ class Tracer(Traced):
     def _stablab_detach(self) -> Any:
         """For the catalogue, whose gradients stop where the libraries' do."""
         return dispatch(".detach", np.copy, (self,), {}, "")
+
+    def _stablab_matrix_power(self, exponent: float) -> Any:
+        """For the catalogue: NumPy has no power of a positive definite matrix."""
+        return dispatch(
+            ".matrix_power", symmetric.matrix_power, (self,), {"exponent": exponent}, ""
+        )
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
