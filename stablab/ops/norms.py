@@ -23,6 +23,7 @@ def _epsilon(eps: float, like: Array) -> Array:
 
 def _rescaled(x: Array, eps: float, axis: int) -> tuple[Array, Array, Array]:
     """x/2ᵉ and eps/4ᵉ, with e such that no square that matters leaves the range, and e."""
+    require_number("eps", eps, 0)
     exponent = largest_exponent(x, axis, eps**0.5)
     return np.ldexp(x, -exponent), np.ldexp(float(eps), -2 * exponent), exponent
 
@@ -32,7 +33,7 @@ def l2_normalize(x: Array, eps: float = 1e-12, axis: int = -1) -> Array:
 
 
 def direct_l2_normalize(x: Array, eps: float = 1e-12, axis: int = -1) -> Array:
-    squares = np.maximum(np.sum(x * x, axis, keepdims=True), exactly(eps, x))
+    squares = np.maximum(np.sum(x * x, axis, keepdims=True), _epsilon(eps, x))
     return x * np.reciprocal(np.sqrt(squares))
 
 
@@ -130,7 +131,7 @@ def layer_norm(x: Array, eps: float = 1e-5, axis: int = -1) -> Array:
 
 def one_pass_layer_norm(x: Array, eps: float = 1e-5, axis: int = -1) -> Array:
     mean = _mean(x, axis)
-    return (x - mean) / np.sqrt(_mean(x * x, axis) - mean * mean + exactly(eps, x))
+    return (x - mean) / np.sqrt(_mean(x * x, axis) - mean * mean + _epsilon(eps, x))
 
 
 def two_pass_layer_norm(x: Array, eps: float = 1e-5, axis: int = -1) -> Array:
@@ -142,8 +143,8 @@ def stable_layer_norm(x: Array, eps: float = 1e-5, axis: int = -1) -> Array:
 
 
 def stable_layer_norm_gradient(g: Array, x: Array, eps: float = 1e-5, axis: int = -1) -> Array:
-    centred = (_corrected_deviations(values, axis) for values in (g, x))
-    return stable_rms_norm_gradient(*centred, eps=eps, axis=axis).astype(x.dtype)
+    weights, deviations = _corrected_deviations(g, axis), _corrected_deviations(x, axis)
+    return stable_rms_norm_gradient(weights, deviations, eps, axis).astype(x.dtype)
 
 
 def batch_renorm(
@@ -158,7 +159,7 @@ def batch_renorm(
     rmax: float | None = None,
     dmax: float | None = None,
 ) -> tuple[Array, Array, Array, Array]:
-    """Rearranged so that eps is never added and taken away again: σ′² − eps comes from σ′ − √eps."""
+    """Rearranged so that eps never cancels: σ′² − eps comes from σ′ − √eps."""
     require_number("decay", decay, 0, 1)
     floor = np.sqrt(_epsilon(eps, mean))
     std = np.sqrt(variance + exactly(eps, mean))
@@ -202,7 +203,7 @@ def direct_batch_renorm(
     def ema(average: Array, value: Array) -> Array:
         return average - (average - value) * exactly(1 - decay, mean)
 
-    one, guard = exactly(1, mean), exactly(eps, mean)
+    one, guard = exactly(1, mean), _epsilon(eps, mean)
     std = np.sqrt(variance + guard)
     mixed_mean, mixed_std = avg_mean + (one - weight) * mean, avg_std + (one - weight) * std
     r, d = _limited(std / mixed_std, (mean - mixed_mean) / mixed_std, rmin, rmax, dmax)
