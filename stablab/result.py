@@ -68,16 +68,16 @@ class Row(Struct, kw_only=True):
     study: str | UnsetType = UNSET  # its study's name, in a document that joins several
 
 
-class Curve(Struct, kw_only=True):
-    """One row's points, binned along one axis. Each list has an entry for each bin."""
+class Curve(Struct, kw_only=True, omit_defaults=True):
+    """A target's values or gradients in one format, binned along one axis."""
 
-    row: int  # its place in `results`
+    row: int  # the place in `results` of the first row that it covers
     axis: str
     x: list[float]
-    low: list[float | None]  # the least and greatest finite y
-    high: list[float | None]
-    nonfinite: list[int]
-    marks: dict[str, float] = {}
+    high: list[float | None]  # the greatest finite y in each bin
+    low: list[float | None] = []  # and the least, for magnitudes
+    nonfinite: list[int] = []  # the bins that have a NaN or an inf
+    marks: dict[str, float] = {}  # on the first curve of each format and axis
     label: str = ""  # what y is, for a diagnostic
 
 
@@ -85,6 +85,7 @@ class Result(Struct, kw_only=True):
     schema: int = SCHEMA
     command: str
     name: str | None = None  # of the saved study
+    formula: str | None = None  # of the op that gave the truth
     environment: dict[str, str]
     results: list[Row]
     notes: list[str] = []

@@ -9,6 +9,7 @@ import numpy as np
 
 from stablab.analysis import rows
 from stablab.analysis.bench import Bench, NothingToJudge
+from stablab.analysis.curves import curves
 from stablab.analysis.judge import Judged, judge
 from stablab.analysis.plan import Chunk, draw, plan
 from stablab.analysis.setup import Setup
@@ -230,20 +231,17 @@ class Lab:
                 for key, part in tallies.items()
             ]
         found.sort(key=lambda entry: entry[0])
-        plotted = [] if command == "eval" else list(enumerate(part for _, _, part in found))
+        plotted = [] if command == "eval" else [(row, part) for _, row, part in found]
         label = op.diagnostic.label if (op := self.setup.op) and op.diagnostic else ""
         return Result(
             command=command,
+            formula=op.formula if op else None,
             environment=self._environment(),
             results=[row for _, row, _ in found],
             notes=list(self.notes),
-            errors=[curve for n, part in plotted for curve in rows.curves(n, part, "error")],
-            magnitudes=[
-                curve for n, part in plotted for curve in rows.curves(n, part, "magnitude")
-            ],
-            diagnostics=[
-                curve for n, part in plotted for curve in rows.curves(n, part, "diagnostic", label)
-            ],
+            errors=curves(plotted, "error"),
+            magnitudes=curves(plotted, "magnitude"),
+            diagnostics=curves(plotted, "diagnostic", label),
         )
 
     def _environment(self) -> dict[str, str]:

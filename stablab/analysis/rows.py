@@ -8,17 +8,15 @@ import numpy as np
 
 from stablab.analysis import regions
 from stablab.analysis.bench import Bench, Quantity
-from stablab.analysis.bins import Bins
 from stablab.analysis.blame import Culprit, Failure, culprits
 from stablab.analysis.tally import Finding, Tally
 from stablab.analysis.verdict import INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness
-from stablab.result import VERDICTS, Blame, Curve, Row, plain
+from stablab.result import VERDICTS, Blame, Row, plain
 from stablab.truth.exact import Exact
 from stablab.truth.ladder import Goal
 
 _MAX_EXPLAINED = 4  # failures of a row whose kinds are worked out
-_CURVE_POINTS = 48
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
@@ -126,29 +124,3 @@ def _where(tally: Tally) -> list[str]:
         return [f"only on long rows: {regions.ROW_LENGTH} ≥ {length}"]
     axes = {axis: bins for (use, axis), bins in tally.bins.items() if use == "error"}
     return regions.describe(axes, VERDICTS[tally.level])
-
-
-def curves(place: int, tally: Tally, use: str, label: str = "") -> list[Curve]:
-    return [
-        _curve(place, axis, bins.at_most(_CURVE_POINTS), tally, label)
-        for (kind, axis), bins in tally.bins.items()
-        if kind == use and len(bins.keys)
-    ]
-
-
-def _curve(place: int, axis: str, bins: Bins, tally: Tally, label: str) -> Curve:
-    def short(values: Iterable[float]) -> list[float | None]:
-        return [None if np.isnan(v) else min(float(f"{v:.3g}"), 1e308) for v in values]
-
-    first, last = bins["least x"], bins["greatest x"]
-    centres = np.sign(first) * np.sqrt(np.abs(first)) * np.sqrt(np.abs(last))
-    return Curve(
-        row=place,
-        axis=axis,
-        x=[float(f"{x:.4g}") for x in np.clip(centres, -1e308, 1e308)],
-        low=short(bins["least y"]),
-        high=short(bins["greatest y"]),
-        nonfinite=[int(n) for n in bins["count nonfinite"]],
-        marks={name: float(f"{x:.6g}") for name, x in tally.marks.get(axis, {}).items()},
-        label=label,
-    )

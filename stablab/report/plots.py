@@ -120,7 +120,8 @@ def _figure(result: Result, dtype: str) -> Figure:
     )
 
     for ax, (label, sweep) in zip(axes, panels, strict=False):
-        _along_sweep(ax, label, sweep, measures[label], looks)
+        marks = {k: x for _, c in errors if c.axis == sweep for k, x in c.marks.items()}
+        _along_sweep(ax, label, sweep, measures[label], looks, marks)
     for ax, target in zip(axes[len(panels) :], targets, strict=True):
         _against_exact(ax, dtype, target, magnitudes, looks[target])
     _heading(figure, result, dtype, looks)
@@ -147,7 +148,7 @@ def _grid(places: Sequence[tuple[int, int]], widths: Sequence[float]) -> tuple[F
 
 
 def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]) -> None:
-    title, _ = wording.short_names(looks)
+    title = result.name or wording.short_names(looks)[0]
     width, height = figure.get_size_inches()
     left = _MARGIN["left"] / width
     figure.text(
@@ -195,7 +196,7 @@ def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
 
 
 def _band(ax: Axes, x: Scale, curve: Curve, look: _Look) -> None:
-    if lost := [value for value, count in zip(curve.x, curve.nonfinite, strict=True) if count]:
+    if lost := [curve.x[place] for place in curve.nonfinite]:
         ax.plot(x(lost), [look.lane] * len(lost), look.marker, color=look.colour, markersize=3.2)
 
 
@@ -205,6 +206,7 @@ def _along_sweep(
     sweep: str,
     all_curves: Sequence[tuple[Row, Curve]],
     looks: dict[str, _Look],
+    marks: Mapping[str, float],
 ) -> None:
     """The largest finite value in each bin. All sweeps of a measure share the vertical scale."""
     heights = [high for _, curve in all_curves for high in curve.high if high]
@@ -221,7 +223,7 @@ def _along_sweep(
         points = (np.insert(values, breaks, np.nan) for values in (x(curve.x), high))
         ax.plot(*points, color=look.colour, lw=look.width, marker=look.marker, ms=look.width + 1.2)
         _band(ax, x, curve, look)
-    _mark(ax, x, curves[0][1].marks if curves else {})
+    _mark(ax, x, marks)
 
 
 def _mark(ax: Axes, x: Scale, marks: Mapping[str, float]) -> None:
