@@ -117,3 +117,19 @@ def joined(command: str, results: Sequence[Result]) -> Result:
         ],
         notes=[f"{result.name}: {note}" for result in results for note in result.notes],
     )
+
+
+def by_study(result: Result) -> list[Result]:
+    """Undoes `joined`; any other result comes back as it is."""
+    names = dict.fromkeys(row.study for row in result.results)
+    if UNSET in names or not names:
+        return [result]
+    return [
+        msgspec.structs.replace(
+            result,
+            name=name,
+            results=[row for row in result.results if row.study == name],
+            notes=[n.removeprefix(f"{name}: ") for n in result.notes if n.startswith(f"{name}: ")],
+        )
+        for name in names
+    ]

@@ -23,9 +23,10 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
 
     \b
     Example:
-      stablab run experiments/softmax.toml --out results
+      stablab run experiments/exponentials.toml --out results
     """
     from stablab.report.files import folder_names, save
+    from stablab.report.index import write_index
     from stablab.report.terminal import show, text
     from stablab.saved import measure, overridden
     from stablab.studyfile import read_studies
@@ -48,6 +49,8 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
             console().rule(text((study.name, "bold")), align="left")
             show(result, console())
         console(stderr=json).print(text((f"Wrote {folder}", "dim")), soft_wrap=True)
+    if finished and (index := write_index(out or Path("stablab-results"))):
+        console(stderr=json).print(text((f"Wrote {index}", "dim")), soft_wrap=True)
     if json:
         from stablab.result import joined
 

@@ -187,28 +187,14 @@ def _headline(row: Row, rows: Sequence[Row]) -> Text:
 def failure(row: Row, rows: Sequence[Row]) -> Iterator[RenderableType]:
     """The witness, the line to blame, and the command that repeats it."""
     yield _headline(row, rows)
-    if (witness := row.witness) is None:
+    if row.witness is None:
         return
-    inputs = [f"{name} = {wording.values(x, row.dtype)}" for name, x in witness.inputs.items()]
-    inputs += [f"{name} = {value!r}" for name, value in witness.settings.items()]
-    place = witness.index
-    element = f"element {place}: " if len(witness.computed) > 1 else ""
-    computed = wording.values(witness.computed[place], _holding(row.dtype, witness.computed[place]))
-    digits = FORMATS[row.dtype].precision * 3 // 10 + 4
-    yield indented(text("at ", ", ".join(inputs)))
-    yield indented(
-        text(f"{element}computed {computed}   exact {wording.exact(witness.exact[place], digits)}")
-    )
+    yield indented(text("at ", wording.inputs(row)))
+    yield indented(text(wording.outcome(row)))
     yield from blame(row.blame)
     if row.reproduce and len(row.reproduce) <= _LONGEST_COMMAND:
         yield ""
         yield Text(f"  {wording.printable(row.reproduce)}", "cyan", no_wrap=True)
-
-
-def _holding(dtype: str, value: float | str) -> str:
-    """The format to print a computed value in: its own, unless it came back wider."""
-    number = float(value)
-    return dtype if number != number or FORMATS[dtype].round(number) == number else "float64"
 
 
 def blame(entries: Sequence[Blame]) -> Iterator[RenderableType]:
@@ -252,7 +238,7 @@ def _elements(row: Row) -> Table:
         style = STYLES[row.verdict] if place == witness.index and row.verdict != "stable" else ""
         table.add_row(
             text((f"[{place}]" if count > 1 else "", "dim")),
-            text((wording.values(computed, _holding(row.dtype, computed)), style)),
+            text((wording.computed(computed, row.dtype), style)),
             text(wording.exact(witness.exact[place], 20)),
             text(("not judged" if error is None else wording.ulps(error), style)),
         )

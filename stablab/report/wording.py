@@ -81,3 +81,30 @@ def exact(text: str, digits: int) -> str:
         return text
     number = Context(prec=digits, Emax=10**7, Emin=-(10**7)).normalize(Decimal(text))
     return f"{number:f}" if -5 < number.adjusted() < digits else f"{number:e}"
+
+
+def computed(value: Number, dtype: str) -> str:
+    """In the digits of its format, unless it came back wider."""
+    number = float(value)
+    return values(number, dtype if FORMATS[dtype].round(number) == number else "float64")
+
+
+def inputs(row: Row) -> str:
+    """The witness's arguments and settings."""
+    assert row.witness is not None
+    arguments = [f"{name} = {values(x, row.dtype)}" for name, x in row.witness.inputs.items()]
+    return ", ".join(arguments + [f"{name} = {x!r}" for name, x in row.witness.settings.items()])
+
+
+def outcome(row: Row) -> str:
+    """The witness's worst element."""
+    witness = row.witness
+    assert witness is not None
+    element = f"element {witness.index}: " if len(witness.computed) > 1 else ""
+    true = exact(witness.exact[witness.index], FORMATS[row.dtype].precision * 3 // 10 + 4)
+    return f"{element}computed {computed(witness.computed[witness.index], row.dtype)}, exact {true}"
+
+
+def markdown(text: str) -> str:
+    """Text that stays text in a Markdown paragraph, heading or table cell."""
+    return re.sub(r"[\\`*_{}\[\]<>|#!&~$@:]", r"\\\g<0>", " ".join(printable(text).split()))

@@ -1,0 +1,42 @@
+"""The report command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stablab.cli import flags
+from stablab.cli.output import console, working
+from stablab.errors import StablabError
+
+Results = Annotated[
+    list[Path], typer.Argument(metavar="RESULT...", help="Result files or folders.")
+]
+
+
+@flags.takes("out")
+def report(results: Results, *, out: Path | None) -> None:
+    """One self-contained HTML page from result files or folders.
+
+    It is written as index.html, in --out or else beside the first input.
+
+    \b
+    Example:
+      stablab report stablab-results
+    """
+    from stablab.report import files, page
+    from stablab.report.terminal import text
+    from stablab.result import by_study
+
+    paths: dict[Path, None] = {}
+    for given in results:
+        found = sorted(given.rglob(files.RESULT_FILE)) if given.is_dir() else [given]
+        if not found:
+            raise StablabError(f"there is no {files.RESULT_FILE} in {given}")
+        paths |= dict.fromkeys(found)
+    loaded = [part for path in paths for part in by_study(files.load(path))]
+    with working() as progress:
+        html = page.render(loaded, progress)
+    target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
+    files.write_atomically(target, html.encode())
+    console().print(text(f"Wrote {target}"), soft_wrap=True)

@@ -1,0 +1,52 @@
+"""Many results as one grid of study × target × format, for the page and the index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stablab.formats import FORMATS
+from stablab.report import wording
+from stablab.result import VERDICTS, Result, Row
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One target in one format."""
+
+    anchor: str
+    rows: list[Row]
+
+    def worst(self, quantity: str | None = None) -> Row | None:
+        rows = [row for row in self.rows if quantity in (None, row.quantity)]
+        return max(
+            rows,
+            key=lambda row: (VERDICTS.index(row.verdict), row.quantity == "value"),
+            default=None,
+        )
+
+
+@dataclass(frozen=True)
+class Section:
+    """One result."""
+
+    anchor: str
+    title: str
+    result: Result
+    formats: list[str]
+    cells: dict[str, dict[str, Cell]]  # by the target's short name, then by format
+
+
+def sections(results: Sequence[Result]) -> list[Section]:
+    found = []
+    for number, result in enumerate(results):
+        title, names = wording.short_names(row.target for row in result.results)
+        cells: dict[str, dict[str, Cell]] = {name: {} for name in names.values()}
+        for row in result.results:
+            anchor = f"s{number}-{list(names).index(row.target)}-{row.dtype}"
+            cells[names[row.target]].setdefault(row.dtype, Cell(anchor, [])).rows.append(row)
+        formats = [name for name in FORMATS if any(name in own for own in cells.values())]
+        found.append(Section(f"s{number}", result.name or title, result, formats, cells))
+    return found
+
+
+def formats_of(found: Sequence[Section]) -> list[str]:
+    return [name for name in FORMATS if any(name in section.formats for section in found)]
