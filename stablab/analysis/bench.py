@@ -147,6 +147,8 @@ class Bench:
         if isinstance(failures[0], AlwaysRaises):
             shapes = ", ".join(f"{name}: {d.shape}" for name, d in self.domains.items())
             hint = f"\nIt was called in {self.fmt.name} with shapes {shapes}."
+            if self.setup.signatures[target].unnamed:
+                hint += " With no signature, it takes y, z, … once --range or --at names them."
             failures[0].args = (f"{target.label}: {failures[0]}{hint}",)
             raise failures[0]
         raise StablabError(f"{target.label}: {failures[0]}")

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,11 +44,10 @@ def definition_of(op: Op) -> Target:
 def resolve(spec: TargetSpec) -> list[Target]:
     """An op's name gives all its implementations; anything else, one target."""
     if not isinstance(spec, str):
-        return [Target(_label_of(spec), spec, getattr(spec, "vjp", None))]
+        return [_own_target(_label_of(spec), spec)]
     head, colon, name = spec.partition(":")
     if head not in CATALOGUE and (colon or spec.endswith(".py")):
-        function = load_function(spec)
-        return [Target(spec, function, getattr(function, "vjp", None))]
+        return [_own_target(spec, load_function(spec))]
     op = op_named(head)
     if name in libraries.built_ins(head):
         return [_built_in(op, name)]
@@ -109,6 +109,19 @@ def load_function(spec: str) -> Callable[..., Any]:
     return found
 
 
+def _own_target(label: str, function: Callable[..., Any]) -> Target:
+    """A class stands for its `apply`, as a custom autograd function's does, or for an instance."""
+    if isinstance(function, type) and hasattr(function, "forward"):
+        try:
+            static = inspect.ismethod(getattr(function, "apply", None))
+            function = function.apply if static else function()  # type: ignore[attr-defined]
+        except USER_EXCEPTIONS as error:
+            raise StablabError(
+                f"{label} is a class, and creating it raised {describe(error)}. Name an instance"
+            ) from error
+    return Target(label, function, getattr(function, "vjp", None))
+
+
 def _run_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise StablabError(f"no such file: {path}")
@@ -142,10 +155,17 @@ def _allow_imports_from(folder: Path) -> None:
 
 def _label_of(function: Callable[..., Any]) -> str:
     """A name that the command line can load, where the function has one."""
+    if isinstance(function, partial):
+        return f"partial({_label_of(function.func)})"
+    if isinstance(
+        owner := getattr(function, "__self__", None), type
+    ):  # perhaps an inherited method
+        return f"{_label_of(owner)}.{function.__name__}"
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     if not isinstance(name, str):
         return type(function).__name__
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    body = getattr(function, "forward", function) if isinstance(function, type) else function
+    code = getattr(inspect.unwrap(body), "__code__", None)
     if code is not None and (file := Path(code.co_filename).resolve()).is_file():
         if file.is_relative_to(Path.cwd()) and "site-packages" not in file.parts:
             return f"{file.relative_to(Path.cwd())}:{name}"

@@ -28,11 +28,18 @@ def is_users(filename: str) -> bool:
     return not path.is_relative_to(_STANDARD_LIBRARY)
 
 
+@cache
+def is_outside(filename: str) -> bool:
+    """Whether it is an adapter's. Frames beyond one are its caller's, not the traced function's."""
+    path = Path(filename).resolve()
+    return path.name == "adapter.py" and path.parent.parent == _PACKAGE / "tracing"
+
+
 def current_origin(call: str = "") -> Origin | None:
     """Where the innermost of the user's frames stands now."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
+        frame = None if is_outside(frame.f_code.co_filename) else frame.f_back
     if frame is None:
         return None
     line, last_line, start, end = _positions(frame.f_code)[frame.f_lasti // 2]

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypeAlias
@@ -13,7 +14,7 @@ from jax._src.source_info_util import Traceback
 
 from stablab.errors import TraceError
 from stablab.graph.node import Origin
-from stablab.tracing.source import is_users
+from stablab.tracing.source import is_outside, is_users
 
 Site: TypeAlias = tuple[tuple[CodeType, int], ...]  # code and instruction offsets, innermost first
 
@@ -46,6 +47,7 @@ def public_names() -> dict[CodeType, str]:
 
 def locate(frames: Site) -> tuple[Site, Origin | None]:
     """The user's own frames, and where the innermost of them stands."""
+    frames = tuple(takewhile(lambda frame: not is_outside(frame[0].co_filename), frames))
     users = [i for i, (code, _) in enumerate(frames) if is_users(code.co_filename)]
     if not users:
         return (), None

@@ -119,6 +119,14 @@ class _Patches:
             put(replacement)
             self._undo.callback(put, x)
 
+    def wrapped_by(self, wrapper: Any) -> None:
+        """Cover a library function that is itself the target, with only its settings bound."""
+        inner = getattr(wrapper, "__wrapped__", None)
+        for cell in getattr(wrapper, "__closure__", None) or ():
+            if inner is not None and _content(cell) is inner:
+                cell.cell_contents = _with_stand_in(inner)
+                self._undo.callback(setattr, cell, "cell_contents", inner)
+
     def imports(self) -> None:
         """Cover the imports that stand inside functions."""
         real = builtins.__import__
@@ -168,6 +176,7 @@ def patched(function: Callable[..., Any], state: Recording) -> Iterator[Callable
     with _ONE_AT_A_TIME, ExitStack() as undo:
         patches = _Patches(state, undo)
         patches.visit(function)
+        patches.wrapped_by(function)
         patches.imports()
         undo.callback(ACTIVE.reset, ACTIVE.set(state))
         yield _with_stand_in(function)
