@@ -33,7 +33,7 @@ VISIT = """<script>addEventListener("load", async () => {
   const moved = new Promise(done => addEventListener("hashchange", done));
   document.querySelector("a.cell").click();
   await moved;
-  const card = document.querySelector(":target"), plot = card.closest("details").querySelector("img");
+  const card = document.querySelector(":target"), plot = card.parentNode.querySelector("img");
   plot.loading = "eager";
   await new Promise(done => plot.complete ? done() : plot.onload = done);
   Object.assign(seen, {card: card.innerText, plotWidth: plot.naturalWidth});
