@@ -50,7 +50,7 @@ class Rule:
         return parse(self.after)
 
     def match(self, node: Node) -> Bindings | None:
-        return next(filter(_conditions_hold, _matches(self.pattern, node, {})), None)
+        return next(filter(_conditions_hold, matches(self.pattern, node, {})), None)
 
 
 def parse(source: str) -> Pattern:
@@ -92,7 +92,8 @@ def instantiate(
     return finish(along(op, args[0], bound["axis"]))
 
 
-def _matches(pattern: Pattern, node: Node, bound: Bindings) -> Iterator[Bindings]:
+def matches(pattern: Pattern, node: Node, bound: Bindings) -> Iterator[Bindings]:
+    """Every way to extend `bound` so that the pattern is the node, whatever the conditions."""
     if isinstance(pattern, str):
         if bound.get(pattern, node) is node:
             yield {**bound, pattern: node}
@@ -103,7 +104,7 @@ def _matches(pattern: Pattern, node: Node, bound: Bindings) -> Iterator[Bindings
         if "axis" in node.params:
             if bound.get("axis", node.params["axis"]) != node.params["axis"]:
                 return
-            bound = {**bound, "axis": node.params["axis"]}
+            bound = {"axis": node.params["axis"], **bound}
         yield from _match_all(pattern[1:], node.args, bound)
         if node.op in _COMMUTATIVE:
             yield from _match_all(pattern[1:], node.args[::-1], bound)
@@ -115,7 +116,7 @@ def _match_all(
     if not patterns:
         yield bound
         return
-    for partial in _matches(patterns[0], nodes[0], bound):
+    for partial in matches(patterns[0], nodes[0], bound):
         yield from _match_all(patterns[1:], nodes[1:], partial)
 
 
