@@ -172,6 +172,17 @@ def test_a_probability_of_zero_has_a_gradient_while_its_log_is_unused():
     ]
 
 
+def test_a_mean_loss_is_finite_though_one_rows_overflows():
+    at = {"logits": [[1e308, -1e308], [0, -1000]], "labels": [1, 0]}
+    assert run("cross_entropy:stable", at) == 1e308
+
+
+def test_a_probabilitys_gradient_survives_a_ratio_that_underflows():
+    weights, at = ([1.0, 0.0], [0.0, 0.0]), {"probs": [2.0**-1000, 2.0**100]}
+    slopes = gradient("categorical_from_probs:stable", weights, at)
+    assert slopes.tolist() == [2.0**1000, -(2.0**-100)]
+
+
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=9))
 def test_the_stable_categorical_is_a_distribution(logits):

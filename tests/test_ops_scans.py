@@ -6,7 +6,7 @@ from itertools import accumulate, product
 
 import numpy as np
 import pytest
-from checks import assert_defines
+from checks import assert_defines, row_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mpmath import fprod, fsum
@@ -125,6 +125,14 @@ def test_stable_attention_keeps_what_one_minus_p_rounds_away():
 def test_sparsemax_sees_a_tiny_score_one_below_the_largest():
     found = run("sparsemax:stable", {"x": [1, 2.0**-500, 2.0**-600]})
     assert found.tolist() == [1, 2.0**-501, 0]
+
+
+@pytest.mark.parametrize(("dtype", "score"), [("float32", 1e20), ("float64", 1e154)])
+def test_huge_tied_scores_share_their_gradient(dtype, score):
+    at = {"x": [score, score]}
+    result = stablab.evaluate("sparsemax:stable", at=at, dtype=dtype, cotangent=[1, 0])
+    row = row_of(result, "gradient")
+    assert (row.verdict, [float(v) for v in row.witness.exact]) == ("stable", [0.5, -0.5])
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

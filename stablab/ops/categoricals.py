@@ -8,6 +8,7 @@ import numpy as np
 from stablab.errors import unknown
 from stablab.formats import FLOAT16, FLOAT64, Array, Format
 from stablab.ops.exponentials import (
+    around_largest,
     first_largest,
     log_of_softmax,
     naive_log_softmax,
@@ -66,8 +67,11 @@ def shifted_cross_entropy(
 def stable_cross_entropy(
     logits: Array, labels: Array, reduction: str = "mean", axis: int = -1
 ) -> Array:
-    losses = _label_losses(stable_log_softmax(widened(logits), axis), labels, axis)
-    return _reducer(reduction)(losses).astype(logits.dtype)
+    wide = widened(logits)
+    room = 2.0 * 2 ** labels.size.bit_length()  # a loss may overflow where the mean does not
+    gaps = wide / room - np.max(wide, axis, keepdims=True) / room
+    log_p = gaps - np.log1p(around_largest(wide, axis)[2]) / room
+    return (_reducer(reduction)(_label_losses(log_p, labels, axis)) * room).astype(logits.dtype)
 
 
 def stable_cross_entropy_gradient(
@@ -136,8 +140,10 @@ def stable_from_probs_gradient(g: Pair, probs: Array, axis: int = -1) -> Array:
     centred = centred - np.sum(ratios * centred, axis, keepdims=True) / (1 + rest)
     of_others = np.sum(np.where(is_top, 0, of_log), axis, keepdims=True)
     through_sum = np.where(is_top, of_log * rest - of_others, -np.sum(of_log, axis, keepdims=True))
-    direct = np.where(is_top | (of_log == 0), 0, of_log / ratios)
-    return ((direct + (through_sum + centred) / (1 + rest)) / top).astype(probs.dtype)
+    unit = np.minimum(top, 1)  # dividing by it comes last, so that no term overflows alone
+    direct = np.where(is_top | (of_log == 0), 0, of_log / (wide / unit))
+    shared = (through_sum + centred) / (1 + rest) / (top / unit)
+    return ((direct + shared) / unit).astype(probs.dtype)
 
 
 def _axis(request: Request) -> int:

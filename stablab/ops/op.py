@@ -61,7 +61,8 @@ class Request:
     def sizes(self, smallest: float, largest: float) -> Array:
         """Log-uniform values of the format, one for each input."""
         ends = np.clip([smallest, largest], self.fmt.smallest_subnormal, self.fmt.max)
-        return self.fmt.round(np.clip(np.exp2(self.rng.uniform(*np.log2(ends), self.count)), *ends))
+        low, high = np.log2(ends)
+        return self.fmt.round(np.clip(np.exp2(self.rng.uniform(low, high, self.count)), *ends))
 
     def signs(self) -> Array:
         return self.rng.choice([-1.0, 1.0], self.count)

@@ -13,6 +13,7 @@ from stablab.ops.tools import clamp, marking, widened
 
 # Probability bounds that half precision cannot hold: they round to 0 and 1.
 UNREPRESENTABLE = {"lo": 1e-10, "hi": 1 - 1e-7}
+_HUGE_SCORE = 2.0**20
 
 
 def _descending(x: Array) -> tuple[Array, Array]:
@@ -28,7 +29,10 @@ def _threshold(x: Array, running_sum: Callable[..., Array]) -> Array:
 
 
 def sparsemax(x: Array, axis: int = -1) -> Array:
-    lanes = np.moveaxis(x, axis, -1)
+    # A shift changes nothing. Huge scores need one, or the truth's enclosures lose sight of the 1;
+    # others resolve faster without, since their ties stay exact.
+    top = np.max(x, axis, keepdims=True)
+    lanes = np.moveaxis(x - np.where(np.abs(top) > _HUGE_SCORE, top, 0), axis, -1)
     return np.moveaxis(np.maximum(lanes - _threshold(lanes, np.cumsum), 0), -1, axis)
 
 
@@ -134,13 +138,13 @@ OPS = [
             Sweep("x − hi", _past("hi"), lambda fmt, settings: {"clip bound": 0}),
             Sweep("x − lo", _past("lo"), lambda fmt, settings: {"clip bound": 0}),
             Sweep(
-                "x − hi, hi = 1 − 1e-7",
+                "x − hi (hi near 1)",
                 _past("hi"),
                 lambda fmt, settings: {"clip bound": 0},
                 UNREPRESENTABLE,
             ),
             Sweep(
-                "x − lo, lo = 1e-10",
+                "x − lo (lo near 0)",
                 _past("lo"),
                 lambda fmt, settings: {"clip bound": 0},
                 UNREPRESENTABLE,
