@@ -19,6 +19,8 @@ def describe(axes: Mapping[str, Bins], verdict: str) -> list[str]:
     Where no axis explains the failures, their share is given instead.
     """
     phrases = {axis: _along(axis, bins, verdict) for axis, bins in axes.items()}
+    if len(axes) > 1:  # short rows fail too, so length is not the cause
+        phrases.pop(ROW_LENGTH, None)
     aimed = [text for axis, text in phrases.items() if text and axis != LARGEST_INPUT]
     if found := aimed or [text for text in phrases.values() if text]:
         return found

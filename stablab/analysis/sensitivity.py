@@ -61,8 +61,8 @@ class Sensitivity:
                 else np.eye(count)
             )
             steps = np.concatenate([units, -units])[:, None].repeat(len(points), axis=1)
-            changes = zip(*self._changes(points, steps), strict=True)
-            each_way = (np.reshape(x, (2, len(units), *x[0].shape)) for x in changes)
+            by_array = zip(*self._changes(points, steps), strict=True)
+            each_way = (np.reshape(x, (2, len(units), *x[0].shape)) for x in by_array)
             with np.errstate(over="ignore"):
                 self._raise(points, [x.max(axis=0).sum(axis=0) for x in each_way] if count else [])
             for full in self.full:

@@ -31,7 +31,8 @@ class Scale:
         span = float(_squeezed(sizes.max()) - _squeezed(self.smallest)) if sizes.size else 0
         self._gap = max(span, 0.05) * 0.12
         low, high = self._raw(self.values.min()), self._raw(self.values.max())
-        self._low, self._span = (low, high - low) if high > low else (low - 0.5, 1.0)
+        self._low = float(low if high > low else low - 0.5)
+        self._span = float(high - low) or 1.0
 
     def _raw(self, x: ArrayLike) -> Array:
         distance = _squeezed(np.maximum(np.abs(x), self.smallest)) - _squeezed(self.smallest)
@@ -43,7 +44,7 @@ class Scale:
     def covers(self, x: float) -> bool:
         if x == 0:
             return bool(self.values.min() <= 0 <= self.values.max())
-        return abs(x) >= self.smallest * 0.8 and -0.02 <= self(x) <= 1.02
+        return abs(x) >= self.smallest * 0.8 and -0.02 <= float(self(x)) <= 1.02
 
     def ticks(self, spacing: float) -> tuple[list[float], list[str]]:
         """Places at least `spacing` apart, and their labels."""
