@@ -1,38 +1,27 @@
-"""Which operation is to blame for a failure, and what kind of failure it is.
-
-The culprit is the step of an error's trail at which the relative error grows most. A loss has
-two ends, and both are named: the step that rounded the digits away, and the one that exposed it.
-"""
+"""Which operation is to blame for a failure, and what kind of failure it is."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
+from mpmath import mp
 
-from stablab.analysis.formula import Formula
+from stablab.analysis import built_ins
+from stablab.analysis.causes import Culprit, classify, number
+from stablab.analysis.replicas import Replica, find_replica
 from stablab.analysis.subject import Subject
-from stablab.analysis.trail import ADDITIVE, Step, Trail
-from stablab.formats import Array
-from stablab.graph.emulate import emulate
-from stablab.graph.node import Node, Origin, ordered
+from stablab.analysis.trail import Step, Trail, Value
+from stablab.graph.emulate import compute
+from stablab.graph.node import Node, ordered, scalar_value
 from stablab.truth.ladder import Batch
-from stablab.truth.snapshot import Snapshot, Snapshots
+from stablab.truth.snapshot import Snapshots
 
-_REDUCTIONS = {"sum", "cumsum", "prod", "cumprod"}
-# Near 1, or at their zeros, these subtract nearly equal numbers inside.
-_HIDDEN_SUBTRACTION = {"log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh", "lgamma"}
-_GUARDS = {"maximum", "minimum", "clip"}
-_SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "/", "pow": "**"}
-_LONG_CHAIN, _LARGE_GROWTH = 16, 16
+__all__ = ["Culprit", "Diagnosis", "Failure", "culprits"]
 
-
-@dataclass(frozen=True)
-class Culprit:
-    kind: str
-    origin: Origin | None
-    detail: str
+_CLIPS = {"maximum", "minimum", "clip"}
+_LARGEST_EPSILON = 1e-2
 
 
 @dataclass(frozen=True)
@@ -45,198 +34,234 @@ class Failure:
     element: int
     computed: float
     exact: float  # NaN where a gradient does not exist
+    ill_conditioned: bool = False  # rounding the inputs explains an error this large
+
+    @property
+    def error(self) -> float:
+        return abs(self.computed - self.exact)
 
 
 def culprits(subject: Subject, failure: Failure) -> list[Culprit]:
-    """The chief culprit first. Empty if the function cannot be traced."""
-    handwritten = failure.of_gradient and subject.target.gradient is not None
-    formula = subject.backward_formula if handwritten else subject.optional_formula
-    shaped = {
-        **failure.point,
-        **(subject.own_cotangents(failure.point) if failure.of_gradient else {}),
-    }
-    path, _ = next(formula.paths_as_computed(shaped), (None, None)) if formula else (None, None)
-    found: list[Culprit] = []
-    if formula is not None and path is not None:
-        by_rules = failure.of_gradient and not handwritten
-        output = (path.autograd if by_rules else path.trace.outputs)[failure.place]
-        found = _in_graph(output, shaped, failure, {})
-        if not found and not by_rules:
-            found = _inside_a_call(formula, shaped, failure)
-        found = found or [Culprit("", output.origin, "the error arises inside a built-in")]
-    if failure.of_gradient and not math.isfinite(failure.computed):
-        truly_infinite = failure.computed == failure.exact
-        if truly_infinite or math.isnan(failure.computed):
-            kind = "singular-gradient" if truly_infinite else "nan-gradient"
-            born = found.pop() if found and found[-1].kind == "" else None
-            found.append(Culprit(kind, born and born.origin, born.detail if born else ""))
-    return found
-
-
-def _inside_a_call(formula: Formula, point: Batch, failure: Failure) -> list[Culprit]:
-    """The graph's own kernels did not fail, so use what the library's calls really returned."""
-    try:
-        trace = formula.trace_at(point, 0)
-    except Exception:  # it raises here, which is the failure itself
-        return []
-    return _in_graph(trace.outputs[failure.place], point, failure, trace.observed)
+    """The chief culprit first. They have no origin if the function cannot be traced."""
+    return Diagnosis(subject, failure).culprits
 
 
 @lru_cache(maxsize=64)
-def _snapshots(output: Node) -> Snapshots:
-    return Snapshots([output])
+def _snapshots(*outputs: Node) -> Snapshots:
+    return Snapshots(outputs)
 
 
-def _in_graph(
-    output: Node, point: Batch, failure: Failure, observed: Mapping[Node, Array]
-) -> list[Culprit]:
-    nodes = ordered([output])
-    computed = dict(zip(nodes, emulate(nodes, point, observed), strict=True))
-    emulated = float(np.ravel(computed[output])[failure.element])
-    error = abs(failure.computed - failure.exact)
-    for exact in _snapshots(output).at(point):
-        own, width = (float(x[failure.element]) for x in (exact[output].value, exact[output].width))
-        if width <= (
-            min(error, abs(failure.exact) + error) if math.isfinite(error) else abs(own)
-        ) / 100 or math.isnan(failure.exact):
-            break
-    found = []
-    if math.isfinite(error) and abs(own - failure.exact) > error / 2:
-        found.append(_guard(nodes, computed, exact, own, failure))
-    if not abs(emulated - own) < error / 4 and (
-        math.isfinite(error) or not math.isfinite(emulated)
-    ):
-        found += _classify(Trail(computed, exact).follow(output, failure.element))
-    return found
+class Diagnosis:
+    def __init__(self, subject: Subject, failure: Failure) -> None:
+        self.subject, self.failure = subject, failure
+        handwritten = failure.of_gradient and subject.target.gradient is not None
+        formula = subject.backward_formula if handwritten else subject.optional_formula
+        self.point = dict(failure.point)
+        if failure.of_gradient:
+            self.point |= subject.own_cotangents(failure.point)
+        self.by_autograd = failure.of_gradient and not handwritten
+        self.replica: Replica | None = None
+        self.reproduced = False
+        if formula is not None:
+            self.replica, self.reproduced = find_replica(
+                formula,
+                self.point,
+                self.by_autograd,
+                failure.place,
+                failure.element,
+                failure.computed,
+                failure.exact,
+            )
 
+    @cached_property
+    def _trail(self) -> Trail:
+        """With a snapshot sharp enough to see the error."""
+        replica, failure = self.replica, self.failure
+        assert replica is not None
+        for snapshot in _snapshots(replica.output, *replica.forward).at(self.point):
+            ((value, width, _),) = snapshot.read(replica.output, np.array([failure.element]))
+            size = failure.error if 0 < failure.error < math.inf else abs(value)
+            if width <= size / 100 or math.isnan(failure.exact):
+                break
+        return Trail(replica.values, snapshot)
 
-def _guard(
-    nodes: Sequence[Node],
-    computed: Mapping[Node, Array],
-    exact: Snapshot,
-    own: float,
-    failure: Failure,
-) -> Culprit:
-    """The first clip that is active here; else the first branch; else the result."""
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The error's trail, from the output inwards."""
+        assert self.replica is not None
+        return self._trail.follow(*self._trail.values(self.replica.output, [self.failure.element]))
 
-    def is_active(node: Node) -> bool:
-        free = [
-            arg
-            for arg in node.args
-            if arg.shape == node.shape and any(x.op == "input" for x in ordered([arg]))
-        ]
-        return bool(free) and bool(np.any(exact[node].value != exact[free[0]].value))
+    @cached_property
+    def values(self) -> dict[Node, Value]:
+        """An element of each node: the one that bears on the failure."""
+        if self.replica is None:
+            return {}
+        found: dict[Node, Value] = {}
+        for y in self.replica.forward:
+            place = self.failure.element if y.shape == self.replica.output.shape else 0
+            found |= self._trail.reach(self._trail.follow(*self._trail.values(y, [place])))
+        return found | self._trail.reach(self.steps)
 
-    guards = [node for node in nodes if node.op in _GUARDS and is_active(node)]
-    guard = (guards or [node for node in nodes if node.op == "where"] or nodes[-1:])[0]
-    detail = f"even in exact arithmetic this gives {own:.6g}, not {failure.exact:.6g}"
-    return Culprit("guard-bias", guard.origin, detail)
+    @cached_property
+    def culprits(self) -> list[Culprit]:
+        failure, found = self.failure, []
+        if self.replica is not None:
+            custom = self._in_custom_backward()
+            found = custom or (self._in_graph() if self.reproduced else []) or self._in_a_call()
+        if failure.ill_conditioned:
+            return self._as_ill_conditioned(found)
+        singular = math.isinf(failure.computed) and failure.computed == failure.exact
+        if failure.of_gradient and (singular or math.isnan(failure.computed)):
+            kind = "singular-gradient" if singular else "nan-gradient"
+            if found and not found[-1].kind:
+                return [*found[:-1], replace(found[-1], kind=kind)]
+            return [*found, Culprit(kind, None, "")]
+        return found
 
-
-def _classify(trail: Sequence[Step]) -> list[Culprit]:
-    inward = [*trail[1:], None]
-
-    def growth(step: Step, operand: Step | None) -> float:
-        before = max(operand.error, operand.fmt.eps / 2) if operand else step.fmt.eps / 2
-        return min(step.error, 1) / min(before, 1)
-
-    growths = [growth(*pair) for pair in zip(trail, inward, strict=True)]
-    # Leaving the range is the cause even where a later step magnifies it more.
-    out_of_range = [n for n, step in enumerate(trail) if _range_kind(step) and growths[n] > 2]
-    place = (
-        out_of_range[-1] if out_of_range else max(range(len(trail)), key=lambda n: (growths[n], n))
-    )
-    step, source = trail[place], trail[-1]
-    sums = [s for s in trail if s.node.op in ADDITIVE | _REDUCTIONS]
-    if out_of_range:
-        found = [_out_of_range(step)]
-    elif not any(map(math.isfinite, (step.computed, step.error))) and step is source:
+    def _in_graph(self) -> list[Culprit]:
+        failure, output = self.failure, self.steps[0].result
+        if math.isinf(failure.computed) and failure.computed == failure.exact:
+            return [self._pole()]
         found = []
-    elif step is source and step.node.op in _REDUCTIONS and not _cancels(step):
-        found = [_accumulation(step, len(step.operands))]
-    elif len(sums) >= _LONG_CHAIN and growths[place] < _LARGE_GROWTH:
-        found = [_accumulation(sums[0], len(sums))]
-    else:
-        found = _loss(step, source)
-    nonfinite = [s for s in trail if not math.isfinite(s.computed)]
-    if nonfinite and (not found or nonfinite[-1] is not step or math.isnan(trail[0].computed)):
-        last = next((s for s in reversed(nonfinite) if math.isnan(s.computed)), nonfinite[-1])
-        found.append(Culprit("", last.node.origin, f"{_spell(last)} = {last.computed:g}"))
-    return found
+        if mp.isfinite(output.exact) and abs(output.exact - failure.exact) > failure.error / 2:
+            found.append(self._guard())
+        if not (found and output.gap < failure.error / 4):
+            found += self._observed_inside() or classify(self.steps)
+        return found
 
-
-def _range_kind(step: Step) -> str | None:
-    if math.isinf(step.computed) and math.isfinite(step.exact) and np.isfinite(step.operands).all():
-        at_pole = step.node.op not in ADDITIVE | _REDUCTIONS and (step.operands == 0).any()
-        return (
-            "overflow"
-            if not at_pole and (abs(step.exact) > step.fmt.max / 2 or step.node.op in _REDUCTIONS)
-            else None
+    def _pole(self) -> Culprit:
+        assert self.replica is not None
+        nodes = ordered([self.replica.output])
+        node = next(
+            (x for x in nodes if x in self.values and math.isinf(self.values[x].computed)),
+            nodes[-1],
         )
-    tiny = (
-        0 < abs(step.exact) < step.fmt.smallest_normal
-        and abs(step.computed) <= step.fmt.smallest_normal
-    )
-    from_zero = step.node.op in ADDITIVE | _HIDDEN_SUBTRACTION or (step.operands == 0).any()
-    passed_through = step.node.op in ("prod", "cumprod") and step.computed == 0 and step.exact != 0
-    return (
-        "underflow"
-        if (tiny or passed_through) and not (from_zero and step.node.op not in ("softmax", "pow"))
-        else None
-    )
+        return Culprit("", node.origin, "its slope is truly infinite here", node)
 
-
-def _out_of_range(step: Step) -> Culprit:
-    fmt, kind = step.fmt, _range_kind(step)
-    value = (
-        f"{_spell(step)} = {step.exact:.6g}" if step.node.args else f"the constant {step.exact:.6g}"
-    )
-    if abs(step.exact) >= 1e308 or abs(step.exact) < 1e-320:
-        value = _spell(step)
-    if kind == "overflow":
-        return Culprit(
-            kind, step.node.origin, f"{value} overflows {fmt.name}, whose limit is {fmt.max:.6g}"
+    def _guard(self) -> Culprit:
+        """The error remains in exact arithmetic, so something changed the function."""
+        output, failure = self.steps[0].result, self.failure
+        node, what = min(
+            self._guards(), key=lambda entry: entry[0], default=(0, output.node, "this")
+        )[1:]
+        result = "the gradient" if failure.of_gradient else "the result"
+        digits = 6 if failure.error > abs(failure.exact) * 1e-4 else 17
+        detail = (
+            f"{what} changes the function: even in exact arithmetic {result} is "
+            f"{number(output.exact, digits)}, not {number(failure.exact, digits)}"
         )
-    return Culprit(
-        "underflow", step.node.origin, f"{value} underflows to {step.computed:.3g} in {fmt.name}"
-    )
+        return Culprit("guard-bias", node.origin, detail, node)
 
+    def _guards(self) -> Iterator[tuple[int, Node, str]]:
+        """Whatever is in force at this input, with how weak a suspect it is."""
+        assert self.replica is not None
+        graph = self.replica.forward or (self.replica.output,)
+        moving: set[Node] = set()
+        for node in ordered(graph):
+            if node.op != "input" and not moving.intersection(node.args):
+                continue
+            moving.add(node)
+            if node.op not in {*_CLIPS, "abs", "add", "where", "detach"} or node.origin is None:
+                continue
+            for result in self._trail.values(node, range(min(node.size, 64))):
+                operands = self._trail.step(result).operands
+                free = [x.exact for x in operands if x.node in moving]
+                fixed = [abs(c) for x in node.args if (c := scalar_value(x))]
+                if node.op in _CLIPS and result.exact not in free:
+                    yield 0, node, "this clip"
+                elif self.by_autograd and node.op in {*_CLIPS, "abs"} and _is_tie(node, operands):
+                    yield 1, node, "the slope that autograd picks at this kink"
+                elif node.op == "add" and fixed and fixed[0] <= _LARGEST_EPSILON:
+                    yield 2, node, f"adding {number(fixed[0])}"
+                elif node.op == "where":
+                    yield 3, node, "this branch"
 
-def _accumulation(step: Step, terms: int) -> Culprit:
-    detail = f"rounding builds up over {terms} terms, to {step.computed:.6g} for {step.exact:.6g}"
-    return Culprit("accumulation", step.node.origin, detail)
+    def _observed_inside(self) -> list[Culprit]:
+        """A call whose real result is far from what its operands should give."""
+        assert self.replica is not None
+        values = self.replica.values
+        for step in self.steps if self.replica.observed else ():
+            result, node = step.result, step.result.node
+            if not node.args or result.error < 16 * result.fmt.eps:
+                continue
+            with np.errstate(all="ignore"):
+                own = np.broadcast_to(
+                    compute(node, [values[x] for x in node.args]), (1, *node.shape)
+                )
+            if abs(float(own.flat[result.element]) - result.exact) < result.gap / 16:
+                same_call = [x for x in values if x.origin == node.origin]
+                arguments = [
+                    x for _, found in built_ins.suspect_calls(same_call, self.values) for x in found
+                ]
+                kind = self._kind_inside(result.computed, float(result.exact), arguments)
+                return [built_ins.inside(node, kind, "{}", result.computed, result.exact)]
+        return []
 
+    def _kind_inside(self, computed: float, exact: float, arguments: list[float]) -> str:
+        failure, subject = self.failure, self.subject
+        wrt = subject.wrt[failure.place] if failure.of_gradient else None
+        if math.isfinite(failure.error) and built_ins.is_the_same_in_another_format(
+            subject,
+            self.point,
+            wrt,
+            failure.place,
+            failure.element,
+            failure.computed,
+            failure.error,
+        ):
+            return "guard-bias"
+        return built_ins.kind_from_symptom(computed, exact, arguments, subject.fmt)
 
-def _cancels(step: Step) -> bool:
-    return step.node.op in ADDITIVE and abs(step.exact) < np.abs(step.operands).max(initial=0) / 4
-
-
-def _loss(step: Step, source: Step) -> list[Culprit]:
-    """Both ends of a loss of digits."""
-    sizes = np.sort(np.abs(source.operands[source.operands != 0]))
-    absorbs = source.node.op in ADDITIVE and len(sizes) > 1 and sizes[-2] < sizes[-1] / 16
-    rounding = Culprit(
-        "absorption" if absorbs else "",
-        source.node.origin,
-        f"{_spell(source)} rounds to {source.computed:.9g}"
-        + (", which absorbs the smaller term" if absorbs else ""),
-    )
-    result = f"{_spell(step)} gives {step.computed:.6g} for {step.exact:.6g}"
-    if _cancels(step) or (step.node.op in _HIDDEN_SUBTRACTION and not absorbs):
-        exposure = Culprit(
-            "cancellation", step.node.origin, f"{result}: nearly equal numbers cancel"
+    def _in_custom_backward(self) -> list[Culprit]:
+        """The graph has the forward's own derivative, which the real call never ran."""
+        failure, subject = self.failure, self.subject
+        if not (self.by_autograd and subject.adapter.has_autograd):
+            return []
+        assert self.replica is not None
+        # Profiling is slow, and needless where the graph gives the very same result.
+        same = np.array_equal(
+            self.replica.result(failure.element), failure.computed, equal_nan=True
         )
-        return [exposure] if source is step else [exposure, rounding]
-    if source is step:
-        return [Culprit("absorption" if absorbs else "", step.node.origin, result)]
-    exposure = Culprit("absorption", step.node.origin, f"{result}, exposing digits lost earlier")
-    return [rounding, exposure] if absorbs else [exposure, rounding]
+        if same or not (origins := built_ins.custom_backward(subject, self.point)):
+            return []
+        inputs = [float(np.abs(self.point[name]).max()) for name in subject.wrt]
+        kind = self._kind_inside(failure.computed, failure.exact, inputs)
+        outcome = f"gives {number(failure.computed)} for {number(failure.exact)}"
+        why = ": it is not the derivative of its forward" * (kind == "guard-bias")
+        return [
+            Culprit(kind, origins[0], f"its hand-written gradient {outcome}{why}"),
+            Culprit("", origins[1], "that gradient comes from here"),
+        ]
+
+    def _in_a_call(self) -> list[Culprit]:
+        """No replica fails here, so the fault is in code that the trace does not show."""
+        failure = self.failure
+        assert self.replica is not None
+        nodes = ordered(self.replica.forward or [self.replica.output])
+        suspects = built_ins.suspect_calls(nodes, self.values)
+        what = "the library's gradient of {}" if self.by_autograd else "{}"
+        if len(suspects) > 1:
+            what = f"the fault is inside a built-in, perhaps {what}: the function"
+        return [
+            built_ins.inside(
+                node,
+                self._kind_inside(failure.computed, failure.exact, arguments) if n == 0 else "",
+                what,
+                failure.computed,
+                failure.exact,
+            )
+            for n, (node, arguments) in enumerate(suspects)
+        ]
+
+    def _as_ill_conditioned(self, found: list[Culprit]) -> list[Culprit]:
+        """The step that magnifies the error is named, but the algorithm is not at fault."""
+        detail = "the problem is ill-conditioned here: rounding the inputs costs about as much"
+        if not found:
+            return [Culprit("ill-conditioned", None, detail)]
+        chief = found[0]
+        return [Culprit("ill-conditioned", chief.origin, detail, chief.node), *found]
 
 
-def _spell(step: Step) -> str:
-    op, operands = step.node.op, [f"{x:.6g}" for x in step.operands[:4]]
-    if op in _SYMBOLS:
-        return f" {_SYMBOLS[op]} ".join(operands)
-    if len(step.operands) > 3:
-        return f"the {op} of {len(step.operands)} terms"
-    return f"{op}({', '.join(operands)})" if operands else f"the constant {step.exact:.17g}"
+def _is_tie(node: Node, operands: Sequence[Value]) -> bool:
+    exact = [x.exact for x in operands]
+    return exact[0] == 0 if node.op == "abs" else exact[0] in exact[1:]

@@ -10,7 +10,7 @@ from stablab.analysis import regions
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.blame import Culprit, Failure, culprits
 from stablab.analysis.tally import Finding, Tally
-from stablab.analysis.verdict import INACCURATE, UNDECIDED, UNSTABLE
+from stablab.analysis.verdict import HARMLESS_ULPS, INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness
 from stablab.result import VERDICTS, Blame, Row, plain
 from stablab.truth.exact import Exact
@@ -80,7 +80,13 @@ def _explain(
         exact = _nearest(bench, truth, quantity, finding)
     computed, true = (float(x[finding.element]) for x in (finding.computed, exact.near))
     failure = Failure(
-        finding.point, quantity.is_gradient, quantity.place, finding.element, computed, true
+        finding.point,
+        quantity.is_gradient,
+        quantity.place,
+        finding.element,
+        computed,
+        true,
+        ill_conditioned=finding.ratio <= HARMLESS_ULPS,
     )
     return culprits(bench.subjects[subject], failure)
 
@@ -98,7 +104,8 @@ def _blame(found: Iterable[Culprit]) -> list[Blame]:
                 len(line.encode()[:n].decode(errors="ignore")) - indent for n in origin.columns
             )
             columns = start, end
-        kind = culprit.kind or (entries[0].kind if entries else "built-in")
+        earlier = (entry.kind for entry in entries if entry.kind != "ill-conditioned")
+        kind = culprit.kind or next(earlier, "built-in")
         entries.append(
             Blame(
                 _short_path(origin.file), origin.line, line.strip(), kind, columns, culprit.detail

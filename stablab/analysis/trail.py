@@ -1,131 +1,180 @@
 """Following an error back through a graph, from an output's element to where it arose."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from mpmath import mp
 
 from stablab.formats import FLOAT64, Array, Format, format_of
 from stablab.graph.node import Node
 from stablab.graph.primitives import ELEMENTWISE, Form
-from stablab.truth.snapshot import Snapshot
+from stablab.truth.snapshot import Real, Rough, Snapshot
 
 ADDITIVE = {"add", "sub", "sum", "cumsum"}
+_EXPONENTIAL = {"logaddexp", "logsumexp", "softmax", "log_softmax"}
 _SELECTING = {"maximum", "minimum", "clip", "max", "sort"}
+_COPYING = {"neg", "abs", "detach", "given", *_SELECTING}
+_SCALING = {"mul", "div", "cast"}
 
 
 @dataclass(frozen=True)
-class Step:
+class Value:
     """One element of one node."""
 
     node: Node
+    element: int
     computed: float
-    exact: float
+    truth: Rough
+    gap: Real  # the error that the truth's width cannot account for
     error: float  # relative; inf for a NaN or an inf that should not be there
-    operands: Array  # the computed values that went into it
+
+    @classmethod
+    def of(cls, node: Node, element: int, computed: float, truth: Rough) -> "Value":
+        if not math.isfinite(computed):
+            gap = mp.zero if computed == truth.value else mp.inf
+        elif mp.isnan(truth.value):
+            gap = mp.zero
+        else:
+            gap = max(abs(computed - truth.value) - truth.width, mp.zero)
+        if gap in (0, mp.inf):
+            return cls(node, element, computed, truth, gap, float(gap))
+        error = float(gap / abs(truth.value)) if truth.value else math.inf
+        return cls(node, element, computed, truth, gap, min(error, 1e300))
+
+    @property
+    def exact(self) -> Real:
+        return self.truth.value
 
     @property
     def fmt(self) -> Format:
         return format_of(self.node.dtype) or FLOAT64
 
 
-def _is_sum(node: Node) -> bool:
-    return _is_sum(node.args[0]) if node.op == "reshape" else node.op in ADDITIVE
+@dataclass(frozen=True)
+class Step:
+    result: Value
+    operands: Sequence[Value]
+
+    @property
+    def op(self) -> str:
+        return self.result.node.op
+
+    @property
+    def numbers(self) -> Array:
+        """The operands, as computed."""
+        return np.array([x.computed for x in self.operands])
 
 
 class Trail:
     def __init__(self, computed: Mapping[Node, Array], exact: Snapshot) -> None:
         self._computed, self._exact = computed, exact
 
-    def follow(self, node: Node, element: int) -> list[Step]:
-        """From the output inwards, always to the operand whose error matters most."""
-        steps = []
-        while True:
-            sources = self._sources(node, element)
-            computed, absolute, relative = (
-                float(x[0]) for x in self._errors(node, np.array([element]))
-            )
-            columns = [self._errors(arg, places) for arg, places in sources]
-            values, absolutes, relatives = (
-                np.concatenate([np.zeros(0), *(c[n] for c in columns)]) for n in range(3)
-            )
-            step = Step(node, computed, float(self._exact[node].value[element]), relative, values)
-            steps.append(step)
-            passes_on = node.form is Form.MOVE or node.op in (
-                "where",
-                "neg",
-                "abs",
-                "detach",
-                *_SELECTING,
-            )
-            if not relatives.any() and relative > 4 * step.fmt.eps:
-                # A sum may have absorbed a term too small for the snapshot to see.
-                relatives = absolutes = np.array(
-                    [float(_is_sum(arg)) for arg, places in sources for _ in places]
-                )
-                relative = np.inf
-            elif not relatives.any() and node.form is Form.MOVE and not relative and _is_sum(node):
-                relatives = np.ones(1)
-            if not relatives.any() or (relative <= step.fmt.eps and not passes_on):
-                return steps
-            if node.op in ADDITIVE and math.isfinite(relative) and absolutes.sum() < absolute / 2:
-                return steps
-            weights = absolutes if node.op in ADDITIVE else relatives
-            if node.op in _SELECTING and ((absolutes > 0) & (values == computed)).any():
-                weights = np.where(values == computed, absolutes, 0)
-            picks = [(arg, int(place)) for arg, places in sources for place in places]
-            node, element = picks[int(np.argmax(weights))]
+    def values(self, node: Node, places: Iterable[int]) -> list[Value]:
+        flat = np.fromiter(places, np.int64)
+        computed = np.ravel(self._computed[node])[flat].astype(np.float64).tolist()
+        columns = zip(flat.tolist(), computed, self._exact.read(node, flat), strict=True)
+        return [Value.of(node, *column) for column in columns]
 
-    def _values(self, node: Node) -> Array:
-        return np.ravel(self._computed[node]).astype(np.float64)
+    def step(self, value: Value) -> Step:
+        sources = self._sources(value.node, value.element)
+        return Step(value, [x for arg, places in sources for x in self.values(arg, places)])
 
-    def _errors(self, node: Node, places: Array) -> tuple[Array, Array, Array]:
-        """The computed values, and their absolute and relative errors."""
-        computed, rough = self._values(node)[places], self._exact[node]
-        exact = rough.value[places]
-        with np.errstate(all="ignore"):
-            absolute = np.fmax(
-                np.abs(computed - exact - rough.rest[places]) - rough.width[places], 0
-            )
-            absolute = np.where(np.isfinite(computed) | (computed == exact), absolute, np.inf)
-            relative = np.minimum(np.nan_to_num(absolute / np.abs(exact), nan=0), 1e300)
-        return computed, absolute, np.where(np.isinf(absolute), np.inf, relative)
+    def follow(self, value: Value) -> list[Step]:
+        """From this value inwards, always to the operand whose error matters most."""
+        steps = [self.step(value)]
+        while operand := _to_blame(steps[-1]):
+            steps.append(self.step(operand))
+        return steps
 
-    def _sources(self, node: Node, element: int) -> list[tuple[Node, Array]]:
-        """The operands' elements that this element is computed from."""
+    def reach(self, trail: Sequence[Step]) -> dict[Node, Value]:
+        """An element of each node that the trail's first depends on: its own, else the worst."""
+        found = {step.result.node: step.result for step in trail}
+        waiting = list(trail)
+        while waiting:
+            for operand in sorted(waiting.pop().operands, key=lambda x: -x.error):
+                if operand.node not in found:
+                    found[operand.node] = operand
+                    waiting.append(self.step(operand))
+        return found
+
+    def _sources(self, node: Node, element: int) -> list[tuple[Node, Iterable[int]]]:
+        """The operands' elements that this element is computed from; a selector comes last."""
         at = np.unravel_index(element, node.shape)
 
         def places(arg: Node, key: tuple[int | slice | np.intp, ...] = at) -> tuple[Node, Array]:
+            own = zip(key[len(key) - arg.ndim :], arg.shape, strict=True)
             numbered = np.arange(arg.size).reshape(arg.shape)
-            if node.form in ELEMENTWISE:
-                numbered = np.broadcast_to(numbered, node.shape)
-            else:
-                key = tuple(
-                    k if n > 1 else 0
-                    for k, n in zip(key[len(key) - arg.ndim :], arg.shape, strict=True)
-                )
-            return arg, np.ravel(numbered[key])
+            return arg, np.ravel(numbered[tuple(k if n > 1 else 0 for k, n in own)])
 
+        if node.form is Form.LEAF:
+            return []
         if node.op == "where":
-            test = places(node.args[0])
-            taken, _, wrong = self._errors(*test)
-            return [test if wrong[0] else places(node.args[1 if taken[0] else 2])]
+            (test,) = self.values(*places(node.args[0]))
+            return [places(node.args[1 if test.computed else 2]), places(node.args[0])]
         if node.form in ELEMENTWISE:
             return [places(arg) for arg in node.args]
         if node.op == "reshape":
-            return [(node.args[0], np.array([element]))]
+            return [(node.args[0], [element])]
         if node.op == "take":
             place = int(node.params["index"].flat[element])
             for arg in node.args:
                 if place < arg.size:
-                    return [(arg, np.array([place]))]
+                    return [(arg, [place])]
                 place -= arg.size
-        if node.form is Form.LEAF:
-            return []
         axis = node.ndim + node.params["axis"]
         lane: int | slice = slice(at[axis] + 1) if node.op.startswith("cum") else slice(None)
         if node.op == "gather":
             length = node.args[0].shape[node.params["axis"]]
-            lane = int(np.clip(self._values(node.args[1])[element], -length, length - 1))
-        return [places(node.args[0], (*at[:axis], lane, *at[axis + 1 :]))]
+            (index,) = self.values(*places(node.args[1]))
+            lane = int(np.clip(index.computed, -length, length - 1))
+        along_lane = places(node.args[0], (*at[:axis], lane, *at[axis + 1 :]))
+        return [along_lane, *map(places, node.args[1:])]
+
+
+def _to_blame(step: Step) -> Value | None:
+    """The operand that brought the step's error in; None if the step made it."""
+    result, operands = step.result, step.operands
+    if not operands:
+        return None
+    if step.op in ("where", "gather"):
+        picked, choice = operands
+        if choice.gap and picked.gap < result.gap / 2:
+            return choice
+        return picked if picked.gap or picked.truth.width else None
+    copies = result.node.form is Form.MOVE or step.op in _COPYING
+    weights = _weights(step)
+    worst = operands[max(range(len(operands)), key=weights.__getitem__)]
+    if not worst.gap:
+        # An inexact operand has an error all the same, if one too small for the snapshot to see.
+        unseen = [x for x in operands if x.truth.width]
+        return unseen[0] if unseen and (copies or result.error > 4 * result.fmt.eps) else None
+    if copies:
+        return worst
+    if step.op in ADDITIVE and result.gap < mp.inf:
+        brought_in = mp.fsum(weights) >= result.gap / 2
+        return worst if brought_in and (result.error > result.fmt.eps or _adds_zero(step)) else None
+    passes_on = step.op in _SCALING and worst.error >= 0.9 * result.error
+    return worst if passes_on or result.error > result.fmt.eps else None
+
+
+def _adds_zero(step: Step) -> bool:
+    """A term that is exactly zero rounds nothing, unlike one that has underflowed."""
+    return sum(1 for x in step.operands if x.exact) <= 1
+
+
+def _weights(step: Step) -> list[Real]:
+    """How much each operand's error counts in the result."""
+    operands = step.operands
+    if step.op in ADDITIVE or not step.result.node.is_float:
+        return [x.gap for x in operands]
+    if step.op in _EXPONENTIAL:
+        top = max(x.computed for x in operands)
+        return [
+            x.gap if x.gap == mp.inf or top - x.computed < 40 else x.gap / 1e9 for x in operands
+        ]
+    if step.op in _SELECTING:
+        chosen = [x.gap if x.computed == step.result.computed else mp.zero for x in operands]
+        return chosen if any(chosen) else [x.gap for x in operands]
+    return [x.error for x in operands]

@@ -1,30 +1,80 @@
-"""Roughly the exact value of every node at one input, for telling where an error arose."""
+"""The exact value of every node at one input, closely enough to tell where an error arose."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from mpmath import libmp, mp
 
 from stablab.formats import FLOAT64, Array
 from stablab.graph.node import Node, ordered
+from stablab.truth import enclosure
 from stablab.truth.arithmetic import Arithmetic
-from stablab.truth.enclosure import MINUS_INFINITY, PLUS_INFINITY, REAL, Enclosure
+from stablab.truth.enclosure import Enclosure
 from stablab.truth.interpreter import interpret
 from stablab.truth.ladder import Batch, fast_rungs
+from stablab.truth.mp_functions import Interval, magnitude
 from stablab.truth.mp_intervals import MpIntervals
 from stablab.truth.program import Program
 
+Real: TypeAlias = Any  # an mpmath number, since steps go far beyond float64's range
+
 _PRECISIONS = (256, 1280, 4096)
 _FEW_ELEMENTS = 400  # below this, mpmath is quicker than the vectorised rung
+EXTREME = 100_000  # past 2 to this power or its reciprocal, only a value's sign is vouched for
 
 
-@dataclass(frozen=True)
-class Rough:
-    """Flat arrays. What is not zero stays so, and what is finite too, however extreme."""
+class Rough(NamedTuple):
+    value: Real  # NaN if undefined or unknown
+    width: Real
+    absent: bool = False  # the zero gradient of an untaken branch
 
-    value: Array  # NaN if undefined or unknown
-    rest: Array  # what float64 leaves of it
-    width: Array
+
+_UNKNOWN = Rough(mp.nan, mp.inf)
+_SPECIAL = {
+    enclosure.ABSENT: Rough(mp.zero, mp.zero, absent=True),
+    enclosure.PLUS_INFINITY: Rough(mp.inf, mp.zero),
+    enclosure.MINUS_INFINITY: Rough(mp.ninf, mp.zero),
+    enclosure.DOUBTFUL: _UNKNOWN,
+    enclosure.UNDEFINED: Rough(mp.nan, mp.zero),
+}
+
+
+class Snapshot:
+    def __init__(self, arithmetic: Arithmetic, values: dict[Node, Enclosure]) -> None:
+        self._rung, self._values = arithmetic.rung, values
+
+    def read(self, node: Node, places: Array) -> list[Rough]:
+        """Some elements of a node, by their flat places."""
+        x = self._values[node].spread(node.shape, 1).map(lambda part: part.reshape(-1)[places])
+        if isinstance(self._rung, MpIntervals):
+            found = [_of_interval(ends, self._rung.bits) for ends in x.parts[0]]
+        else:
+            with np.errstate(all="ignore"):
+                near, rest, width = self._rung.measure(x.parts, FLOAT64)
+            found = list(map(_of_floats, near, rest, width, FLOAT64.ulp(near)))
+        if x.status is None:
+            return found
+        return [_SPECIAL.get(status, y) for status, y in zip(x.status, found, strict=True)]
+
+
+def _of_interval(ends: Interval, bits: int) -> Rough:
+    least, most = sorted(ends, key=magnitude)
+    if least[0] == most[0] or least == libmp.fzero:
+        if EXTREME < magnitude(least) < np.inf:
+            return Rough(mp.make_mpf(least), mp.zero)
+        if magnitude(most) < -EXTREME:
+            return Rough(mp.make_mpf(most), mp.zero)
+    if magnitude(most) == np.inf:
+        return _UNKNOWN
+    low, high = map(mp.make_mpf, ends)
+    return Rough(mp.ldexp(mp.fadd(low, high, prec=bits + 2), -1), high - low)
+
+
+def _of_floats(near: float, rest: float, width: float, ulp: float) -> Rough:
+    if not np.isfinite(near + rest + width):
+        return _UNKNOWN
+    return Rough(mp.fadd(near, mp.mpf(rest) * ulp, prec=128), mp.mpf(width) * ulp)
 
 
 class Snapshots:
@@ -33,7 +83,7 @@ class Snapshots:
         self._program = Program(self.nodes)
         self._is_small = sum(node.size for node in self.nodes) < _FEW_ELEMENTS
 
-    def at(self, point: Batch) -> Iterator["Snapshot"]:
+    def at(self, point: Batch) -> Iterator[Snapshot]:
         """Ever more precise snapshots, for the caller to stop at the first that will do."""
         fast = [] if self._is_small else fast_rungs(FLOAT64)
         for rung in [*fast, *map(MpIntervals, _PRECISIONS)]:
@@ -41,29 +91,3 @@ class Snapshots:
             inputs = {k: arithmetic.exact(np.moveaxis(x, 0, -1)) for k, x in point.items()}
             values, _ = interpret(self._program.schedule(rung), arithmetic, inputs)
             yield Snapshot(arithmetic, dict(zip(self.nodes, values, strict=True)))
-
-
-class Snapshot:
-    def __init__(self, arithmetic: Arithmetic, values: dict[Node, Enclosure]) -> None:
-        self._arithmetic, self._values = arithmetic, values
-        self._read: dict[Node, Rough] = {}
-
-    def __getitem__(self, node: Node) -> Rough:
-        if node not in self._read:
-            with np.errstate(all="ignore"):
-                self._read[node] = self._rough(self._values[node].spread(node.shape, 1))
-        return self._read[node]
-
-    def _rough(self, x: Enclosure) -> Rough:
-        near, offset, width = self._arithmetic.rung.measure(x.parts, FLOAT64)
-        below, equal, _ = self._arithmetic.rung.order(x.parts, self._arithmetic.zero.parts)
-        size = np.clip(np.abs(near), FLOAT64.smallest_subnormal, FLOAT64.max)
-        value = np.where(equal, near, np.where(below, -size, size))
-        width = np.where(np.isinf(near) & ~equal, 0, width * FLOAT64.ulp(np.where(equal, 0, value)))
-        rest = np.where(value == near, offset * FLOAT64.ulp(near), 0)
-        special = np.select(
-            [x.statuses == PLUS_INFINITY, x.statuses == MINUS_INFINITY], [np.inf, -np.inf], np.nan
-        )
-        return Rough(
-            np.where(x.statuses > REAL, special, value).ravel(), rest.ravel(), width.ravel()
-        )

@@ -1,0 +1,237 @@
+"""Reading an error's trail: what kind of failure it is, and which steps to name.
+
+The culprit is the step that leaves the format's range, or else the one at which the relative error
+grows most. A loss of digits has two ends, and both are named: the step that rounded them away, and
+the one that exposed it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from mpmath import mp
+
+from stablab.analysis.trail import ADDITIVE, Step, Value
+from stablab.graph.node import Node, Origin
+from stablab.truth.snapshot import EXTREME, Real
+
+_RUNNING = {"sum": "sum", "cumsum": "sum", "prod": "product", "cumprod": "product"}
+_LOGARITHMS = {"log", "log2", "log10"}
+# Near 1, or at their zeros, these subtract nearly equal numbers inside.
+_SUBTRACTING = {"log1p", "acos", "asin", "acosh", "atanh", "erfinv", "ndtri", "lgamma"}
+# These tend to ±1, which absorbs what is left of their tail.
+_SATURATING = {"sigmoid", "tanh", "erf", "erfc", "exp", "exp2", "cos", "cosh", "softmax", "pow"}
+_PERIODIC = {"sin", "cos", "tan", "floor", "round"}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
+_SYMBOLS |= {"lt": "<", "le": "<=", "eq": "=="}
+_LONG_CHAIN, _LARGE_GROWTH = 16, 16
+
+
+@dataclass(frozen=True)
+class Culprit:
+    kind: str  # empty for a step that only goes with another's
+    origin: Origin | None
+    detail: str
+    node: Node | None = None
+
+
+def number(x: Real, digits: int = 6) -> str:
+    """As "%g" would write it, at any size."""
+    if not mp.isfinite(x) or x == 0 or 1e-300 < abs(x) < 1e300:
+        return f"{float(x) + 0.0:.{digits}g}"
+    if abs(mp.mag(x)) > EXTREME:
+        return f"{'-' * (x < 0)}{'huge' if abs(x) > 1 else 'tiny'}"
+    return str(mp.nstr(mp.mpf(x), digits)).replace(".0e", "e")
+
+
+def _apart(value: Value) -> tuple[str, str]:
+    """The computed and the exact value, with enough digits to tell them apart."""
+    digits = 6 if not 0 < value.error < 1e-4 else min(2 - int(math.log10(value.error)) + 1, 17)
+    return number(value.computed, digits), number(value.exact, digits)
+
+
+def spell(step: Step) -> str:
+    """The operation, on the numbers that it got."""
+    op, shown = step.op, step.operands[:4]
+    operands = [number(x.computed) for x in shown]
+    # Six digits must not hide that a number differs from another, or from 1.
+    sizes = {1.0, *(abs(x.computed) for x in shown)}
+    if len({*map(number, sizes)}) < len(sizes):
+        operands = [x.fmt.shortest(x.computed) for x in shown]
+    if not operands:
+        return "the input" if op == "input" else f"the constant {number(step.result.exact, 15)}"
+    if op == "cast":
+        return f"{operands[0]} as {step.result.fmt.name}"
+    if op in _SYMBOLS:
+        return f" {_SYMBOLS[op]} ".join(operands).replace("+ -", "- ").replace("- -", "+ ")
+    if len(step.operands) > 3:
+        return f"the {_RUNNING.get(op, op)} of {len(step.operands)} terms"
+    return f"{op}({', '.join(operands)})"
+
+
+def classify(trail: Sequence[Step]) -> list[Culprit]:
+    """The chief culprit first. Where a NaN or an inf came from comes last, if it is elsewhere."""
+    growths = list(map(_growth, trail, [*trail[1:], None]))
+    place = max(range(len(trail)), key=lambda n: (growths[n], n))
+    step, source = trail[place], trail[-1]
+    sums = [s for s in trail if s.op in ADDITIVE or s.op in _RUNNING]
+    births = _births(trail)
+    if left := _first_out_of_range(trail, growths):
+        found = [left]
+    elif step is source and not math.isfinite(step.result.computed):
+        found = []
+    elif step is source and step.op in _RUNNING and len(step.operands) > 2 and not _cancels(step):
+        found = [_accumulation(step, len(step.operands))]
+    elif len(sums) >= _LONG_CHAIN and growths[place] < _LARGE_GROWTH:
+        found = [_accumulation(sums[0], len(sums))]
+    else:
+        found = _loss(step, source)
+    named = [x.node for x in found]
+    found += [_culprit("", s, _not_a_number(s)) for s in births if s.result.node not in named]
+    return [x if x.origin else replace(x, origin=_origin_after(x, trail)) for x in found]
+
+
+def _culprit(kind: str, step: Step, detail: str) -> Culprit:
+    return Culprit(kind, step.result.node.origin, detail, step.result.node)
+
+
+def _origin_after(culprit: Culprit, trail: Sequence[Step]) -> Origin | None:
+    """An input has no line of its own, so it takes that of the step that uses it."""
+    nodes = [step.result.node for step in trail]
+    users = nodes[: nodes.index(culprit.node)] if culprit.node in nodes else nodes
+    return next((node.origin for node in reversed(users) if node.origin), None)
+
+
+def _growth(step: Step, inner: Step | None) -> float:
+    before = step.result if inner is None else inner.result
+    error = max(before.error if inner else 0, before.fmt.eps / 2)
+    return min(step.result.error, 1) / min(error, 1)
+
+
+def _births(trail: Sequence[Step]) -> list[Step]:
+    """The first step to give an inf and the first to give a NaN, of those that spoil the result."""
+    spoiled = [s for s in reversed(trail) if not math.isfinite(s.result.computed)]
+    if not spoiled or spoiled[-1] is not trail[0]:
+        return []
+    first_nan = [s for s in spoiled[1:] if math.isnan(s.result.computed)][:1]
+    return spoiled[:1] + ([] if math.isnan(spoiled[0].result.computed) else first_nan)
+
+
+def _not_a_number(step: Step) -> str:
+    detail = f"{spell(step)} gives {number(step.result.computed)}"
+    if any(x.truth.absent for x in step.operands):
+        return f"{detail}: a branch that is not taken still passes back a zero gradient"
+    return detail
+
+
+def _first_out_of_range(trail: Sequence[Step], growths: Sequence[float]) -> Culprit | None:
+    """Leaving the range is the cause, unless it cost few digits and another step costs many."""
+    for step, growth in zip(trail, growths, strict=True):
+        is_total = step.result.error == math.inf
+        matters = growth > 2 and (step.result.error > 1 / 16 or growth**2 >= max(growths))
+        if (is_total or matters) and (found := _running_out(step) or _out_of_range(step)):
+            return found
+    return None
+
+
+def _out_of_range(step: Step) -> Culprit | None:
+    result, fmt = step.result, step.result.fmt
+    if not (np.isfinite(step.numbers).all() and mp.isfinite(result.exact)):
+        return None
+    size, what = abs(result.exact), spell(step)
+    if step.op not in ("const", "cast") and (text := number(result.exact))[-1].isdigit():
+        what += f" = {text}"
+    # Were an operand far off, this step would only be passing that on.
+    sound = all(x.error < 1 / 2 for x in step.operands) or step.op in ADDITIVE
+    if math.isinf(result.computed) and (size > fmt.max or (sound and size > fmt.max / 2)):
+        if not sound and not step.numbers.all():
+            return None
+        limit = number(fmt.max)
+        return _culprit("overflow", step, f"{what} overflows {fmt.name}, whose limit is {limit}")
+    tiny = 0 < size < fmt.smallest_normal and abs(result.computed) <= fmt.smallest_normal
+    exact_zero = step.op in _LOGARITHMS | _SUBTRACTING or (step.op in ADDITIVE and _cancels(step))
+    if tiny and not exact_zero and max((x.error for x in step.operands), default=0) < result.error:
+        flushed = result.computed == 0 and size >= fmt.smallest_subnormal
+        fate = "is flushed" if flushed else "underflows"
+        detail = f"{what} {fate} to {number(result.computed, 3)} in {fmt.name}"
+        return _culprit("underflow", step, detail)
+    return None
+
+
+def _running_out(step: Step) -> Culprit | None:
+    """A sum or product may leave the range on its way to a result that is inside it."""
+    result, fmt = step.result, step.result.fmt
+    if step.op not in _RUNNING or not all(x.error < 1 / 2 for x in step.operands):
+        return None
+    is_sum, running = _RUNNING[step.op] == "sum", step.operands[0].exact
+    for count, term in enumerate(step.operands[1:-1], 2):
+        running = running + term.exact if is_sum else running * term.exact
+        start = f"the running {_RUNNING[step.op]} reaches {number(running)} after {count} terms"
+        if abs(running) > fmt.max and not math.isfinite(result.computed):
+            limit = number(fmt.max)
+            return _culprit("overflow", step, f"{start}, above {fmt.name}'s limit of {limit}")
+        if not is_sum and running and float(fmt.ulp(0)) / abs(running) > min(result.error, 1) / 4:
+            return _culprit("underflow", step, f"{start}, which underflows in {fmt.name}")
+    if (
+        math.isinf(result.computed)
+        and abs(result.exact) < fmt.max
+        and np.isfinite(step.numbers).all()
+    ):
+        detail = (
+            f"a partial {_RUNNING[step.op]} overflows {fmt.name}, whose limit is {number(fmt.max)}"
+        )
+        return _culprit("overflow", step, detail)
+    return None
+
+
+def _accumulation(step: Step, terms: int) -> Culprit:
+    computed, exact = _apart(step.result)
+    detail = f"rounding builds up over {terms} terms, to {computed} for {exact}"
+    return _culprit("accumulation", step, detail)
+
+
+def _cancels(step: Step) -> bool:
+    largest = np.abs(step.numbers).max(initial=0)
+    return step.op in ADDITIVE and abs(step.result.exact) < largest / 4
+
+
+def _absorbs(step: Step) -> bool:
+    if step.op in _SATURATING:
+        return bool(abs(abs(step.result.exact) - 1) < 1 / 16)
+    sizes = sorted(abs(x.exact) for x in step.operands if x.exact)
+    if step.op in ADDITIVE and len(sizes) > 1:
+        return bool(sizes[0 if _cancels(step) else -2] < sizes[-1] / 16)
+    return False
+
+
+def _rounding(source: Step) -> Culprit:
+    computed = number(source.result.computed, 9 if source.result.fmt.precision < 53 else 17)
+    detail = f"{spell(source)} rounds to {computed}"
+    if not _absorbs(source):
+        return _culprit("", source, detail)
+    lost = "the smaller term" if source.op in ADDITIVE else "its distance from ±1"
+    return _culprit("absorption", source, f"{detail}, which loses {lost}")
+
+
+def _loss(step: Step, source: Step) -> list[Culprit]:
+    """Both ends of a loss of digits."""
+    rounding = _rounding(source)
+    outcome = "{} gives {} for {}".format(spell(step), *_apart(step.result))
+    if step is source and not _cancels(step):
+        return [replace(rounding, detail=outcome)]
+    near_one = step.op in _LOGARITHMS and not rounding.kind
+    if _cancels(step) or step.op in _SUBTRACTING or near_one:
+        why = "nearly equal numbers cancel"
+        if step.op not in ADDITIVE:
+            why = "only the last digits of its argument count here"
+        exposure = _culprit("cancellation", step, f"{outcome}: {why}")
+        if step is source:
+            lost = replace(rounding, detail="small terms vanish into the large ones first")
+            return [exposure, lost] if rounding.kind else [exposure]
+        return [exposure, rounding]
+    why = "exposing the digits lost before"
+    if step.op in _PERIODIC:
+        why = "since the whole periods in its argument left few digits for the rest"
+    exposure = _culprit("absorption", step, f"{outcome}, {why}")
+    return [rounding, exposure] if rounding.kind else [exposure, rounding]
