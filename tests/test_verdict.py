@@ -159,3 +159,12 @@ def test_flushing_subnormal_results_is_allowed_outside_float16(dtype, expected):
 def test_trouble_at_subnormal_inputs_only_warns_outside_float16(dtype, expected):
     at = {"x": float(np.finfo(dtype).smallest_subnormal)}
     assert verdict(lambda x: x * (1 / x), dtype=dtype, at=at).verdict == expected
+
+
+@pytest.mark.parametrize("dtype, size", [("float32", 1e20), ("float64", 1e154)])
+def test_a_tie_between_huge_inputs_has_its_true_gradient(dtype, size):
+    def sparsemax(x):
+        return np.maximum(x - np.maximum(np.max(x) - 1, (x[0] + x[1] - 1) / 2), 0)
+
+    row = verdict(sparsemax, "gradient", dtype=dtype, at={"x": [size, size]}, cotangent=[1, 0])
+    assert [float(x) for x in row.witness.exact] == [0.5, -0.5]

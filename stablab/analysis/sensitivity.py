@@ -21,7 +21,7 @@ from stablab.truth.program import cotangent_name
 # Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
 # that its derivative favours, which is S to first order.
 MAX_SINGLE_MOVES = 64
-QUICK_MOVES = 3
+QUICK_MOVES = 4
 _PICK = "picked element"
 _MAX_BITS = 2560
 
@@ -43,10 +43,17 @@ class Sensitivity:
         self.is_cheap = sum(self.sizes) <= 2
 
     def quickly(self, points: Array, attempt: int) -> None:
-        """One move of all inputs at once, the same for every point so that a replay agrees."""
-        rng = np.random.default_rng(attempt // 2)
-        steps = rng.choice([-1, 1], sum(self.sizes)) * (-1) ** attempt
-        self._raise(points, self._changes(points, np.tile(steps, (1, len(points), 1)))[0])
+        """One move: of all inputs at random, of all upwards, or of the largest alone.
+
+        It depends on nothing but the point, so that a replay agrees.
+        """
+        inputs = np.hstack(
+            [self.batch[name][points].reshape(len(points), -1) for name in self.names]
+        )
+        random = np.random.default_rng(0).choice([-1, 1], inputs.shape[1])
+        largest = np.arange(inputs.shape[1]) == np.abs(inputs).argmax(axis=1, keepdims=True)
+        steps = (random, 1, -1 * largest, -random)[attempt]
+        self._raise(points, self._changes(points, np.broadcast_to(steps, (1, *inputs.shape)))[0])
 
     def fully(self, points: Array, picks: Sequence[tuple[int, int]]) -> None:
         """S in full for each point's picked (array, element); for the others too if it is free."""

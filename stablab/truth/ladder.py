@@ -27,6 +27,7 @@ TOLERANCE = 0.01  # ulps
 DECIMAL_TOLERANCE = 1e-24  # relative, for values that are printed
 # From this precision on, a rung that settles none of its first few points is not given more.
 _TRIAL_BITS, _TRIAL_POINTS = 2560, 12
+_LARGEST_NUDGE_SCALE = 16.0
 # Elements alive at once: enough to hide Python's overhead, and fewer where each is an object.
 _BLOCK, _MP_BLOCK, _LARGEST_BLOCK = 2**19, 2**16, 2**22
 _LEAST_POINTS = 256
@@ -164,10 +165,11 @@ class _Climb:
         nudged = dict(inputs)
         for name in self.names:
             if nudge_name(name) in self.batch:
-                ulps, ulp = (
-                    self.batch[nudge_name(name)][key],
-                    self.goal.fmt.ulp(self.batch[name][key]),
+                # An ulp of a huge input would be no small step for the function.
+                ulp = self.goal.fmt.ulp(
+                    np.fmin(np.abs(self.batch[name][key]), _LARGEST_NUDGE_SCALE)
                 )
+                ulps = self.batch[nudge_name(name)][key]
                 step = self.arithmetic.apply("mul", exact(ulps), exact(ulp))
                 nudged[name] = self.arithmetic.apply("add", inputs[name], step)
         if not any(name.startswith(nudge_name("")) for name in self.batch):
