@@ -11,6 +11,14 @@ from stablab.formats import Array
 _MERGE = {"count": np.add, "least": np.fmin, "greatest": np.fmax}
 
 
+def _merge(name: str) -> np.ufunc:
+    return _MERGE[name.partition(" ")[0]]
+
+
+def _empty(name: str, size: int) -> Array:
+    return np.full(size, 0.0 if _merge(name) is np.add else np.nan)
+
+
 @dataclass(frozen=True)
 class Bins:
     """A column is named by its merge and what it holds, as in "greatest ulp"."""
@@ -19,33 +27,61 @@ class Bins:
     columns: Mapping[str, Array]
 
     @classmethod
-    def of(cls, axis: Array, bits: int, columns: Mapping[str, Array]) -> "Bins":
-        """2^bits bins to an octave, and one for zero alone."""
+    def of(cls, axis: Array, bits: int, columns: Mapping[str, Array | None]) -> "Bins":
+        """2^bits bins to an octave, and one for zero alone. A column of None counts the points."""
         values = np.asarray(axis, np.float64)
-        size = (np.abs(values).view(np.int64) >> (52 - bits)) + 1
-        return cls.grouped(size * np.sign(values).astype(np.int64), columns)
+        keys = np.abs(values).view(np.int64)
+        keys >>= 52 - bits
+        keys += 1
+        if not values.min(initial=1) > 0:
+            keys *= np.sign(values).astype(np.int64)
+        return cls.grouped(keys, columns)
 
     @classmethod
-    def grouped(cls, keys: Array, columns: Mapping[str, Array]) -> "Bins":
+    def grouped(cls, keys: Array, columns: Mapping[str, Array | None]) -> "Bins":
+        if len(keys) and (keys[1:] >= keys[:-1]).all():
+            return cls._of_runs(keys, columns)
         if len(keys) > 2**13:  # counting beats sorting
-            shifted = keys - keys.min()
-            present = np.bincount(shifted) > 0
-            distinct, place = (
-                np.flatnonzero(present) + keys.min(),
-                (np.cumsum(present) - 1)[shifted],
-            )
+            least = keys.min()
+            place, size = keys - least, keys.max() - least + 1
+            counts = np.bincount(place)
+            present: Array | slice = np.flatnonzero(counts > 0)
+            distinct = present + least
         else:
-            distinct, place = np.unique(keys, return_inverse=True)
+            distinct, place, counts = np.unique(keys, return_inverse=True, return_counts=True)
+            present, size = slice(None), len(distinct)
         merged = {}
         for name, values in columns.items():
-            merge = _MERGE[name.split()[0]]
-            merged[name] = np.full(len(distinct), 0.0 if merge is np.add else np.nan)
-            merge.at(merged[name], place, np.asarray(values, np.float64))
+            if values is None:
+                merged[name] = counts[present].astype(np.float64)
+            else:
+                column = _empty(name, size)
+                _merge(name).at(column, place, np.asarray(values, np.float64))
+                merged[name] = column[present]
         return cls(distinct, merged)
 
+    @classmethod
+    def _of_runs(cls, keys: Array, columns: Mapping[str, Array | None]) -> "Bins":
+        """Several times faster, where the keys ascend."""
+        starts = np.append(0, np.flatnonzero(keys[1:] != keys[:-1]) + 1)
+        merged = {
+            name: np.diff(starts, append=len(keys)).astype(np.float64)
+            if values is None
+            else _merge(name).reduceat(values, starts, dtype=np.float64)
+            for name, values in columns.items()
+        }
+        return cls(keys[starts], merged)
+
     def __add__(self, other: "Bins") -> "Bins":
-        columns = {k: np.concatenate([x, other.columns[k]]) for k, x in self.columns.items()}
-        return self.grouped(np.concatenate([self.keys, other.keys]), columns)
+        """Either may lack some of the other's columns."""
+        keys = np.sort(np.concatenate([self.keys, other.keys]))
+        keys = keys[np.diff(keys, prepend=keys[:1] - 1) > 0]
+        columns = {name: _empty(name, len(keys)) for name in (*self.columns, *other.columns)}
+        for part in (self, other):
+            places = np.searchsorted(keys, part.keys)
+            for name, values in part.columns.items():
+                columns[name][places] = _merge(name)(columns[name][places], values)
+        return Bins(keys, columns)
 
     def __getitem__(self, name: str) -> Array:
         return self.columns[name]

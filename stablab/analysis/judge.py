@@ -20,6 +20,11 @@ _FIRST_CONFIRMED = 2  # points of each symptom whose S is completed at first; it
 _MAX_ROUNDS = 9
 
 
+def across(merge: np.ufunc, rows: Array) -> Array:
+    """Each row reduced. NumPy is slow at this where a row is one number."""
+    return rows[:, 0] if rows.shape[1] == 1 else merge.reduce(rows, axis=1)
+
+
 @dataclass
 class Judgement:
     """One target's quantity, at each point of the batch."""
@@ -33,21 +38,28 @@ class Judgement:
     ratio: Array = field(init=False)
     element: Array = field(init=False)  # the worst one
     confirmed: Array = field(init=False)  # whether its grade rests on S in full, or on none of S
+    sensitivity: Sensitivity = field(init=False)  # what the grades rest on
 
     def regrade(self, sensitivity: Sensitivity) -> None:
+        self.sensitivity = sensitivity
         place, points = self.quantity.place, self.suspects.points
         self.grades = self.suspects.grade(sensitivity.bounds[place])
-        levels, rows = self.grades.levels, np.arange(len(points))
-        at_worst_level = levels == levels.max(axis=1, keepdims=True, initial=0)
+        levels, ulps = self.grades.levels, np.fmax(self.comparison.ulps, 0)
         certain = ~self.suspects.could_be_acquitted(self.grades) | sensitivity.full[place][points]
-        certain &= at_worst_level
-        eligible = np.where(certain.any(axis=1, keepdims=True), certain, at_worst_level)
-        ulps = np.fmax(self.comparison.ulps, 0)
-        self.element, self.ratio = ulps.argmax(axis=1), ulps.max(axis=1)
         self.level, self.confirmed = np.full(len(ulps), STABLE), np.ones(len(ulps), bool)
-        worst = self.element[points] = np.where(eligible, self.grades.ratio, -1).argmax(axis=1)
-        self.level[points], self.ratio[points] = levels[rows, worst], self.grades.ratio[rows, worst]
-        self.confirmed[points] = certain[rows, worst]
+        self.ratio = across(np.maximum, ulps)
+        worst: tuple[Array | slice, Array | int]
+        if ulps.shape[1] == 1:
+            self.element, worst = np.zeros(len(ulps), np.intp), (slice(None), 0)
+        else:
+            at_worst_level = levels == levels.max(axis=1, keepdims=True, initial=0)
+            certain &= at_worst_level
+            eligible = np.where(certain.any(axis=1, keepdims=True), certain, at_worst_level)
+            self.element = ulps.argmax(axis=1)
+            self.element[points] = np.where(eligible, self.grades.ratio, -1).argmax(axis=1)
+            worst = np.arange(len(points)), self.element[points]
+        self.level[points], self.ratio[points] = levels[worst], self.grades.ratio[worst]
+        self.confirmed[points] = certain[worst]
 
     def symptoms(self, points: Array, signed_size: Array) -> Array:
         """A number for each point, equal for failures that look alike."""
@@ -70,7 +82,7 @@ class Judged:
 
 def signed_largest(inputs: Array) -> Array:
     if inputs.shape[1] <= 1:
-        return inputs.sum(axis=1)
+        return across(np.add, inputs) + 0.0
     return np.take_along_axis(inputs, np.fmax(np.abs(inputs), 0).argmax(axis=1)[:, None], 1)[:, 0]
 
 
@@ -165,7 +177,10 @@ def _settle(judgements: Sequence[Judgement], sensitivity: Sensitivity, signed_si
 
     regrade()
     for attempt in range(1 if sensitivity.is_cheap else QUICK_MOVES):
-        points = np.unique(np.concatenate([doubtful(j) for j in judgements]))
+        in_doubt = np.zeros(len(signed_size), bool)
+        for j in judgements:
+            in_doubt[doubtful(j)] = True
+        points = np.flatnonzero(in_doubt)
         if not len(points):
             break
         if sensitivity.is_cheap:
@@ -187,6 +202,8 @@ def _settle(judgements: Sequence[Judgement], sensitivity: Sensitivity, signed_si
 def _unconfirmed(j: Judgement, most: int, signed_size: Array) -> list[tuple[int, tuple[int, int]]]:
     """The worst (point, (array, element)) of each symptom that has no confirmed point yet."""
     failing = np.flatnonzero(j.level > STABLE)
+    if j.confirmed[failing].all():
+        return []
     symptoms = j.symptoms(failing, signed_size)
     picks = []
     for symptom in np.setdiff1d(symptoms, symptoms[j.confirmed[failing]]):

@@ -8,7 +8,7 @@ import numpy as np
 
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.bins import Bins
-from stablab.analysis.judge import Judged, Judgement
+from stablab.analysis.judge import Judged, Judgement, across
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNRESOLVED_SHARE, UNSTABLE
 from stablab.formats import Array
 from stablab.ops.op import DEFAULT_LENGTH
@@ -124,21 +124,24 @@ def _count(j: Judgement, elementwise_size: int | None) -> Tally:
     per_point = 1 if c.ulps.shape[1] == elementwise_size else c.ulps.shape[1]
 
     def points(mask: Array) -> Array:
-        return mask.reshape(-1, per_point).any(axis=1)
+        return across(np.logical_or, mask.reshape(-1, per_point))
+
+    def count(mask: Array) -> int:
+        return int(np.count_nonzero(mask))
 
     judged, unresolved = points(c.judged), points(c.unresolved)
     result = Tally(
         points=len(judged),
-        judged=int(judged.sum()),
-        unresolved=int(unresolved.sum()),
-        excluded=int((~judged & ~unresolved).sum()),
-        nonfinite=int(points((c.judged | c.unresolved) & ~np.isfinite(c.computed)).sum()),
+        judged=count(judged),
+        unresolved=count(unresolved),
+        excluded=count(~(judged | unresolved)),
+        nonfinite=count(points((c.judged | c.unresolved) & ~np.isfinite(c.computed))),
         nan_unresolved=bool((c.unresolved & np.isnan(c.computed)).any()),
         ill_conditioned=bool(j.grades.ill_conditioned.any()),
     )
-    ulps = np.fmax.reduce(c.ulps.reshape(-1, per_point), axis=1)[judged]
+    ulps = across(np.fmax, c.ulps.reshape(-1, per_point))[_kept(judged)]
     # Errors are known to a hundredth of an ulp, so all smaller ones share a bin.
-    columns = {"count": np.ones(len(ulps)), "greatest ulp": ulps}
+    columns = {"count": None, "greatest ulp": ulps}
     result.bins["ulps", ""] = Bins.of(np.maximum(ulps, 2.0**-8), _MEDIAN_BITS, columns)
     return result
 
@@ -160,7 +163,7 @@ def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> d
         )
 
     # Every batch has a fallback witness: its largest error that is no fault, if any is judged.
-    harmless = np.where((j.level == STABLE) & c.judged.any(axis=1), j.ratio, -1)
+    harmless = np.where((j.level == STABLE) & across(np.logical_or, c.judged), j.ratio, -1)
     point = int(harmless.argmax())
     findings = {-1: finding(point, STABLE, harmless[point])}
     if c.unresolved.any():
@@ -168,9 +171,11 @@ def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> d
         findings[-2] = finding(point, UNDECIDED, float(np.isnan(c.computed[point]).any()))
     failing = np.flatnonzero((j.level > STABLE) & j.confirmed)
     symptoms = j.symptoms(failing, signed_size)
-    for symptom in np.unique(symptoms):
+    for symptom in np.flatnonzero(np.bincount(symptoms)):
         alike = failing[symptoms == symptom]
-        point = j.worst_first(alike[j.ratio[alike] == j.ratio[alike].max()], signed_size)[0]
+        ratios = j.ratio[alike]
+        worst = alike[ratios == ratios.max()]
+        point = int(worst[np.fmin(np.abs(signed_size[worst]), np.inf).argmin()])
         findings[int(symptom)] = finding(point, int(j.level[point]), j.ratio[point])
     return findings
 
@@ -178,24 +183,26 @@ def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> d
 def _bin(result: Tally, j: Judgement, axes: Sequence[Axis], signed_size: Array) -> None:
     c = j.comparison
     finite = np.isfinite(c.computed)
-    nonfinite, judged = (c.judged & ~finite).any(axis=1), c.judged.any(axis=1)
-    worst = np.where(nonfinite, np.nan, np.minimum(np.fmax.reduce(c.ulps, axis=1), 1e300))
+    nonfinite, judged = (across(np.logical_or, x) for x in (c.judged & ~finite, c.judged))
+    worst = across(np.fmax, c.ulps).clip(0, 1e300)
+    worst[nonfinite] = np.nan
     for axis in axes:
         x = signed_size[axis.points] if axis.values is None else axis.values
-        kept = judged[axis.points] & np.isfinite(x)
+        kept = _kept(judged[axis.points] & np.isfinite(x))
         x, level, ulps = x[kept], j.level[axis.points][kept], worst[axis.points][kept]
         columns = _curve_columns(x, ulps, nonfinite[axis.points][kept])
-        columns["count"] = np.ones(len(x))
+        bins = Bins.of(x, _CURVE_BITS, {**columns, "count": None})
         for name, failed in (("unstable", level == UNSTABLE), ("inaccurate", level >= INACCURATE)):
-            columns[f"count {name}"] = failed
-            columns[f"least {name}"] = columns[f"greatest {name}"] = np.where(failed, x, np.nan)
-        result.add_bins(("error", axis.label), Bins.of(x, _CURVE_BITS, columns))
+            at = x[failed]
+            ends = {f"count {name}": None, f"least {name}": at, f"greatest {name}": at}
+            bins += Bins.of(at, _CURVE_BITS, ends)
+        result.add_bins(("error", axis.label), bins)
         result.marks[axis.label] = {**result.marks.get(axis.label, {}), **axis.marks}
     if j.quantity.is_gradient:
-        kept = c.judged & (c.exact.state == KNOWN)
-        x, y = np.abs(c.exact.near[kept]), np.abs(c.computed[kept])
+        known = c.judged & (c.exact.state == KNOWN)
+        x, y = np.abs(c.exact.near[known]), np.abs(c.computed[known])
         x = np.where(x < c.fmt.smallest_subnormal / 2, 0, x)
-        columns = _curve_columns(x, np.where(finite[kept], y, np.nan), ~finite[kept])
+        columns = _curve_columns(x, np.where(finite[known], y, np.nan), ~finite[known])
         result.add_bins(("magnitude", "exact |gradient|"), Bins.of(x, _MAGNITUDE_BITS, columns))
 
 
@@ -215,6 +222,11 @@ def _bin_diagnostic(
         x, y = x[kept], measured[axis.points][kept]
         columns = _curve_columns(x, np.where(np.isfinite(y), y, np.nan), ~np.isfinite(y))
         result.add_bins(("diagnostic", axis.label), Bins.of(x, _CURVE_BITS, columns))
+
+
+def _kept(mask: Array) -> Array | slice:
+    """An index that copies nothing where it keeps everything."""
+    return slice(None) if mask.all() else mask
 
 
 def _curve_columns(x: Array, y: Array, nonfinite: Array) -> dict[str, Array]:

@@ -86,7 +86,7 @@ class Suspects:
         self.ulp = fmt.ulp(self.exact)
         size, inputs = np.abs(self.exact), np.abs(inputs[points])
         with np.errstate(over="ignore"):
-            self.error = np.nan_to_num(comparison.ulps[points], nan=0, posinf=np.inf) * self.ulp
+            self.error = np.fmax(comparison.ulps[points], 0) * self.ulp
             # Beside a float64 zero, a small error is more ulps than a float can count.
             uncounted = np.isinf(self.error) & np.isfinite(self.computed)
             self.error = np.where(uncounted, np.abs(self.computed - self.exact), self.error)
@@ -126,12 +126,9 @@ class Suspects:
             large = (error > 100 * self.ulp) | (
                 error > np.maximum(np.abs(self.exact) / 10, HARMLESS_ULPS * self.ulp)
             )
+        lost = np.where(near_overflow, 0, np.inf)
         unstable, inaccurate, ratio = (
-            np.where(
-                self.nonfinite,
-                np.where(near_overflow, 0, np.inf),
-                np.nan_to_num(x, nan=0, posinf=1e308),
-            )
+            np.where(self.nonfinite, lost, np.fmax(x, 0).clip(0, 1e308))
             for x in (unstable, inaccurate, ratio)
         )
         ill_conditioned = large & ~self.nonfinite & (ratio <= HARMLESS_ULPS)

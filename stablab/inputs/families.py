@@ -63,7 +63,7 @@ class Numbers:
             outside = (values < self.low) | (values > self.high)
             mirrored = (-values >= self.low) & (-values <= self.high)
             values = np.where(outside & mirrored, -values, values)
-        return self.fmt.round(np.clip(np.nan_to_num(values), self.low, self.high)) + 0.0
+        return self.fmt.round(np.where(np.isnan(values), 0, values).clip(self.low, self.high)) + 0.0
 
     def signs(self, shape: Shape) -> Array:
         return self.rng.integers(0, 2, shape, np.int8) * 2.0 - 1
