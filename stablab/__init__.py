@@ -9,11 +9,28 @@ from stablab.version import VERSION as __version__
 if TYPE_CHECKING:
     from stablab.api import compare, evaluate, hunt, sweep
     from stablab.result import Result
+    from stablab.testing import assert_stable
 
 # Imported on first use, so that `stablab --help` need not load NumPy.
-_HOMES = {"compare": "api", "evaluate": "api", "hunt": "api", "sweep": "api", "Result": "result"}
+_HOMES = {
+    "compare": "api",
+    "evaluate": "api",
+    "hunt": "api",
+    "sweep": "api",
+    "Result": "result",
+    "assert_stable": "testing",
+}
 
-__all__ = ["Result", "StablabError", "__version__", "compare", "evaluate", "hunt", "sweep"]
+__all__ = [
+    "Result",
+    "StablabError",
+    "__version__",
+    "assert_stable",
+    "compare",
+    "evaluate",
+    "hunt",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,14 @@
 A target is a function, or a name such as "softmax", "softmax:naive" or "losses.py:focal".
 """
 
+from functools import partial
 from typing import Any
 
 from stablab.analysis.lab import Lab, Progress
 from stablab.errors import StablabError
 from stablab.result import Result
 from stablab.study import Study, TargetSpec
+from stablab.worker import within
 
 _DRAWING = ("range", "data", "inputs", "vary", "samples")
 
@@ -22,13 +24,28 @@ def evaluate(target: TargetSpec, **options: Any) -> Result:
     return lab.run("eval")
 
 
-def sweep(target: TargetSpec, *, progress: Progress | None = None, **options: Any) -> Result:
+def sweep(
+    target: TargetSpec,
+    *,
+    timeout: float | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
     """Where values and gradients go wrong, over extreme inputs."""
+    if timeout is not None:
+        return within(timeout, partial(sweep, target, **options), progress)
     return Lab(Study.of(target, **options)).run("sweep", progress)
 
 
-def compare(*targets: TargetSpec, progress: Progress | None = None, **options: Any) -> Result:
+def compare(
+    *targets: TargetSpec,
+    timeout: float | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
     """Several targets on the same inputs, against the first one's truth or the `reference`."""
+    if timeout is not None:
+        return within(timeout, partial(compare, *targets, **options), progress)
     listed = targets[0] if len(targets) == 1 and isinstance(targets[0], list | tuple) else targets
     lab = Lab(Study.of(listed, **options))
     if len(lab.setup.targets) < 2:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stablab import api
 from stablab.analysis.lab import Progress
 from stablab.result import Result
 from stablab.studyfile import CONTROL_KEYS, SavedStudy
+from stablab.worker import Worker, within
 
 
 def overridden(study: SavedStudy, flags: Mapping[str, Any]) -> SavedStudy:
@@ -22,7 +24,15 @@ def overridden(study: SavedStudy, flags: Mapping[str, Any]) -> SavedStudy:
     return replace(study, options=options, controls=controls)
 
 
-def measure(study: SavedStudy, progress: Progress | None = None) -> Result:
+def measure(
+    study: SavedStudy, progress: Progress | None = None, worker: Worker | None = None
+) -> Result:
+    """With a `worker`, a study that hangs or crashes is only an error."""
+    work, timeout = partial(_measure, study), study.controls.get("timeout")
+    return worker.call(work, timeout, progress) if worker else within(timeout, work, progress)
+
+
+def _measure(study: SavedStudy, progress: Progress | None) -> Result:
     study.allow_imports()
     command = api.compare if study.command == "compare" else api.sweep
     result = command(*study.targets, progress=progress, **study.options)

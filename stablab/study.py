@@ -16,6 +16,7 @@ from stablab.inputs.files import read_array
 TargetSpec: TypeAlias = str | Callable[..., Any]
 LENGTH = "length"  # for `vary`: the length of the rows
 FRAMEWORKS = ("numpy", "torch", "jax")
+MAX_SAMPLES, MAX_ELEMENTS, MAX_AXES = 10**11, 2**22, 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Study:
         return replace(study, set={**study.set, **first})
 
     def _check(self) -> None:
+        if self.samples > MAX_SAMPLES:
+            raise StablabError(f"samples is {self.samples:,}, over the limit of {MAX_SAMPLES:,}")
+        for name in (*self.shape, *self.at, *self.data):
+            check_size(name, self.shape.get(name) or self.given_shape(name) or ())
         sources = {"--at": self.at, "--range": self.range, "--data": self.data, "--set": self.set}
         sources["--vary"] = self.vary
         if len(self.vary) > 1:
@@ -85,6 +90,15 @@ class Study:
         if name in self.at:
             return self.at[name].shape
         return self.data[name].shape[1:] if name in self.data else None
+
+
+def check_size(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_AXES:
+        raise StablabError(f"{name} has {len(shape)} axes, over the limit of {MAX_AXES}")
+    if (size := math.prod(shape)) > MAX_ELEMENTS:
+        raise StablabError(
+            f"{name} has {size:,} elements in one input, over the limit of {MAX_ELEMENTS:,}"
+        )
 
 
 def _listed(value: Any) -> list[Any]:
@@ -132,15 +146,15 @@ def _array(what: str, value: Any) -> Array:
     return array
 
 
-def _fixed(name: str, value: Any) -> Array:
+def _fixed(name: str, value: Any, shared: bool) -> Array:
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith("@")):
-        value = read_array(os.fspath(value).removeprefix("@"), name)
+        value = read_array(os.fspath(value).removeprefix("@"), name, single=True, shared=shared)
     return _array(f"--at {name}", value)
 
 
-def _samples(name: str, value: Any) -> Array:
+def _samples(name: str, value: Any, shared: bool) -> Array:
     if isinstance(value, str | os.PathLike):
-        value = read_array(os.fspath(value).removeprefix("@"), name)
+        value = read_array(os.fspath(value).removeprefix("@"), name, shared=shared)
     return np.atleast_1d(_array(f"--data {name}", value))
 
 
@@ -198,6 +212,19 @@ def _by_name(read: Callable[[str, Any], Any]) -> Callable[[str, Any], dict[str, 
     return reader
 
 
+def _from_files(read: Callable[[str, Any, bool], Array]) -> Callable[[str, Any], dict[str, Any]]:
+    """`read` is told whether another argument names the same file."""
+
+    def reader(key: str, value: Any) -> dict[str, Any]:
+        given = _by_name(lambda name, item: item)(key, value)
+        files = {k: str(x) for k, x in given.items() if isinstance(x, str | os.PathLike)}
+        return {
+            k: read(k, x, [*files.values()].count(files.get(k, "")) > 1) for k, x in given.items()
+        }
+
+    return reader
+
+
 def _callable_or_text(key: str, value: Any) -> TargetSpec:
     if not (isinstance(value, str) or callable(value)):
         raise StablabError(f"{key} must be a function or a name such as 'losses.py:focal'")
@@ -238,11 +265,11 @@ def _cotangent(key: str, value: Any) -> Any:
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "dtype": _formats,
-    "at": _by_name(_fixed),
+    "at": _from_files(_fixed),
     "range": _by_name(_range),
     "shape": _by_name(_shape),
     "integer": lambda key, value: tuple(str(name).strip() for name in _listed(value)),
-    "data": _by_name(_samples),
+    "data": _from_files(_samples),
     "inputs": _callable_or_text,
     "set": _by_name(_setting),
     "vary": _by_name(_steps),

@@ -25,10 +25,11 @@ class SavedStudy:
     """Its paths lead from the working directory. Its values are checked when it runs."""
 
     name: str
-    targets: Mapping[str, str]  # each target, and how the file spells it
+    targets: tuple[str, ...]
     options: Mapping[str, Any] = field(default_factory=dict)  # for `Study.of`
     controls: Mapping[str, Any] = field(default_factory=dict)
     file: Path | None = None
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of the targets, in the file
 
     @property
     def command(self) -> str:
@@ -122,12 +123,14 @@ def _study(file: Path, number: int, shared: dict[str, Any], table: dict[str, Any
     if not isinstance(name, str) or not name.strip():
         raise StablabError(f"the name of {where} must be text, and not empty")
     values = _with_paths_from(file.parent, values)
+    targets = tuple(_function_from(file.parent, target) for target in written)
     return SavedStudy(
         name,
-        {_function_from(file.parent, target): target for target in written},
+        targets,
         {key: values[key] for key in OPTION_KEYS if key in values},
         {key: values[key] for key in CONTROL_KEYS if key in values},
         file,
+        dict(zip(targets, written, strict=True)),
     )
 
 

@@ -130,7 +130,7 @@ def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
     }
     batch = setup.typed({**batch, **_given(bench, rng, chunk.start, start)}, bench.fmt)
     if any(quantity.is_gradient for quantity in bench.quantities):
-        batch |= _cotangents(bench, rng, start)
+        batch |= cotangents(bench, rng, start)
     return batch, axes
 
 
@@ -207,7 +207,7 @@ def _given(bench: Bench, rng: np.random.Generator, start: int, count: int) -> di
     return given
 
 
-def _cotangents(bench: Bench, rng: np.random.Generator, count: int) -> dict[str, Array]:
+def cotangents(bench: Bench, rng: np.random.Generator, count: int) -> dict[str, Array]:
     study, shapes = bench.setup.study, bench.shapes
     choice = study.cotangent
     if choice is None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stablab.cli import listing, measuring, reporting, running
+from stablab.cli import checking, listing, measuring, reporting, running
 from stablab.cli.output import BAD_INPUT, complain
 from stablab.errors import StablabError
 from stablab.version import VERSION
@@ -16,6 +16,7 @@ app.command("eval")(measuring.evaluate)
 app.command("sweep")(measuring.sweep)
 app.command("compare")(measuring.compare)
 app.command("run")(running.run)
+app.command("check")(checking.check)
 app.command("report")(reporting.report)
 
 

@@ -54,6 +54,14 @@ FLAGS = {
     "cotangent": Flag(_ONE, "WEIGHTS", "Weights on the outputs: ones, random or a list."),
     "samples": Flag(_ONE, "N", "Inputs for each format. Default: 4096."),
     "seed": Flag(_ONE, "N", "Which inputs. Default: 0."),
+    "timeout": Flag(_ONE, "SECONDS", "Stop a study that takes longer."),
+    "fail_if_worse": switch("Exit 1 if a later target is worse than the first.", "--fail-if-worse"),
+    "fail_on": Flag(_ONE, "VERDICT", "The mildest that fails: unstable (default) or inaccurate."),
+    "max_ulp": Flag(_ONE, "N", "Also fail on an error above this many ulps."),
+    "baseline": Flag(Path | None, "FILE", "Known failures in it pass; anything worse fails."),
+    "update_baseline": switch("Record what is found in the baseline.", "--update-baseline"),
+    "junit": Flag(Path | None, "FILE", "Write JUnit XML."),
+    "markdown": Flag(Path | None, "FILE", "Write a summary for a pull request."),
     "out": Flag(Path | None, "DIR", "Where files go. Default: stablab-results/<name>."),
     "no_plot": switch("Write no plots.", "--no-plot"),
     "json": switch("Print the result document, alone, on standard output.", "--json"),
@@ -73,6 +81,7 @@ FUNCTION = (
     "seed",
 )
 SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "vary", "samples")
+GATE = ("fail_on", "max_ulp", "junit", "markdown")
 FILES = ("out", "no_plot")
 
 

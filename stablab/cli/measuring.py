@@ -1,13 +1,15 @@
 """The commands that measure: eval, sweep and compare."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.output import console, print_json, working
+from stablab.cli.checking import conclude
+from stablab.cli.output import complain, console, print_json, working
+from stablab.errors import StablabError
 
 if TYPE_CHECKING:
     from stablab.result import Result
@@ -32,7 +34,7 @@ def evaluate(target: Target, *, json: bool, **options: Any) -> None:
     present(result, json)
 
 
-@flags.takes(*flags.SWEEP, *flags.FILES, "json")
+@flags.takes(*flags.SWEEP, "timeout", *flags.FILES, "json")
 def sweep(target: Target, *, json: bool, out: Path | None, no_plot: bool, **options: Any) -> None:
     """Over extreme inputs, where do values and gradients go wrong?
 
@@ -47,7 +49,7 @@ def sweep(target: Target, *, json: bool, out: Path | None, no_plot: bool, **opti
     save(result, [target], out, no_plot, json)
 
 
-@flags.takes(*flags.SWEEP, *flags.FILES, "json")
+@flags.takes(*flags.SWEEP, "timeout", "fail_if_worse", *flags.GATE, *flags.FILES, "json")
 def compare(
     targets: Targets, *, json: bool, out: Path | None, no_plot: bool, **options: Any
 ) -> None:
@@ -59,10 +61,47 @@ def compare(
     Example:
       stablab compare softmax:naive softmax:shifted --dtype float16
     """
+    gate = {name: options.pop(name) for name in ("fail_if_worse", *flags.GATE)}
+    if gate["fail_if_worse"]:
+        _gate_on_first(targets, gate, options, json, out, no_plot)
+    if given := [name for name in flags.GATE if gate[name] is not None]:
+        raise StablabError(f"--{given[0].replace('_', '-')} needs --fail-if-worse")
     with working() as progress:
         result = stablab.compare(*targets, progress=progress, **options)
     present(result, json)
     save(result, targets, out, no_plot, json)
+
+
+def _gate_on_first(
+    targets: list[str],
+    gate: dict[str, Any],
+    options: dict[str, Any],
+    json: bool,
+    out: Path | None,
+    no_plot: bool,
+) -> NoReturn:
+    from stablab.gate.checking import Gate
+    from stablab.outcome import gate_document
+    from stablab.report import gate as report
+    from stablab.report.terminal import emit
+    from stablab.saved import overridden
+    from stablab.studyfile import SavedStudy
+    from stablab.worker import Worker
+
+    junit, markdown = gate.pop("junit"), gate.pop("markdown")
+    study = overridden(SavedStudy(" vs ".join(targets), tuple(targets)), {**options, **gate})
+    with Worker() as worker, working() as progress:
+        outcome = Gate([study]).judge(study, worker, "compare", progress)
+    if outcome.result is None:
+        complain(outcome.error or "")
+    else:
+        if json:
+            print_json({**outcome.result.to_dict(), "gate": gate_document([outcome])})
+        else:
+            present(outcome.result, json)
+        save(outcome.result, targets, out, no_plot, json)
+        emit(["", *report.study(outcome, with_notes=False)], console(stderr=json))
+    conclude([outcome], junit, markdown, json)
 
 
 def present(result: "Result", json: bool) -> None:

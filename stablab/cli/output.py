@@ -1,15 +1,16 @@
 """Standard output holds the answer and nothing else; progress and messages go to standard error."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-GATE_FAILED, BAD_INPUT, UNDECIDED = 1, 2, 3  # exit codes
+BAD_INPUT = 2  # the exit code
 
 _QUIET_SECONDS = 1.0  # a run this short shows no progress
 _PLAIN_INTERVAL = 20.0  # seconds between lines of progress where there is no terminal
@@ -31,6 +32,30 @@ def print_json(document: Any) -> None:
     import msgspec
 
     sys.stdout.write(msgspec.json.encode(document).decode() + "\n")
+
+
+@contextmanager
+def _output_to_standard_error() -> Iterator[None]:
+    """At the file descriptor too, for compiled code and child processes."""
+    _flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _flush() -> None:
+    import ctypes
+
+    for stream in filter(None, (sys.stdout, sys.__stdout__)):
+        stream.flush()
+    with suppress(OSError, TypeError):  # where there is no C library to be had this way
+        ctypes.CDLL(None).fflush(None)
 
 
 @contextmanager
@@ -71,7 +96,7 @@ def working() -> Iterator[Callable[[float, str], None]]:
             last_line = now
 
     try:
-        with redirect_stdout(sys.stderr):
+        with _output_to_standard_error():
             yield report
     finally:
         if bar.live.is_started:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Files = Annotated[list[Path], typer.Argument(metavar="STUDIES.toml...", help="Study files.")]
 
 
-@flags.takes("dtype", "samples", "seed", *flags.FILES, "json")
+@flags.takes("dtype", "samples", "seed", "timeout", *flags.FILES, "json")
 def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any) -> None:
     """Run saved studies; write results and plots to DIR/<name>.
 
@@ -30,25 +30,27 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
     from stablab.report.terminal import show, text
     from stablab.saved import measure, overridden
     from stablab.studyfile import read_studies
+    from stablab.worker import Worker
 
     studies = [overridden(study, overrides) for study in read_studies(files)]
     finished: list[Result] = []
     errors: dict[str, str] = {}
-    for study, name in zip(studies, folder_names(s.name for s in studies), strict=True):
-        folder = (out or Path("stablab-results")) / name
-        try:
-            with working() as progress:
-                result = measure(study, progress)
-            save(result, folder, plot=not (no_plot or study.controls.get("no_plot")))
-        except StablabError as error:
-            errors[study.name] = str(error)
-            complain(f"study {study.name!r} of {study.file}: {error}")
-            continue
-        finished.append(result)
-        if not json:
-            console().rule(text((study.name, "bold")), align="left")
-            show(result, console())
-        console(stderr=json).print(text((f"Wrote {folder}", "dim")), soft_wrap=True)
+    with Worker() as worker:
+        for study, name in zip(studies, folder_names(s.name for s in studies), strict=True):
+            folder = (out or Path("stablab-results")) / name
+            try:
+                with working() as progress:
+                    result = measure(study, progress, worker)
+                save(result, folder, plot=not (no_plot or study.controls.get("no_plot")))
+            except StablabError as error:
+                errors[study.name] = str(error)
+                complain(f"study {study.name!r} of {study.file}: {error}")
+                continue
+            finished.append(result)
+            if not json:
+                console().rule(text((study.name, "bold")), align="left")
+                show(result, console())
+            console(stderr=json).print(text((f"Wrote {folder}", "dim")), soft_wrap=True)
     if finished and (index := write_index(out or Path("stablab-results"))):
         console(stderr=json).print(text((f"Wrote {index}", "dim")), soft_wrap=True)
     if json:

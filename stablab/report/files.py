@@ -1,4 +1,4 @@
-"""Reading and writing results. A file is either as it was or complete, whatever interrupts the write."""
+"""Results on disk. A file is either as it was or complete, whatever interrupts the write."""
 
 import os
 import re
@@ -66,15 +66,19 @@ def read_document(file: Path, kind: type[_Document], what: str, key: str, newest
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
+            path.write_bytes(content)
+            return
+        final = path.resolve()  # a link stays a link
+        draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
+        final.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            draft.replace(final)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -1,0 +1,175 @@
+"""Evidence that a target is worse: inputs that clearly fail, and inputs that clearly pass."""
+
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from stablab.analysis import rows
+from stablab.analysis.bench import Bench
+from stablab.analysis.judge import Judgement, judge
+from stablab.analysis.lab import Lab
+from stablab.analysis.plan import draw, plan
+from stablab.analysis.tally import Finding, Key, tally
+from stablab.analysis.verdict import UNSTABLE
+from stablab.formats import Array, Format
+from stablab.result import VERDICTS, Row
+from stablab.truth.ladder import Batch, size_of, subset
+
+CLEARLY = 2.0  # an error this many times its threshold is not last-bit noise
+WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fail clearly
+
+# Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
+_NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
+_FIRST_CONFIRMED, _MAX_ROUNDS = 2, 9
+_MOST_CANDIDATES = 256
+_KEPT_CHUNKS = 8
+
+
+class Trial:
+    """Every target, judged on one batch. A `key` picks a target's quantity."""
+
+    def __init__(self, lab: Lab, bench: Bench, batch: Batch) -> None:
+        self.lab, self.bench, self.batch = lab, bench, batch
+        self.judged = judge(bench, batch)
+        self.judgements = {(j.subject, j.quantity): j for j in self.judged.judgements}
+
+    def passes(self, key: Key, level: int, share: float = 1.0) -> Array:
+        """Points that were judged, with errors within this share of the level's threshold."""
+        if (j := self.judgements.get(key)) is None:
+            return np.zeros(size_of(self.batch), bool)
+        c = j.comparison
+        return c.judged.any(axis=1) & ~c.unresolved.any(axis=1) & ~self.may_fail(key, level, share)
+
+    def may_fail(self, key: Key, level: int, share: float = 1.0) -> Array:
+        """By S as far as it is known, which can only overstate an error."""
+        found = np.zeros(size_of(self.batch), bool)
+        if (j := self.judgements.get(key)) is not None:
+            found[j.suspects.points] = (_margins(j, level) > share).any(axis=1)
+        return found
+
+    def passes_steadily(self, key: Key, level: int, points: Array, share: float = 1.0) -> Array:
+        """For each of `points`, whether it passes and so do its neighbours.
+
+        Amid cancellation some inputs are right by luck, which another machine does not share.
+        """
+        if not len(points):
+            return np.zeros(0, bool)
+        nearby = self.nearby(points).may_fail(key, level, share).reshape(len(points), -1)
+        return self.passes(key, level, share)[points] & ~nearby.any(axis=1)
+
+    def is_mended(self, key: Key, level: int) -> bool:
+        """Whether every point passes, by more than noise."""
+        points = np.flatnonzero(self.passes(key, level, WELL_WITHIN))
+        whole = len(points) == size_of(self.batch)
+        return whole and bool(self.passes_steadily(key, level, points, WELL_WITHIN).all())
+
+    def nearby(self, points: Array) -> "Trial":
+        batch = subset(self.batch, np.repeat(points, len(_NEARBY)))
+        return Trial(self.lab, self.bench, scaled(self.bench, batch, np.tile(_NEARBY, len(points))))
+
+    def convict(
+        self, key: Key, level: int, among: Array | None = None, margin: float = CLEARLY
+    ) -> tuple[int, int] | None:
+        """A (point, element) whose error, with S in full, is `margin` times the threshold."""
+        if (j := self.judgements.get(key)) is None:
+            return None
+        points, place = j.suspects.points, j.quantity.place
+        for attempt in range(_MAX_ROUNDS + 1):
+            j.regrade(j.sensitivity)  # other targets share S, and may have raised it
+            margins = _margins(j, level) * 1.0
+            margins[(margins < margin) | (margins <= 1)] = 0
+            if among is not None:
+                margins[~among[points]] = 0
+            if not margins.any():
+                break
+            sure = ~j.suspects.could_be_acquitted(j.grades) | j.sensitivity.full[place][points]
+            proven = (sure & (margins > 0)).any()
+            margins = np.where(sure, margins, 0) if proven else margins
+            worst, size = margins.max(axis=1), np.abs(self.judged.signed_size[points])
+            order = np.lexsort((size, -worst))[: np.count_nonzero(worst)]
+            if proven:
+                return int(points[order[0]]), int(margins[order[0]].argmax())
+            picked = order[: _FIRST_CONFIRMED * 4**attempt]
+            j.sensitivity.fully(points[picked], [(place, int(margins[n].argmax())) for n in picked])
+        return None
+
+    def proof(
+        self, row: Row, key: Key, level: int, among: Array | None = None, margin: float = CLEARLY
+    ) -> Row | None:
+        """The row, with a convicted input as its witness, if there is one."""
+        if (found := self.convict(key, level, among, margin)) is None:
+            return None
+        (point, element), j, bench = found, self.judgements[key], self.bench
+        level = int(j.grades.levels[np.searchsorted(j.suspects.points, point), element])
+        counts = tally(bench, self.batch, self.judged, [])[key]
+        counts.findings = {
+            0: Finding(
+                level=level,
+                ratio=float(j.ratio[point]),
+                size=abs(float(self.judged.signed_size[point])),
+                length=bench.length,
+                settings=bench.settings,
+                point=subset(self.batch, slice(point, point + 1)),
+                element=element,
+                computed=j.comparison.computed[point],
+                judged=j.comparison.judged[point],
+            )
+        }
+        certifier = self.lab.certifier(bench.fmt, bench.length, bench.settings)
+        own = rows.row(*key, counts, lambda finding: certifier)
+        return msgspec.structs.replace(
+            row,
+            verdict=VERDICTS[level],
+            max_ulp=max(row.max_ulp or 0, own.witness.ulp[element] or 0, key=float),  # type: ignore[union-attr,arg-type]
+            **{name: getattr(own, name) for name in ("kinds", "witness", "reproduce", "blame")},
+        )
+
+    def proof_beside(self, row: Row, key: Key, other: Key, level: int) -> Row | None:
+        """An input that `other` passes, by more than luck, and that `key` clearly fails."""
+        points = np.flatnonzero(self.may_fail(key, level, CLEARLY) & self.passes(other, level))
+        points = points[np.argsort(self.judged.signed_size[points], kind="stable")]
+        points = points[spread(len(points), _MOST_CANDIDATES)]
+        among = np.zeros(size_of(self.batch), bool)
+        among[points] = self.passes_steadily(other, level, points)
+        return self.proof(row, key, level, among)
+
+
+def _margins(j: Judgement, level: int) -> Array:
+    unstable, inaccurate = j.grades.unstable_margin, j.grades.inaccurate_margin
+    return unstable if level == UNSTABLE else np.maximum(unstable, inaccurate)
+
+
+def spread(count: int, most: int) -> Array:
+    """Up to `most` places among `count`, evenly apart."""
+    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))
+
+
+def scaled(bench: Bench, batch: Batch, factors: Array) -> dict[str, Array]:
+    """Each point times its factor, within the study's ranges. Fixed arguments stay."""
+    study, fmt, moved = bench.setup.study, bench.fmt, dict(batch)
+    for name in bench.wrt:
+        if name not in study.at:
+            x = batch[name]
+            low, high = fmt.inside(*study.range.get(name, (-np.inf, np.inf))) or (0, 0)
+            with np.errstate(all="ignore"):
+                inside = np.clip(x * factors.reshape(-1, *(1,) * (x.ndim - 1)), low, high)
+            moved[name] = np.where(np.isfinite(x), fmt.round(inside), x)
+    return moved
+
+
+class Sweep:
+    """A format's inputs again, chunk by chunk, for when a verdict is not evidence enough."""
+
+    def __init__(self, lab: Lab, fmt: Format) -> None:
+        self.lab, self.bench = lab, lab.bench(fmt, lab.length)
+        self._kept: dict[int, Trial] = {}
+
+    def __iter__(self) -> Iterator[Trial]:
+        for number, chunk in enumerate(plan(self.bench, self.lab.long_rows)):
+            if (trial := self._kept.get(number)) is None:
+                bench = self.lab.bench(chunk.fmt, chunk.length, chunk.settings)
+                trial = Trial(self.lab, bench, draw(bench, chunk)[0])
+                if number < _KEPT_CHUNKS:
+                    self._kept[number] = trial
+            yield trial

@@ -1,0 +1,163 @@
+"""Inputs as a baseline records them: one short line of text each.
+
+A record maps each argument to its numbers, flat and in C order, or to the digest of a long value
+that the study itself supplies. It may add a "row length", "cotangent N"s and "set NAME"s.
+Baselines outlive releases, so what a record means never changes.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from stablab.analysis.bench import Bench
+from stablab.analysis.lab import Lab
+from stablab.analysis.plan import cotangents
+from stablab.errors import StablabError
+from stablab.formats import Array, Format
+from stablab.inputs import literals
+from stablab.result import Witness
+from stablab.truth.ladder import Batch
+from stablab.truth.program import cotangent_name
+
+Record: TypeAlias = dict[str, str]
+
+PERIODS = (8, 32)
+_LONGEST = 320  # characters for one argument
+_LENGTH, _COTANGENT, _SETTING = "row length", "cotangent ", "set "
+
+
+@dataclass(frozen=True)
+class Point:
+    bench: Bench
+    batch: Batch  # of one
+
+
+class Codec:
+    """Between the inputs of one format and their records."""
+
+    def __init__(self, lab: Lab, fmt: Format) -> None:
+        self.lab, self.fmt, self.study = lab, fmt, lab.setup.study
+
+    def write(self, point: Point, with_cotangent: bool = False) -> Record | None:
+        """None if an argument is too long. A long cotangent gives way to the usual one."""
+        bench, record = point.bench, {}
+        for name in bench.domains:
+            text = self._text(values := point.batch[name][0])
+            if text is None and _digest(values) in self._given.get(name, ()):
+                text = _digest(values)
+            if text is None:
+                return None
+            record[name] = text
+        if bench.length != self.lab.length:
+            record[_LENGTH] = str(bench.length)
+        for name, value in bench.settings.items():
+            if name not in self.study.set:
+                record[_SETTING + name] = repr(value)
+        for place, (name, usual) in enumerate(usual_cotangents(bench, 1).items()):
+            own = point.batch.get(name, usual)
+            if with_cotangent and not np.array_equal(own, usual) and (text := self._text(own)):
+                record[f"{_COTANGENT}{place}"] = text
+        return record
+
+    def _text(self, values: Array) -> str | None:
+        flat = np.ravel(values)
+        if flat.size == 1:
+            return literals.write(flat.reshape(()), self.fmt)
+
+        def listed(part: Array) -> str:
+            return f"[{','.join(literals.write(np.asarray(x), self.fmt) for x in part)}]"
+
+        texts = []
+        if flat.size <= _LONGEST // 2 or np.count_nonzero(flat[1:] != flat[:-1]) < 3:
+            texts.append(literals.write(flat, self.fmt))
+        for period in PERIODS:
+            times, rest = divmod(flat.size, period)
+            if times and flat.tobytes() == np.resize(flat[:period], flat.size).tobytes():
+                texts.append(
+                    f"{listed(flat[:period])}*{times}" + f"+{listed(flat[:rest])}" * (rest > 0)
+                )
+        return min((text for text in texts if len(text) <= _LONGEST), key=len, default=None)
+
+    @cached_property
+    def _given(self) -> dict[str, dict[str, Array]]:
+        """The study's own values of each argument, by digest."""
+        given = {**self.study.data, **{name: x[None] for name, x in self.study.at.items()}}
+        return {
+            name: {_digest(row): row for row in self._typed(name, rows)}
+            for name, rows in given.items()
+            if rows[0].size > 1
+        }
+
+    def _typed(self, name: str, values: Array) -> Array:
+        integer = self.lab.setup.specs[name].integer
+        return values.astype(np.int64) if integer else self.fmt.round(values)
+
+    def read(self, record: Record) -> Point | None:
+        """None if the study no longer admits this input: its arguments or ranges have changed."""
+        try:
+            return self._read(record)
+        except (ValueError, TypeError, KeyError, OverflowError, StablabError):
+            return None
+
+    def _read(self, record: Record) -> Point | None:
+        length = int(record[_LENGTH]) if _LENGTH in record else self.lab.length
+        if _LENGTH in record and not self.lab.setup.shapes_are_free:
+            return None
+        extra = {
+            key.removeprefix(_SETTING): literals.parse(text)
+            for key, text in record.items()
+            if key.startswith(_SETTING)
+        }
+        bench = self.lab.bench(self.fmt, length, {**extra, **self.study.set})
+        batch = usual_cotangents(bench, 1)
+        for place, name in enumerate(list(batch)):
+            if text := record.get(f"{_COTANGENT}{place}"):
+                batch[name] = self.fmt.round(literals.parse(text)).reshape(batch[name].shape)
+        for name, domain in bench.domains.items():
+            text = record[name]
+            found = self._given[name][text] if text[:1] == "#" else literals.parse(text)
+            values = self._typed(name, np.array(found, float))
+            low, high = self.study.range.get(name, (-math.inf, math.inf))
+            if (values < low).any() or (values > high).any():
+                return None
+            if name in self.study.at:
+                fixed = self._typed(name, self.study.at[name])
+                if not np.array_equal(fixed.ravel(), values.ravel(), equal_nan=True):
+                    return None
+            shape = (1, *domain.shape)
+            batch[name] = np.full(shape, values) if values.ndim == 0 else values.reshape(shape)
+        return Point(bench, batch)
+
+    def point_of(self, witness: Witness) -> Point | None:
+        arrays = {name: np.array(x, float) for name, x in witness.inputs.items()}
+        single = self.lab.length is None  # its witness may be copies of the one number
+        for length in (self.lab.length, *(n for x in arrays.values() for n in x.shape)):
+            domains = self.lab.setup.domains(length)
+            if single or all(arrays[name].shape == d.shape for name, d in domains.items()):
+                break
+        else:
+            return None
+        bench = self.lab.bench(self.fmt, length, {**witness.settings, **self.study.set})
+        batch = {
+            name: self._typed(name, np.resize(arrays[name], (1, *domain.shape)))
+            for name, domain in domains.items()
+        }
+        weights = [witness.cotangent] if len(bench.shapes) == 1 else witness.cotangent
+        for place, shape in enumerate(bench.shapes):
+            own = 1.0 if witness.cotangent is None else weights[place]
+            batch[cotangent_name(place)] = np.resize(np.array(own, float), (1, *shape))
+        return Point(bench, batch)
+
+
+def usual_cotangents(bench: Bench, count: int) -> dict[str, Array]:
+    """The same for every input, so that records need not hold them."""
+    frozen = cast(Any, np.random.RandomState(0))  # the one stream that NumPy never changes
+    return {k: np.repeat(x, count, axis=0) for k, x in cotangents(bench, frozen, 1).items()}
+
+
+def _digest(values: Array) -> str:
+    return "#" + hashlib.sha256(values.astype("<f8").tobytes()).hexdigest()[:12]

@@ -1,0 +1,74 @@
+"""What a gate demands, and the rulings that need nothing but a row."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stablab.analysis.verdict import INACCURATE, UNSTABLE
+from stablab.errors import StablabError, unknown
+from stablab.gate.baseline import Entry
+from stablab.gate.evidence import CLEARLY
+from stablab.outcome import Ruling
+from stablab.result import VERDICTS, Row
+
+_FAIL_ON = {"unstable": UNSTABLE, "inaccurate": INACCURATE}
+
+
+@dataclass(frozen=True)
+class Rules:
+    fail_on: int = UNSTABLE
+    max_ulp: float | None = None
+    fail_if_worse: bool = False  # than the first target, instead of by a verdict alone
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Rules":
+        """From Python values or the text of flags. None means the default."""
+        fail_on = "unstable" if given.get("fail_on") is None else str(given["fail_on"])
+        if fail_on.strip().lower() not in _FAIL_ON:
+            raise unknown("fail_on", fail_on, _FAIL_ON)
+        if not isinstance(worse := given.get("fail_if_worse"), bool | None):
+            raise StablabError(f"fail_if_worse must be true or false, not {worse!r}")
+        return cls(_FAIL_ON[fail_on.strip().lower()], _limit(given.get("max_ulp")), bool(worse))
+
+    @property
+    def failing_levels(self) -> list[int]:
+        """The mildest first."""
+        return [level for level in (INACCURATE, UNSTABLE) if level >= self.fail_on]
+
+    def by_verdict(self, row: Row) -> Ruling:
+        if row.verdict == "undecided":
+            return Ruling("undecided", f"could not be judged: {'; '.join(row.where)}", row)
+        if row.verdict == "stable":
+            return Ruling("passed", row.verdict, row)
+        return Ruling("failed" if level_of(row) >= self.fail_on else "warning", row.verdict, row)
+
+    def with_limit(self, ruling: Ruling, before: Entry | None = None) -> Ruling:
+        """An excess that a baseline knows passes until it doubles."""
+        row = ruling.row
+        error = float(row.max_ulp or 0)
+        if self.max_ulp is None or error <= self.max_ulp or ruling.status == "failed":
+            return ruling
+        reason = f"an error of {error:g} ulps is over the limit of {self.max_ulp:g}"
+        if before is not None and before.max_ulp is not None:
+            known = float(before.max_ulp)
+            if error < CLEARLY * known or error == known:
+                return Ruling("known", reason, row) if ruling.status == "passed" else ruling
+            reason += f"; the baseline has {known:g}"
+        return Ruling("failed", reason, row)
+
+
+def level_of(row: Row | Entry) -> int:
+    return VERDICTS.index(row.verdict)
+
+
+def _limit(value: Any) -> float | None:
+    if value is None:
+        return None
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not number >= 0:
+        raise StablabError(f"max_ulp must be a number from 0 up, not {value!r}")
+    return number

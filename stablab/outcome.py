@@ -1,0 +1,62 @@
+"""What a gate decided."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from stablab.result import Result, Row
+
+Status: TypeAlias = Literal[
+    "passed", "known", "warning", "improved", "undecided", "failed", "error"
+]
+EXIT_CODES = {"error": 2, "failed": 1, "undecided": 3}  # the first that applies wins
+SIMULATED = "but simulated, so it gates only with --grad"
+
+
+class Ruling(Struct):
+    status: Status
+    reason: str
+    row: Row  # its witness is the input that proves the ruling
+
+
+class Outcome(Struct, kw_only=True):
+    """Of one study."""
+
+    name: str
+    file: str | None = None
+    result: Result | None = None
+    rulings: list[Ruling] = []  # one for each row of the result
+    error: str | None = None  # why there is no result
+    seconds: float = 0.0
+
+    @property
+    def status(self) -> Status:
+        return "error" if self.error is not None else overall(self.rulings)
+
+    def having(self, *statuses: str) -> list[Ruling]:
+        return [ruling for status in statuses for ruling in self.rulings if ruling.status == status]
+
+
+def overall(parts: Iterable[Ruling | Outcome]) -> Status:
+    found = {part.status: part.status for part in parts}
+    return next((found[status] for status in EXIT_CODES if status in found), "passed")
+
+
+def exit_code(outcomes: Iterable[Outcome]) -> int:
+    return EXIT_CODES.get(overall(outcomes), 0)
+
+
+def gate_document(outcomes: list[Outcome]) -> dict[str, Any]:
+    """What a gate adds to the result document. Rows that simply passed are left out."""
+    studies = [
+        {
+            "name": outcome.name,
+            "status": outcome.status,
+            "error": outcome.error,
+            "rulings": msgspec.to_builtins([r for r in outcome.rulings if r.status != "passed"]),
+        }
+        for outcome in outcomes
+    ]
+    return {"status": overall(outcomes), "studies": studies}

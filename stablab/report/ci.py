@@ -1,0 +1,110 @@
+"""What a gate decided, for CI systems: JUnit XML, Markdown and GitHub's annotations."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from xml.etree import ElementTree as ET
+
+from stablab.outcome import Outcome, overall
+from stablab.report import gate
+from stablab.report.wording import printable
+
+_NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_{}\[\]()<>#+!|~&$@:]")
+_MOST_ROWS, _MOST_PROOFS = 60, 8  # a comment on a pull request holds 65,536 characters
+_LEVELS = {"failed": "error", "undecided": "error", "warning": "warning", "improved": "notice"}
+
+
+def junit(outcomes: Sequence[Outcome]) -> bytes:
+    """A suite for each study and a case for each row. What could not be judged is an error."""
+
+    def add(parent: ET.Element, tag: str, body: str = "", **attributes: str) -> ET.Element:
+        element = ET.SubElement(parent, tag, {k: _for_xml(v) for k, v in attributes.items()})
+        element.text = _for_xml(body) or None
+        return element
+
+    root = ET.Element("testsuites", name="stablab")
+    for outcome in outcomes:
+        suite = add(root, "testsuite", name=outcome.name, time=f"{outcome.seconds:.3f}")
+        if outcome.error is not None:
+            case = add(suite, "testcase", classname=outcome.name, name="study")
+            add(case, "error", outcome.error, message=gate.one_line(outcome.error))
+        for ruling in outcome.rulings:
+            case = add(
+                suite, "testcase", classname=outcome.name, name=gate.subject(ruling, outcome)
+            )
+            if ruling.status == "failed":
+                add(case, "failure", gate.proof(ruling, outcome), message=ruling.reason)
+            elif ruling.status == "undecided":
+                add(case, "error", ruling.reason, message=ruling.reason)
+            elif ruling.status != "passed":
+                add(case, "system-out", f"{ruling.status}: {ruling.reason}")
+    for element in (root, *root):
+        for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+            element.set(count, str(len(element.findall(f".//{tag}"))))
+    ET.indent(root)
+    return ET.tostring(root, "utf-8", xml_declaration=True) + b"\n"
+
+
+def _for_xml(text: str) -> str:
+    return _NOT_XML.sub("\ufffd", printable(text))
+
+
+def markdown(outcomes: Sequence[Outcome]) -> bytes:
+    lines = [f"## Numerical stability: {overall(outcomes)}", "", gate.verdict(outcomes), ""]
+    by_urgency = sorted(outcomes, key=lambda outcome: outcome.status == "passed")
+    lines += _table(
+        ("Study", "Result", "Rows"),
+        [(o.name, o.status, o.error or gate.counts(o)) for o in by_urgency],
+    )
+    rulings = [(o, ruling) for o in by_urgency for ruling in gate.notable(o)]
+    lines += _table(
+        ("Study", "Row", "Result", "Why"),
+        [(o.name, gate.subject(r, o), r.status, r.reason) for o, r in rulings],
+    )
+    failures = [(o, ruling) for o in outcomes for ruling in gate.chief_failures(o)]
+    for outcome, ruling in failures[:_MOST_PROOFS]:
+        proof = gate.proof(ruling, outcome)
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", proof)))
+        lines += [f"### {_for_markdown(outcome.name)}", "", f"{fence}text", proof, fence, ""]
+    return "\n".join(lines).encode(errors="replace")
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    if not rows:
+        return []
+    cells = [head, ["---"] * len(head), *([*map(_for_markdown, row)] for row in rows[:_MOST_ROWS])]
+    rest = [f"And {len(rows) - _MOST_ROWS} more.", ""] if len(rows) > _MOST_ROWS else []
+    return [*(f"| {' | '.join(row)} |" for row in cells), "", *rest]
+
+
+def _for_markdown(text: str) -> str:
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", gate.one_line(text)[:400])
+
+
+def annotations(outcome: Outcome, workspace: Path) -> Iterator[str]:
+    """Workflow commands, on the blamed line where that is in the repository."""
+
+    def command(level: str, message: str, file: str | None, line: int | None = None) -> str:
+        properties = {"title": f"stablab: {gate.one_line(outcome.name)}"}
+        if file and (path := Path(file).resolve()).is_relative_to(workspace) and path.is_file():
+            properties["file"] = path.relative_to(workspace).as_posix()
+            properties |= {"line": str(line)} if line else {}
+        listed = ",".join(f"{k}={_escaped(v, ':,')}" for k, v in properties.items())
+        return f"::{level} {listed}::{_escaped(printable(message))}"
+
+    if outcome.error is not None:
+        yield command("error", outcome.error, outcome.file)
+    chief = gate.chief_failures(outcome)  # GitHub shows only ten of each level
+    for ruling in [*chief, *(r for r in gate.notable(outcome) if r.status != "failed")]:
+        message = f"{gate.subject(ruling, outcome)}: {ruling.reason}"
+        if ruling.status == "failed":
+            message += f"\n{gate.proof(ruling, outcome)}"
+        blame = ruling.row.blame
+        place = (blame[0].file, blame[0].line) if blame else (outcome.file, None)
+        yield command(_LEVELS[ruling.status], message, *place)
+
+
+def _escaped(text: str, also: str = "") -> str:
+    signs = f"%\r\n{also}"
+    return "".join(f"%{ord(sign):02X}" if sign in signs else sign for sign in text)

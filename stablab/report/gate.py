@@ -1,0 +1,121 @@
+"""What a gate decided, on the terminal and as plain text."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from stablab.outcome import SIMULATED, Outcome, Ruling, overall
+from stablab.report import terminal, wording
+from stablab.report.terminal import text
+from stablab.result import VERDICTS
+
+_STYLES = {
+    "passed": "green",
+    "improved": "green",
+    "known": "dim",
+    "warning": "yellow",
+    "undecided": "magenta",
+    "failed": "bold red",
+    "error": "bold red",
+}
+NOTABLE = ("failed", "undecided", "improved")
+_MOST_LINES, _MOST_PROOFS = 12, 3
+
+
+def one_line(name: str) -> str:
+    return wording.printable(" ".join(name.split()))
+
+
+def subject(ruling: Ruling, outcome: Outcome) -> str:
+    """Such as "losses.py:focal float16 gradient logits"."""
+    row, rows = ruling.row, [other.row for other in outcome.rulings]
+    return one_line(f"{row.target} {row.dtype} {wording.quantity(row, rows)}")
+
+
+def counts(outcome: Outcome) -> str:
+    """Such as "6 passed, 2 known"."""
+    found = Counter(ruling.status for ruling in outcome.rulings)
+    return ", ".join(
+        f"{found[s]} {s}{'s' * (s == 'warning' and found[s] > 1)}"
+        for s in _STYLES
+        if s in found  # type: ignore[index]
+    )
+
+
+def notable(outcome: Outcome) -> list[Ruling]:
+    """Leaving out the warnings that are merely a row's own verdict."""
+    plain = ("inaccurate", SIMULATED)
+    news = [
+        r
+        for r in outcome.having("warning")
+        if r.reason.removeprefix(f"{r.row.verdict}, ") not in plain
+    ]
+    return outcome.having(*NOTABLE) + news
+
+
+def chief_failures(outcome: Outcome) -> list[Ruling]:
+    """The worst failure of each target, a value's before a gradient's."""
+    failed = outcome.having("failed")
+    failed.sort(key=lambda r: (-VERDICTS.index(r.row.verdict), r.row.quantity != "value"))
+    chief: dict[str, Ruling] = {}
+    for ruling in failed:
+        chief.setdefault(ruling.row.target, ruling)
+    return list(chief.values())[:_MOST_PROOFS]
+
+
+def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]:
+    status = outcome.status
+    word = status.upper() if status in ("failed", "error") else status
+    yield text(
+        (f"{word:10}", _STYLES[status]),
+        (one_line(outcome.name), "bold"),
+        (f"   {counts(outcome)}".rstrip(), "dim"),
+    )
+    rulings = notable(outcome)
+    lines = [
+        text((r.status, _STYLES[r.status]), f": {subject(r, outcome)}: {one_line(r.reason)}")
+        for r in rulings[:_MOST_LINES]
+    ]
+    if len(rulings) > _MOST_LINES:
+        lines.append(text((f"and {len(rulings) - _MOST_LINES} more; --json lists them", "dim")))
+    if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
+        lines.append(text(("warning", "yellow"), f": a gradient is unstable, {SIMULATED}"))
+    if outcome.result and with_notes:
+        lines += [text(("note: ", "cyan"), one_line(note)) for note in outcome.result.notes]
+    yield from (Text.assemble("  ", line, no_wrap=True) for line in lines)
+    for ruling in chief_failures(outcome):
+        yield ""
+        yield from terminal.failure(ruling.row, [r.row for r in outcome.rulings])
+        yield ""
+
+
+def verdict(outcomes: Sequence[Outcome]) -> str:
+    """One sentence on all the studies."""
+    found = Counter(outcome.status for outcome in outcomes)
+    phrases = {
+        "failed": "failed",
+        "error": "could not be run",
+        "undecided": "could not be judged",
+        "passed": "passed",
+    }
+    parts = [f"{found[s]} {phrase}" for s, phrase in phrases.items() if s in found]  # type: ignore[index]
+    first, _, rest = ", ".join(parts).partition(" ")
+    return f"{first} {'study' if first == '1' else 'studies'} {rest}."
+
+
+def closing(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
+    yield ""
+    yield text((verdict(outcomes), _STYLES[overall(outcomes)]))
+    if any(outcome.having("improved") for outcome in outcomes):
+        yield text("Run with --update-baseline to keep the improvements.")
+
+
+def proof(ruling: Ruling, outcome: Outcome) -> str:
+    """The witness, the blamed line and the command that repeats it, as plain text."""
+    page = io.StringIO()
+    console = Console(file=page, width=160, color_system=None, force_jupyter=False)
+    terminal.emit(terminal.failure(ruling.row, [r.row for r in outcome.rulings]), console)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())

@@ -1,0 +1,52 @@
+"""The gate, for a test suite."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from stablab.analysis.lab import Progress
+from stablab.gate.hearing import Hearing
+from stablab.gate.rules import Rules
+from stablab.outcome import Outcome
+from stablab.report import gate, wording
+from stablab.result import Result
+from stablab.study import Study, TargetSpec
+from stablab.worker import within
+
+# A status and a line for each call, until the pytest plugin takes them.
+summaries: deque[tuple[str, str]] = deque(maxlen=1000)
+
+
+def assert_stable(
+    target: TargetSpec,
+    *,
+    fail_on: str = "unstable",
+    max_ulp: float | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> Result:
+    """Sweep, and raise AssertionError with the witness and the blamed line if the gate fails.
+
+    It also raises if the function could not be judged. The options are those of `sweep`.
+    """
+    __tracebackhide__ = True
+    rules, started = Rules.of({"fail_on": fail_on, "max_ulp": max_ulp}), time.monotonic()
+    outcome = within(timeout, partial(_hear, target, options, rules))
+    took = time.monotonic() - started
+    summaries.append((outcome.status, f"{outcome.name}   {gate.counts(outcome)} in {took:.1f} s"))
+    if faults := outcome.having("failed", "undecided"):
+        lines = [f"{gate.subject(ruling, outcome)}: {ruling.reason}" for ruling in faults]
+        proofs = [gate.proof(ruling, outcome) for ruling in gate.chief_failures(outcome)]
+        raise AssertionError("\n\n".join(["\n".join(lines), *proofs]))
+    assert outcome.result is not None
+    return outcome.result
+
+
+def _hear(
+    target: TargetSpec, options: Mapping[str, Any], rules: Rules, progress: Progress | None
+) -> Outcome:
+    hearing = Hearing(Study.of(target, **options), rules, progress=progress)
+    name, _ = wording.short_names(row.target for row in hearing.result.results)
+    return Outcome(name=gate.one_line(name), result=hearing.result, rulings=hearing.rulings())
