@@ -29,6 +29,8 @@ def _product(x: Array, y: Array) -> Array:
 
 
 def _transposed(x: Array) -> Array:
+    if x.ndim < 2:
+        raise StablabError(f"q, k and v must be matrices, but one has shape {x.shape}")
     return np.swapaxes(x, -1, -2)
 
 

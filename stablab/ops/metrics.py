@@ -12,7 +12,7 @@ from stablab.ops.tools import clamp, exactly, require_number, widened
 
 _CELLS = (-2, -1)
 _SERIES_BELOW, _SERIES_TERMS = 0.1, 16
-_TABLES_PER_SPARSE_ONE = 800
+_TABLES_PER_SPARSE_ONE = 600
 
 
 def sparsity_schedule(
@@ -89,6 +89,8 @@ def _entropy(shares: Array) -> Array:
 
 def _margins(counts: Array) -> tuple[Array, Array, Array]:
     """The totals of the rows, of the columns and of the table."""
+    if counts.ndim < 2:
+        raise StablabError(f"counts must be a table, but has shape {counts.shape}")
     rows, columns = np.sum(counts, -1, keepdims=True), np.sum(counts, -2, keepdims=True)
     return rows, columns, np.sum(counts, _CELLS, keepdims=True)
 
@@ -100,8 +102,6 @@ def _score(information: Array, entropies: Array) -> Array:
 
 def v_measure(counts: Array) -> Array:
     """With the mutual information as one sum, whose terms vanish for independent labels."""
-    if counts.ndim < 2:
-        raise StablabError(f"counts must be a table, but has shape {counts.shape}")
     rows, columns, total = _margins(cells := widened(counts))
     empty = cells == 0
     ratios = np.where(empty, 1, cells * total) / np.where(empty, 1, rows * columns)
@@ -140,13 +140,18 @@ def _divergence(excess: Array) -> Array:
     return np.where(np.abs(excess) < _SERIES_BELOW, excess * excess * series, whole)
 
 
+def _excess(cells: Array) -> Array:
+    """Each count over the one that independent labels would give, less 1."""
+    rows, columns, _ = _margins(cells)
+    beside, above = _others(cells, -1), _others(cells, -2)
+    expected = rows * columns
+    return (cells * _others(beside, -2) - beside * above) / np.where(expected == 0, 1, expected)
+
+
 def _information_and_entropies(cells: Array) -> tuple[Array, Array]:
     """Both as sums of terms that are never negative."""
     rows, columns, total = _margins(cells)
-    beside, above = _others(cells, -1), _others(cells, -2)
-    expected = rows * columns
-    excess = (cells * _others(beside, -2) - beside * above) / np.where(expected == 0, 1, expected)
-    information = np.sum(expected / total / total * _divergence(excess), _CELLS)
+    information = np.sum(rows / total * (columns / total) * _divergence(_excess(cells)), _CELLS)
     of_rows = np.sum(rows / total * _surprise(rows, _others(rows, -2)), _CELLS)
     of_columns = np.sum(columns / total * _surprise(columns, _others(columns, -1)), _CELLS)
     return information, of_rows + of_columns
@@ -163,7 +168,8 @@ def stable_v_measure_gradient(g: Array, counts: Array) -> Array:
     cells = np.where(cells == 0, _margins(cells)[2] * 2.0**-200, cells)
     rows, columns, total = _margins(cells)
     surprise = _surprise(rows, _others(rows, -2)) + _surprise(columns, _others(columns, -1))
-    change = 2 * np.log(cells / rows * (total / columns)) - score * surprise
+    ratios = cells / rows * (total / columns)
+    change = 2 * np.where(ratios < 0.5, np.log(ratios), np.log1p(_excess(cells))) - score * surprise
     weight = widened(g) / np.where(entropies == 0, np.inf, entropies)
     return (weight[..., None, None] * change / total).astype(counts.dtype)
 
@@ -197,12 +203,19 @@ def _one_large_cluster(request: Request) -> tuple[Arguments, Array]:
 
 
 def _whole_counts(arguments: Arguments, request: Request) -> Arguments:
-    """Whole numbers, with at least one item. Only a few tables keep their empty cells, because
-    the true gradient there is a limit, which costs a thousand times as much."""
+    """Whole numbers, with at least one item in the table.
+
+    The true gradient at an empty cell is a limit, which costs a thousand times as much. So empty
+    cells stay only in the first table with a single cluster, and in a few that have just one.
+    """
     counts = np.rint(arguments["counts"])
-    sparse = np.flatnonzero((counts == 0).reshape(request.count, -1).any(1))
-    filled = sparse[1 + request.count // _TABLES_PER_SPARSE_ONE :]
-    counts[filled] += (counts[filled] == 0) * request.rng.integers(1, 10, counts[filled].shape)
+    used = np.count_nonzero(counts.reshape(request.count, -1), axis=1)
+    fill = counts == 0
+    fill[np.flatnonzero(used <= 1)[:1]] = False
+    fill[np.flatnonzero(used == counts[0].size - 1)[: request.count // _TABLES_PER_SPARSE_ONE]] = (
+        False
+    )
+    counts += fill * request.rng.integers(1, 10, counts.shape)
     counts[..., :1, :1] += ~counts.any(_CELLS, keepdims=True)
     return {"counts": counts}
 
