@@ -7,6 +7,8 @@ from stablab.ops import (
     geometry,
     layers,
     losses,
+    matrices,
+    max_norm,
     metrics,
     monotonic,
     norms,
@@ -30,7 +32,9 @@ CATALOGUE: dict[str, Op] = {
         layers,
         norms,
         geometry,
+        matrices,
         training,
+        max_norm,
         metrics,
     )
     for op in family.OPS

@@ -1,4 +1,4 @@
-"""Optimizer steps, and the running quantities that training keeps beside them."""
+"""Optimizer steps, and what becomes of them when they are added to the weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,19 +8,19 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
 from stablab.ops.compensated import accurate_sum
-from stablab.ops.doubled import Doubled
 from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import exactly, marking, widened
+from stablab.ops.tools import exactly, marking, require_number, widened
 
 LAST_STEP = 100_000  # beyond float16's range, as real runs are
 
 
-def _check_rates(eps: float, **decays: float) -> None:
-    for name, decay in decays.items():
-        if not (isinstance(decay, int | float) and 0 <= decay < 1):
-            raise StablabError(f"{name} must be at least 0 and below 1, but is {decay!r}")
-    if not (isinstance(eps, int | float) and eps >= 0):
-        raise StablabError(f"eps must be a number, 0 or more, but is {eps!r}")
+def _check_settings(lr: float, beta1: float, beta2: float, eps: float) -> None:
+    require_number("lr", lr)
+    require_number("eps", eps, 0)
+    for name, beta in (("beta1", beta1), ("beta2", beta2)):
+        require_number(name, beta, 0, 1)
+        if beta == 1:
+            raise StablabError(f"{name} must be below 1, or the average never moves")
 
 
 def _beside(step: Array, grad: Array) -> Array:
@@ -62,7 +62,7 @@ def _amsgrad_with(power: Callable[..., Array]) -> Callable[..., tuple[Array, ...
         beta2: float = 0.99,
         eps: float = 1e-8,
     ) -> tuple[Array, ...]:
-        _check_rates(eps, beta1=beta1, beta2=beta2)
+        _check_settings(lr, beta1, beta2, eps)
         one = exactly(1, grad)
         rate = exactly(lr, grad) * np.sqrt(one - power(beta2, step, grad))
         rate = rate / (one - power(beta1, step, grad))
@@ -135,7 +135,7 @@ def _adamax_with(power: Callable[..., Array]) -> Callable[..., tuple[Array, ...]
         beta2: float = 0.999,
         eps: float = 1e-8,
     ) -> tuple[Array, ...]:
-        _check_rates(eps, beta1=beta1, beta2=beta2)
+        _check_settings(lr, beta1, beta2, eps)
         rate = exactly(lr, grad) / (exactly(1, grad) - power(beta1, step, grad))
         m, u = _average(m, grad, beta1), np.maximum(exactly(beta2, u) * u, np.abs(grad))
         return -(rate * (m / (u + exactly(eps, grad)))), m, u
@@ -251,107 +251,6 @@ def _many_updates(request: Request) -> tuple[Arguments, Array]:
     return _steady_updates(request, share), np.full(request.count, request.shapes["updates"][-2])
 
 
-def _decay_at(n: int, decay: float, like: Array) -> Array:
-    return np.minimum(exactly(decay, like), exactly(n, like) / exactly(n + 1, like))
-
-
-def adaptive_max_norm(
-    norms: Array, axis: int = -1, std_factor: float = 2, decay: float = 0.95, eps: float = 1e-8
-) -> Array:
-    """b − a² has a recurrence of its own, which does not cancel."""
-    _check_rates(eps, decay=decay)
-    first, *later = np.moveaxis(np.log(norms + eps), axis, 0)
-    means, variances = [first], [np.zeros_like(first)]
-    for n, log in enumerate(later, 1):
-        kept, gap = _decay_at(n, decay, norms), log - means[-1]
-        means.append(kept * means[-1] + (1 - kept) * log)
-        variances.append(kept * (variances[-1] + (1 - kept) * np.square(gap)))
-    spread = np.sqrt(np.maximum(np.stack(variances, axis), eps))
-    return np.exp(np.stack(means, axis) + std_factor * spread)
-
-
-def max_norm_from_moments(
-    norms: Array, axis: int = -1, std_factor: float = 2, decay: float = 0.95, eps: float = 1e-8
-) -> Array:
-    logs = np.log(norms + exactly(eps, norms))
-    history = [np.zeros_like(np.stack([np.take(logs, 0, axis)] * 2))]
-    for n, powers in enumerate(
-        np.moveaxis(np.stack([logs, np.square(logs)]), axis % logs.ndim + 1, 0)
-    ):
-        taken = exactly(1, norms) - _decay_at(n, decay, norms)
-        history.append(history[-1] - (history[-1] - powers) * taken)
-    mean, mean_square = np.stack(history[1:], axis % logs.ndim + 1)
-    spread = np.sqrt(np.maximum(exactly(eps, norms), mean_square - np.square(mean)))
-    return np.exp(mean + exactly(std_factor, norms) * spread)
-
-
-def _log_moments(norms: Array, decay: float, eps: float) -> tuple[Array, Array, Doubled, Doubled]:
-    """Along the first axis: each step's decay, gap from the last mean, mean and variance."""
-    logs = (Doubled(norms) + eps).log()
-    counts = np.arange(len(norms))
-    ratios = Doubled(counts) / (counts + 1)
-    decays = Doubled.where((ratios - decay).high < 0, ratios, decay)
-    shares = 1 - decays
-    gaps, means, variances = (Doubled(np.zeros(norms.shape)) for _ in range(3))
-    means[0] = logs[0]
-    for n in counts[1:]:
-        gaps[n] = logs[n] - means[n - 1]
-        move = shares[n] * gaps[n]
-        means[n] = means[n - 1] + move
-        variances[n] = decays[n] * (variances[n - 1] + move * gaps[n])
-    return decays.high, gaps.high, means, variances
-
-
-def _threshold(means: Doubled, variances: Doubled, std_factor: float, eps: float) -> Array:
-    spread = Doubled.where(variances.high > eps, variances, eps).sqrt()
-    return (means + spread * std_factor).exp().high
-
-
-def stable_max_norm(
-    norms: Array, axis: int = -1, std_factor: float = 2, decay: float = 0.95, eps: float = 1e-8
-) -> Array:
-    _, _, means, variances = _log_moments(np.moveaxis(widened(norms), axis, 0), decay, eps)
-    return np.moveaxis(_threshold(means, variances, std_factor, eps), 0, axis).astype(norms.dtype)
-
-
-def stable_max_norm_gradient(
-    g: Array,
-    norms: Array,
-    axis: int = -1,
-    std_factor: float = 2,
-    decay: float = 0.95,
-    eps: float = 1e-8,
-) -> Array:
-    weights, lanes = (np.moveaxis(widened(x), axis, 0) for x in (g, norms))
-    decays, gaps, means, variances = _log_moments(lanes, decay, eps)
-    of_means = weights * _threshold(means, variances, std_factor, eps)
-    of_variances = np.where(
-        variances.high > eps, of_means * std_factor / (2 * np.sqrt(variances.high)), 0
-    )
-    to_logs, to_mean, to_variance = np.empty_like(lanes), 0.0, 0.0
-    for n in reversed(range(len(lanes))):
-        kept = decays[n]
-        to_mean, to_variance = to_mean + of_means[n], kept * (to_variance + of_variances[n])
-        to_logs[n] = (1 - kept) * (to_mean + 2 * to_variance * gaps[n])
-        to_mean = to_mean - to_logs[n]
-    return np.moveaxis(to_logs / (lanes + eps), 0, axis).astype(norms.dtype)
-
-
-def _steady_norms(request: Request, size: Array, spread: Array) -> Arguments:
-    noise = request.column(spread, "norms") * request.rng.uniform(-1, 1, request.shape("norms"))
-    return {"norms": request.column(size, "norms") * (1 + noise)}
-
-
-def _norm_spread(request: Request) -> tuple[Arguments, Array]:
-    spread = request.sizes(request.fmt.eps, 0.9)
-    return _steady_norms(request, np.full(request.count, 1000.0), spread), spread
-
-
-def _norm_size(request: Request) -> tuple[Arguments, Array]:
-    size = request.sizes(1e-12, 1e4)
-    return _steady_norms(request, size, np.full(request.count, 0.01)), size
-
-
 def _with_eps(*cliffs: str) -> Callable[[Format, Mapping[str, Any]], dict[str, float]]:
     return lambda fmt, settings: {**marking(*cliffs)(fmt, settings), "eps": settings["eps"]}
 
@@ -430,24 +329,5 @@ OPS = [
             Sweep("number of steps", _many_updates, lengths=(16, 64, 256, 1024)),
         ],
         long_rows=(),
-    ),
-    Op(
-        "adaptive_max_norm",
-        "exp(a + std_factor·√max(eps, b − a²)), a and b the moving averages of log norm and its square",
-        adaptive_max_norm,
-        {"norms": SIZES},
-        {
-            "moments": Implementation(max_norm_from_moments, "as defined, so b − a² cancels"),
-            "stable": Implementation(
-                stable_max_norm,
-                "a running variance of the logs; widens to pairs of float64",
-                stable_max_norm_gradient,
-            ),
-        },
-        [
-            Sweep("relative spread of norms", _norm_spread),
-            Sweep("size of norms", _norm_size, _with_eps()),
-        ],
-        long_rows=(32,),  # past the warm-up of the decay
     ),
 ]

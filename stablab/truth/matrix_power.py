@@ -160,20 +160,21 @@ def _of(x: _Reals, exponent: float) -> _Reals:
 
 
 def _divided_differences(d: _Reals, powers: _Reals, exponent: float) -> _Reals:
-    """Each is the mean of f′ between two entries. As f′ is convex or concave, that lies between f′
-    at their middle and the average of f′ at both, which serves where a quotient would cancel."""
+    """A quotient of enclosures would cancel where two entries are close, so it is taken at their
+    centres. It is monotonic in each entry and homogeneous in both, which bounds what that moves."""
     slopes = powers / d * exponent
-    result = (slopes[:, None] + slopes) * 0.5
-    if len(d.parts[0]) == 1:
-        return result
+    result = slopes[:, None].hull(slopes).copy()  # by the mean value theorem
     i, j = np.triu_indices(len(d.parts[0]), 1)
-    middle, gap = (d[i] + d[j]) * 0.5, d[i] - d[j]
-    close = ~abs(gap).exceeds(middle.small(1 / 3))
-    pairs = (powers[i] - powers[j]) / gap.unless(close, 1)
-    if close.any():
-        pairs = pairs.unless(close, result[i, j].hull(_of(middle, exponent) / middle * exponent))
-    result = result.copy()
-    result[i, j] = result[j, i] = pairs
+    if not len(i):
+        return result
+    centres = d.centre()
+    gaps, least = abs(centres[i] - centres[j]), centres[i].apply("minimum", centres[j])
+    tied = ~gaps.exceeds(least.small(1))
+    growth = (gaps / least).unless(tied, 1)
+    quotients = (growth.apply("log1p") * exponent).apply("expm1") / growth
+    drift = (d / centres).apply("log")
+    scale = (drift[i].hull(drift[j]) + least.apply("log")) * (d.like(exponent) - 1)
+    result[i, j] = result[j, i] = (quotients * scale.apply("exp")).unless(tied, result[i, j])
     return result
 
 
