@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stablab.errors import StablabError, unknown
-from stablab.formats import FORMATS, Array, Format, Shape, format_named
+from stablab.formats import FLOAT64, FORMATS, Array, Format, Shape, format_named
 from stablab.inputs import literals
 from stablab.inputs.files import read_array
 
 TargetSpec: TypeAlias = str | Callable[..., Any]
 LENGTH = "length"  # for `vary`: the length of the rows
 FRAMEWORKS = ("numpy", "torch", "jax")
-MAX_SAMPLES, MAX_ELEMENTS, MAX_AXES = 10**11, 2**22, 16
+MAX_SAMPLES, MAX_ELEMENTS, MAX_AXES, MAX_NUMBERS = 10**11, 2**22, 16, 10**12
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Study:
     cotangent: Any = None  # "ones", "random" or nested lists
     samples: int = 4096
     seed: int = 0
+    exhaustive: bool = False
+    jobs: int | None = None  # None: as many as pay
+    cluster: str | None = None
 
     @classmethod
     def of(cls, target: TargetSpec | Sequence[TargetSpec], **options: Any) -> "Study":
@@ -53,6 +56,8 @@ class Study:
         values = {key: _READERS[key](key, v) for key, v in options.items() if v is not None}
         study = cls(tuple(_callable_or_text("target", x) for x in targets), **values)
         study._check()
+        if study.exhaustive:
+            _check_exhaustive(values)
         first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
         return replace(study, set={**study.set, **first})
 
@@ -60,7 +65,12 @@ class Study:
         if self.samples > MAX_SAMPLES:
             raise StablabError(f"samples is {self.samples:,}, over the limit of {MAX_SAMPLES:,}")
         for name in (*self.shape, *self.at, *self.data):
-            check_size(name, self.shape.get(name) or self.given_shape(name) or ())
+            _check_size(name, self.shape.get(name) or self.given_shape(name) or ())
+        if (numbers := self.samples * sum(map(math.prod, self.shape.values()))) > MAX_NUMBERS:
+            raise StablabError(
+                f"these samples and shapes make {numbers:,} numbers, over the limit of "
+                f"{MAX_NUMBERS:,}"
+            )
         sources = {"--at": self.at, "--range": self.range, "--data": self.data, "--set": self.set}
         sources["--vary"] = self.vary
         if len(self.vary) > 1:
@@ -92,12 +102,23 @@ class Study:
         return self.data[name].shape[1:] if name in self.data else None
 
 
-def check_size(name: str, shape: Shape) -> None:
+def _check_size(name: str, shape: Shape) -> None:
     if len(shape) > MAX_AXES:
         raise StablabError(f"{name} has {len(shape)} axes, over the limit of {MAX_AXES}")
     if (size := math.prod(shape)) > MAX_ELEMENTS:
         raise StablabError(
             f"{name} has {size:,} elements in one input, over the limit of {MAX_ELEMENTS:,}"
+        )
+
+
+def _check_exhaustive(given: Mapping[str, Any]) -> None:
+    for key in ("samples", "data", "inputs", "vary"):
+        if given.get(key):
+            raise StablabError(f"--exhaustive tries every value, so it does not go with --{key}")
+    if FLOAT64 in given.get("dtype", ()):
+        raise StablabError(
+            "float64 has too many values for --exhaustive. Choose from float16, bfloat16 and "
+            "float32, or use --samples"
         )
 
 
@@ -281,4 +302,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "cotangent": _cotangent,
     "samples": _whole(1),
     "seed": _whole(0),
+    "exhaustive": _switch,
+    "jobs": _whole(1),
+    "cluster": lambda key, value: str(value),
 }

@@ -1,18 +1,23 @@
 """Running a study from end to end."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.analysis import rows
+from stablab.analysis import rows, samples
 from stablab.analysis.bench import Bench, NothingToJudge
 from stablab.analysis.curves import curves
+from stablab.analysis.dispatch import surveyed
+from stablab.analysis.exhaustive import why_too_many
 from stablab.analysis.judge import Judged, judge
 from stablab.analysis.plan import Chunk, draw, plan
 from stablab.analysis.setup import Setup
+from stablab.analysis.survey import Survey
 from stablab.analysis.tally import Finding, Key, Tally, tally
 from stablab.analysis.targets import Target
 from stablab.analysis.witness import Certifier
@@ -28,32 +33,59 @@ from stablab.version import VERSION
 
 Progress: TypeAlias = Callable[[float, str], None]  # the share that is done, and what runs now
 
-_CONFIRMED_ELEMENTS = 48  # of each format's first chunk, by mpmath
+_CONFIRMED_ELEMENTS, _CONFIRMED_EVERY = 48, 128  # by mpmath, in one of every so many chunks
 _LARGEST_LONG_ROW_NODE = 2**15
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "mpmath", "torch", "jax")
 
 
-class Lab:
-    """`whole` judges the one input given, as it is, even if the function is elementwise."""
+@contextmanager
+def _torch_on_one_thread() -> Iterator[None]:
+    """How PyTorch splits a large array among threads changes last bits, and workers have fewer."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
-    def __init__(self, study: Study, whole: bool = False) -> None:
-        self.setup = Setup(study)
+
+class Lab:
+    """`whole` judges the one input given, as it is, even if the function is elementwise.
+
+    A worker is given `identities`, since it has the functions without their files.
+    """
+
+    def __init__(
+        self, study: Study, whole: bool = False, identities: Sequence[tuple[str, str | None]] = ()
+    ) -> None:
+        self.setup, self.whole = Setup(study), whole
         if whole and (missing := [k for k in self.setup.arguments if k not in study.at]):
             flags = " ".join(f"--at {name}=…" for name in missing)
             raise StablabError(f"eval needs a value for every argument. Add {flags}")
         self.notes = dict.fromkeys(self.setup.notes)
         self._frameworks: dict[Target, str] = {}
         self._certifiers: dict[tuple[str, int | None, str], Certifier] = {}
+        targets = (*self.setup.targets, self.setup.reference)
+        for target, (label, framework) in zip(targets, identities, strict=False):
+            vars(target)["label"] = label
+            self._frameworks |= {target: framework} if framework else {}
         self.formats = self._usable_formats()
         if any(target.is_built_in for target in self.setup.targets):
             self.formats = self._supported_formats()
         first = self._first_bench()
         first.check_repeatable()
+        self.notes |= dict.fromkeys(samples.notes(study.data, first.wrt, self.formats))
         self.length = None if not whole and self._takes_single_numbers(first) else DEFAULT_LENGTH
         self.long_rows = () if whole or first.elementwise_size else self._long_rows(first)
 
     def _usable_formats(self) -> list[Format]:
-        reasons = {fmt: self.setup.why_skip(fmt) for fmt in self.setup.study.dtype}
+        reasons = {
+            fmt: self.setup.why_skip(fmt) or why_too_many(self.setup, fmt)
+            for fmt in self.setup.study.dtype
+        }
         skipped = [f"{fmt.name} is skipped: {why}" for fmt, why in reasons.items() if why]
         if len(skipped) == len(reasons):
             raise StablabError("; ".join(skipped))
@@ -185,7 +217,7 @@ class Lab:
         batch, axes = draw(certifier.bench, chunk)
         judged = judge(certifier.bench, batch)
         self._take_notes(certifier.bench, batch, judged)
-        if chunk.number == 0 and size_of(batch) > 1:
+        if chunk.number % _CONFIRMED_EVERY == 0 and size_of(batch) > 1:
             size = sum(x[0].size for x in batch.values())
             rng = np.random.default_rng(self.setup.study.seed)
             sample = rng.integers(size_of(batch), size=max(_CONFIRMED_ELEMENTS // size, 1))
@@ -209,16 +241,54 @@ class Lab:
             if True in {q.is_gradient for q in bench.quantities} and not computed.gradients:
                 self.notes[f"{label} has no gradient that can be measured or simulated"] = None
 
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        benches = (self.bench(fmt, self.length) for fmt in self.formats)
+        return [chunk for bench in benches for chunk in plan(bench, self.long_rows)]
+
+    def survey(self, start: int, stop: int) -> Survey:
+        """Of these chunks. It depends neither on the process nor on what it measured before."""
+        survey, earlier = Survey(), self.notes
+        try:
+            for chunk in self.chunks[start:stop]:
+                self.notes = {}
+                with _torch_on_one_thread():
+                    survey += Survey(1, {chunk.fmt.name: self.measure(chunk)}, tuple(self.notes))
+                self._forget_paths()
+        finally:
+            self.notes = earlier
+        return survey
+
+    def _forget_paths(self) -> None:
+        """Which ways through a function's conditions get traced depends on earlier inputs."""
+        for key, certifier in list(self._certifiers.items()):
+            subjects = (*certifier.bench.subjects, certifier.bench.reference)
+            formulas = (vars(subject).get("formula") for subject in subjects)  # if traced yet
+            if any(formula and formula.root.branches for formula in formulas):
+                del self._certifiers[key]
+
+    @property
+    def identities(self) -> list[tuple[str, str | None]]:
+        """The label and framework of each target and of the reference."""
+        targets = (*self.setup.targets, self.setup.reference)
+        return [(t.label, t.framework or self._frameworks.get(t)) for t in targets]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The part of the environment that does not depend on what has been run so far."""
+        always = ("stablab", "numpy", "torch", "jax")
+        return {name: version for name, version in self._environment().items() if name in always}
+
     def run(self, command: str, progress: Progress | None = None) -> Result:
-        report = progress or (lambda done, what: None)
+        with surveyed(self, progress or (lambda done, what: None)) as survey:
+            self.notes |= dict.fromkeys(survey.notes)
+            self._forget_paths()
+            return self._result(command, survey)
+
+    def _result(self, command: str, survey: Survey) -> Result:
         found = []
-        for number, fmt in enumerate(self.formats):
-            chunks = plan(self.bench(fmt, self.length), self.long_rows)
-            tallies: dict[Key, Tally] = {}
-            for done, chunk in enumerate(chunks):
-                report((number + done / (len(chunks) + 1)) / len(self.formats), fmt.name)
-                for key, part in self.measure(chunk).items():
-                    tallies.setdefault(key, Tally()).merge(part)
+        for fmt in self.formats:
+            tallies = survey.tallies[fmt.name]
 
             def certifier_of(finding: Finding, fmt: Format = fmt) -> Certifier:
                 return self.certifier(fmt, finding.length, finding.settings)

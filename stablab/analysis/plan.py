@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from stablab.analysis import exhaustive
 from stablab.analysis.bench import Bench
 from stablab.analysis.regions import LARGEST_INPUT, ROW_LENGTH
+from stablab.analysis.samples import without_broken
 from stablab.analysis.setup import Setup
 from stablab.analysis.tally import Axis
 from stablab.errors import StablabError
@@ -18,9 +20,12 @@ from stablab.ops.op import Sweep
 from stablab.study import LENGTH
 from stablab.truth.program import cotangent_name
 
-FAMILIES, LONG_ROWS = -1, -2  # sources of inputs, beside the places of an op's own sweeps
+# Sources of inputs, beside the places of an op's own sweeps.
+FAMILIES, LONG_ROWS, EVERY_VALUE = -1, -2, -3
 
 _CHUNK_POINTS, _CHUNK_ELEMENTS = 2**16, 2**19
+_FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can be shared out
+_WORTH_SORTING = 2**13
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
 
@@ -31,9 +36,13 @@ class Chunk:
     length: int | None
     parts: tuple[tuple[int, int], ...]  # each source, and how many inputs it gives
     number: int = 0  # within the format
-    start: int = 0  # within the user's data
+    start: int = 0  # within the user's data, or among the format's values
     settings: Mapping[str, Any] = field(default_factory=dict)
     varied: tuple[str, float] | None = None  # the axis and the place on it, with --vary
+
+    @property
+    def count(self) -> int:
+        return sum(count for _, count in self.parts)
 
 
 def own_sweeps(setup: Setup) -> Sequence[Sweep]:
@@ -46,6 +55,8 @@ def own_sweeps(setup: Setup) -> Sequence[Sweep]:
 def plan(bench: Bench, long_rows: Sequence[int]) -> list[Chunk]:
     """`bench` has the shapes that most inputs have."""
     study = bench.setup.study
+    if study.exhaustive:
+        return _every_value(bench)
     if not study.vary:
         return _plan(bench, study.samples, long_rows)
     ((name, steps),) = study.vary.items()
@@ -59,6 +70,23 @@ def plan(bench: Bench, long_rows: Sequence[int]) -> list[Chunk]:
             varied = ROW_LENGTH if name == LENGTH else name, step
             chunks.append(replace(chunk, number=len(chunks), settings=settings, varied=varied))
     return chunks
+
+
+def _every_value(bench: Bench) -> list[Chunk]:
+    exhaustive.check_elementwise(bench)
+    places, settings = exhaustive.ordinals(bench.setup, bench.fmt), bench.setup.study.set
+    most = min(max(math.ceil(len(places) / _FEWEST_EXHAUSTIVE_CHUNKS), 2**14), _CHUNK_POINTS)
+    return [
+        Chunk(
+            bench.fmt,
+            bench.length,
+            ((EVERY_VALUE, min(most, places.stop - start)),),
+            number,
+            start,
+            settings,
+        )
+        for number, start in enumerate(places[::most])
+    ]
 
 
 def _plan(
@@ -99,7 +127,7 @@ def _plan(
             if (
                 last
                 and (last.length, last.settings) == (length, settings)
-                and sum(n for _, n in last.parts) + part[1] <= most
+                and last.count + part[1] <= most
             ):
                 chunks[-1] = Chunk(
                     last.fmt, length, (*last.parts, part), last.number, last.start, settings
@@ -113,12 +141,31 @@ def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
     """The chunk's arguments and cotangents, and the axes that they lie along."""
     setup, study = bench.setup, bench.setup.study
     rng = np.random.default_rng([study.seed, list(FORMATS).index(chunk.fmt.name), chunk.number])
+    if study.exhaustive:
+        name = exhaustive.swept_argument(setup)
+        values = bench.fmt.at_ordinal(np.arange(chunk.start, chunk.start + chunk.count))
+        batch = {name: values.reshape(-1, *bench.domains[name].shape)}
+        axes = [Axis(name, slice(None), values, _marks(bench))]
+    else:
+        batch, axes = _draw_parts(bench, rng, chunk)
+    batch = setup.typed({**batch, **_given(bench, rng, chunk.start, chunk.count)}, bench.fmt)
+    if any(quantity.is_gradient for quantity in bench.quantities):
+        batch |= cotangents(bench, rng, chunk.count)
+    return batch, axes
+
+
+def _draw_parts(
+    bench: Bench, rng: np.random.Generator, chunk: Chunk
+) -> tuple[dict[str, Array], list[Axis]]:
+    setup = bench.setup
     parts, axes, start = [], [], 0
     for source, count in chunk.parts:
         batch, label, values, marks = _draw_part(bench, rng, source, count)
         if setup.has_op_arguments:
             request = setup.request(rng, count, bench.fmt, bench.domains, bench.settings)
             batch = setup.constrained(batch, request)
+        if count >= _WORTH_SORTING:
+            batch, values = _in_order(batch, values)
         parts.append(batch)
         if chunk.varied:
             label, values, marks = chunk.varied[0], np.full(count, chunk.varied[1]), {}
@@ -128,10 +175,25 @@ def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
         k: x if bench.domains[k].integer else np.clip(x, -bench.fmt.max, bench.fmt.max)
         for k, x in batch.items()
     }
-    batch = setup.typed({**batch, **_given(bench, rng, chunk.start, start)}, bench.fmt)
-    if any(quantity.is_gradient for quantity in bench.quantities):
-        batch |= cotangents(bench, rng, start)
     return batch, axes
+
+
+def _in_order(batch: dict[str, Array], axis: Array | None) -> tuple[dict[str, Array], Array | None]:
+    """Single numbers, sorted: each later step then runs faster, as its branches are predictable."""
+    (name, values), *others = batch.items()
+    flat = values.ravel()
+    if others or len(flat) != len(values) or not (axis is None or np.array_equal(axis, flat)):
+        return batch, axis
+    flat = np.sort(flat)
+    return {name: flat.reshape(values.shape)}, None if axis is None else flat
+
+
+def _marks(bench: Bench) -> dict[str, float]:
+    cliffs, constants = families.cliffs(bench.fmt), bench.formula.constants
+    marks = {k: cliffs[k] for k in ("exp overflows", "square overflows", "smallest normal")}
+    if len(constants) <= 4:
+        marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
+    return marks
 
 
 def _draw_part(
@@ -149,13 +211,7 @@ def _draw_part(
         # Only the reference's, so that a target gets the same inputs whatever stands beside it.
         constants = bench.formula.constants
         single = len(bench.wrt) == 1 and math.prod(domains[bench.wrt[0]].shape) == 1
-        marks = {
-            name: families.cliffs(fmt)[name]
-            for name in ("exp overflows", "square overflows", "smallest normal")
-        }
-        if len(constants) <= 4:
-            marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
-        marks = {} if own_sweeps(setup) else marks  # an op knows which cliffs are its own
+        marks = {} if own_sweeps(setup) else _marks(bench)  # an op knows which cliffs are its own
         label = bench.wrt[0] if single else LARGEST_INPUT
         return families.draw(rng, fmt, domains, count, constants), label, None, marks
     sweep = own_sweeps(setup)[source]
@@ -196,9 +252,8 @@ def _given(bench: Bench, rng: np.random.Generator, start: int, count: int) -> di
             raise StablabError("the --inputs function must return the same shapes each time")
         given |= {name: x[:count] for name, x in _flat_if_needed(bench, generated).items()}
     if study.data:
-        given |= {
-            k: x[start : start + count] for k, x in _flat_if_needed(bench, study.data).items()
-        }
+        data = {k: x[start : start + count] for k, x in _flat_if_needed(bench, study.data).items()}
+        given |= without_broken(data, bench.wrt, bench.fmt)
     for name, values in study.at.items():
         given[name] = np.tile(
             values.reshape(bench.domains[name].shape),

@@ -121,7 +121,7 @@ class Trial:
         return msgspec.structs.replace(
             row,
             verdict=VERDICTS[level],
-            max_ulp=max(row.max_ulp or 0, own.witness.ulp[element] or 0, key=float),  # type: ignore[union-attr,arg-type]
+            max_ulp=max(row.max_ulp or 0, own.witness.ulp[element] or 0, key=float),  # type: ignore[union-attr]
             **{name: getattr(own, name) for name in ("kinds", "witness", "reproduce", "blame")},
         )
 

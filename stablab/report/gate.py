@@ -37,11 +37,9 @@ def subject(ruling: Ruling, outcome: Outcome) -> str:
 
 def counts(outcome: Outcome) -> str:
     """Such as "6 passed, 2 known"."""
-    found = Counter(ruling.status for ruling in outcome.rulings)
+    found = Counter[str](ruling.status for ruling in outcome.rulings)
     return ", ".join(
-        f"{found[s]} {s}{'s' * (s == 'warning' and found[s] > 1)}"
-        for s in _STYLES
-        if s in found  # type: ignore[index]
+        f"{found[s]} {s}{'s' * (s == 'warning' and found[s] > 1)}" for s in _STYLES if s in found
     )
 
 
@@ -94,14 +92,14 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
 
 def verdict(outcomes: Sequence[Outcome]) -> str:
     """One sentence on all the studies."""
-    found = Counter(outcome.status for outcome in outcomes)
+    found = Counter[str](outcome.status for outcome in outcomes)
     phrases = {
         "failed": "failed",
         "error": "could not be run",
         "undecided": "could not be judged",
         "passed": "passed",
     }
-    parts = [f"{found[s]} {phrase}" for s, phrase in phrases.items() if s in found]  # type: ignore[index]
+    parts = [f"{found[s]} {phrase}" for s, phrase in phrases.items() if s in found]
     first, _, rest = ", ".join(parts).partition(" ")
     return f"{first} {'study' if first == '1' else 'studies'} {rest}."
 
