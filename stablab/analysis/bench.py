@@ -62,11 +62,14 @@ class Bench:
         self.wrt = [name for name, domain in self.domains.items() if not domain.integer]
         self._frameworks = frameworks
         self.examples = self._examples()
+        # An op's definition checks the settings, so it runs before an implementation can trip.
+        is_definition = setup.reference.op is not None and setup.reference not in setup.targets
+        definition = self._subject(setup.reference, fmt) if is_definition else None
         self.subjects = [s for target in setup.targets if (s := self._if_supported(target))]
         if not self.subjects or (setup.reference, fmt.name) in setup.unsupported:
             raise NothingToJudge(f"no target runs in {fmt.name}")
         same = (s for s in self.subjects if s.target is setup.reference)
-        self.reference = next(same, None) or self._subject(setup.reference, fmt)
+        self.reference = definition or next(same, None) or self._subject(setup.reference, fmt)
         self.formula: Formula = about(setup.reference.label, lambda: self.reference.formula)
         self.shapes = self.formula.shapes
         if not self.shapes:
