@@ -97,9 +97,9 @@ def test_the_remainder_covers_what_no_rotation_has_cleared(exponent, monkeypatch
     monkeypatch.setattr(
         matrix_power,
         "_nearly_diagonal",
-        lambda a, share: (a, a.like(np.eye(3)[..., None].repeat(len(MATRICES), -1))),
+        lambda a, shift, share: (a, a.like(np.eye(3)[..., None].repeat(len(MATRICES), -1))),
     )
-    matrices = np.diag([1, 1, 1.5]) + DIRECTIONS * 0.015
+    matrices = np.eye(3) * np.resize([[1, 1, 1.5], [3, 1, 9]], (8, 1, 3)) + DIRECTIONS * 0.015
     for arrays in ([matrices], [matrices, DIRECTIONS[::-1]]):
         found = on_rung(RUNGS[0], *program_of(exponent, *arrays))
         assert np.mean(found.statuses == 0) > 0.5

@@ -8,7 +8,8 @@ from stablab.formats import Array
 from stablab.ops.doubled import Doubled
 
 _MAX_SWEEPS = 16
-_NEGLIGIBLE = 2.0**-53  # beside the diagonal: two terms of a series take care of such an entry
+# Entries this small beside the diagonal are left. A value keeps two terms of a series in them.
+_LEFT_IN_VALUE, _LEFT_IN_GRADIENT = 2.0**-53, 2.0**-80
 # Relative gaps between eigenvalues below which a divided difference is not taken as a quotient.
 _CLOSE_FOR_SERIES, _CLOSE_FOR_AVERAGE = 2.0**-20, 2.0**-28
 
@@ -17,12 +18,12 @@ def _symmetric(x: Array) -> Doubled:
     return (Doubled(x) + np.swapaxes(x, -1, -2)).scaled(-1)
 
 
-def _nearly_diagonal(a: Doubled, shift: Doubled) -> tuple[Doubled, Doubled]:
+def _nearly_diagonal(a: Doubled, shift: Doubled, negligible: float) -> tuple[Doubled, Doubled]:
     """Vᵀ a V and V, where the matrix that counts is a + shift·I."""
     size = a.high.shape[-1]
     v = Doubled(np.broadcast_to(np.eye(size), a.high.shape).copy())
     for _ in range(_MAX_SWEEPS):
-        floor = _NEGLIGIBLE * np.abs((_diagonal(a) + shift).high).min(axis=(-1, -2))
+        floor = negligible * np.abs((_diagonal(a) + shift).high).min(axis=(-1, -2))
         settled = True
         for p, q in combinations(range(size), 2):
             if not (active := np.abs(a.high[..., p, q]) > floor).any():
@@ -51,11 +52,13 @@ class _Spectrum:
     The least diagonal entry is set aside first, so that rounding is small beside the gaps too.
     """
 
-    def __init__(self, g: Array, alpha: float, eps: float) -> None:
+    def __init__(self, g: Array, alpha: float, eps: float, negligible: float) -> None:
         self.identity = np.eye(g.shape[-1])
         least = np.diagonal(g, 0, -2, -1).min(axis=-1)[..., None, None]
         shift = Doubled(least) + eps
-        self.rotated, self.basis = _nearly_diagonal(_symmetric(g) - least * self.identity, shift)
+        self.rotated, self.basis = _nearly_diagonal(
+            _symmetric(g) - least * self.identity, shift, negligible
+        )
         above = _diagonal(self.rotated)
         self.values, self.gaps = above + shift, above - above.transposed()
         self.powers = (self.values.log() * alpha).exp()
@@ -95,7 +98,7 @@ def _second_order(spectrum: _Spectrum, alpha: float) -> Array:
 
 def jacobi_power(g: Array, alpha: float, eps: float) -> Array:
     """The least power is kept out of the rotation, where it would only leave rounding behind."""
-    spectrum = _Spectrum(g, alpha, eps)
+    spectrum = _Spectrum(g, alpha, eps, _LEFT_IN_VALUE)
     v, differences = spectrum.basis, spectrum.differences
     least = np.argmin(spectrum.powers.high, -2, keepdims=True)
     pick = Doubled(np.arange(g.shape[-1])[:, None] == least)
@@ -107,7 +110,7 @@ def jacobi_power(g: Array, alpha: float, eps: float) -> Array:
 
 def jacobi_power_gradient(cotangent: Array, g: Array, alpha: float, eps: float) -> Array:
     """Daleckii and Krein's formula, which has no gap to divide by where eigenvalues meet."""
-    spectrum = _Spectrum(g, alpha, eps)
+    spectrum = _Spectrum(g, alpha, eps, _LEFT_IN_GRADIENT)
     v = spectrum.basis
     weights = v.transposed() @ _symmetric(cotangent) @ v
     return (v @ (spectrum.differences * weights) @ v.transposed()).high

@@ -8,9 +8,10 @@ the path's entries of D, times its entries of E. For k steps that difference is 
 P is the largest f(dᵢ) and ρ = max(1, |α|) / min dᵢ. Let rᵢ be the sum of |E| along row i, F the
 first divided differences, and q = ρ·Σrᵢ ≤ 1/2. Summing the rest of each series, entry by entry:
 
-    f(D + E)              = f(D) + F∘E  ±  2·P·ρ²·rᵢ·rⱼ
-    its derivative along H =        F∘H  ±  6·P·ρ·q·Σ|H|
+    f(D + E)               = f(D) + F∘E  ±  2·P·ρ²·rᵢ·rⱼ
+    its derivative along H =        F∘H  ±  (Tᵢⱼ + Tⱼᵢ + 8·P·ρ·q²·Σ|H|)
 
+Tᵢⱼ = Σₖ (mᵢ + mₖ + mⱼ)·|Eᵢₖ|·|Hₖⱼ| bounds the paths of two steps, where mᵢ ≥ |f″(dᵢ)|/2.
 No gap between eigenvalues divides these bounds, so repeated ones are no special case.
 """
 
@@ -94,10 +95,6 @@ class _Reals:
     def centre(self) -> "_Reals":
         return _Reals(self.rung, self.rung.centre(self.parts))
 
-    def small(self, share: float) -> "_Reals":
-        """About the size of this, less that share of the rung's bits."""
-        return self * self.like(-share * self.rung.bits * math.log(2)).apply("exp")
-
 
 def matrix_power(
     arithmetic: Arithmetic, matrix: Enclosure, *directions: Enclosure, exponent: float
@@ -133,58 +130,70 @@ def matrix_power(
 def _power(a: _Reals, along: Sequence[_Reals], exponent: float) -> tuple[_Reals, Array]:
     size = len(a.parts[0])
     diagonal, on_diagonal = np.diag_indices(size), np.eye(size, dtype=bool)[..., None]
+    # A part that the whole diagonal has would cancel in every other entry, so it is set aside.
+    least, most = (a[diagonal].fold(op) for op in ("minimum", "maximum"))
+    common = (least * 2).exceeds(most) & least.centre().exceeds(0)
+    shift = least.centre().unless(~common, 0)
     # A value keeps its first-order term. Leaving tiny entries to it keeps their own digits.
-    a, v = _nearly_diagonal(a, 1 if along else 2 / 3)
-    d, e = a[diagonal], a.unless(on_diagonal, 0)
+    a, v = _nearly_diagonal(a.unless(on_diagonal, a - shift), shift, 1 if along else 2 / 3)
+    d, e = a[diagonal] + shift, a.unless(on_diagonal, 0)
     positive, indefinite = d.exceeds(0).all(axis=0), ~d.rung.order(d.parts, d.like(0).parts)[2]
     d = d.unless(~positive, 1)
-    powers = _of(d, exponent)
+    powers, steepness = _of(d, exponent), d.like(max(1, abs(exponent))) / d
     slopes = _divided_differences(d, powers, exponent)
-    largest, rho = powers.fold("maximum"), d.like(max(1, abs(exponent))) / d.fold("minimum")
+    largest, rho = powers.fold("maximum"), steepness.fold("maximum")
     reach = abs(e).fold("add") * rho
     q = reach.fold("add")
     if along:
-        h = v.transposed() @ along[0] @ v
-        inner = slopes * h
-        rest = largest * rho * q * abs(h).fold("add").fold("add") * 6
+        h, m = v.transposed() @ along[0] @ v, powers * steepness * steepness
+        two_steps = (m[:, None] + m) * (abs(e) @ abs(h)) + (abs(e) * m) @ abs(h)
+        longer = largest * rho * q * q * abs(h).fold("add").fold("add") * 8
+        inner, rest, aside = slopes * h, two_steps + two_steps.transposed() + longer, d.like(0)
     else:
-        inner = (slopes * e).unless(on_diagonal, powers[None])
-        rest = (largest * reach * 2)[:, None] * reach
+        base = shift.unless(~common, 1)
+        growth, aside = a[diagonal] / base, _of(base, exponent)
+        common = common & growth.exceeds(-1).all(axis=0)
+        excess = (growth.unless(~common, 0).apply("log1p") * exponent).apply("expm1") * aside
+        inner = (slopes * e).unless(on_diagonal, powers.unless(common, excess)[None])
+        rest, aside = (largest * reach * 2)[:, None] * reach, aside.unless(~common, 0)
     bounded = positive & q.like(0.5).exceeds(q)
     status = np.where(indefinite.any(axis=0), UNDEFINED, np.where(bounded, REAL, DOUBTFUL))
-    return v @ (inner + rest.hull(rest.apply("neg"))) @ v.transposed(), status
+    result = v @ (inner + rest.hull(rest.apply("neg"))) @ v.transposed()
+    return result.unless(on_diagonal, result + aside), status
 
 
 def _of(x: _Reals, exponent: float) -> _Reals:
-    return (x.apply("log") * exponent).apply("exp") if exponent else x * 0 + 1
+    return (x.apply("log") * exponent).apply("exp")
 
 
 def _divided_differences(d: _Reals, powers: _Reals, exponent: float) -> _Reals:
-    """A quotient of enclosures would cancel where two entries are close, so it is taken at their
-    centres. It is monotonic in each entry and homogeneous in both, which bounds what that moves."""
+    """A quotient of enclosures would cancel where two entries are close, so it is taken at a ratio
+    near theirs. It is monotonic in each entry and homogeneous in both, which bounds the change."""
     slopes = powers / d * exponent
     result = slopes[:, None].hull(slopes).copy()  # by the mean value theorem
     i, j = np.triu_indices(len(d.parts[0]), 1)
     if not len(i):
         return result
-    centres = d.centre()
-    gaps, least = abs(centres[i] - centres[j]), centres[i].apply("minimum", centres[j])
-    tied = ~gaps.exceeds(least.small(1))
-    growth = (gaps / least).unless(tied, 1)
-    quotients = (growth.apply("log1p") * exponent).apply("expm1") / growth
-    drift = (d / centres).apply("log")
-    scale = (drift[i].hull(drift[j]) + least.apply("log")) * (d.like(exponent) - 1)
-    result[i, j] = result[j, i] = (quotients * scale.apply("exp")).unless(tied, result[i, j])
+    least = d[i].apply("minimum", d[j])
+    ratio = d[i].apply("maximum", d[j]) / least
+    growth = (ratio - 1).centre()
+    tied = ~growth.exceeds(0)
+    growth = growth.unless(tied, 1)
+    logs = growth.apply("log1p")
+    drift = (ratio.apply("log") - logs).hull(d.like(0))
+    scale = ((least.apply("log") + drift) * (d.like(exponent) - 1)).apply("exp")
+    pairs = (logs * exponent).apply("expm1") / growth * scale
+    result[i, j] = result[j, i] = pairs.unless(tied, result[i, j])
     return result
 
 
-def _nearly_diagonal(a: _Reals, share: float) -> tuple[_Reals, _Reals]:
-    """Vᵀ A V and V. Entries are left once they are `small(share)` beside the diagonal."""
+def _nearly_diagonal(a: _Reals, shift: _Reals, share: float) -> tuple[_Reals, _Reals]:
+    """Vᵀ A V and V. Entries that are `share` of the bits below diagonal + shift are left."""
     size, _, count = a.parts[0].shape
     a, v = a.copy(), a.like(np.eye(size)[..., None].repeat(count, -1)).copy()
-    fraction = a.like(1).small(share)
+    fraction = a.like(-share * a.rung.bits * math.log(2)).apply("exp")
     for _ in range(8 + a.rung.bits.bit_length()):
-        negligible, settled = abs(a[np.diag_indices(size)]).fold("minimum") * fraction, True
+        negligible, settled = abs(a[np.diag_indices(size)] + shift).fold("minimum") * fraction, True
         for p, q in combinations(range(size), 2):
             points = np.flatnonzero(abs(a[p, q]).exceeds(negligible))
             if not len(points):
