@@ -7,7 +7,7 @@ from stablab.errors import StablabError
 from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from stablab.api import compare, evaluate, hunt, sweep
+    from stablab.api import compare, evaluate, explain, fix, hunt, sweep
     from stablab.result import Result
     from stablab.testing import assert_stable
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "compare": "api",
     "evaluate": "api",
+    "explain": "api",
+    "fix": "api",
     "hunt": "api",
     "sweep": "api",
     "Result": "result",
@@ -28,6 +30,8 @@ __all__ = [
     "assert_stable",
     "compare",
     "evaluate",
+    "explain",
+    "fix",
     "hunt",
     "sweep",
 ]

@@ -12,7 +12,7 @@ from stablab.result import Result
 from stablab.study import Study, TargetSpec
 from stablab.worker import within
 
-_DRAWING = ("range", "data", "inputs", "vary", "samples")
+_DRAWING = ("range", "data", "inputs", "vary", "samples", "exhaustive")
 
 
 def evaluate(target: TargetSpec, **options: Any) -> Result:
@@ -68,3 +68,33 @@ def hunt(
     from stablab.analysis.search.hunt import hunt
 
     return hunt(target, options, budget, progress, brief)
+
+
+def explain(
+    target: TargetSpec,
+    *,
+    budget: float | str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """Which line loses the accuracy, and how: `at` an input, or at the simplest that fails."""
+    from stablab.analysis.explain import explain
+
+    return explain(target, options, budget, progress)
+
+
+def fix(
+    target: TargetSpec,
+    *,
+    budget: float | str | None = None,
+    write: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """A verified rewrite of a faulty function, in `result.fix`; None if none is needed or found.
+
+    The search stops after `budget` seconds. Only with `write` is the function's file edited.
+    """
+    from stablab.analysis.fixing.fix import fix
+
+    return fix(target, options, budget, write, progress)

@@ -46,6 +46,30 @@ class Blame(Struct):
     detail: str
 
 
+class Step(Struct):
+    """One expression of the user's, at one element of a witness."""
+
+    file: str
+    line: int
+    source: str
+    columns: tuple[int, int] | None
+    backward: bool  # the gradient that comes back through the expression, not its value
+    computed: Number
+    exact: str
+    digits_lost: float | None  # so far; null where nothing exact exists to compare with
+    kind: str | None  # if it is blamed
+
+
+class Example(Struct):
+    """One of the distinct ways in which a row fails, at its simplest input."""
+
+    verdict: Verdict
+    kinds: list[str]
+    witness: Witness | None
+    reproduce: str | None
+    blame: list[Blame]
+
+
 class Row(Struct, kw_only=True):
     target: str
     dtype: str
@@ -65,6 +89,11 @@ class Row(Struct, kw_only=True):
     reproduce: str | None
     where: list[str] = []  # the parts of each sweep that have this verdict, or why it is undecided
     blame: list[Blame] = []
+    explanation: str | UnsetType = UNSET  # these two are explain's
+    steps: list[Step] | UnsetType = UNSET
+    failures: list[Example] | UnsetType = UNSET  # these three are hunt's
+    safe_range: dict[str, list[tuple[float, float]]] | UnsetType = UNSET
+    proven: bool | UnsetType = UNSET
     study: str | UnsetType = UNSET  # its study's name, in a document that joins several
 
 
@@ -81,6 +110,19 @@ class Curve(Struct, kw_only=True, omit_defaults=True):
     label: str = ""  # what y is, for a diagnostic
 
 
+class Fix(Struct, kw_only=True):
+    source: str  # a complete module
+    diff: str
+    rules: list[str]
+    widened: bool
+    assumes: list[str]
+    results: list[Row]  # the fixed function's, on the inputs of the result's own rows
+    fresh_inputs: int
+    other_shapes: int  # at which it is the same exact function too
+    other_formats: list[str]  # in which it is no worse
+    written: str | None  # the file, after --write
+
+
 class Result(Struct, kw_only=True):
     schema: int = SCHEMA
     command: str
@@ -88,6 +130,7 @@ class Result(Struct, kw_only=True):
     formula: str | None = None  # of the op that gave the truth
     environment: dict[str, str]
     results: list[Row]
+    fix: Fix | UnsetType | None = UNSET  # only from `fix`
     notes: list[str] = []
     errors: list[Curve] = []  # error in ulps, along each sweep's axis
     magnitudes: list[Curve] = []  # computed gradient magnitude, along the exact one

@@ -1,0 +1,1 @@
+"""Rewriting a function so that it is stable, and verifying the result."""

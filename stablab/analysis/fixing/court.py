@@ -1,0 +1,230 @@
+"""Judging rewritten functions beside the original, on the same inputs and against its truth."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stablab.analysis.bench import Bench, Quantity
+from stablab.analysis.binding import Signature
+from stablab.analysis.judge import judge
+from stablab.analysis.lab import Lab
+from stablab.analysis.plan import draw, plan
+from stablab.analysis.search.trials import Outcome, joined
+from stablab.analysis.subject import Subject
+from stablab.analysis.tally import Finding, Key, Tally, tally
+from stablab.analysis.targets import Target
+from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
+from stablab.analysis.witness import Certifier
+from stablab.errors import StablabError
+from stablab.formats import Array, Format
+from stablab.result import Row
+from stablab.truth.ladder import Batch, size_of, subset
+from stablab.truth.program import cotangent_name
+
+ORIGINAL = 0  # its place among a hearing's subjects
+CLEARLY = 2.0  # an error this many times its threshold is not last-bit noise
+
+# Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
+_NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
+_MOST_SUSPECTS = 24
+_ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
+
+Levels: TypeAlias = dict[tuple[Format, Quantity], int]
+
+
+@dataclass
+class Inputs:
+    bench: Bench
+    batch: Batch
+
+    def some(self, points: Array) -> "Inputs":
+        return Inputs(self.bench, subset(self.batch, points))
+
+
+def merged(parts: Sequence[Inputs]) -> list[Inputs]:
+    """One batch for each bench."""
+    benches = dict.fromkeys(part.bench for part in parts if size_of(part.batch))
+    return [Inputs(b, joined([x.batch for x in parts if x.bench is b])) for b in benches]
+
+
+def spread(points: Array, most: int) -> Array:
+    """Up to `most` of them, evenly apart."""
+    return points[np.unique(np.linspace(0, len(points) - 1, min(len(points), most)).astype(int))]
+
+
+class Hearing:
+    """`bench` has the original first, then the rewrites."""
+
+    def __init__(self, bench: Bench, inputs: Inputs) -> None:
+        self.bench, self.inputs = bench, inputs
+        self.judged = judge(bench, inputs.batch)
+        self.outcomes = {(j.subject, j.quantity): Outcome.of(j) for j in self.judged.judgements}
+
+    def of(self, subject: int) -> dict[Quantity, Outcome]:
+        return {q: outcome for (place, q), outcome in self.outcomes.items() if place == subject}
+
+    def levels(self, subject: int) -> Levels:
+        """Each quantity's worst confirmed failure."""
+        return {
+            (self.bench.fmt, quantity): int(x.level[x.confirmed & _fails(x)].max(initial=STABLE))
+            for quantity, x in self.of(subject).items()
+        }
+
+    def tallies(self) -> dict[Key, Tally]:
+        return tally(self.bench, self.inputs.batch, self.judged, [])
+
+    def failures(self, subject: int, most: int) -> Inputs:
+        """For each quantity and verdict, the worst few, and others of every size."""
+        picks = [np.zeros(0, int)]
+        for outcome in self.of(subject).values():
+            for level in (INACCURATE, UNSTABLE):
+                points = np.flatnonzero(outcome.level == level)
+                worst = np.lexsort((-outcome.margin(level)[points], ~outcome.confirmed[points]))
+                by_size = points[np.argsort(self.judged.signed_size[points])]
+                picks += [points[worst[:4]], spread(by_size, most)]
+        return self.inputs.some(np.unique(np.concatenate(picks)))
+
+    def suspects(self, subject: int) -> Iterator[tuple[Quantity, int, Array]]:
+        """Points that the original passes and this one clearly fails, the worst first."""
+        for quantity, new in self.of(subject).items():
+            if (old := self.outcomes.get((ORIGINAL, quantity))) is None:
+                continue
+            for level in (UNSTABLE, INACCURATE):
+                passed = (old.level >= STABLE) & (old.level < level) & (old.level != UNDECIDED)
+                points = np.flatnonzero(passed & (new.margin(level) >= CLEARLY))
+                if len(points):
+                    yield quantity, level, points[np.argsort(-new.margin(level)[points])]
+
+    def regression(self, subject: int, known: Levels) -> tuple[Quantity, Inputs] | None:
+        """Inputs on which it is worse than the original, whose verdicts are `known`."""
+        for quantity, level, points in self.suspects(subject):
+            inputs = self.inputs.some(spread(points, _MOST_SUSPECTS))
+            if known.get((self.bench.fmt, quantity), STABLE) >= level:
+                inputs = inputs.some(self._steady(inputs, quantity, level))
+            for point in range(size_of(inputs.batch)):  # alone, so that S is worked out in full
+                alone = Hearing(self.bench, inputs.some(np.array([point])))
+                if any(found[:2] == (quantity, level) for found in alone.suspects(subject)):
+                    return quantity, inputs
+        return None
+
+    def _steady(self, inputs: Inputs, quantity: Quantity, level: int) -> Array:
+        """Where the original passes the neighbours too. Amid cancellation, some pass by luck."""
+        bench, count = inputs.bench, size_of(inputs.batch)
+        batch = subset(inputs.batch, np.repeat(np.arange(count), len(_NEARBY)))
+        for name in (k for k in bench.wrt if k not in bench.setup.study.at):
+            domain, x = bench.domains[name], batch[name]
+            ends = bench.fmt.inside(domain.low, domain.high) or (0, 0)
+            with np.errstate(all="ignore"):
+                batch[name] = bench.fmt.round(np.clip((x.T * np.tile(_NEARBY, count)).T, *ends))
+        nearby = Hearing(bench, Inputs(bench, batch)).outcomes.get((ORIGINAL, quantity))
+        failing = np.zeros(size_of(batch), bool) if nearby is None else nearby.margin(level) > 1
+        return np.flatnonzero(~failing.reshape(count, -1).any(axis=1))
+
+
+def _fails(outcome: Outcome) -> Array:
+    return (outcome.level == INACCURATE) | (outcome.level == UNSTABLE)
+
+
+def worst(*parts: Levels) -> Levels:
+    keys = dict.fromkeys(key for part in parts for key in part)
+    return {key: max(part.get(key, STABLE) for part in parts) for key in keys}
+
+
+@dataclass(eq=False)
+class Rewritten:
+    """A runnable rewrite, made ready for each bench on first use."""
+
+    label: str
+    function: Callable[..., Any]
+    _subjects: dict[Bench, Subject | None] = field(default_factory=dict)
+
+    def on(self, bench: Bench) -> Subject | None:
+        """None if it raises, or returns other shapes or types than the original."""
+        if bench not in self._subjects:
+            old = bench.subjects[ORIGINAL]
+            target = Target(self.label, self.function, old.target.gradient, None, old.adapter.name)
+            new = Subject(Signature(target), old.adapter, old.fmt, bench.examples, bench.settings)
+            new.stacks = old.stacks and bench.length is None
+            try:
+                fits = new.shapes == old.shapes and _keeps_types(old, new)
+            except StablabError:
+                fits = False
+            self._subjects[bench] = new if fits else None
+        return self._subjects[bench]
+
+
+def _keeps_types(old: Subject, new: Subject) -> bool:
+    # NumPy turns bfloat16 into a wider type beside any Python float, so that is no widening.
+    pairs = zip(old.on_examples.values, new.on_examples.values, strict=True)
+    leaky = old.adapter.name == "numpy" and old.fmt.name == "bfloat16"
+    return leaky or all(y.dtype in (x.dtype, old.fmt.dtype) for x, y in pairs)
+
+
+class Court:
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self._rounds = 0
+
+    def fresh(self, fmt: Format, share: float) -> list[Inputs]:
+        """A share of a sweep's inputs, never the same twice."""
+        self._rounds += 1
+        found = []
+        study = self.lab.setup.study
+        for chunk in plan(self.lab.bench(fmt, self.lab.length), self.lab.long_rows):
+            parts = tuple(
+                (k, n if study.data else max(round(n * share), 1)) for k, n in chunk.parts
+            )
+            chunk = replace(chunk, parts=parts, number=chunk.number + _ROUNDS_APART * self._rounds)
+            bench = self.lab.bench(fmt, chunk.length, chunk.settings)
+            found.append(Inputs(bench, draw(bench, chunk)[0]))
+        return found
+
+    def hear(self, inputs: Inputs, subjects: Sequence[Subject] = ()) -> Hearing:
+        return Hearing(beside(inputs.bench, subjects), inputs)
+
+    def certifier(self, fmt: Format, finding: Finding, rewrite: Rewritten) -> Certifier:
+        shared = copy(self.lab.certifier(fmt, finding.length, finding.settings))
+        subject = rewrite.on(shared.bench)
+        shared.bench = beside(shared.bench, [subject] if subject else [])
+        return shared
+
+    def witnesses(self, rows: Sequence[Row], formats: Mapping[str, Format]) -> list[Inputs]:
+        """The failing inputs of another command's result."""
+        found = []
+        for row in rows:
+            if row.witness is None or row.verdict not in ("inaccurate", "unstable"):
+                continue
+            for length in (self.lab.length, *self.lab.long_rows):
+                bench = self.lab.bench(formats[row.dtype], length)
+                if (batch := _batch_of(bench, row)) is not None:
+                    found.append(Inputs(bench, batch))
+                    break
+        return found
+
+
+def beside(bench: Bench, subjects: Sequence[Subject]) -> Bench:
+    _ = bench.layouts, bench.units  # worked out once, for every copy
+    together = copy(bench)
+    together.subjects = [bench.subjects[ORIGINAL], *subjects]
+    return together
+
+
+def _batch_of(bench: Bench, row: Row) -> Batch | None:
+    assert row.witness is not None
+    given, shapes = dict(row.witness.inputs), {k: d.shape for k, d in bench.domains.items()}
+    if any(quantity.is_gradient for quantity in bench.quantities):
+        weights = row.witness.cotangent
+        for place, shape in enumerate(bench.shapes):
+            own = weights if weights is None or len(bench.shapes) == 1 else weights[place]
+            given[cotangent_name(place)] = np.ones(shape) if own is None else own
+            shapes[cotangent_name(place)] = shape
+    arrays = {name: np.array(x, float) for name, x in given.items()}
+    if bench.length is None:
+        arrays = {name: x.ravel()[:1] for name, x in arrays.items()}
+    if any(x.size != np.prod(shapes[name]) for name, x in arrays.items()):
+        return None
+    batch = {name: x.reshape(1, *shapes[name]) for name, x in arrays.items()}
+    return batch | bench.setup.typed(batch, bench.fmt)

@@ -1,0 +1,290 @@
+"""Putting new terms into a function's text, in its own names. Other lines stay as they are."""
+
+import ast
+import copy
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import count
+
+from stablab.analysis.fixing import spellings
+from stablab.analysis.fixing.reading import Reading, Scope, Site
+from stablab.analysis.fixing.template import DoesNotApply, build
+from stablab.analysis.fixing.terms import Axis, Term, is_scalar
+from stablab.graph.node import ordered
+
+_LINE, _REPEATABLE = 88, 14  # characters: of a line, and of an expression that may be written twice
+_NOUNS = {"sub": "difference", "add": "total", "mul": "product", "div": "ratio", "sqrt": "root"}
+_FLIPPED = {"lt": "gt", "le": "ge"}
+
+
+@dataclass
+class Edit:
+    changes: dict[Site, Term]
+    names: dict[Term, str] = field(default_factory=dict)  # terms that get a line of their own
+    preamble: Sequence[str] = ()  # lines to put first
+    within: dict[Site, Term] = field(default_factory=dict)  # changes inside the changed sites
+
+
+def apply(reading: Reading, edit: Edit) -> str:
+    """The function's new text. Raises DoesNotApply if a term cannot be written there."""
+    printer = _Printer(reading, edit)
+    text = Text(reading.text)
+    if edit.preamble:
+        body = reading.function.body
+        printer.inserted[body[ast.get_docstring(reading.function) is not None]] = [*edit.preamble]
+    order = sorted(edit.changes, key=lambda site: text.span(site.tree))
+    replacements = [(*text.span(x.tree), printer.source(x, edit.changes[x])) for x in order]
+    insertions = [text.insertion(s, lines) for s, lines in printer.inserted.items() if lines]
+    result = reading.text
+    for start, end, new in sorted(replacements + insertions, reverse=True):
+        result = (
+            result[:start] + new + result[end:] if start == end else put(result, start, end, new)
+        )
+    return tidy(result, reading, printer.aliases)
+
+
+class Text:
+    """From the syntax tree's lines and UTF-8 columns to places in a string."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = re.findall(r"[^\n]*\n|[^\n]+", text)
+
+    def place(self, line: int, column: int = 0) -> int:
+        within = len(self.lines[line - 1].encode()[:column].decode()) if column else 0
+        return sum(map(len, self.lines[: line - 1])) + within
+
+    def span(self, tree: ast.expr | ast.stmt) -> tuple[int, int]:
+        end = self.place(tree.end_lineno or 0, tree.end_col_offset or 0)
+        return self.place(tree.lineno, tree.col_offset), end
+
+    def insertion(self, statement: ast.stmt, lines: Sequence[str]) -> tuple[int, int, str]:
+        indent = self.lines[statement.lineno - 1][: statement.col_offset]
+        if indent.strip():  # it shares its line
+            raise DoesNotApply
+        start = self.place(statement.lineno)
+        return start, start, "".join(f"{indent}{line}\n" for line in lines)
+
+
+def put(text: str, start: int, end: int, new: str) -> str:
+    """Replace an expression, with no more parentheses than it needs."""
+    before, after = text[:start], text[end:]
+    choices = [f"{before}{new}{after}", f"{before}({new}){after}"]
+    if before.endswith("(") and after.startswith(")"):
+        choices.insert(0, f"{before[:-1]}{new}{after[1:]}")
+    meaning = _meaning(choices[-1])
+    if meaning is None:
+        raise DoesNotApply
+    return next(choice for choice in choices if _meaning(choice) == meaning)
+
+
+def _meaning(text: str) -> str | None:
+    try:
+        return ast.dump(ast.parse(text))
+    except SyntaxError:
+        return None
+
+
+def tidy(text: str, before: Reading, aliases: dict[str, str]) -> str:
+    """Without the assignments that the edit left unused, or copies that it no longer needs."""
+    idle = {ast.dump(statement) for statement in before.unused}
+    while True:
+        reading, lines = Reading(text, before.scope), Text(text).lines
+        dead = [s for s in reading.unused if ast.dump(s) not in idle]
+        if not dead:
+            break
+        gone = {n for s in dead for n in range(s.lineno, (s.end_lineno or 0) + 1)}
+        text = "".join(line for n, line in enumerate(lines, 1) if n not in gone)
+        if _meaning(text) is None:
+            raise DoesNotApply
+    for alias, name in aliases.items():
+        head, copied, tail = re.split(rf"(?m)(^\s*{alias} = {name}\n)|\Z", text, maxsplit=1)
+        if copied and not re.search(rf"(?m)^\s*{name} *[-+*/]?= ", tail):
+            text = head + re.sub(rf"\b{alias}\b", name, tail)
+    return text
+
+
+def substituted(tree: ast.AST, change: Callable[[ast.AST], ast.AST | None]) -> ast.AST:
+    """A copy, in which `change` has had its say on each node, outermost first."""
+    if (new := change(tree)) is not None:
+        return new
+    result = copy.copy(tree)
+    for name, value in ast.iter_fields(tree):
+        if isinstance(value, ast.AST):
+            setattr(result, name, substituted(value, change))
+        elif isinstance(value, list):
+            setattr(result, name, [x and substituted(x, change) for x in value])
+    return result
+
+
+def module_name(module: str, scope: Scope) -> str:
+    """What the user calls a module, or else what an added import will."""
+    return next((name for name, full in scope.libraries.items() if full == module), module)
+
+
+class _Printer:
+    def __init__(self, reading: Reading, edit: Edit) -> None:
+        self.reading, self.make, self.wanted = reading, reading.make, dict(edit.names)
+        self.within = edit.within
+        self.dialect = "math" if reading.on_numbers else reading.scope.framework
+        self.inserted: dict[ast.stmt, list[str]] = {}
+        self.aliases: dict[str, str] = {}
+        self._written: dict[Term, tuple[str, ast.stmt]] = {}
+        self._defined: dict[Term, Term] = {}
+        words = set(re.findall(r"\w+", re.sub(r'(?s)""".*?"""|#[^\n]*|\.\w+', "", reading.text)))
+        self._taken = {*words, *reading.scope.taken, *reading.scope.libraries}
+
+    def source(self, site: Site, term: Term) -> str:
+        self.site, root = site, self._lowered(term)
+        known = self.reading.first_site
+        new = ordered([root], stop=known.__contains__)
+        self._uses = Counter(arg for node in new for arg in node.args)
+        return ast.unparse(self._tree(root))
+
+    def fresh(self, name: str) -> str:
+        choices = (name if n == 1 else f"{name}{n}" for n in count(1))
+        self._taken.add(chosen := next(x for x in choices if x not in self._taken))
+        return chosen
+
+    def _lowered(self, term: Term) -> Term:
+        """In the operations that this library has."""
+        if term in self._defined:
+            return self._defined[term]
+        if term in self.reading.first_site:
+            return term
+        make, torch = self.make, self.dialect == "torch"
+        new = make.rebuilt(term, tuple(map(self._lowered, term.args)))
+        op, args, axis = new.op, new.args, new.params.get("axis")
+        spelled = op in spellings.TEMPLATES[self.dialect]
+        if torch and op in spellings.NEEDS_AXIS and axis == Axis():
+            spelled = False
+        if op in spellings.DEFINITIONS and not spelled:
+            bound = {**dict(zip("ab", args, strict=False)), "axis": axis}
+            new = self._lowered(build(spellings.DEFINITIONS[op], bound, make, self.wanted))
+        elif op == "detach" and spellings.TEMPLATES[self.dialect][op] == "A":
+            new = args[0]
+        elif torch and op in spellings.TENSORS_ONLY and sum(map(is_scalar, args)) == 1:
+            array, number = sorted(args, key=is_scalar)
+            if clamp := {"maximum": "clamp_min", "minimum": "clamp_max"}.get(op):
+                new = make(clamp, array, number)
+            else:
+                filled = make("full_like", array, number)
+                new = make(op, *(filled if x is number else x for x in args))
+        if term in self.wanted:
+            self.wanted.setdefault(new, self.wanted[term])
+        self._defined[term] = self._defined[new] = new
+        return new
+
+    def _tree(self, term: Term) -> ast.expr:
+        held = [name for name, x in self.site.names.items() if x is term]
+        if held and term.op != "const":
+            return ast.Name(held[-1])
+        if term in self._written and self._in_reach(self._written[term][1]):
+            return ast.Name(self._written[term][0])
+        if term.op == "horner":
+            return self._horner(term)
+        tree = self._spelled(term)
+        source = ast.unparse(tree)
+        repeated = self._uses[term] > 1 and len(source) > _REPEATABLE and not is_scalar(term)
+        named = term in self.wanted
+        indexed = any(x.op == "index" for x in ordered([term]))
+        if (named or repeated) and term.args and not indexed:
+            name = self.fresh(self.wanted.get(term) or _NOUNS.get(term.op, "value"))
+            self._line(f"{name} = {source}")
+            self._written[term] = name, self.site.statement
+            return ast.Name(name)
+        return tree
+
+    def _in_reach(self, statement: ast.stmt) -> bool:
+        return statement is self.site.statement or statement in self.reading.function.body
+
+    def _line(self, line: str) -> None:
+        self.inserted.setdefault(self.site.statement, []).append(line)
+
+    def _spelled(self, term: Term) -> ast.expr:
+        if term.op == "const":
+            return ast.parse(_number(term.params["exact"]), mode="eval").body
+        if term.op == "index":
+            return ast.Name("k")
+        if term.op == "name":
+            return self._name(term)
+        site = self.site if term is self.site.term else self.reading.first_site.get(term)
+        if site and not isinstance(site.tree, ast.Name):
+            return self._as_written(site.tree)
+        op, args = term.op, term.args
+        if op in _FLIPPED and is_scalar(args[0]):
+            op, args = _FLIPPED[op], args[::-1]
+        template = spellings.TEMPLATES["math" if is_scalar(term) else self.dialect].get(op)
+        if template is None:
+            raise DoesNotApply
+        template = re.sub("(, )?AXIS", lambda m: self._axis(term, m[1] or ""), template)
+        operands = dict(zip("ABC", map(self._tree, args), strict=False))
+
+        def fill(tree: ast.AST) -> ast.AST | None:
+            if isinstance(tree, ast.Name) and tree.id in spellings.MODULES:
+                return ast.Name(module_name(spellings.MODULES[tree.id], self.reading.scope))
+            return operands.get(tree.id) if isinstance(tree, ast.Name) else None
+
+        return substituted(ast.parse(template, mode="eval").body, fill)  # type: ignore[return-value]
+
+    def _axis(self, term: Term, comma: str) -> str:
+        axis = term.params["axis"]
+        along, keep = spellings.AXIS_KEYWORDS.get(self.dialect, ("axis", "keepdims"))
+        explicit = self.dialect == "jax" and term.op in spellings.LANES
+        words = [f"{along}={axis.along}"] * (axis.along is not None or explicit)
+        if axis.keep and term.op in spellings.REDUCTIONS:
+            words.append(f"{keep}={axis.keep}")
+        return comma + ", ".join(words) if words else ""
+
+    def _name(self, term: Term) -> ast.expr:
+        """A name that has been assigned again since is copied before that."""
+        if term not in self.reading.overwritten:
+            return ast.Name(term.params["name"])
+        if term not in self._written:
+            name, statement = self.reading.overwritten[term]
+            alias = self.fresh(f"{name}_in")
+            self.inserted.setdefault(statement, []).insert(0, f"{alias} = {name}")
+            self._written[term], self.aliases[alias] = (alias, statement), name
+        return ast.Name(self._written[term][0])
+
+    def _as_written(self, tree: ast.expr) -> ast.expr:
+        def keep(part: ast.AST) -> ast.AST | None:
+            site = self.reading.at.get(part)
+            if site in self.within and part is not tree:
+                return self._tree(self.within[site])
+            if isinstance(part, ast.Constant) and isinstance(part.value, float):
+                return ast.Name(ast.get_source_segment(self.reading.text, part) or repr(part.value))
+            if site and isinstance(part, ast.Name) and self.site.names.get(part.id) is site.term:
+                return part
+            return self._tree(site.term) if site and isinstance(part, ast.Name) else None
+
+        return substituted(tree, keep)  # type: ignore[return-value]
+
+    def _horner(self, term: Term) -> ast.expr:
+        """A polynomial, from its variable and its coefficients, lowest first."""
+        variable = ast.unparse(self._tree(term.args[0]))
+        last, *others = (_number(x.params["exact"]) for x in reversed(term.args[1:]))
+        name, weight = self.fresh("series"), self.fresh("coefficient")
+        self._line(f"{name} = {last}")
+        if len(head := f"for {weight} in [{', '.join(others)}]:") <= _LINE:
+            self._line(head)
+        else:
+            rows = [""]
+            for number in others:
+                if len(rows[-1] + number) > _LINE - 20:
+                    rows.append("")
+                rows[-1] += f" {number},"
+            for line in (f"for {weight} in [", *(f"   {row}" for row in rows), "]:"):
+                self._line(line)
+        self._line(f"    {name} = {name} * {variable} + {weight}")
+        self._written[term] = name, self.site.statement
+        return ast.Name(name)
+
+
+def _number(value: Fraction) -> str:
+    if value.denominator == 1 and abs(value) < 2**53:
+        return str(value.numerator)
+    decimal, ratio = repr(float(value)), f"{value.numerator} / {value.denominator}"
+    return decimal if len(decimal) <= len(ratio) else ratio

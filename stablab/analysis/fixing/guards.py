@@ -1,0 +1,113 @@
+"""Rewrites that are not one pattern: a series near zero, the double `where`, and saturation."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from stablab.analysis.fixing import series
+from stablab.analysis.fixing.editing import Edit
+from stablab.analysis.fixing.reading import Reading, Site
+from stablab.analysis.fixing.template import DoesNotApply, build
+from stablab.analysis.fixing.terms import Term, Terms, is_scalar, sole_variables, value_of
+from stablab.graph.node import ordered, scalar_value
+
+_RADII = (0.125, 0.25, 0.5, 1.0)
+_MOST_COEFFICIENTS = 24
+_HARMLESS = {"add", "sub", "neg", "abs", "where"}
+# From these sizes on, the function is its limit and its slope is 0, to the last bit of float64.
+_SATURATED = {"tanh": 400, "sigmoid": 800, "erf": 30}
+
+
+def near_zero(reading: Reading, site: Site) -> Iterator[Edit]:
+    """Where a formula cancels or is 0/0 as its variable nears zero, use its series there."""
+    make = reading.make
+    if site.term.op not in ("add", "sub", "mul", "div", "where"):
+        return
+    formula = _away_from_zero(site.term, make)
+    for variable in reversed(sole_variables(formula)):
+        try:
+            found = series.expand(formula, {variable: series.variable()})
+        except DoesNotApply:
+            continue
+        if found.lossy and found.lowest >= 0:
+            for radius in _RADII:
+                yield from _piecewise(site, formula, variable, found, radius, make)
+            return
+
+
+def _away_from_zero(term: Term, make: Terms) -> Term:
+    """Without the branches that are taken only at exactly zero."""
+    if term.op == "where" and term.args[0].op in ("eq", "ne"):
+        test, if_true, if_false = term.args
+        if 0 in map(scalar_value, test.args):
+            return _away_from_zero(if_false if test.op == "eq" else if_true, make)
+    if term.op in ("opaque", "count"):
+        return term
+    return make.rebuilt(term, tuple(_away_from_zero(x, make) for x in term.args))
+
+
+def _piecewise(
+    site: Site, formula: Term, variable: Term, found: series.Series, radius: float, make: Terms
+) -> Iterator[Edit]:
+    weights = series.truncated(found, radius)
+    step = 1 if weights is None or any(weights[1::2]) else 2
+    if weights is None or not 1 < len(weights[::step]) <= _MOST_COEFFICIENTS:
+        return
+    names: dict[Term, str] = {}
+    bound = {"a": variable, "r": make.number(radius)}
+    bound["small"] = build("small = abs(a) < r", bound, make, names)
+    near = build("near = where(small, a, 0)", bound, make, names)
+    far = build("far = where(small, r, a)", bound, make, names)
+    power = near if step == 1 else build("squared = square(a)", {"a": near}, make, names)
+    polynomial = make("horner", power, *map(make.number, weights[::step]))
+    if found.lowest:
+        lead = near if found.lowest == 1 else make("pow", near, make.number(found.lowest))
+        polynomial = make("mul", lead, polynomial)
+    direct = make.substitute(formula, {variable: far})
+    yield Edit({site: make("where", bound["small"], polynomial, direct)}, names)
+
+
+def double_where(reading: Reading, site: Site) -> Iterator[Edit]:
+    """Feed a branch a harmless number where it is not taken, or its NaN reaches the gradient."""
+    if site.term.op != "where":
+        return
+    make, (test, *branches) = reading.make, site.term.args
+    tested = ordered([test])
+    for taken, branch in zip((True, False), branches, strict=True):
+        own = set(ordered([branch])) - set(tested) - set(ordered([branches[taken]]))
+        for variable in (x for x in reversed(tested) if not is_scalar(x)):
+            uses = [
+                x for x in reading.sites if x.term is variable and x.parent and x.parent.term in own
+            ]
+            if not uses or all(x.op in _HARMLESS or is_scalar(x) for x in own):
+                continue
+            name = next((k for k, x in uses[0].names.items() if x is variable), None)
+            for harmless in map(make.number, (1, 0, -1)):
+                safe = make("where", test, *((variable, harmless)[:: 1 if taken else -1]))
+                yield Edit(dict.fromkeys(uses, safe), {safe: f"safe_{name}" if name else "safe"})
+
+
+def saturate(reading: Reading, site: Site) -> Iterator[Edit]:
+    """Clip what goes into a polynomial inside tanh, far beyond where the tanh stops changing."""
+    if site.term.op not in _SATURATED:
+        return
+    make, inner = reading.make, site.term.args[0]
+    own = set(ordered([inner]))
+    for variable in sole_variables(inner)[:1]:
+        for limit in (10, 20, 30, 40):
+            ends = (value_of(inner, {variable: side * limit}) for side in (-1, 1))
+            if all(_SATURATED[site.term.op] < abs(end) < math.inf for end in ends):
+                capped = make("clip", variable, make.number(-limit), make.number(limit))
+                uses = [
+                    x
+                    for x in reading.sites
+                    if x.term is variable and x.parent and x.parent.term in own
+                ]
+                yield Edit(dict.fromkeys(uses, capped), {capped: "capped"})
+                break
+
+
+PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
+    "series near zero": near_zero,
+    "double where": double_where,
+    "saturate": saturate,
+}

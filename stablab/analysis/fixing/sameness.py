@@ -1,0 +1,143 @@
+"""Whether two functions are the same in exact arithmetic, by the certified truth of both."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stablab.analysis.bench import Bench
+from stablab.analysis.binding import Signature
+from stablab.analysis.formula import Formula
+from stablab.analysis.lab import Lab
+from stablab.analysis.targets import Target
+from stablab.errors import StablabError
+from stablab.formats import FLOAT64, Array
+from stablab.inputs import families
+from stablab.inputs.families import Domain
+from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED, Exact
+from stablab.truth.ladder import Batch, Goal, size_of, subset
+
+# A constant such as log(2) is rounded to float64, and a series is cut there.
+TOLERANCE = 2.0**-46
+_GOAL = Goal(FLOAT64, tolerance=1, max_bits=1280)
+_EXTREME_ELEMENTS, _FEWEST_POINTS, _BENIGN_POINTS = 192, 8, 8
+
+
+def disagree(old: list[Exact], new: list[Exact]) -> Array | None:
+    """The points at which the original has a value and the other has not, or has another.
+
+    None if no point could be compared.
+    """
+    differs, compared = [], False
+    for a, b in zip(old, new, strict=True):
+        known = (a.state == KNOWN) & (b.state != UNRESOLVED)
+        with np.errstate(all="ignore"):
+            allowed = TOLERANCE * np.abs(a.near) + FLOAT64.smallest_normal
+            close = (b.state <= BEYOND_RANGE) & (np.abs(a.near - b.near) <= allowed)
+        differs.append((known & ~close).reshape(len(known), -1).any(axis=1))
+        compared |= bool(known.any())
+    return np.any(differs, axis=0) if compared else None
+
+
+@dataclass
+class _Sample:
+    examples: Batch
+    batch: Batch
+    truth: list[Exact]
+
+
+class Sameness:
+    """The original's exact values on extreme and ordinary inputs, at its shape and at others."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.bench: Bench = lab.bench(max(lab.formats, key=lambda f: f.precision), lab.length)
+        self.original = self.bench.subjects[0]
+        self._rng = np.random.default_rng([lab.setup.study.seed, len(lab.formats)])
+        self._samples: dict[str, _Sample | None] = {}
+
+    def difference(self, function: Callable[..., Any], known: Batch) -> str | None:
+        """Where it is another function, in the study's ranges. `known` has inputs to include."""
+        if not self._agrees(function, self._sample("own", self.bench.domains, known)):
+            return "it is another function"
+        for name, domains in self._other_shapes():
+            if not self._agrees(function, self._sample(name, domains)):
+                return f"it is another function {name}"
+        return None
+
+    @property
+    def other_shapes(self) -> int:
+        return sum(self._samples.get(name) is not None for name, _ in self._other_shapes())
+
+    def holds_everywhere(self, function: Callable[..., Any]) -> bool:
+        """Beyond the study's ranges too."""
+        domains = {
+            name: d if d.integer else replace(d, low=-math.inf, high=math.inf)
+            for name, d in self.bench.domains.items()
+        }
+        return self._agrees(function, self._sample("everywhere", domains))
+
+    def _other_shapes(self) -> Iterator[tuple[str, dict[str, Domain]]]:
+        domains = self.bench.domains
+        unused = next(
+            n for n in (2, 3, 5, 7, 11) if all(n not in d.shape for d in domains.values())
+        )
+
+        def longer(d: Domain) -> Domain:
+            single = self.bench.length is None
+            return replace(d, shape=tuple(min(n, 9) + 1 if n > 1 or single else 1 for n in d.shape))
+
+        yield "on longer rows", {name: longer(d) for name, d in domains.items()}
+        yield (
+            "on a batch",
+            {
+                name: replace(d, shape=(unused, *(min(n, 9) for n in d.shape)) if d.shape else ())
+                for name, d in domains.items()
+            },
+        )
+
+    def _formula(self, function: Callable[..., Any], examples: Batch) -> Formula:
+        adapter, fmt = self.original.adapter, self.bench.fmt
+        bound = Signature(Target("", function)).bind(
+            adapter.prepare(function, fmt.dtype), list(examples), self.bench.settings
+        )
+        return Formula(bound, adapter, fmt, examples)
+
+    def _sample(
+        self, name: str, domains: Mapping[str, Domain], known: Batch | None = None
+    ) -> _Sample | None:
+        """None where the original does not take such arguments."""
+        if name not in self._samples:
+            self._samples[name] = None
+            bench, size = self.bench, sum(math.prod(d.shape) for d in domains.values())
+            count = max(_EXTREME_ELEMENTS // size, _FEWEST_POINTS)
+            parts = [
+                families.benign(bench.fmt, domains, _BENIGN_POINTS),
+                families.draw(self._rng, bench.fmt, domains, count, bench.formula.constants),
+            ]
+            if known is not None:
+                given = any(map(bench.setup.is_given, domains))
+                parts = [bench.examples, known, *([] if given else parts)]
+            batch = {k: np.concatenate([part[k] for part in parts]) for k in domains}
+            batch = bench.setup.typed(batch, bench.fmt)
+            examples = subset(batch, slice(min(size_of(batch), _BENIGN_POINTS)))
+            try:
+                truth = self._formula(self.original.target.function, examples).values(batch, _GOAL)
+            except StablabError:
+                return None
+            if any((y.state == KNOWN).any() for y in truth):
+                self._samples[name] = _Sample(examples, batch, truth)
+        return self._samples[name]
+
+    def _agrees(self, function: Callable[..., Any], sample: _Sample | None) -> bool:
+        if sample is None:
+            return self._samples.get("own") is not None
+        try:
+            truth = self._formula(function, sample.examples).values(sample.batch, _GOAL)
+        except StablabError:
+            return False
+        if [y.near.shape for y in truth] != [y.near.shape for y in sample.truth]:
+            return False
+        differs = disagree(sample.truth, truth)
+        return differs is not None and not differs.any()

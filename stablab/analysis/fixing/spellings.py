@@ -1,0 +1,170 @@
+"""How each operation is written in NumPy, PyTorch, JAX and plain `math`, to read and to print."""
+
+LIBRARIES = ("numpy", "scipy", "torch", "jax", "math", "builtins")
+
+# What a template calls each module, and so what an added import calls it.
+MODULES = {
+    "math": "math",
+    "np": "numpy",
+    "special": "scipy.special",
+    "torch": "torch",
+    "F": "torch.nn.functional",
+    "jax": "jax",
+    "jnp": "jax.numpy",
+    "jsp": "jax.scipy.special",
+}
+
+_PLAIN = [
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+]
+_INVERSE = ["asin", "acos", "atan", "asinh", "acosh", "atanh"]
+
+# Operations by how many operands they take.
+ARITY = {
+    **dict.fromkeys([*_PLAIN, *_INVERSE, "abs", "neg", "square", "cbrt", "sign", "det"], 1),
+    **dict.fromkeys(["sigmoid", "log_sigmoid", "softplus", "erf", "erfc", "lgamma", "gamma"], 1),
+    **dict.fromkeys(["ndtr", "log_ndtr", "rsqrt", "reciprocal", "relu", "detach"], 1),
+    **dict.fromkeys(["add", "sub", "mul", "div", "pow", "maximum", "minimum"], 2),
+    **dict.fromkeys(["logaddexp", "hypot", "atan2", "dot"], 2),
+    "where": 3,
+}
+REDUCTIONS = {"sum", "mean", "prod", "max", "norm", "logsumexp", "var", "std"}
+LANES = {"softmax", "log_softmax", "cumsum", "cumprod"}
+
+SYNONYMS = {
+    **{f"arc{name[1:]}": name for name in [*_INVERSE, "atan2"]},
+    **dict.fromkeys(["absolute", "fabs"], "abs"),
+    **dict.fromkeys(["divide", "true_divide"], "div"),
+    **dict.fromkeys(["expit", "logistic"], "sigmoid"),
+    **dict.fromkeys(["logsigmoid", "log_expit"], "log_sigmoid"),
+    **dict.fromkeys(["inner", "vdot", "matmul"], "dot"),
+    "negative": "neg",
+    "subtract": "sub",
+    "multiply": "mul",
+    "power": "pow",
+    "gammaln": "lgamma",
+    "amax": "max",
+    "vector_norm": "norm",
+    "clamp": "clip",
+    "clamp_min": "maximum",
+    "clamp_max": "minimum",
+    "stop_gradient": "detach",
+}
+
+_EVERYWHERE = {
+    "add": "A + B",
+    "sub": "A - B",
+    "mul": "A * B",
+    "div": "A / B",
+    "pow": "A ** B",
+    "neg": "-A",
+    "square": "A ** 2",
+    "lt": "A < B",
+    "le": "A <= B",
+    "gt": "A > B",
+    "ge": "A >= B",
+    "eq": "A == B",
+    "ne": "A != B",
+    "or": "A | B",
+    "not": "~A",
+    "series_sum": "sum(A for k in range(B, C))",
+    "pi": "math.pi",
+}
+
+
+def _array_library(module: str) -> dict[str, str]:
+    """What NumPy and jax.numpy share."""
+    unary = [*_PLAIN, "abs", "cbrt", "sign", "floor", "exp2", "zeros_like"]
+    return {
+        **_EVERYWHERE,
+        **{op: f"{module}.{op}(A)" for op in unary},
+        **{op: f"{module}.arc{op[1:]}(A)" for op in _INVERSE},
+        **{op: f"{module}.{op}(A, B)" for op in ("maximum", "minimum", "logaddexp", "hypot")},
+        **{op: f"{module}.{op}(A, AXIS)" for op in ("sum", "mean", "prod", "max")},
+        **{op: f"{module}.{op}(A, AXIS)" for op in ("cumsum", "cumprod", "squeeze")},
+        "atan2": f"{module}.arctan2(A, B)",
+        "where": f"{module}.where(A, B, C)",
+        "clip": f"{module}.clip(A, B, C)",
+        "norm": f"{module}.linalg.norm(A, AXIS)",
+        "det": f"{module}.linalg.det(A)",
+        "log_abs_det": f"{module}.linalg.slogdet(A)[1]",
+        "dtype": "A.dtype",
+        "cast": "A.astype(B)",
+        "to_float32": f"A.astype({module}.promote_types(A.dtype, {module}.float32))",
+    }
+
+
+# A, B and C stand for the operands, and AXIS for the keywords of a reduction.
+TEMPLATES: dict[str, dict[str, str]] = {
+    "numpy": {
+        **_array_library("np"),
+        **{op: f"special.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
+        "lgamma": "special.gammaln(A)",
+        "softplus": "np.logaddexp(0, A)",
+        "detach": "A",
+        "logcumsumexp": "np.logaddexp.accumulate(A, AXIS)",
+        "count": "A.shape[-1]",
+        "to_float64": "A.astype(np.float64)",
+    },
+    "jax": {
+        **_array_library("jnp"),
+        **{op: f"jsp.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
+        **{op: f"jax.nn.{op}(A)" for op in ("sigmoid", "log_sigmoid", "softplus")},
+        **{op: f"jax.nn.{op}(A, AXIS)" for op in ("softmax", "log_softmax", "logsumexp")},
+        "lgamma": "jsp.gammaln(A)",
+        "detach": "jax.lax.stop_gradient(A)",
+        "logcumsumexp": "jnp.logaddexp.accumulate(A, AXIS)",
+    },
+    "torch": {
+        **_EVERYWHERE,
+        **{op: f"torch.{op}(A)" for op in (*_PLAIN, *_INVERSE, "sign", "floor", "exp2")},
+        **{op: f"torch.{op}(A)" for op in ("sigmoid", "erf", "erfc", "lgamma", "zeros_like")},
+        **{op: f"torch.{op}(A, B)" for op in ("maximum", "minimum", "logaddexp", "hypot", "atan2")},
+        **{op: f"torch.special.{op}(A)" for op in ("ndtr", "log_ndtr")},
+        **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
+        **{op: f"torch.{op}(A, AXIS)" for op in ("softmax", "log_softmax")},
+        **{op: f"torch.{op}(A, AXIS)" for op in ("logsumexp", "logcumsumexp")},
+        "abs": "A.abs()",
+        "max": "A.amax(AXIS)",
+        "log_sigmoid": "F.logsigmoid(A)",
+        "where": "torch.where(A, B, C)",
+        "clip": "A.clamp(B, C)",
+        "clamp_min": "A.clamp_min(B)",
+        "clamp_max": "A.clamp_max(B)",
+        "full_like": "torch.full_like(A, B)",
+        "norm": "torch.linalg.vector_norm(A, AXIS)",
+        "det": "torch.linalg.det(A)",
+        "log_abs_det": "torch.linalg.slogdet(A)[1]",
+        "detach": "A.detach()",
+        "dtype": "A.dtype",
+        "cast": "A.to(B)",
+        "to_float32": "A.to(torch.promote_types(A.dtype, torch.float32))",
+        "to_float64": "A.double()",
+    },
+    "math": {
+        **_EVERYWHERE,
+        **{op: f"math.{op}(A)" for op in (*_PLAIN, *_INVERSE, "erf", "erfc", "lgamma", "cbrt")},
+        **{op: f"math.{op}(A, B)" for op in ("hypot", "atan2")},
+        "abs": "abs(A)",
+        "maximum": "max(A, B)",
+        "minimum": "min(A, B)",
+        "clip": "min(max(A, B), C)",
+        "where": "B if A else C",
+        "detach": "A",
+    },
+}
+AXIS_KEYWORDS = {"torch": ("dim", "keepdim")}  # elsewhere, axis and keepdims
+TENSORS_ONLY = {"maximum", "minimum", "logaddexp", "hypot", "atan2"}  # in PyTorch
+NEEDS_AXIS = {"softmax", "log_softmax", "logsumexp"}  # in PyTorch
+
+# For where a library has no such function. F.softplus is none: above 20 it is another function.
+DEFINITIONS = {
+    "softplus": "-log_sigmoid(-a)",
+    "log_sigmoid": "-logaddexp(0, -a)",
+    "sigmoid": "exp(log_sigmoid(a))",
+    "logaddexp": "maximum(a, b) + log1p(exp(-abs(a - b)))",
+    "softmax": "weights = exp(a - detach(kept(max(a)))); weights / kept(sum(weights))",
+    "log_softmax": "shifted = a - detach(kept(max(a))); shifted - log(kept(sum(exp(shifted))))",
+    "logsumexp": "peak = detach(kept(max(a))); fit(peak) + log(sum(exp(a - peak)))",
+}

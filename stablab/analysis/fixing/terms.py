@@ -1,0 +1,119 @@
+"""Terms: what an expression of the user's source means, whatever its spelling.
+
+A term is a graph `Node` without a shape, so that the graph's matcher serves. Equal terms are one
+object. Beside the primitives there are `name` and `opaque` leaves, and the ops of `spellings.py`.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stablab.graph.node import REAL, Node, ordered, scalar_value
+from stablab.graph.primitives import PRIMITIVES, Form
+
+Term: TypeAlias = Node
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A reduction's arguments, as source text. No `along` means the whole array."""
+
+    along: str | None = None
+    keep: str | None = field(default=None, compare=False)
+
+
+class Terms:
+    """Makes terms, in one normal form: `x * x`, `x ** 2` and `square(x)` are the same."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Term] = {}
+
+    def raw(self, op: str, *args: Term, key: Hashable = None, **params: Any) -> Term:
+        """Without normalising. `key` tells apart terms whose `params` differ."""
+        axis = params.get("axis")
+        identity = (op, args, key, axis, axis and axis.keep)
+        if identity not in self._known:
+            params.setdefault("scalar", bool(args) and all(map(is_scalar, args)))
+            self._known[identity] = Node(op, args, (), REAL, params)
+        return self._known[identity]
+
+    def number(self, value: float | Fraction) -> Term:
+        exact = value if isinstance(value, Fraction) else Fraction(value)
+        return self.raw("const", key=exact, value=np.array(float(value)), exact=exact, scalar=True)
+
+    def __call__(self, op: str, *args: Term, **params: Any) -> Term:
+        normal = self._normal(op, *args) if 1 <= len(args) <= 2 and not params else None
+        return normal or self.raw(op, *args, **params)
+
+    def _normal(self, op: str, a: Term, b: Term | None = None) -> Term | None:
+        if b is None:
+            if op == "neg" and a.op == "const":
+                return self.number(-a.params["exact"])
+            if op == "neg" and a.op == "neg":
+                return a.args[0]
+            if op in ("square", "abs") and a.op == "neg":
+                return self(op, a.args[0])
+            return None
+        left, right = scalar_value(a), scalar_value(b)
+        if op in ("add", "sub") and _is_negative(b):
+            return self("sub" if op == "add" else "add", a, self("neg", b))
+        if op == "add" and _is_negative(a):
+            return self("sub", b, self("neg", a))
+        if op == "mul" and a is b:
+            return self("square", a)
+        if op == "mul" and left in (1, -1):
+            return b if left == 1 else self("neg", b)
+        if op in ("mul", "div") and right in (1, -1):
+            return a if right == 1 else self("neg", a)
+        if op == "pow" and right in (2, 0.5):
+            return self("square" if right == 2 else "sqrt", a)
+        if op == "pow" and right in (-1, -0.5):
+            return self("div", self.number(1), a if right == -1 else self("sqrt", a))
+        return None
+
+    def rebuilt(self, term: Term, args: tuple[Term, ...]) -> Term:
+        if args == term.args:
+            return term
+        return self(term.op, *args, **{k: v for k, v in term.params.items() if k == "axis"})
+
+    def substitute(self, term: Term, changes: Mapping[Term, Term]) -> Term:
+        done = dict(changes)
+        for node in ordered([term], stop=changes.__contains__):
+            done[node] = self.rebuilt(node, tuple(done[arg] for arg in node.args))
+        return done[term]
+
+
+def _is_negative(term: Term) -> bool:
+    return term.op == "neg" or (scalar_value(term) or 0) < 0
+
+
+def is_scalar(term: Term) -> bool:
+    """Whether it is a Python number, such as a setting, and not an array."""
+    return term.params["scalar"]
+
+
+def value_of(term: Term, given: Mapping[Term, float] | None = None) -> float:
+    """In float64, with the settings as they are now. NaN if that cannot be told."""
+    if given and term in given:
+        return given[term]
+    if "value" in term.params:
+        return float(term.params["value"])
+    primitive = PRIMITIVES.get(term.op)
+    if primitive is None or primitive.form is not Form.MAP or primitive.kernel is None:
+        return math.nan
+    with np.errstate(all="ignore"):
+        return float(primitive.kernel(*(np.array(value_of(x, given)) for x in term.args)))
+
+
+def sole_variables(term: Term) -> list[Term]:
+    """The inner terms through which alone this one depends on arrays, innermost first."""
+    inner = [x for x in ordered([term])[:-1] if not is_scalar(x)]
+    return [
+        x
+        for x in inner
+        if all(y.args or is_scalar(y) for y in ordered([term], stop=lambda y, x=x: y is x))  # type: ignore[misc]
+    ]
