@@ -233,7 +233,8 @@ class Lab:
             if returned and len(computed.raised) < size_of(batch):
                 names = " and ".join(sorted(dtype.name for dtype in returned))
                 self.notes[
-                    f"{label} returns {names} for {fmt.name} inputs; it is judged as it comes, in {fmt.name} ulps"
+                    f"{label} returns {names} for {fmt.name} inputs; "
+                    f"it is judged as it comes, in {fmt.name} ulps"
                 ] = None
             if computed.raised:
                 reason = next(iter(computed.raised.values()))
@@ -252,9 +253,9 @@ class Lab:
         try:
             for chunk in self.chunks[start:stop]:
                 self.notes = {}
+                self._forget_paths()
                 with _torch_on_one_thread():
                     survey += Survey(1, {chunk.fmt.name: self.measure(chunk)}, tuple(self.notes))
-                self._forget_paths()
         finally:
             self.notes = earlier
         return survey

@@ -54,6 +54,11 @@ FLAGS = {
     "cotangent": Flag(_ONE, "WEIGHTS", "Weights on the outputs: ones, random or a list."),
     "samples": Flag(_ONE, "N", "Inputs for each format. Default: 4096."),
     "seed": Flag(_ONE, "N", "Which inputs. Default: 0."),
+    "exhaustive": switch(
+        "Try every value. Default formats: float16 and bfloat16.", "--exhaustive", None
+    ),
+    "jobs": Flag(_ONE, "N", "Worker processes. Default: as many as pay."),
+    "cluster": Flag(_ONE, "ADDRESS", "Run on this Dask scheduler's workers."),
     "timeout": Flag(_ONE, "SECONDS", "Stop a study that takes longer."),
     "fail_if_worse": switch("Exit 1 if a later target is worse than the first.", "--fail-if-worse"),
     "fail_on": Flag(_ONE, "VERDICT", "The mildest that fails: unstable (default) or inaccurate."),
@@ -80,7 +85,8 @@ FUNCTION = (
     "cotangent",
     "seed",
 )
-SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "vary", "samples")
+WORKERS = ("jobs", "cluster")
+SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "vary", "samples", "exhaustive", *WORKERS)
 GATE = ("fail_on", "max_ulp", "junit", "markdown")
 FILES = ("out", "no_plot")
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Files = Annotated[list[Path], typer.Argument(metavar="STUDIES.toml...", help="Study files.")]
 
 
-@flags.takes("dtype", "samples", "seed", "timeout", *flags.FILES, "json")
+@flags.takes("dtype", "samples", "seed", *flags.WORKERS, "timeout", *flags.FILES, "json")
 def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any) -> None:
     """Run saved studies; write results and plots to DIR/<name>.
 

@@ -1,0 +1,158 @@
+"""An unfinished survey on disk, under a name that changes with anything that could change it."""
+
+import hashlib
+import inspect
+import io
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from stablab.analysis.parcel import behaviour, pack
+from stablab.analysis.survey import Survey
+from stablab.analysis.tally import Key, Tally
+from stablab.graph.node import ordered
+
+if TYPE_CHECKING:
+    from stablab.analysis.lab import Lab
+
+SAVE_EVERY = 2.0  # seconds
+_KEPT_SECONDS = 30 * 24 * 3600
+_SUFFIX = ".checkpoint"
+_WHERE_IT_RUNS = ("jobs", "cluster")
+
+_Stored = tuple[int, list[tuple[str, Key, Tally]], tuple[str, ...]]
+
+
+def folder() -> Path:
+    if own := os.environ.get("STABLAB_CACHE"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stablab")
+
+
+class Checkpoint:
+    """The file is a SHA-256 of the rest, then MessagePack with arrays in NumPy's own format."""
+
+    def __init__(self, lab: "Lab", chunks: int) -> None:
+        digest = hashlib.sha256()
+        for fact in (chunks, *_facts(lab)):
+            digest.update(hashlib.sha256(_spelled(fact)).digest())
+        self.path = folder() / f"{digest.hexdigest()[:32]}{_SUFFIX}"
+        self.problem: str | None = None  # why the last write failed
+        self._settings = lab.setup.study.set
+        self._saved_at = time.monotonic()
+
+    def load(self) -> Survey:
+        """An empty survey, unless the file is there and whole."""
+        try:
+            raw = self.path.read_bytes()
+            if raw[:32] != hashlib.sha256(raw[32:]).digest():
+                return Survey()
+            chunks, rows, notes = msgspec.msgpack.decode(raw[32:], type=_Stored, dec_hook=_array)
+        except (OSError, ValueError, msgspec.MsgspecError):
+            return Survey()
+        tallies: dict[str, dict[Key, Tally]] = {}
+        for name, key, tally in rows:
+            tallies.setdefault(name, {})[key] = _with_settings(tally, self._settings)
+        return Survey(chunks, tallies, notes)
+
+    def save_if_due(self, survey: Survey) -> None:
+        if time.monotonic() - self._saved_at >= SAVE_EVERY:
+            self.save(survey)
+
+    def save(self, survey: Survey) -> None:
+        """A run that cannot be saved goes on all the same."""
+        rows = [
+            (name, key, _with_settings(tally, {}))
+            for name, tallies in survey.tallies.items()
+            for key, tally in tallies.items()
+        ]
+        body = msgspec.msgpack.encode((survey.chunks, rows, survey.notes), enc_hook=_stored)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            handle, draft = tempfile.mkstemp(_SUFFIX, ".draft-", self.path.parent)
+            try:
+                with open(handle, "wb") as file:
+                    file.write(hashlib.sha256(body).digest() + body)
+                os.replace(draft, self.path)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+            self.problem = None
+        except OSError as error:
+            self.problem = f"cannot write to {self.path.parent}: {error.strerror or error}"
+        self._saved_at = time.monotonic()
+
+    def remove(self) -> None:
+        """And those of runs that were given up long ago."""
+        with suppress(OSError):
+            self.path.unlink(missing_ok=True)
+            for other in self.path.parent.glob(f"*{_SUFFIX}"):
+                if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                    other.unlink()
+
+
+def _with_settings(tally: Tally, settings: Any) -> Tally:
+    """Settings may be any objects, so they are not stored; an exhaustive run has only one set."""
+    findings = {k: replace(f, settings=settings) for k, f in tally.findings.items()}
+    return replace(tally, findings=findings)
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    np.save(file := io.BytesIO(), value, allow_pickle=False)
+    return file.getvalue()
+
+
+def _array(kind: type, stored: bytes) -> Any:
+    return np.load(io.BytesIO(stored), allow_pickle=False)
+
+
+def _facts(lab: "Lab") -> Iterator[Any]:
+    setup, study = lab.setup, lab.setup.study
+    yield [getattr(study, f.name) for f in fields(study) if f.name not in _WHERE_IT_RUNS]
+    yield lab.identities, lab.versions
+    code = pack(lab).code
+    files = {each.co_filename for each in code}
+    for target in (*setup.targets, setup.reference):
+        with suppress(TypeError, ValueError):
+            files.add(inspect.getfile(inspect.unwrap(target.function)))
+    yield sorted(set(map(_spelled, code)))
+    for file in sorted(files):
+        with suppress(OSError):  # a notebook's cell has no file
+            yield Path(file).read_bytes()
+    # A closure or a module's weights can change while the source stays as it is.
+    for fmt in lab.formats:
+        bench = lab.bench(fmt, lab.length)
+        yield behaviour(bench)
+        for subject in (*bench.subjects, bench.reference):
+            if formula := subject.optional_formula:
+                nodes = ordered([*formula.root.trace.outputs, *formula.root.tests])
+                place = {node: n for n, node in enumerate(nodes)}
+                yield [(n.op, [place[arg] for arg in n.args], dict(n.params)) for n in nodes]
+
+
+def _spelled(value: Any) -> bytes:
+    """The same in every process: with no addresses, and with arrays in full."""
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    if isinstance(value, CodeType):
+        return _spelled((value.co_code, value.co_consts, value.co_names))
+    if isinstance(value, dict):
+        return _spelled(list(value.items()))
+    if isinstance(value, set | frozenset):
+        return _spelled(sorted(map(_spelled, value)))
+    if isinstance(value, list | tuple):
+        return b"[%b]" % b",".join(map(_spelled, value))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).encode(errors="replace")

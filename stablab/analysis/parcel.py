@@ -1,0 +1,145 @@
+"""A study as bytes for another process, with the user's code inside as it now is in memory."""
+
+import hashlib
+import io
+import pickle
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from stablab.analysis.bench import Bench
+from stablab.tracing.calling import USER_EXCEPTIONS, describe
+
+if TYPE_CHECKING:
+    from stablab.analysis.lab import Lab
+
+_INSTALLED = Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    content: bytes | None
+    code: list[CodeType]  # of the user's functions that the study can reach
+    problem: str = ""  # why there is no content
+
+
+def pack(lab: "Lab") -> Parcel:
+    """If the code holds what cannot be pickled, such as a lock, workers load it by its name."""
+    setup, study = lab.setup, lab.setup.study
+    loaded = {t.label: t.function for t in (*setup.targets, setup.reference) if t.op is None}
+
+    def in_memory(spec: Any) -> Any:
+        return loaded.get(spec, spec) if isinstance(spec, str) else spec
+
+    whole = replace(
+        study,
+        target=tuple(map(in_memory, study.target)),
+        reference=in_memory(study.reference),
+        inputs=None if study.inputs is None else setup.generator,
+    )
+    code: list[CodeType] = []
+    for version in (whole, study):
+        try:
+            return Parcel(_pickled((type(lab), version, lab.identities), code), code)
+        except USER_EXCEPTIONS as error:
+            problem = describe(error)
+    return Parcel(None, code, problem)
+
+
+def unpack(content: bytes) -> "Lab":
+    reader = pickle.Unpickler(io.BytesIO(content))
+    make, study, identities = reader.load()
+    while modules := reader.load():
+        sys.modules.update(modules)
+    return make(study, identities=identities)
+
+
+def behaviour(bench: Bench) -> str:
+    """A digest of what the targets return on a few inputs, and of the truth there."""
+    digest = hashlib.sha256(repr(sorted(bench.units.values())).encode())
+    for subject in bench.subjects:
+        digest.update(f"{subject.adapter.name} {subject.stacks}".encode())
+        for values in subject.on_examples.values:
+            digest.update(repr(values.tolist()).encode())
+    return digest.hexdigest()
+
+
+def _pickled(value: Any, code: list[CodeType]) -> bytes:
+    """The value, then the user's modules that its functions import only when they are called."""
+    modules = _users_modules()
+    imported: dict[str, ModuleType] = {}
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, FunctionType) and _is_own(item.__code__.co_filename):
+                code.append(item.__code__)
+                for name in _imports(item.__code__, item.__globals__.get("__package__")):
+                    if name in modules:
+                        imported[name] = modules.pop(name)
+            return super().reducer_override(item)
+
+    file = io.BytesIO()
+    with _by_value(list(modules.values())):
+        pickler = Pickler(file)
+        pickler.dump(value)
+        while imported:
+            found = dict(imported)
+            imported.clear()
+            pickler.dump(found)
+        pickler.dump({})
+    return file.getvalue()
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """The modules that a function's own import statements name, and their parents."""
+    import dis
+
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            base = (package or "").rsplit(".", level.argval - 1)[0] if level.argval else ""
+            parts = f"{base}.{step.argval}".strip(".").split(".")
+            yield from (".".join(parts[: n + 1]) for n in range(len(parts)))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _imports(inner, package)
+
+
+def _is_own(filename: str) -> bool:
+    """Whether a file is the user's, which a worker cannot be expected to have."""
+    if "site-packages" in filename or "dist-packages" in filename or filename.startswith("<frozen"):
+        return False
+    return not any(map(Path(filename).resolve().is_relative_to, _INSTALLED))
+
+
+def _users_modules() -> dict[str, ModuleType]:
+    def is_own(module: ModuleType) -> bool:
+        names = vars(module)  # getattr would wake a lazy module
+        if names.get("__file__") is None:  # perhaps a folder without an __init__.py
+            return any(map(_is_own, names.get("__path__") or ()))
+        return str(names["__file__"]).endswith(".py") and _is_own(str(names["__file__"]))
+
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and vars(module).get("__name__") == name and is_own(module)
+    }
+
+
+@contextmanager
+def _by_value(modules: list[ModuleType]) -> Iterator[None]:
+    added = [m for m in modules if m.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)
