@@ -38,6 +38,23 @@ IDENTITIES = [
     Rule("expm1", "exp(a) - 1", "expm1(a)"),
     Rule("expm1, negated", "1 - exp(a)", "-expm1(a)"),
     Rule("expm1 plus one", "expm1(a) + 1", "exp(a)"),
+    Rule("log1p of a negated exp", "log1p(-exp(a))", "log(-expm1(a))"),
+    # The inner log may now be loose near 0. Dividing by -1 keeps it from matching again.
+    Rule("log1mexp", "log(-expm1(a))", "-softplus(a - log(expm1(a) / -1))"),
+    Rule("halved double", "2 * a / 2", "a"),
+    Rule("sinh", "exp(a) - exp(-a)", "2 * sinh(a)"),
+    Rule("sinh, negated", "exp(-a) - exp(a)", "-2 * sinh(a)"),
+    Rule("cosh", "(exp(a) + exp(-a)) / 2", "cosh(a)"),
+    Rule("cosh, as a product", "0.5 * (exp(a) + exp(-a))", "cosh(a)"),
+    Rule("tanh", "sinh(a) / cosh(a)", "given(tanh(a), a)"),
+    Rule("tanh from exponentials", "2 * sinh(a) / (exp(a) + exp(-a))", "given(tanh(a), a)"),
+    Rule("coth from exponentials", "(exp(a) + exp(-a)) / (2 * sinh(a))", "given(1 / tanh(a), a)"),
+    Rule("tanh from expm1", "expm1(a) * sigmoid(-a)", "given(tanh(a / 2), maximum(a, 0))"),
+    Rule(
+        "tanh from expm1, negated", "-expm1(a) * sigmoid(-a)", "given(-tanh(a / 2), maximum(a, 0))"
+    ),
+    Rule("tanh from sigmoid", "2 * sigmoid(a) - 1", "tanh(a / 2)"),
+    Rule("tanh from sigmoid, negated", "1 - 2 * sigmoid(a)", "-tanh(a / 2)"),
     Rule("log of exp", "log(exp(a))", "a"),
     Rule("log1p of expm1", "log1p(expm1(a))", "a"),
     Rule("logaddexp", "log(exp(a) + exp(b))", "logaddexp(a, b)"),
