@@ -39,7 +39,9 @@ class Bins:
 
     @classmethod
     def grouped(cls, keys: Array, columns: Mapping[str, Array | None]) -> "Bins":
-        if len(keys) and (keys[1:] >= keys[:-1]).all():
+        if not len(keys):
+            return cls(keys, dict.fromkeys(columns, np.zeros(0)))
+        if (keys[1:] >= keys[:-1]).all():
             return cls._of_runs(keys, columns)
         if len(keys) > 2**13:  # counting beats sorting
             least = keys.min()
@@ -76,11 +78,14 @@ class Bins:
         """Either may lack some of the other's columns."""
         keys = np.sort(np.concatenate([self.keys, other.keys]))
         keys = keys[np.diff(keys, prepend=keys[:1] - 1) > 0]
-        columns = {name: _empty(name, len(keys)) for name in (*self.columns, *other.columns)}
+        columns: dict[str, Array] = {}
         for part in (self, other):
             places = np.searchsorted(keys, part.keys)
             for name, values in part.columns.items():
-                columns[name][places] = _merge(name)(columns[name][places], values)
+                if len(values) < len(keys):
+                    spread = _empty(name, len(keys))
+                    spread[places], values = values, spread
+                columns[name] = _merge(name)(columns[name], values) if name in columns else values
         return Bins(keys, columns)
 
     def __getitem__(self, name: str) -> Array:

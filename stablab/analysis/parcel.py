@@ -1,7 +1,9 @@
 """A study as bytes for another process, with the user's code inside as it now is in memory."""
 
+import dis
 import hashlib
 import io
+import marshal
 import pickle
 import sys
 import sysconfig
@@ -15,11 +17,13 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from stablab.analysis.bench import Bench
+from stablab.errors import StablabError
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 
 if TYPE_CHECKING:
     from stablab.analysis.lab import Lab
 
+_PYTHON = sys.implementation.cache_tag
 _INSTALLED = Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parents[1]
 
 
@@ -55,6 +59,8 @@ def pack(lab: "Lab") -> Parcel:
 
 def unpack(content: bytes) -> "Lab":
     reader = pickle.Unpickler(io.BytesIO(content))
+    if (python := reader.load()) != _PYTHON:
+        raise StablabError(f"the worker runs {_PYTHON}, and the code is for {python}")
     make, study, identities = reader.load()
     while modules := reader.load():
         sys.modules.update(modules)
@@ -78,6 +84,10 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(
+                item, CodeType
+            ):  # cloudpickle may drop its file's name, which notes quote
+                return marshal.loads, (marshal.dumps(item),)
             if isinstance(item, FunctionType) and _is_own(item.__code__.co_filename):
                 code.append(item.__code__)
                 for name in _imports(item.__code__, item.__globals__.get("__package__")):
@@ -88,6 +98,7 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
     file = io.BytesIO()
     with _by_value(list(modules.values())):
         pickler = Pickler(file)
+        pickler.dump(_PYTHON)
         pickler.dump(value)
         while imported:
             found = dict(imported)
@@ -99,8 +110,6 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
 
 def _imports(code: CodeType, package: str | None) -> Iterator[str]:
     """The modules that a function's own import statements name, and their parents."""
-    import dis
-
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for level, step in zip(steps, steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":

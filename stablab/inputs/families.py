@@ -110,7 +110,7 @@ class Numbers:
         rows = np.concatenate(
             [kind((n, *shape[1:])) for kind, n in zip(kinds, counts, strict=True)]
         )
-        return rows[self.rng.permutation(len(rows))]
+        return rows.take(self.rng.permutation(len(rows)), axis=0)
 
 
 def _scaled(numbers: Numbers, count: int, size: int) -> Array:
