@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -30,7 +31,7 @@ _PANEL, _MARGIN = (3.2, 2.65), {"left": 0.85, "below": 0.5, "above": 0.36, "titl
 _STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
-    "axes.linewidth": 0.6,
+    "axes.titley": 1.0,  # so that no time goes on placing titles, of which there are none
     "text.hinting": "none",
 }
 
@@ -181,18 +182,28 @@ def _inches(ax: Axes) -> float:
 
 def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
     inches = _inches(ax)
-    ax.set(xlim=(-0.04, 1.04), ylim=(-0.05, _BAND[1]))
-    ax.set_xticks(*x.ticks(0.42 / inches))
+    left, right, bottom = -0.04, 1.04, -0.05
+    ax.set(xlim=(left, right), ylim=(bottom, _BAND[1]))
     places, labels = y.ticks(0.14)
-    ax.set_yticks([*places, sum(_BAND) / 2], [*labels, "NaN, inf"])
-    ax.tick_params(length=2, pad=1.5, labelsize=8)
-    ax.hlines(places, -0.04, 1.04, "#e8e8e8", linewidth=0.6, zorder=0)
+    across, up = x.ticks(0.42 / inches), ([*places, sum(_BAND) / 2], [*labels, "NaN, inf"])
+    # Matplotlib's own ticks would take as long as all the rest of the picture.
+    ax.set_axis_off()
+    wide, high = 0.03 / inches, 0.02  # of a tick
+    strokes = [[(left, _BAND[1]), (left, bottom), (right, bottom)]]
+    for place, words in zip(*across, strict=True):
+        strokes.append([(place, bottom), (place, bottom - high)])
+        ax.text(place, bottom - 2 * high, words, size=8, ha="center", va="top")
+    for place, words in zip(*up, strict=True):
+        strokes.append([(left, place), (left - wide, place)])
+        ax.text(left - 2 * wide, place, words, size=8, ha="right", va="center_baseline")
+    lines = LineCollection(strokes, colors="black", linewidths=0.6, clip_on=False)
+    ax.add_collection(lines, autolim=False)
+    ax.hlines(places, left, right, "#e8e8e8", linewidth=0.6, zorder=0)
     ax.axhspan(*_BAND, color="#f0f0f0", zorder=0)
     ax.text(0.5, -0.2, wording.printable(x_label), transform=ax.transAxes, ha="center", va="center")
     ax.text(
         -0.5 / inches, 0.42, y_label, transform=ax.transAxes, ha="center", va="center", rotation=90
     )
-    ax.spines[["top", "right"]].set_visible(False)
 
 
 def _band(ax: Axes, x: Scale, curve: Curve, look: _Look) -> None:
