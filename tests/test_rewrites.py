@@ -3,10 +3,11 @@
 import arb_oracle
 import numpy as np
 import pytest
-from truth_checks import gradients, traced, values, wrong
+from truth_checks import gradients, is_finite, traced, values, wrong
 
 from stablab.formats import FLOAT64
 from stablab.graph.build import exp, log, log1p
+from stablab.truth.exact import KNOWN
 
 SPELLINGS = {
     "log1mexp": lambda x: log(1 - exp(-abs(x))),
@@ -26,6 +27,10 @@ def test_double_double_is_enough(name):
     x = np.outer([1e-100, 1e-20, 1e-3, 0.7, 30, 300], [1, -1]).ravel()
     _, output, batch = traced(function, x)
     goal = {"fmt": FLOAT64, "max_bits": 106}
-    assert not wrong(values(function, x, **goal), arb_oracle.evaluate(output, batch, 3000)).any()
-    slopes = arb_oracle.slopes(output, batch, "x0", np.ones(len(x)), 6000)
-    assert not wrong(gradients(function, x, **goal)[0], slopes).any()
+    for exact, truth in [
+        (values(function, x, **goal), arb_oracle.evaluate(output, batch, 3000)),
+        (gradients(function, x, **goal), arb_oracle.slopes(output, batch, "x0", np.ones(12), 6000)),
+    ]:
+        assert (exact.state == KNOWN).all()
+        assert is_finite(truth).all()
+        assert not wrong(exact, truth.reshape(x.shape)).any()
