@@ -1,7 +1,8 @@
 """How much of JAX can be traced: python benchmarks/coverage_jax.py [PATTERN]
 
 Walks the public functions of jax.numpy, jax.nn, jax.scipy.special and jax.scipy.stats. One is
-covered if its certified value and gradient agree with JAX's own float64 on benign inputs. Every
+covered if its certified value and gradient agree with JAX's own float64 on benign inputs. Where
+JAX cannot differentiate for every argument, one argument or the value alone decides. Every
 function counts unless EXCLUDED names it, so a new one that this script cannot call is missing.
 """
 
@@ -10,6 +11,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from types import ModuleType
 
 import jax
@@ -178,25 +180,30 @@ def fault(function, arrays):
                 return f"{quantity} differs by {np.max(np.abs(found - truth.near[0])):.1g}"
         return None
 
-    try:
-        values, gradients = jax_float64(function, list(arguments.values()), weights)
-    except TypeError:
-        return "traces, but JAX cannot differentiate it"
-    return compare(trace.outputs, values, "value") or compare(
-        exact_gradients(trace.inputs, trace.outputs), gradients, "gradient"
+    arrays = list(arguments.values())
+    floats = [k for k, x in enumerate(arrays) if x.dtype == float]
+    slopes = dict(zip(floats, exact_gradients(trace.inputs, trace.outputs), strict=True))
+    # JAX has no derivative for some arguments, such as the orders of betainc.
+    for wrt in (floats, *([k] for k in floats), []):
+        with suppress(TypeError, ValueError, NotImplementedError):
+            values, gradients = jax_float64(function, arrays, weights, wrt)
+            break
+    else:
+        return "JAX cannot compile it"
+    return compare(trace.outputs, values, "value") or (
+        compare([slopes[k] for k in wrt], gradients, "gradient") if wrt else None
     )
 
 
-def jax_float64(function, arrays, weights):
+def jax_float64(function, arrays, weights, wrt):
     """Values and gradients under one `jit`, which compiles far less than eager calls would."""
 
     def weighted(*args):
         outputs = outputs_of(function(*args))
         return sum(jnp.sum(w * y) for w, y in zip(weights, outputs, strict=True)), outputs
 
-    floats = [k for k, x in enumerate(arrays) if x.dtype == float]
     with jax.enable_x64(True):
-        gradients, values = jax.jit(jax.grad(weighted, floats, has_aux=True))(*arrays)
+        gradients, values = jax.jit(jax.grad(weighted, wrt, has_aux=True))(*arrays)
     return [np.asarray(y, float) for y in values], [np.asarray(g) for g in gradients]
 
 

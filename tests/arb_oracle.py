@@ -77,6 +77,34 @@ def _scaled_bessel(x, order):
     return abs(x).bessel_i(order, scaled=True) * (x.sgn() if order else 1)
 
 
+def _besselj(x, order):
+    return abs(x).bessel_j(order) * (-1 if x < 0 and order % 2 else 1)
+
+
+def _positive(function):
+    return lambda *xs, **order: function(*xs, **order) if all(x > 0 for x in xs) else NAN
+
+
+def _dawsn(x):
+    return arb.pi().sqrt() / 2 * (-x * x).exp() * x.erfi()
+
+
+def _first_slope(function):
+    """A central difference, whose own error is far below the radius that it is given."""
+
+    def slope(a, *others):
+        step = a * arb(2) ** (-ctx.prec // 3)
+        quotient = (function(a + step, *others) - function(a - step, *others)) / (2 * step)
+        return quotient * (1 + arb(0, 1) * arb(2) ** (-ctx.prec // 2))
+
+    return slope
+
+
+_gammainc = _positive(lambda a, x: x.gamma_lower(a, regularized=1))
+_betainc = _positive(lambda a, b, x: x.beta_lower(a, b, regularized=1) if x <= 1 else NAN)
+_zeta = _positive(lambda s, q: acb(s).zeta(q).real if s > 1 else NAN)
+
+
 def _and(p, q):
     return _test(p is True and q is True, p is False or q is False)
 
@@ -116,6 +144,25 @@ ELEMENTWISE = {
     "polygamma": _polygamma,
     "i0e": lambda x: _scaled_bessel(x, 0),
     "i1e": lambda x: _scaled_bessel(x, 1),
+    "besselj": _besselj,
+    "bessely": _positive(lambda x, order: x.bessel_y(order)),
+    "besselke": _positive(lambda x, order: x.bessel_k(order, scaled=True)),
+    "airy": lambda x, order: x.airy()[order],
+    "exp1": _positive(lambda x: x.expint(1)),
+    "expi": _positive(arb.ei),
+    "si": arb.si,
+    "ci": _positive(arb.ci),
+    "fresnels": arb.fresnel_s,
+    "fresnelc": arb.fresnel_c,
+    "dawsn": _dawsn,
+    "spence": lambda x: acb(1 - x).polylog(2).real if x >= 0 else NAN,
+    "gammainc": _gammainc,
+    "gammaincc": _positive(lambda a, x: x.gamma_upper(a, regularized=1)),
+    "betainc": _betainc,
+    "zeta": _zeta,
+    "gammainc_slope": _first_slope(_gammainc),
+    "betainc_slope": _first_slope(_betainc),
+    "zeta_slope": _first_slope(_zeta),
     "where": lambda test, p, q: NAN if test is None else p if test else q,
     "cast": lambda x: x,
     "detach": lambda x: x,

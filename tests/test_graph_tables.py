@@ -6,6 +6,7 @@ import arb_oracle
 import numpy as np
 import pytest
 from test_truth_primitives import CASES
+from test_truth_special import CASES as SPECIAL_CASES
 from truth_checks import RUNGS, gradients, is_finite, traced, values, wrong
 
 from stablab.formats import FLOAT64
@@ -39,8 +40,8 @@ def test_every_table_has_its_rows():
     assert CORE.union(DEFINITIONS, lanes.VALUES, lanes.DECISIONS, built_in) == numeric
     assert RUNGS[-1].functions.keys() >= CORE
     assert all(rung.functions.keys() <= CORE.union(DEFINITIONS) for rung in RUNGS)
-    tested_apart = {"pivot", "matrix_power"}
-    assert {name.split()[0] for name in CASES} >= computed - tested_apart
+    tested_apart = {"pivot", "matrix_power", "unknown"}
+    assert {name.split()[0] for name in CASES | SPECIAL_CASES} >= computed - tested_apart
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -439,7 +439,7 @@ def test_masked_writes_and_varying_subscripts_need_no_conditions():
         (lambda x: torch.Tensor([x[0], x[1]]), "Tensor.__"),
         (lambda x: x + torch.randn_like(x), "randn_like"),
         (lambda x: F.dropout(x), "F.dropout"),
-        (lambda x: torch.special.airy_ai(x) + 1, "airy_ai"),
+        (lambda x: torch.nextafter(x, x + 1) + 1, "nextafter"),
         (lambda x: x.view(torch.int64) + 1, "bits"),
         (lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)), "cond"),
         (lambda x: torch.fft.fft(x).abs(), "fft"),

@@ -25,6 +25,7 @@ from stablab.graph import build as b
 from stablab.graph.emulate import emulate
 from stablab.graph.node import along, apply
 from stablab.graph.primitives import PRIMITIVES, Form
+from stablab.graph.special_kernels import SPECIAL as RARER
 from stablab.truth import enclosure, float_intervals
 from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED
 from stablab.truth.program import Program
@@ -35,7 +36,7 @@ LANDMARKS += [1.4616321449683623, np.pi / 2, 2, 2.5, np.pi, 8, 26.6, 709.9, 1e22
 CASES = {
     op: (partial(apply, op), primitive.arity)
     for op, primitive in PRIMITIVES.items()
-    if primitive.form in (Form.MAP, Form.TEST) and op != "polygamma"
+    if primitive.form in (Form.MAP, Form.TEST) and op not in ("polygamma", *RARER)
 }
 CASES |= {
     f"polygamma {n}": (lambda x, n=n: apply("polygamma", x, order=n), 1) for n in (0, 1, 2, 5)

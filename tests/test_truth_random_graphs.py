@@ -23,13 +23,14 @@ from stablab.graph.identities import IDENTITIES
 from stablab.graph.node import along, apply, as_number, constant
 from stablab.graph.patterns import instantiate
 from stablab.graph.primitives import PRIMITIVES, Form
+from stablab.graph.special_kernels import SPECIAL
 from stablab.truth.exact import UNRESOLVED
 from stablab.truth.program import Program
 
 MAPS = [
     op
     for op, p in PRIMITIVES.items()
-    if p.form is Form.MAP and op not in ("polygamma", "where", "detach", "given")
+    if p.form is Form.MAP and op not in ("polygamma", "where", "detach", "given", *SPECIAL)
 ]
 LANES = [op for op, p in PRIMITIVES.items() if p.form in (Form.REDUCE, Form.LANE) and op != "pivot"]
 SHAPES = (2, 2), (2,)

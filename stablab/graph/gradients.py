@@ -14,6 +14,7 @@ import numpy as np
 
 from stablab.formats import Shape
 from stablab.graph import build as b
+from stablab.graph import special
 from stablab.graph.build import cos, eq, exp, log, number, sigmoid, sin, sqrt, square, where
 from stablab.graph.node import Node, along, apply, ordered, scalar_value, stamp
 
@@ -229,6 +230,7 @@ AUTOGRAD: dict[str, Rule] = {
     "polygamma": lambda g, y, x: g * apply("polygamma", x, order=y.params["order"] + 1),
     "i0e": lambda g, y, x: g * (apply("i1e", x) - b.sign(x) * y),
     "i1e": _i1e,
+    **special.GRADIENTS,
     "where": lambda g, y, test, p, q: (None, *_either(test, g)),
     "cast": lambda g, y, x: g,
     "detach": lambda g, y, x: None,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array, convert
+from stablab.graph.special_kernels import SPECIAL
 from stablab.graph.symmetric import matrix_power
 
 
@@ -145,6 +146,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "polygamma": _map(_fused(_polygamma)),  # `order` 0 is digamma
     "i0e": _map(_special("i0e")),
     "i1e": _map(_special("i1e")),
+    **{op: _map(_fused(kernel), arity) for op, (kernel, arity) in SPECIAL.items()},
     "where": _map(np.where, 3),
     "cast": _map(lambda x: x),
     "detach": _map(lambda x: x, integers=True),

@@ -40,6 +40,9 @@ DOMAINS = {
     "erfinv": [Edge(-1, 1, MINUS_INFINITY), Edge(1, -1, PLUS_INFINITY)],
     "lgamma": [Edge(0, 1, PLUS_INFINITY)],
     "polygamma": [Edge(0, 1, UNDEFINED)],
+    **{op: [Edge(0, 1, MINUS_INFINITY)] for op in ("bessely", "expi", "ci")},
+    **{op: [Edge(0, 1, PLUS_INFINITY)] for op in ("besselke", "exp1")},
+    "spence": [Edge(0, 1, REAL)],
 }
 _INSIDE_EVERY_DOMAIN = 0.5
 # Whether a result is absent, from whether its first and last operands are.
@@ -145,7 +148,7 @@ class Arithmetic:
         if op in ("maximum", "minimum"):
             first, second = (_infinity(x) for x in operands)
             return select(first > second if op == "maximum" else first < second, *operands)
-        if op == "atan":  # the one finite limit that is not a float
+        if op in ("atan", "si"):  # the finite limits that are not floats
             return self.apply(
                 "mul", Enclosure(self.rung.pi()), self.exact(np.sign(_infinity(*operands)) / 2)
             )

@@ -6,6 +6,7 @@ at the border, so an undecided test costs nothing. They are expanded after diffe
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 
 from stablab.graph import build as b
 from stablab.graph.build import (
@@ -129,6 +130,39 @@ def _polygamma(x: Node, order: int) -> Node:
     return where(x > 0, value, (-1) ** order * value - b.pi(x) ** (order + 1) * poles)
 
 
+def _parameter(a: Node, above: float = 0) -> Node:
+    return (a > above) & (a < math.inf)
+
+
+def _incomplete_gamma(op: str, at_infinity: float, a: Node, x: Node) -> Node:
+    value = where(apply("isinf", x), at_infinity, apply(op, a, x, core=True))
+    return where(_parameter(a) & (x >= 0), value, math.nan)
+
+
+def _incomplete_beta(op: str, p: Node, q: Node, x: Node) -> Node:
+    inside = _parameter(p) & _parameter(q) & (x >= 0) & (x <= 1)
+    return where(inside, apply(op, p, q, x, core=True), math.nan)
+
+
+def _zeta(op: str, s: Node, q: Node) -> Node:
+    """With a whole `s` the sum exists between its poles below 0 too, but is not worked out."""
+    between_poles = eq(floor(s), s) & (floor(q) < q)
+    others = where(between_poles, apply("unknown", q), math.nan)
+    return where(
+        _parameter(s, 1), where(_parameter(q), apply(op, s, q, core=True), others), math.nan
+    )
+
+
+_WITH_PARAMETERS: dict[str, Callable[..., Node]] = {
+    **{
+        op: partial(_incomplete_gamma, op, limit)
+        for op, limit in [("gammainc", 1), ("gammaincc", 0), ("gammainc_slope", 0)]
+    },
+    **{op: partial(_incomplete_beta, op) for op in ("betainc", "betainc_slope")},
+    **{op: partial(_zeta, op) for op in ("zeta", "zeta_slope")},
+}
+
+
 def _around_pivot(x: Node, axis: int) -> tuple[Node, Node, Node]:
     """A largest element; each element's gap to it; and the others' exponentials of that, summed."""
     pivot = along("pivot", x, axis)
@@ -186,12 +220,13 @@ DEFINITIONS: dict[str, Callable[..., Node]] = {
     "log_ndtr": _log_ndtr,
     "lgamma": _lgamma,
     "polygamma": _polygamma,
+    **_WITH_PARAMETERS,
     "logsumexp": _logsumexp,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }
 # Definitions that bring an argument into the domain of the core primitive of the same name.
-_ALWAYS = {"lgamma", "polygamma"}
+_ALWAYS = {"lgamma", "polygamma", *_WITH_PARAMETERS}
 
 
 def define(node: Node, native: Collection[str]) -> Node | None:

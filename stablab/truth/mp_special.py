@@ -103,7 +103,7 @@ def _ndtri(p: Real, bits: int) -> Interval:
         return mp.fninf, ZERO
     target, bits = mp.mpf_shift(p, 1), min(bits, SPECIAL_BITS)
     longer = bits + GUARD + extra_bits(mp.mpf_sub(ONE, target, 53))
-    context = _context(longer)
+    context = context_at(longer)
     goal = context.log(context.make_mpf(target))
     z = context.sqrt(-goal) if goal < -1 else -goal
     for _ in range(60):
@@ -119,7 +119,7 @@ def _ndtri(p: Real, bits: int) -> Interval:
 
 
 @cache
-def _context(bits: int) -> Any:
+def context_at(bits: int) -> Any:
     from mpmath import MPContext
 
     context = MPContext()
@@ -127,7 +127,7 @@ def _context(bits: int) -> Any:
     return context
 
 
-def _between_ends(
+def between_ends(
     at_point: Callable[[Real, int], Interval], a: Interval, bits: int
 ) -> tuple[Interval, Interval]:
     """A slow special function's hull at the two ends, and the ends that were used."""
@@ -150,7 +150,7 @@ def lgamma(a: Interval, bits: int) -> Interval:
             (ZERO, ZERO) if x in (ONE, TWO) else evaluated(mp.mpf_loggamma, x, bits, absolute=True)
         )
 
-    (low, high), (first, last) = _between_ends(at_point, a, bits)
+    (low, high), (first, last) = between_ends(at_point, a, bits)
     # It is convex, with its minimum of −0.1215 at 1.4616 and a slope below 0.01 near there.
     if mp.mpf_lt(first, mp.from_float(1.462)) and mp.mpf_gt(last, mp.from_float(1.461)):
         width = mp.mpf_sub(last, first, bits, UP)
@@ -186,7 +186,7 @@ def polygamma(a: Interval, bits: int, order: int) -> Interval:
         total = mp.mpi_add(total, hull(term, (ZERO, ZERO)), work)
         return mp.mpi_mul(total, _integer(math.factorial(order) * (-1) ** (order + 1)), bits)
 
-    return _between_ends(at_point, a, bits)[0]
+    return between_ends(at_point, a, bits)[0]
 
 
 def _integer(n: int) -> Interval:
@@ -207,7 +207,7 @@ def scaled_bessel(a: Interval, bits: int, order: int) -> Interval:
     def at_point(x: Real, bits: int) -> Interval:
         if x == ZERO:
             return _integer(1 - order)
-        context, size = _context(bits + GUARD), mp.mpf_abs(x)
+        context, size = context_at(bits + GUARD), mp.mpf_abs(x)
         if magnitude(x) > bits + GUARD:  # the leading term is within the padding
             value = padded((1 / context.sqrt(2 * context.pi * context.make_mpf(size)))._mpf_, bits)
         elif magnitude(x) < -bits - GUARD:
@@ -217,7 +217,7 @@ def scaled_bessel(a: Interval, bits: int, order: int) -> Interval:
             value = mp.mpi_mul(value, exp(mp.mpi_neg((size, size)), bits), bits)
         return mp.mpi_neg(value) if x[0] and order else value
 
-    value, ends = _between_ends(at_point, a, bits)
+    value, ends = between_ends(at_point, a, bits)
     if ends[0][0] == ends[1][0] and min(map(magnitude, ends)) > 1:
         return value
     width = mp.mpf_sub(ends[1], ends[0], bits, UP)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, TypeAlias
 
 from stablab.formats import Array, Format
+from stablab.graph.special_kernels import SPECIAL
 
 # Arrays of one shape that together enclose an array of reals. The interpreter indexes,
 # broadcasts and selects among them without knowing what they mean.
@@ -17,6 +18,7 @@ CORE = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "square", "sqrt", "floor", "maximum", "minimum"}
     | {"exp", "expm1", "log", "log1p", "sin", "cos", "atan"}
     | {"erf", "erfc", "ndtri", "lgamma", "polygamma", "i0e", "i1e"}
+    | SPECIAL.keys()
 )
 
 

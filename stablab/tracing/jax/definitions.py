@@ -19,16 +19,21 @@ from jax.scipy import special
 
 from stablab.graph import build as b
 from stablab.graph import formulas
+from stablab.graph import special as rarer
 from stablab.graph.node import Node, along, apply
 from stablab.tracing.jax import linalg
 from stablab.tracing.jax.origins import code_of
+from stablab.tracing.jax.special import expn
 
 
 @dataclass(frozen=True)
 class Meaning:
-    """`formula` takes the operands. It counts axes from the end, so that `vmap` may add some."""
+    """`formula` takes the operands, and gives a node or, if the call does, a tuple of them.
 
-    formula: Callable[..., Node]
+    It counts axes from the end, so that `vmap` may add some.
+    """
+
+    formula: Callable[..., Any]
     operands: tuple[Any, ...]
     steps_are_exact: bool = True  # if not, a `jax.grad` of those steps has no exact meaning
 
@@ -36,7 +41,7 @@ class Meaning:
 Reader: TypeAlias = Callable[..., Meaning | None]  # from the arguments of a call
 
 
-def _pointwise(formula: str | Callable[..., Node], arity: int = 1, exact: bool = True) -> Reader:
+def _pointwise(formula: str | Callable[..., Any], arity: int = 1, exact: bool = True) -> Reader:
     function = partial(apply, formula) if isinstance(formula, str) else formula
     return lambda *args: Meaning(function, args[:arity], exact)
 
@@ -92,6 +97,13 @@ def _celu(x: Node, alpha: Node) -> Node:
     return b.where(x > 0, x, alpha * b.expm1(x / alpha))
 
 
+def _bessel_orders(z: Any, v: int, n_iter: int) -> Meaning:
+    def formula(x: Node) -> Node:
+        return b.stack([apply("besselj", x, order=n) for n in range(v + 1)], -1)
+
+    return Meaning(formula, (z,), False)
+
+
 _READERS: dict[Any, Any] = {
     jnp.linalg.solve: _solve,
     jnp.log2: _pointwise("log2"),
@@ -116,6 +128,13 @@ _READERS: dict[Any, Any] = {
     special.betaln: _pointwise(formulas.betaln, 2, exact=False),
     special.xlogy: _pointwise(formulas.xlogy, 2),
     special.xlog1py: _pointwise(partial(formulas.xlogy, logarithm="log1p"), 2),
+    special.dawsn: _pointwise("dawsn", exact=False),
+    special.spence: _pointwise("spence", exact=False),
+    special.expi: _pointwise(rarer.expi, exact=False),
+    special.expn: _pointwise(expn, 2, exact=False),
+    special.sici: _pointwise(rarer.sici, exact=False),
+    special.fresnel: _pointwise(rarer.fresnel, exact=False),
+    inner_special._bessel_jn: _bessel_orders,  # of one number: `bessel_jn` maps it
     inner_special._norm_logpdf: _pointwise(_normal_log_density, exact=False),
 }
 READERS: dict[object, Reader] = {code_of(function): read for function, read in _READERS.items()}
@@ -125,7 +144,7 @@ READERS: dict[object, Reader] = {code_of(function): read for function, read in _
 _IDENTITIES = (
     "beta boxcox boxcox1p comb digamma entr erf erfc erfinv expit factorial gamma gammaln gammasgn "
     "i0 i0e i1 i1e kl_div log_softmax loggamma logit multigammaln poch polygamma rel_entr softmax "
-    "zeta betainc gammainc gammaincc"
+    "zeta betainc gammainc gammaincc exp1 bessel_jn"
 )
 APPROXIMATIONS = {
     code: f"jax.scipy.special.{name}"

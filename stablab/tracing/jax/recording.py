@@ -8,7 +8,7 @@ operands". It also sees Python floats before JAX rounds them.
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
@@ -55,6 +55,7 @@ class Recording:
     jaxpr: Any = None
     answers: list[Array] = field(default_factory=list)
     stopped: bool = False  # at a question with no answer yet, which is then the only output
+    calls: dict[FrameType, list[Any]] = field(default_factory=dict)  # watched, and now running
     irrationals: dict[int, tuple[Any, float]] = field(default_factory=dict)  # by the array's id
 
 
@@ -89,7 +90,7 @@ def _record(
 
     def body(*tracers: Any) -> list[Any]:
         try:
-            with _answering(tracers[0]._trace, ask), _profiling(_watcher(recording)):
+            with _answering(tracers[0]._trace, ask, recording), _profiling(_watcher(recording)):
                 returned = function(*tracers)
         except _Unanswered:
             recording.stopped = True
@@ -116,7 +117,7 @@ def _frames_of(error: BaseException) -> Site:
 
 
 @contextmanager
-def _answering(trace: Any, ask: Callable[[Any], Array]) -> Iterator[None]:
+def _answering(trace: Any, ask: Callable[[Any], Array], recording: Recording) -> Iterator[None]:
     """Let `ask` decide the `if`s and boolean masks of this trace, as values would eagerly."""
     refuse, parse = DynamicJaxprTracer.__bool__, NDIndexer.from_raw_indices
 
@@ -124,7 +125,9 @@ def _answering(trace: Any, ask: Callable[[Any], Array]) -> Iterator[None]:
         return isinstance(x, DynamicJaxprTracer) and x._trace is trace
 
     def decide(tracer: Any) -> bool:
-        return bool(ask(tracer)) if ours(tracer) and tracer.size == 1 else refuse(tracer)
+        # A loop inside a function that has a definition is no part of the formula.
+        asked = ours(tracer) and tracer.size == 1 and not recording.calls
+        return bool(ask(tracer)) if asked else refuse(tracer)
 
     def parse_masks(indices: Any, *args: Any, **options: Any) -> Any:
         known = jax.tree.map(lambda x: ask(x) if ours(x) and x.dtype == bool else x, indices)
@@ -150,7 +153,7 @@ def _profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
 
 
 def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
-    calls: dict[FrameType, list[Any]] = {}
+    calls = recording.calls
 
     def hook(frame: FrameType, event: str, result: Any) -> None:
         code = frame.f_code
@@ -162,12 +165,19 @@ def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
         elif event == "call":
             if code in APPROXIMATIONS:
                 raise untraceable(APPROXIMATIONS[code], current_origin())
-            calls[frame] = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]
+            names = code.co_varnames[
+                : code.co_argcount + code.co_kwonlyargcount * (code in READERS)
+            ]
+            calls[frame] = [frame.f_locals[name] for name in names]
         elif event == "return":
             args = calls.pop(frame)
             if code is _CONSTANT:
                 if isinstance(args[1], float) and args[1] in IRRATIONALS:
                     recording.irrationals[id(result)] = result, args[1]
+            elif isinstance(result, tuple) and code in READERS:
+                if meaning := READERS[code](*args):
+                    for place, part in enumerate(result):
+                        _note_meaning(part, _one_of(meaning, place))
             elif not isinstance(result, jax.core.Tracer):
                 return
             elif code is _CONVERT and _is_statistics_constant(frame, args[0]):
@@ -178,6 +188,10 @@ def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
                 _note_meaning(result, meaning)
 
     return hook
+
+
+def _one_of(meaning: Meaning, place: int) -> Meaning:
+    return replace(meaning, formula=lambda *nodes: meaning.formula(*nodes)[place])
 
 
 def _is_statistics_constant(frame: FrameType, value: Any) -> bool:

@@ -1,10 +1,12 @@
-"""Special functions that the graph can say only for some fixed orders."""
+"""Special functions of fixed orders. Their closed forms run on the truth's fast rungs."""
 
 import math
 import operator
+from collections.abc import Callable
 from fractions import Fraction
 
 from stablab.graph import build as b
+from stablab.graph import special
 from stablab.graph.node import Node, apply, scalar_value
 
 MAX_ORDER = 200  # a closed form has about this many terms
@@ -37,6 +39,20 @@ def _whole(node: Node, least: int, what: str = "a fixed whole number") -> int:
     if order is None or order.denominator != 1 or not least <= order <= MAX_ORDER:
         raise Unsupported(f" of an order that is not {what}")
     return int(order)
+
+
+def closed_or(primitive: str, closed_form: Callable[..., Node]) -> Callable[..., Node]:
+    def formula(*operands: Node) -> Node:
+        try:
+            return closed_form(*operands)
+        except Unsupported:
+            return apply(primitive, *operands)
+
+    return formula
+
+
+def expn(order: Node, x: Node) -> Node:
+    return special.expn(_whole(order, 0), x)
 
 
 def polygamma(order: Node, x: Node) -> Node:

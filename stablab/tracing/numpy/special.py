@@ -6,6 +6,7 @@ from typing import Any
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
+from stablab.graph import special
 from stablab.graph.build import Axes
 from stablab.graph.node import Node, along, apply
 from stablab.tracing.numpy.dispatch import handles, rule
@@ -30,6 +31,7 @@ _PRIMITIVES = primitives(
     gammaln="lgamma",
 )
 _FORMULAS: dict[str, Formula] = {
+    **{name: formula for name, formula in special.FORMULAS.items() if name != "zeta"},
     "log_expit": lambda x: -b.softplus(-x),
     "logit": f.logit,
     "ndtr": f.ndtr,

@@ -13,6 +13,7 @@ from torch.distributions import von_mises
 from stablab.formats import format_of
 from stablab.graph import build as b
 from stablab.graph import formulas as f
+from stablab.graph import special
 from stablab.graph.build import number, where
 from stablab.graph.node import BOOL, Node, Operand, apply, as_boolean, as_nodes, constant
 from stablab.tracing.torch.rules.common import NoFormula, Rule, fixed, fused, is_number, scaled
@@ -230,6 +231,15 @@ def _linspace(start: Operand, end: Operand, steps: int) -> Node:
     return first if steps == 1 else (first * (steps - 1 - counts) + last * counts) / (steps - 1)
 
 
+_AS_IN_SCIPY = {
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+    "special_zeta": "zeta",
+    **{f"special_bessel_{name}": name for name in ("j0", "j1", "y0", "y1")},
+    **{f"special_modified_bessel_{name}": name for name in ("k0", "k1")},
+    **{f"special_scaled_modified_bessel_{name}": f"{name}e" for name in ("k0", "k1")},
+}
+
 RULES: dict[str, Rule] = {
     **{name: partial(apply, name) for name in _SAME_NAME.split()},
     **{f"special_{name}": partial(apply, name) for name in _SPECIAL},
@@ -304,6 +314,8 @@ RULES: dict[str, Rule] = {
             "special_entr": _entr,
             "special_spherical_bessel_j0": _spherical_j0,
             "mvlgamma": _mvlgamma,
+            **{name: _on_nodes(special.FORMULAS[scipy]) for name, scipy in _AS_IN_SCIPY.items()},
+            "special_airy_ai": partial(apply, "airy", order=0),
             **dict.fromkeys(["i0", "special_modified_bessel_i0"], partial(f.bessel, order=0)),
             **dict.fromkeys(
                 ["special_i1", "special_modified_bessel_i1"], partial(f.bessel, order=1)

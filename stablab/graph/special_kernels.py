@@ -1,0 +1,58 @@
+"""The rarer special functions: their arities, and float64 kernels for emulation.
+
+A `_slope` is the derivative for the first operand. `unknown` is a real number that has no formula.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stablab.formats import Array
+
+Kernel: TypeAlias = Callable[..., Any]
+
+_STEP = 2.0**-17  # near the cube root of float64's epsilon
+
+
+def _scipy(name: str, part: int | None = None, positive: bool = False) -> Kernel:
+    def kernel(*arrays: Array, **order: int) -> Any:
+        import scipy.special  # slow to import, and most graphs do without
+
+        result = getattr(scipy.special, name)(*order.values(), *arrays)
+        result = result if part is None else result[part]
+        return np.where(arrays[-1] < 0, np.nan, result) if positive else result
+
+    return kernel
+
+
+def _slope(kernel: Kernel, edge: float = 0) -> Kernel:
+    def quotient(a: Array, *others: Array) -> Any:
+        step = (a - edge) * _STEP
+        return (kernel(a + step, *others) - kernel(a - step, *others)) / (2 * step)
+
+    return quotient
+
+
+SPECIAL: dict[str, tuple[Kernel, int]] = {
+    "besselj": (_scipy("jv"), 1),
+    "bessely": (_scipy("yv"), 1),
+    "besselke": (_scipy("kve"), 1),  # eˣK(x)
+    "airy": (lambda x, order: _scipy("airy", order)(x), 1),  # Ai, or with `order` 1 its derivative
+    "exp1": (_scipy("exp1"), 1),
+    "expi": (_scipy("expi", positive=True), 1),
+    "si": (_scipy("sici", 0), 1),
+    "ci": (_scipy("sici", 1, positive=True), 1),
+    "fresnels": (_scipy("fresnel", 0), 1),
+    "fresnelc": (_scipy("fresnel", 1), 1),
+    "dawsn": (_scipy("dawsn"), 1),
+    "spence": (_scipy("spence"), 1),
+    "gammainc": (_scipy("gammainc"), 2),
+    "gammaincc": (_scipy("gammaincc"), 2),
+    "betainc": (_scipy("betainc"), 3),
+    "zeta": (_scipy("zeta"), 2),
+    "gammainc_slope": (_slope(_scipy("gammainc")), 2),
+    "betainc_slope": (_slope(_scipy("betainc")), 3),
+    "zeta_slope": (_slope(_scipy("zeta"), edge=1), 2),
+    "unknown": (lambda x: x * np.nan, 1),
+}

@@ -1,0 +1,134 @@
+"""Special functions of one variable: mpmath's value at a point, and one fact that extends it.
+
+The fact is that the function is monotonic, or a bound on its slope.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from mpmath import libmp as mp
+
+from stablab.truth.mp_functions import (
+    ANYTHING,
+    GUARD,
+    LARGEST_MAGNITUDE,
+    ONE,
+    UP,
+    ZERO,
+    Interval,
+    Real,
+    magnitude,
+    padded,
+)
+from stablab.truth.mp_special import SPECIAL_BITS, between_ends, context_at
+
+_SLOPE_BITS = 30
+_BITS_STEP = 64  # each precision needs a context of its own, which is slow to make
+
+
+@dataclass(frozen=True)
+class Tabulated:
+    """`value` takes an mpmath context, a number and the order, if the function has one."""
+
+    value: Callable[..., Any]
+    slope: Callable[..., Interval] | None = None  # a bound over an interval; None if monotonic
+    phase_power: int = 0  # it oscillates like sin(xⁿ), which needs n times x's bits again
+    has_zeros: bool = False  # beyond ±1/4, where only an absolute error can then be assumed
+
+    def at(self, x: Real, bits: int, **order: int) -> Interval:
+        if x != ZERO and abs(magnitude(x)) > LARGEST_MAGNITUDE:
+            return ANYTHING
+        work = bits + GUARD + self.phase_power * int(max(magnitude(x), 0))
+        context = context_at(work + -work % _BITS_STEP)
+        try:
+            value = self.value(context, context.make_mpf(x), **order)
+        except (context.NoConvergence, ValueError):
+            return ANYTHING
+        return padded(value._mpf_, bits, absolute=self.has_zeros and magnitude(x) > -2)
+
+    def __call__(self, a: Interval, bits: int, **order: int) -> Interval:
+        value, ends = between_ends(partial(self.at, **order), a, bits)
+        if self.slope is None or ends[0] == ends[1]:
+            return value
+        width = mp.mpf_sub(ends[1], ends[0], _SLOPE_BITS, UP)
+        reach = mp.mpf_mul(self.slope(ends, **order)[1], width, _SLOPE_BITS, UP)
+        if magnitude(reach) > LARGEST_MAGNITUDE:
+            return ANYTHING
+        return mp.mpi_add(value, (mp.mpf_neg(reach), reach), min(bits, SPECIAL_BITS))
+
+
+def _one(a: Interval, order: int = 0) -> Interval:
+    return ONE, ONE
+
+
+def _reciprocal(a: Interval) -> Interval:
+    return mp.mpi_div((ONE, ONE), a, _SLOPE_BITS)
+
+
+def _linear(a: Interval, order: int) -> Interval:
+    return mp.mpi_add(mp.mpi_abs(a), (ONE, ONE), _SLOPE_BITS)
+
+
+def _bessely_slope(a: Interval, order: int) -> Interval:
+    """(1 + m/x)ᵐ/√x with m = order + 1.
+
+    The slope is at most the Hankel function's modulus at order m. That grows with the order, and
+    at m + ½ is a finite sum whose terms are below those of this binomial.
+    """
+    m, inverse = mp.from_int(order + 1), _reciprocal(a)
+    base = mp.mpi_add(mp.mpi_mul((m, m), inverse, _SLOPE_BITS), (ONE, ONE), _SLOPE_BITS)
+    power = mp.mpi_pow_int(base, order + 1, _SLOPE_BITS)
+    return mp.mpi_mul(power, mp.mpi_sqrt(inverse, _SLOPE_BITS), _SLOPE_BITS)
+
+
+def _scaled_besselk(context: Any, x: Any, order: int) -> Any:
+    """eˣK(x), through U, so that no exponential of a large x is formed."""
+    if x < context.prec:
+        return context.besselk(order, x) * context.exp(x)
+    series = context.hyp2f0(0.5 + order, 0.5 - order, -1 / (2 * x))
+    return context.sqrt(context.pi / (2 * x)) * series
+
+
+def _spence(context: Any, x: Any) -> Any:
+    """Li₂(1 − x), reflected to where the series gains a bit with each term."""
+
+    def dilogarithm(z: Any) -> Any:
+        return z * context.hyper([1, 1, 1], [2, 2], z)
+
+    if x > 2:
+        return -_spence(context, 1 / x) - context.log(x) ** 2 / 2
+    if x > 1:
+        return -dilogarithm((x - 1) / x) - context.log(x) ** 2 / 2
+    if x >= 0.5:
+        return dilogarithm(1 - x)
+    product = context.log(x) * context.log1p(-x) if x else 0
+    return context.pi**2 / 6 - product - dilogarithm(x)
+
+
+def _airy(c: Any, x: Any, order: int) -> Any:
+    return c.airyai(x, order)
+
+
+def _airy_over(a: Interval, bits: int, order: int) -> Interval:
+    """Ai and its derivative are monotonic for x ≥ 0, and have no zeros there."""
+    if a[0][0]:
+        return Tabulated(_airy, _linear, 2, has_zeros=True)(a, bits, order=order)
+    return Tabulated(_airy, phase_power=2)(a, bits, order=order)
+
+
+FUNCTIONS: dict[str, Callable[..., Interval]] = {
+    "besselj": Tabulated(lambda c, x, order: c.besselj(order, x), _one, 1, has_zeros=True),
+    "bessely": Tabulated(lambda c, x, order: c.bessely(order, x), _bessely_slope, 1, True),
+    "besselke": Tabulated(_scaled_besselk),
+    "airy": _airy_over,
+    "exp1": Tabulated(lambda c, x: c.e1(x), phase_power=1),
+    "expi": Tabulated(lambda c, x: c.ei(x), phase_power=1, has_zeros=True),
+    "si": Tabulated(lambda c, x: c.si(x), _one),
+    "ci": Tabulated(lambda c, x: c.ci(x), _reciprocal, 1, has_zeros=True),
+    "fresnels": Tabulated(lambda c, x: c.fresnels(x), _one, 2),
+    "fresnelc": Tabulated(lambda c, x: c.fresnelc(x), _one, 2),
+    "dawsn": Tabulated(lambda c, x: x * c.hyp1f1(1, 1.5, -x * x), _one),
+    "spence": Tabulated(_spence),
+}
