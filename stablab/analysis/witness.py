@@ -101,6 +101,8 @@ def _as_replayed(subject: Subject, quantity: Quantity, finding: Finding) -> tupl
             again = subject.call(point, quantity.is_gradient and not simulated)
         except StablabError:
             continue
+        if quantity.is_gradient and not simulated and not again.gradients:
+            continue  # its backward refuses this shape
         result = again.values[0] if simulated else again.of(quantity.place, quantity.wrt)
         if simulated or np.array_equal(
             result.ravel()[:1].astype(float), finding.computed, equal_nan=True
