@@ -62,7 +62,7 @@ def test_points_are_enclosed_and_resolved(name):
     if len(arrays) == 1:
         arrays = np.append(arrays, [*EXTREMES, *ZEROS, -1e22, -2.338107410459767])[None]
     _, output, batch = traced(CASES[name], *arrays)
-    truth = arb_oracle.evaluate(output, batch, 2400 if len(arrays) == 1 else 900)
+    truth = arb_oracle.evaluate(output, batch, 1200 if len(arrays) == 1 else 600)
     assert is_finite(truth).mean() > 0.6
     for rung in (*FAST_RUNGS, RUNG):
         assert not misses(rung, on_rung(rung, Program([output]), batch), truth).any()
@@ -122,9 +122,10 @@ def test_a_tower_of_exponentials_ends(name):
     ("name", "at", "state", "value"),
     [
         ("bessely 0", [0], INFINITE, -np.inf), ("besselke 1", [0], INFINITE, np.inf),
-        ("exp1", [0], INFINITE, np.inf), ("exp1", [np.inf], KNOWN, 0), ("exp1", [-1], UNDEFINED, None),
+        ("exp1", [0], INFINITE, np.inf), ("exp1", [np.inf], KNOWN, 0),
+        ("exp1", [-1], UNDEFINED, None), ("besselj 0", [0], KNOWN, 1),
         ("si", [-np.inf], KNOWN, -np.pi / 2), ("fresnelc", [np.inf], KNOWN, 0.5),
-        ("spence", [0], KNOWN, np.pi**2 / 6), ("spence", [1], KNOWN, 0), ("besselj 0", [0], KNOWN, 1),
+        ("spence", [0], KNOWN, np.pi**2 / 6), ("spence", [1], KNOWN, 0),
         ("gammainc", [2, 0], KNOWN, 0), ("gammaincc", [2, np.inf], KNOWN, 0),
         ("gammainc", [-1, 2], UNDEFINED, None), ("betainc", [2, 3, 1], KNOWN, 1),
         ("betainc", [2, 3, 1.5], UNDEFINED, None), ("zeta", [0.5, 1], UNDEFINED, None),

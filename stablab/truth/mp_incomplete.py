@@ -203,7 +203,7 @@ def _slope(
     shifts: list[tuple[Interval, int]],
     bits: int,
 ) -> Interval:
-    """The derivative at `a` of a function that is log-convex once multiplied by Π Γ(a + shift)^sign.
+    """The derivative of a function that is log-convex once multiplied by Π Γ(a + shift)^sign.
 
     `room` is the distance from `a` down to the edge of the domain.
     """

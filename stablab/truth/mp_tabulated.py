@@ -3,6 +3,7 @@
 The fact is that the function is monotonic, or a bound on its slope.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -83,12 +84,56 @@ def _bessely_slope(a: Interval, order: int) -> Interval:
     return mp.mpi_mul(power, mp.mpi_sqrt(inverse, _SLOPE_BITS), _SLOPE_BITS)
 
 
+def _is_asymptotic(context: Any, x: Any, order: int) -> bool:
+    """Whether Hankel's series, whose least term is near e⁻²ˣ, reaches the precision."""
+    return x > context.prec // 2 + order**2
+
+
+def _hankel_series(context: Any, z: Any, order: int) -> Any:
+    """√(2z/π)·eᶻK(z)."""
+    return context.hyp2f0(0.5 + order, 0.5 - order, -1 / (2 * z), force_series=True)
+
+
+def _logarithmic_series(context: Any, x: Any, order: int, sign: int) -> Any:
+    """2K(x) with `sign` 1, and −πY(x) with −1. mpmath's own take a limit, which is far slower."""
+    with context.extraprec(3 * int(x) + 16):  # terms of size eˣ cancel, for K down to e⁻ˣ
+        half = x / 2
+        square = sign * half**2
+        head = context.fsum(
+            (-square) ** k * math.factorial(order - k - 1) / math.factorial(k) for k in range(order)
+        )
+        harmonic = context.fsum(context.one / k for k in range(1, order + 1))
+        weight = harmonic - 2 * (context.euler + context.log(half))
+        term, total, k = context.one, weight, 0
+        while k <= x or context.mag(term) > -context.prec:
+            k += 1
+            term *= square / (k * (k + order))
+            weight += context.mpf(2 * k + order) / (k * (k + order))
+            total += term * weight
+        return head / half**order + (-sign * half) ** order * total / math.factorial(order)
+
+
 def _scaled_besselk(context: Any, x: Any, order: int) -> Any:
-    """eˣK(x), through U, so that no exponential of a large x is formed."""
-    if x < context.prec:
-        return context.besselk(order, x) * context.exp(x)
-    series = context.hyp2f0(0.5 + order, 0.5 - order, -1 / (2 * x))
-    return context.sqrt(context.pi / (2 * x)) * series
+    if _is_asymptotic(context, x, order):
+        return context.sqrt(context.pi / (2 * x)) * _hankel_series(context, x, order)
+    return _logarithmic_series(context, x, order, 1) / 2 * context.exp(x)
+
+
+def _bessely(context: Any, x: Any, order: int) -> Any:
+    if not _is_asymptotic(context, x, order):
+        return -_logarithmic_series(context, x, order, -1) / context.pi
+    wave = context.expj(x - (2 * order + 1) * context.pi / 4)
+    hankel = wave * _hankel_series(context, -1j * x, order)
+    return context.sqrt(2 / (context.pi * x)) * hankel.imag
+
+
+def _fresnel(context: Any, x: Any, sine: bool) -> Any:
+    """Far out, mpmath's own spend seconds on gamma functions at the precision of the phase."""
+    if x * x < context.prec:
+        return context.fresnels(x) if sine else context.fresnelc(x)
+    series = context.hyp2f0(0.5, 1, -2j / (context.pi * x * x), force_series=True)
+    rest = 1j * context.expjpi(x * x / 2) / (context.pi * x) * series
+    return context.sign(x) / 2 - (rest.imag if sine else rest.real)
 
 
 def _spence(context: Any, x: Any) -> Any:
@@ -120,15 +165,15 @@ def _airy_over(a: Interval, bits: int, order: int) -> Interval:
 
 FUNCTIONS: dict[str, Callable[..., Interval]] = {
     "besselj": Tabulated(lambda c, x, order: c.besselj(order, x), _one, 1, has_zeros=True),
-    "bessely": Tabulated(lambda c, x, order: c.bessely(order, x), _bessely_slope, 1, True),
+    "bessely": Tabulated(_bessely, _bessely_slope, 1, has_zeros=True),
     "besselke": Tabulated(_scaled_besselk),
     "airy": _airy_over,
     "exp1": Tabulated(lambda c, x: c.e1(x), phase_power=1),
     "expi": Tabulated(lambda c, x: c.ei(x), phase_power=1, has_zeros=True),
     "si": Tabulated(lambda c, x: c.si(x), _one),
     "ci": Tabulated(lambda c, x: c.ci(x), _reciprocal, 1, has_zeros=True),
-    "fresnels": Tabulated(lambda c, x: c.fresnels(x), _one, 2),
-    "fresnelc": Tabulated(lambda c, x: c.fresnelc(x), _one, 2),
+    "fresnels": Tabulated(partial(_fresnel, sine=True), _one, 2),
+    "fresnelc": Tabulated(partial(_fresnel, sine=False), _one, 2),
     "dawsn": Tabulated(lambda c, x: x * c.hyp1f1(1, 1.5, -x * x), _one),
     "spence": Tabulated(_spence),
 }
