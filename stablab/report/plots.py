@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
+from stablab.forks import side_by_side
 from stablab.formats import FORMATS
 from stablab.report import wording
 from stablab.report.scale import Scale
@@ -78,14 +79,18 @@ def _palette(result: Result) -> Image.Image:
 def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
     """Each format's name, and its PNG."""
     palette = _palette(result)
-    for dtype in dict.fromkeys(result.results[curve.row].dtype for curve in result.errors):
+
+    def picture(dtype: str) -> tuple[str, bytes]:
         with matplotlib.rc_context(_STYLE):
             canvas = FigureCanvasAgg(_figure(result, dtype))
             canvas.draw()
         image = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
         file = io.BytesIO()
         image.quantize(palette=palette, dither=Image.Dither.NONE).save(file, "PNG")
-        yield dtype, file.getvalue()
+        return dtype, file.getvalue()
+
+    dtypes = dict.fromkeys(result.results[curve.row].dtype for curve in result.errors)
+    return side_by_side(picture, list(dtypes))
 
 
 def _figure(result: Result, dtype: str) -> Figure:
@@ -155,7 +160,7 @@ def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]
     figure.text(
         left,
         1 - 0.3 / height,
-        wording.printable(f"{title[:70]} in {dtype}"),
+        wording.printable(f"{title[:70]}: {dtype}"),
         size=13,
         weight="bold",
     )
