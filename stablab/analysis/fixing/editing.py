@@ -15,8 +15,15 @@ from stablab.analysis.fixing.template import DoesNotApply, build
 from stablab.analysis.fixing.terms import Axis, Term, is_scalar
 from stablab.graph.node import ordered
 
-_LINE, _REPEATABLE = 88, 14  # characters: of a line, and of an expression that may be written twice
-_NOUNS = {"sub": "difference", "add": "total", "mul": "product", "div": "ratio", "sqrt": "root"}
+_LINE, _REPEATABLE = 88, 8  # characters: of a line, and of an expression that may be written twice
+_NOUNS = {
+    "exp": "weights",
+    "sub": "difference",
+    "add": "total",
+    "mul": "product",
+    "div": "ratio",
+    "sqrt": "root",
+}
 _FLIPPED = {"lt": "gt", "le": "ge"}
 
 

@@ -30,7 +30,7 @@ SAMPLES = 2048
 _FIRST_SHARE = 1 / 2  # of the samples, to find the faults
 _FAILURES, _ORDINARY = 16, 48  # inputs for screening, of each kind
 _HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for each candidate
-_MOST_VERIFIED = 6
+_MOST_VERIFIED, _MOST_REJECTED = 6, 24
 
 
 def fix(
@@ -165,6 +165,8 @@ class _Fixer:
             if not found.objection:
                 return candidate, found
             candidate.rejected = found.objection
+            if sum(bool(x.rejected) for x in search.candidates.values()) > _MOST_REJECTED:
+                break
             search.run()
         return None
 

@@ -128,7 +128,7 @@ _LOG_SPACE = [
     Rewrite(
         "log1p of all but the largest",
         "log(sum(exp(a)))",
-        """largest = cast(a == 0, dtype(a));
+        """largest = cast(a == 0, dtype(exp(a)));
         rest = sum(exp(a) - largest) + (sum(largest) - 1); log1p(rest)""",
     ),
     Rewrite(
@@ -260,17 +260,18 @@ _NORMS = [
     Rewrite(
         "normalise first",
         "sum(a * b) / (norm(a) * norm(b))",
-        "first = a / kept(norm(a)); second = b / kept(norm(b)); sum(first * second)",
+        "first = direction(a); second = direction(b); sum(first * second)",
     ),
     *(
-        Rewrite(
-            "angle by atan2",
-            f"acos({cosine})",
-            """first = a / kept(norm(a)); second = b / kept(norm(b));
-            2 * atan2(norm(first - second), norm(first + second))""",
-        )
+        Rewrite("angle by atan2", f"acos({cosine})", after)
         for ratio in ("sum(a * b) / (norm(a) * norm(b))", "sum(a / norm(a) * (b / norm(b)))")
         for cosine in (ratio, f"clip({ratio}, -1, 1)")
+        for after in (
+            """first = a / kept(norm(a)); second = b / kept(norm(b));
+            2 * atan2(norm(first - second), norm(first + second))""",
+            """first = direction(a); second = direction(b); apart = length(first - second);
+            2 * atan2(apart, norm(first + second))""",
+        )
     ),
     Rewrite(
         "zero guard",

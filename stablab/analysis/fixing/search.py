@@ -1,21 +1,34 @@
 """A beam search over rewrites, screened on a small batch that holds the known failures."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
-from stablab.analysis.fixing.court import ORIGINAL, Court, Inputs, Levels, Rewritten, merged, worst
+import numpy as np
+
+from stablab.analysis.fixing.court import (
+    ORIGINAL,
+    Court,
+    Inputs,
+    Levels,
+    Rewritten,
+    merged,
+    spread,
+    worst,
+)
 from stablab.analysis.fixing.moves import Move, moves
 from stablab.analysis.fixing.reading import Reading, Scope
 from stablab.analysis.fixing.source import Source, load
 from stablab.analysis.fixing.widening import widenings
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError
+from stablab.formats import FLOAT16
 from stablab.tracing.calling import USER_EXCEPTIONS
 from stablab.truth.ladder import size_of
 
 _BEAM, _DEPTH, _PATIENCE = 3, 8, 2
-_MOST_MOVES, _AT_ONCE, _RESCREENED = 32, 16, 12
+_MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
+_GLANCE = 24  # inputs on which a long list of candidates is cut short
 _ROUNDING = 0.02  # of the failing share; differences below this are luck, and brevity decides
 
 
@@ -29,11 +42,15 @@ class Candidate:
     badness: float = 0.0  # its share of failing inputs, with unstable and new failures weighted
     new_failures: int = 0
     rejected: str = ""
-    children: list["Candidate"] | None = field(default=None, repr=False)
+    expanded: bool = False
 
     @property
     def widened(self) -> bool:
         return any(step.rule.startswith("widen") for step in self.steps)
+
+    @property
+    def widens_all(self) -> bool:
+        return any(step.rule.startswith("widen the function") for step in self.steps)
 
 
 def faults(levels: Levels | None, level: int) -> int:
@@ -53,6 +70,7 @@ class Search:
         self.root = Candidate(source.text)
         self.candidates = {source.text: self.root}
         self.screen: list[Inputs] = []
+        self._glance: list[Inputs] = []
         self.known: Levels = {}  # the original's verdicts
         self._unblamed = {line.strip() for line in source.text.split("\n")} - {*blamed}
         self._pool: list[Candidate] = []
@@ -77,31 +95,45 @@ class Search:
         return sorted(good, key=lambda x: (self.rank(x), x.new_failures > 0, *_promise(x)))
 
     def learn(self, inputs: Sequence[Inputs]) -> None:
-        """Add inputs to the screen. Only the best candidates so far are kept, and judged again."""
+        """Add inputs to the screen. Only the best candidates are kept, and judged again."""
         self.screen = merged([*self.screen, *inputs])
+        share = _GLANCE // len(self.screen) + 2
+        self._glance = [x.some(spread(np.arange(size_of(x.batch)), share)) for x in self.screen]
         leaders = sorted(self._pool, key=_promise)[: _RESCREENED // 2]
-        widened = [x for x in self.finalists() if x.widened][:2]
+        widened = [x for x in self.finalists() if x.widened]
+        widened = [x for n, x in enumerate(widened) if n < 2 or x.widens_all]
         kept = [*self.finalists()[: _RESCREENED // 2], *leaders, *widened]
-        self._pool, self._idle = [], 0
+        self._pool, self._idle = [], min(self._idle, _PATIENCE - 1)
         self._screen([x for x in dict.fromkeys(kept) if not x.rejected])
 
     def run(self) -> None:
         """Until algebra leaves nothing failing, or stops gaining; then widening, if still needed."""
         while self._idle < _PATIENCE and self.in_time() and not self._is_mended(INACCURATE):
             best = self._least_badness()
-            open_ = [x for x in self._pool if x.children is None and not x.widened]
+            open_ = [x for x in self._pool if not x.expanded and not x.widened]
             open_ = [x for x in open_ if len(x.steps) < _DEPTH]
-            beam = (
-                [self.root] if self.root.children is None else sorted(open_, key=_promise)[:_BEAM]
-            )
+            beam = [self.root] if not self.root.expanded else sorted(open_, key=_promise)[:_BEAM]
             for parent in beam:
-                reading = Reading(parent.text, self.scope)
-                parent.children = self._add(parent, moves(reading, self._blamed(parent)))
+                self._expand(parent)
                 if self._is_mended(INACCURATE):
                     break
-            self._idle = 0 if self._least_badness() < best * 0.9 else self._idle + 1
+            if self._is_mended(self.level):  # only warnings are left, which must earn their code
+                self._idle = 0 if self._least_badness() < best / 2 else _PATIENCE
+            else:
+                self._idle = 0 if self._least_badness() < best * 0.9 else self._idle + 1
         if not self._is_mended(self.level):
             self._widen()
+            for _ in range(_PATIENCE):  # a NaN gradient at zero, say, outlasts widening
+                widened = sorted(
+                    (x for x in self._pool if x.widened and not x.rejected), key=_promise
+                )
+                if widened and faults(widened[0].levels, self.level) and self.in_time():
+                    self._expand(widened[0])
+
+    def _expand(self, parent: Candidate) -> None:
+        if not parent.expanded:
+            parent.expanded = True
+            self._add(parent, moves(Reading(parent.text, self.scope), self._blamed(parent)))
 
     def _least_badness(self) -> float:
         return min(x.badness for x in (self.root, *self._pool) if not x.widened)
@@ -118,19 +150,20 @@ class Search:
     def _widen(self) -> None:
         failing = {fmt.precision for (fmt, _), level in self.known.items() if level >= self.level}
         wider = [name for name, bits in (("float32", 24), ("float64", 53)) if min(failing) < bits]
+        if failing == {FLOAT16.precision}:  # leaves every bit as it was in the other formats
+            wider.insert(1, "float32_from_float16")
         algebra = sorted((x for x in self._pool if not x.widened), key=_promise)
         for wide in wider:
             for parent in (self.root, *algebra[:2]):
-                if any(not faults(x.levels, self.level) for x in self.finalists() if x.widened):
+                widened = (x for x in self.finalists() if x.widened and not x.new_failures)
+                if any(not faults(x.levels, self.level) for x in widened):
                     return
                 if (parent, wide) not in self._widened:
                     self._widened.add((parent, wide))
                     reading = Reading(parent.text, self.scope)
                     self._add(parent, widenings(reading, self._blamed(parent), wide), always=True)
 
-    def _add(
-        self, parent: Candidate, steps: Iterable[Move], always: bool = False
-    ) -> list[Candidate]:
+    def _add(self, parent: Candidate, steps: Iterable[Move], always: bool = False) -> None:
         new = []
         for step in islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES):
             child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step))
@@ -141,27 +174,34 @@ class Search:
                 continue
             child.rewrite = Rewritten(f"{self.source.name} (fixed)", function)
             new.append(child)
-        for start in range(0, len(new), _AT_ONCE):
-            if self.in_time() or (always and parent is self.root):
-                self._screen(new[start : start + _AT_ONCE])
-        return new
+        if self.in_time() or (always and parent is self.root):
+            if len(new) > _SHORTLIST:
+                glanced = sorted(self._judge(new, self._glance), key=_promise)
+                new = [x for n, x in enumerate(glanced) if n < _SHORTLIST or x.widens_all]
+            self._screen(new)
 
     def _screen(self, candidates: list[Candidate]) -> None:
+        self._pool += self._judge(candidates, self.screen)
+        self.known = worst(self.known, self.root.levels or {})
+
+    def _judge(self, candidates: list[Candidate], screen: Sequence[Inputs]) -> list[Candidate]:
+        """Score those that run, and return them."""
         running = [
-            x for x in candidates if x.rewrite and all(x.rewrite.on(y.bench) for y in self.screen)
+            x for x in candidates if x.rewrite and all(x.rewrite.on(y.bench) for y in screen)
         ]
         everyone = [self.root, *running]
         for candidate in everyone:
             candidate.levels, candidate.badness, candidate.new_failures = {}, 0.0, 0
-        total = sum(size_of(inputs.batch) for inputs in self.screen)
-        for inputs in self.screen:
+        total = sum(size_of(inputs.batch) for inputs in screen)
+        for inputs in screen:
             subjects = [x.rewrite.on(inputs.bench) for x in running]  # type: ignore[union-attr]
             try:
                 hearing = self.court.hear(inputs, subjects)  # type: ignore[arg-type]
             except StablabError:  # one of them misbehaves, so each is heard alone
-                for candidate in running if len(running) > 1 else ():
-                    self._screen([candidate])
-                return
+                if not running:
+                    raise
+                alone = [[x] for x in running if len(running) > 1]
+                return [x for few in [*alone, []] for x in self._judge(few, screen)]
             for place, candidate in enumerate(everyone):
                 outcomes = hearing.of(place)
                 if outcomes.keys() != hearing.of(ORIGINAL).keys():
@@ -171,14 +211,13 @@ class Search:
                     (x.level == INACCURATE).sum() + 4 * (x.level == UNSTABLE).sum()
                     for x in outcomes.values()
                 )
-                candidate.levels = worst(candidate.levels or {}, hearing.levels(place))
-                candidate.badness += float(weights + new) / total
+                if asked := inputs.bench.fmt in self.court.lab.formats:
+                    candidate.levels = worst(candidate.levels or {}, hearing.levels(place))
+                candidate.badness += float(weights * asked + new) / total
                 candidate.new_failures += new
-        self.known = worst(self.known, self.root.levels or {})
-        self._pool += running
+        return running
 
 
 def _promise(candidate: Candidate) -> tuple[float, ...]:
-    widened = candidate.widened and "function" in candidate.steps[-1].rule
     badness = -(-candidate.badness // _ROUNDING)
-    return badness, widened, len(candidate.steps), len(candidate.text)
+    return badness, candidate.widens_all, len(candidate.steps), len(candidate.text)

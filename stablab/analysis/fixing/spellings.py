@@ -29,8 +29,8 @@ ARITY = {
     **dict.fromkeys(["logaddexp", "hypot", "atan2", "dot"], 2),
     "where": 3,
 }
-REDUCTIONS = {"sum", "mean", "prod", "max", "norm", "logsumexp", "var", "std"}
-LANES = {"softmax", "log_softmax", "cumsum", "cumprod"}
+REDUCTIONS = {"sum", "mean", "prod", "max", "norm", "logsumexp", "var", "std", "length"}
+LANES = {"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "direction"}
 
 SYNONYMS = {
     **{f"arc{name[1:]}": name for name in [*_INVERSE, "atan2"]},
@@ -91,6 +91,7 @@ def _array_library(module: str) -> dict[str, str]:
         "log_abs_det": f"{module}.linalg.slogdet(A)[1]",
         "dtype": "A.dtype",
         "cast": "A.astype(B)",
+        "to_float32_from_float16": f"A.astype({module}.float32) if A.dtype == {module}.float16 else A",
         "to_float32": f"A.astype({module}.promote_types(A.dtype, {module}.float32))",
     }
 
@@ -140,6 +141,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "dtype": "A.dtype",
         "cast": "A.to(B)",
         "to_float32": "A.to(torch.promote_types(A.dtype, torch.float32))",
+        "to_float32_from_float16": "A.float() if A.dtype == torch.float16 else A",
         "to_float64": "A.double()",
     },
     "math": {
@@ -160,6 +162,9 @@ NEEDS_AXIS = {"softmax", "log_softmax", "logsumexp"}  # in PyTorch
 
 # For where a library has no such function. F.softplus is none: above 20 it is another function.
 DEFINITIONS = {
+    "direction": "unit = a / detach(kept(max(abs(a)))); unit / kept(norm(unit))",
+    "length": """peak = detach(kept(max(abs(a))));
+        scaled = a / where(0 < peak, peak, 1); fit(peak) * norm(where(0 < peak, scaled, 1))""",
     "softplus": "-log_sigmoid(-a)",
     "log_sigmoid": "-logaddexp(0, -a)",
     "sigmoid": "exp(log_sigmoid(a))",

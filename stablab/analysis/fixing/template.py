@@ -12,7 +12,7 @@ from stablab.analysis.fixing.spellings import LANES, REDUCTIONS
 from stablab.analysis.fixing.terms import Axis, Term, Terms
 from stablab.graph.patterns import Bindings, Pattern, parse
 
-_ALONG = REDUCTIONS | LANES | {"logcumsumexp"}
+_ALONG = REDUCTIONS | LANES
 
 
 class DoesNotApply(Exception):

@@ -37,6 +37,7 @@ class Verifier:
 
     def __init__(self, court: Court, hunt: Callable[[Callable[..., Any]], Sequence[Row]]) -> None:
         self.court, self.lab, self.hunt = court, court.lab, hunt
+        self._known: Levels = {}  # the original's verdicts, in every format
 
     @cached_property
     def sameness(self) -> Sameness:
@@ -87,9 +88,10 @@ class Verifier:
             return
         hearing = self.court.hear(inputs, [subject])
         before = worst(found.before, hearing.levels(ORIGINAL))
+        self._known = worst(self._known, before)
         if hearing.of(FIXED).keys() != hearing.of(ORIGINAL).keys():
             found.objection = f"it has no gradient in {fmt.name}"
-        elif regression := hearing.regression(FIXED, before):
+        elif regression := hearing.regression(FIXED, self._known):
             what = "gradient" if regression[0].is_gradient else "value"
             found.objection = f"it makes some {fmt.name} {what}s worse"
             found.lessons.append(regression[1])

@@ -21,6 +21,7 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
     """From the smallest part around the blamed lines, up to the whole function."""
     if f"to_{wide}" not in spellings.TEMPLATES[reading.scope.framework] or reading.on_numbers:
         return
+    label = wide.replace("_from_", ", from ") + " only" * ("_" in wide)
     distance = distances(reading, blamed)
     steps = [
         site
@@ -43,9 +44,9 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
     spread = parts[:: -(-len(parts) // _MOST_PARTS) or 1]
     for _, last, part in spread:
         with suppress(DoesNotApply):
-            yield Move(f"widen a part to {wide}", _part(reading, last, part, wide))
+            yield Move(f"widen a part to {label}", _part(reading, last, part, wide))
     with suppress(DoesNotApply):
-        yield Move(f"widen the function to {wide}", _whole(reading, wide))
+        yield Move(f"widen the function to {label}", _whole(reading, wide))
 
 
 def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:

@@ -1,0 +1,88 @@
+"""A fix on the terminal: the diff, the rules behind it, and the figures before and after."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from stablab.report import hunting, wording
+from stablab.report.terminal import columns, emit, indented, text, verdict
+from stablab.result import Fix, Result, Row
+
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_NO_FIX = "no verified fix: "
+
+
+def show(result: Result, console: Console) -> None:
+    target = result.results[0].target
+    if isinstance(result.fix, Fix):
+        emit(_fixed(target, result.results, result.fix), console)
+        emit((text(("note: ", "cyan"), note) for note in result.notes), console)
+    elif result.verdict == "stable":
+        formats = _listed(list(dict.fromkeys(row.dtype for row in result.results)))
+        emit([text((target, "bold"), "  ", ("stable", "green"), f" in {formats}")], console)
+        emit([text("A sweep and a hunt found nothing to fix.")], console)
+    else:
+        why = next((n for n in result.notes if n.startswith(_NO_FIX)), "nothing could be judged")
+        emit([text((target, "bold"), "  ", ("no verified fix", "bold red"))], console)
+        emit([indented(text(f"{why.removeprefix(_NO_FIX)}.")), ""], console)
+        others = [note for note in result.notes if note != why]
+        hunting.show(replace(result, notes=others), console)
+
+
+def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableType]:
+    whole = not any(row.verdict == "unstable" for row in fix.results)
+    outcome = ("fixed", "bold green") if whole else ("partly fixed", "bold yellow")
+    yield text((target, "bold"), "  ", outcome, " by widening" * fix.widened)
+    yield ""
+    for number, line in enumerate(fix.diff.splitlines()):
+        style = "bold" if number < 2 else _DIFF_STYLES.get(line[:1], "")
+        yield Text(wording.printable(line), style, no_wrap=True)
+    yield ""
+    yield _figures(before, fix.results)
+    yield text(("Numbers are the largest error in ulps, on the same inputs.", "dim"))
+    yield ""
+    facts = columns(2)
+    facts.add_row(text(("Rules", "bold")), text("; ".join(fix.rules)))
+    if fix.assumes:
+        facts.add_row(text(("Assumes", "bold yellow")), text("; ".join(fix.assumes)))
+    facts.add_row(text(("Verified", "bold")), text(_evidence(fix)))
+    for row in fix.results:
+        if row.verdict == "unstable" and row.witness:
+            at = (f"{k} = {wording.values(x, row.dtype)}" for k, x in row.witness.inputs.items())
+            still = f"{row.dtype} {wording.quantity(row, before)}, at {', '.join(at)}"
+            facts.add_row(text(("Unstable", "bold red")), text(still))
+    yield facts
+    if fix.written:
+        yield ""
+        yield Text(wording.printable(f"Wrote {fix.written}"), no_wrap=True)
+
+
+def _figures(before: Sequence[Row], after: Sequence[Row]) -> RenderableType:
+    table = columns(4, gap=3, fixed=0)
+    table.add_row("", "", text(("before", "bold")), text(("after", "bold")))
+    for old, new in zip(before, after, strict=True):
+        label = wording.quantity(old, before) + " (simulated)" * old.simulated
+        table.add_row(text(old.dtype), text(label), _cell(old), _cell(new))
+    return indented(table)
+
+
+def _cell(row: Row) -> Text:
+    explained = row.verdict == "stable" and "ill-conditioned" in row.kinds
+    return text(
+        verdict(row), (f" {wording.worst_error(row)}{', ill-conditioned' * explained}", "dim")
+    )
+
+
+def _evidence(fix: Fix) -> str:
+    shapes = f", also at {fix.other_shapes} other shape{'s' * (fix.other_shapes > 1)}"
+    formats = f", nor in {_listed(fix.other_formats, 'or')}" if fix.other_formats else ""
+    return (
+        f"the same exact function{shapes * bool(fix.other_shapes)}; better on "
+        f"{fix.fresh_inputs:,} fresh inputs and under a hunt; worse on none{formats}"
+    )
+
+
+def _listed(words: Sequence[str], last: str = "and") -> str:
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
