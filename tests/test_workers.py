@@ -109,6 +109,27 @@ def test_workers_start_only_where_they_pay(measured_here, monkeypatch):
     assert chunks_here() == everything
 
 
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs forks and two cores"
+)
+def test_the_command_forks_for_each_format_and_writes_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    (tmp_path / "logged.py").write_text(
+        "import os, numpy as np\n"
+        "def f(x):\n"
+        "    open(f'{os.getpid()}.pid', 'w').close()\n"
+        "    return np.log(1 + np.exp(x))"
+    )
+    command = [sys.executable, "-m", "stablab", "sweep", "logged.py:f", "--dtype", QUICK["dtype"]]
+    written = []
+    for flags, processes in [(["--jobs", "1"], 1), ([], 4)]:
+        subprocess.run([*command, *flags, "--out", str(processes)], cwd=tmp_path, check=True)
+        assert len(list(tmp_path.glob("*.pid"))) == processes
+        written.append({x.name: x.read_bytes() for x in (tmp_path / str(processes)).iterdir()})
+    assert len(written[0]) == 3
+    assert written[0] == written[1]
+
+
 @pytest.mark.parametrize("jobs", [0, "many", 1.5])
 def test_jobs_must_be_a_count(jobs):
     with pytest.raises(stablab.StablabError, match="jobs must be a whole number"):

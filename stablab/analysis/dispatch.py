@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from stablab import forks
 from stablab.analysis.survey import Survey
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _TRIAL_SECONDS = 0.5  # of work in this process, from which the rest is estimated
 _WORKER_SECONDS, _FRAMEWORK_SECONDS = 2.0, 4.0  # to start a worker; more, to load PyTorch or JAX
+_MOST_FORKED_SAMPLES = 2**16
 _MOST_DATA_BYTES = 2**24  # every task carries the user's data
 
 
@@ -81,6 +83,15 @@ def _parts(lab: "Lab", done: int, inputs: list[int]) -> Generator[Survey, None, 
             yield part
     for place in range(done, end):
         yield lab.survey(place, place + 1)
+
+
+def forks_formats(lab: "Lab") -> bool:
+    """Whether each format gets a fork of its own. A larger sweep is better shared by chunks."""
+    study = lab.setup.study
+    large = study.exhaustive or study.data or study.samples > _MOST_FORKED_SAMPLES
+    automatic = study.jobs is None and study.cluster is None
+    several = len(lab.formats) > 1
+    return automatic and several and not large and forks.available() and _may_start_workers(lab)
 
 
 def _may_start_workers(lab: "Lab") -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 from stablab.analysis import rows, samples
 from stablab.analysis.bench import Bench, NothingToJudge
 from stablab.analysis.curves import curves
-from stablab.analysis.dispatch import surveyed
+from stablab.analysis.dispatch import forks_formats, surveyed
 from stablab.analysis.exhaustive import why_too_many
 from stablab.analysis.judge import Judged, judge
 from stablab.analysis.plan import Chunk, draw, plan
@@ -22,16 +23,18 @@ from stablab.analysis.tally import Finding, Key, Tally, tally
 from stablab.analysis.targets import Target
 from stablab.analysis.witness import Certifier
 from stablab.errors import StablabError
+from stablab.forks import side_by_side
 from stablab.formats import Format, format_of
 from stablab.graph.node import ordered
 from stablab.ops.op import DEFAULT_LENGTH, LONG_ROWS
-from stablab.result import Result
+from stablab.result import Result, Row
 from stablab.study import Study
 from stablab.tracing.calling import AlwaysRaises
 from stablab.truth.ladder import Batch, size_of, subset
 from stablab.version import VERSION
 
 Progress: TypeAlias = Callable[[float, str], None]  # the share that is done, and what runs now
+_Found: TypeAlias = tuple[int, Row, Tally]  # with its target's place
 
 _CONFIRMED_ELEMENTS, _CONFIRMED_EVERY = 48, 128  # by mpmath, in one of every so many chunks
 _LARGEST_LONG_ROW_NODE = 2**15
@@ -67,6 +70,7 @@ class Lab:
             raise StablabError(f"eval needs a value for every argument. Add {flags}")
         self.notes = dict.fromkeys(self.setup.notes)
         self._frameworks: dict[Target, str] = {}
+        self._loaded_by_forks: dict[str, str] = {}  # libraries' versions
         self._certifiers: dict[tuple[str, int | None, str], Certifier] = {}
         targets = (*self.setup.targets, self.setup.reference)
         for target, (label, framework) in zip(targets, identities, strict=False):
@@ -281,26 +285,40 @@ class Lab:
         return {name: version for name, version in self._environment().items() if name in always}
 
     def run(self, command: str, progress: Progress | None = None) -> Result:
-        with surveyed(self, progress or (lambda done, what: None)) as survey:
+        report = progress or (lambda done, what: None)
+        if not forks_formats(self):
+            return self._result(command, self._rows(report))
+
+        def alone(fmt: Format) -> tuple[list[_Found], dict[str, None], dict[str, str]]:
+            lab = copy(self)
+            lab.formats = [fmt]
+            return lab._rows(lambda done, what: None), lab.notes, lab._environment()
+
+        found: list[_Found] = []
+        for done, (part, notes, versions) in enumerate(side_by_side(alone, self.formats), 1):
+            found += part
+            self.notes |= notes
+            self._loaded_by_forks |= versions
+            report(done / len(self.formats), self.formats[min(done, len(self.formats) - 1)].name)
+        return self._result(command, found)
+
+    def _rows(self, report: Progress) -> list[_Found]:
+        with surveyed(self, report) as survey:
             self.notes |= dict.fromkeys(survey.notes)
             self._forget_paths()
-            return self._result(command, survey)
+            return [x for fmt in self.formats for x in self._rows_of(fmt, survey.tallies[fmt.name])]
 
-    def _result(self, command: str, survey: Survey) -> Result:
-        found = []
-        for fmt in self.formats:
-            tallies = survey.tallies[fmt.name]
+    def _rows_of(self, fmt: Format, tallies: Mapping[Key, Tally]) -> list[_Found]:
+        def certifier_of(finding: Finding) -> Certifier:
+            return self.certifier(fmt, finding.length, finding.settings)
 
-            def certifier_of(finding: Finding, fmt: Format = fmt) -> Certifier:
-                return self.certifier(fmt, finding.length, finding.settings)
+        places = [self.setup.targets.index(s.target) for s in self.bench(fmt, self.length).subjects]
+        return [
+            (places[key[0]], rows.row(*key, part, certifier_of), part)
+            for key, part in tallies.items()
+        ]
 
-            places = [
-                self.setup.targets.index(s.target) for s in self.bench(fmt, self.length).subjects
-            ]
-            found += [
-                (places[key[0]], rows.row(*key, part, certifier_of), part)
-                for key, part in tallies.items()
-            ]
+    def _result(self, command: str, found: list[_Found]) -> Result:
         found.sort(key=lambda entry: entry[0])
         plotted = [] if command == "eval" else [(row, part) for _, row, part in found]
         label = op.diagnostic.label if (op := self.setup.op) and op.diagnostic else ""
@@ -322,7 +340,9 @@ class Lab:
             if name not in ("torch", "jax") or name in self._frameworks.values()
         ]
         versions = {
-            name: str(sys.modules[name].__version__) for name in used if name in sys.modules
+            name: self._loaded_by_forks.get(name) or str(sys.modules[name].__version__)
+            for name in used
+            if name in sys.modules or name in self._loaded_by_forks
         }
         python = ".".join(map(str, sys.version_info[:3]))
         return {"stablab": VERSION, "python": python, **versions, "device": self.setup.study.device}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 import stablab
+from stablab import forks
 from stablab.cli import flags
 from stablab.cli.checking import conclude
 from stablab.cli.output import complain, console, print_json, working
@@ -43,10 +44,11 @@ def sweep(target: Target, *, json: bool, out: Path | None, no_plot: bool, **opti
       stablab sweep softmax
       stablab sweep losses.py:focal --dtype float16 --range logits=-50:50
     """
-    with working() as progress:
-        result = stablab.sweep(target, progress=progress, **options)
-    present(result, json)
-    save(result, [target], out, no_plot, json)
+    with forks.allowed(options["jobs"] is None):
+        with working() as progress:
+            result = stablab.sweep(target, progress=progress, **options)
+        present(result, json)
+        save(result, [target], out, no_plot, json)
 
 
 @flags.takes(*flags.SWEEP, "timeout", "fail_if_worse", *flags.GATE, *flags.FILES, "json")
@@ -66,10 +68,11 @@ def compare(
         _gate_on_first(targets, gate, options, json, out, no_plot)
     if given := [name for name in flags.GATE if gate[name] is not None]:
         raise StablabError(f"--{given[0].replace('_', '-')} needs --fail-if-worse")
-    with working() as progress:
-        result = stablab.compare(*targets, progress=progress, **options)
-    present(result, json)
-    save(result, targets, out, no_plot, json)
+    with forks.allowed(options["jobs"] is None):
+        with working() as progress:
+            result = stablab.compare(*targets, progress=progress, **options)
+        present(result, json)
+        save(result, targets, out, no_plot, json)
 
 
 def _gate_on_first(
