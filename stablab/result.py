@@ -56,7 +56,9 @@ class Step(Struct):
     backward: bool  # the gradient that comes back through the expression, not its value
     computed: Number
     exact: str
-    digits_lost: float | None  # so far; null where nothing exact exists to compare with
+    digits_lost: (
+        float | Literal["all"] | None
+    )  # so far; null where nothing exact exists to compare with
     kind: str | None  # if it is blamed
 
 

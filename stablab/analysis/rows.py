@@ -12,6 +12,7 @@ from stablab.analysis.blame import Culprit, Failure, culprits
 from stablab.analysis.tally import Finding, Tally
 from stablab.analysis.verdict import HARMLESS_ULPS, INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness
+from stablab.graph.node import Origin
 from stablab.result import VERDICTS, Blame, Row, plain
 from stablab.truth.exact import Exact
 from stablab.truth.ladder import Goal
@@ -75,42 +76,48 @@ def _nearest(bench: Bench, truth: Sequence[Exact], quantity: Quantity, finding: 
 def _explain(
     bench: Bench, subject: int, quantity: Quantity, finding: Finding, exact: Exact | None
 ) -> list[Culprit]:
+    return culprits(bench.subjects[subject], failure_of(bench, quantity, finding, exact))
+
+
+def failure_of(
+    bench: Bench, quantity: Quantity, finding: Finding, exact: Exact | None = None
+) -> Failure:
     if exact is None:
         truth = bench.truth(quantity.is_gradient)(finding.point, Goal(bench.fmt))
         exact = _nearest(bench, truth, quantity, finding)
     computed, true = (float(x[finding.element]) for x in (finding.computed, exact.near))
-    failure = Failure(
+    return Failure(
         finding.point,
         quantity.is_gradient,
         quantity.place,
         finding.element,
         computed,
         true,
-        ill_conditioned=finding.ratio <= HARMLESS_ULPS,
+        ill_conditioned=finding.level == INACCURATE and finding.ratio <= HARMLESS_ULPS,
     )
-    return culprits(bench.subjects[subject], failure)
+
+
+def located(origin: Origin) -> tuple[str, str, tuple[int, int] | None]:
+    """The file's short name, the line without its indent, and the expression's place in that."""
+    line = linecache.getline(origin.file, origin.line).rstrip()
+    indent = len(line) - len(line.lstrip())
+    columns = None
+    if origin.columns and line:
+        start, end = (
+            len(line.encode()[:n].decode(errors="ignore")) - indent for n in origin.columns
+        )
+        columns = start, end
+    return _short_path(origin.file), line.strip(), columns
 
 
 def _blame(found: Iterable[Culprit]) -> list[Blame]:
     entries: list[Blame] = []
     for culprit in found:
-        if (origin := culprit.origin) is None:
-            continue
-        line = linecache.getline(origin.file, origin.line).rstrip()
-        indent = len(line) - len(line.lstrip())
-        columns = None
-        if origin.columns and line:
-            start, end = (
-                len(line.encode()[:n].decode(errors="ignore")) - indent for n in origin.columns
-            )
-            columns = start, end
-        earlier = (entry.kind for entry in entries if entry.kind != "ill-conditioned")
-        kind = culprit.kind or next(earlier, "built-in")
-        entries.append(
-            Blame(
-                _short_path(origin.file), origin.line, line.strip(), kind, columns, culprit.detail
-            )
-        )
+        if culprit.origin is not None:
+            file, source, columns = located(culprit.origin)
+            earlier = (entry.kind for entry in entries if entry.kind != "ill-conditioned")
+            kind = culprit.kind or next(earlier, "built-in")
+            entries.append(Blame(file, culprit.origin.line, source, kind, columns, culprit.detail))
     return entries
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stablab.cli import checking, fixing, listing, measuring, reporting, running
+from stablab.cli import checking, diagnosing, fixing, listing, measuring, reporting, running
 from stablab.cli.output import BAD_INPUT, complain
 from stablab.errors import StablabError
 from stablab.version import VERSION
@@ -15,6 +15,8 @@ app.command("list")(listing.list_ops)
 app.command("eval")(measuring.evaluate)
 app.command("sweep")(measuring.sweep)
 app.command("compare")(measuring.compare)
+app.command("explain")(diagnosing.explain)
+app.command("hunt")(diagnosing.hunt)
 app.command("fix")(fixing.fix)
 app.command("run")(running.run)
 app.command("check")(checking.check)

@@ -49,6 +49,10 @@ def show(result: Result, console: Console) -> None:
     one_target = len({row.target for row in result.results}) == 1
     parts = _one_input(result) if result.command == "eval" and one_target else _summary(result)
     emit(parts, console)
+    show_notes(result, console)
+
+
+def show_notes(result: Result, console: Console) -> None:
     for note in result.notes:
         table = columns(2, gap=1)
         table.add_row(text(("note:", "cyan")), text(note))
@@ -176,7 +180,7 @@ def _where_it_breaks(
     yield ""
 
 
-def _headline(row: Row, rows: Sequence[Row]) -> Text:
+def headline(row: Row, rows: Sequence[Row]) -> Text:
     label = wording.quantity(row, rows) + " (simulated)" * row.simulated
     kinds = ", ".join(row.kinds if row.points == 1 else row.kinds[:1])
     return text(
@@ -186,12 +190,16 @@ def _headline(row: Row, rows: Sequence[Row]) -> Text:
 
 def failure(row: Row, rows: Sequence[Row]) -> Iterator[RenderableType]:
     """The witness, the line to blame, and the command that repeats it."""
-    yield _headline(row, rows)
+    yield headline(row, rows)
     if row.witness is None:
         return
     yield indented(text("at ", wording.inputs(row)))
     yield indented(text(wording.outcome(row)))
     yield from blame(row.blame)
+    yield from command(row)
+
+
+def command(row: Row) -> Iterator[RenderableType]:
     if row.reproduce and len(row.reproduce) <= _LONGEST_COMMAND:
         yield ""
         yield Text(f"  {wording.printable(row.reproduce)}", "cyan", no_wrap=True)
@@ -216,7 +224,7 @@ def blame(entries: Sequence[Blame]) -> Iterator[RenderableType]:
 def _one_input(result: Result) -> Iterator[RenderableType]:
     explained: set[tuple[str, int, str]] = set()
     for row in result.results:
-        yield _headline(row, result.results)
+        yield headline(row, result.results)
         if row.verdict == "undecided":
             yield indented(text("; ".join(row.where)))
         yield indented(_elements(row))

@@ -30,19 +30,22 @@ class Explorer:
         examine: Examine,
         rng: np.random.Generator,
         in_time: Callable[[], bool],
+        effort: float = 1,
     ) -> None:
         self.space, self.history, self.examine = space, history, examine
-        self.rng, self.in_time = rng, in_time
+        self.rng, self.in_time, self.effort = rng, in_time, effort
         self._most = max(_NUMBERS // space.size, 16)
 
     def follow_the_graph(self) -> None:
         """Judge each hot spot, and its neighbours at every distance."""
+        if not self.in_time():
+            return
         space, rng, seeds = self.space, self.rng, self.history.points()
         spots = hot_spots(space, self._outputs(seeds), seeds, rng, self.in_time)
         if not size_of(spots):
             return
         spots = subset(spots, np.unique(space.numbers(spots), axis=0, return_index=True)[1])
-        each = int(np.clip(min(_NEAR_SPOTS, self._most) // size_of(spots), 2, 48))
+        each = int(np.clip(min(_NEAR_SPOTS, self._most) * self.effort // size_of(spots), 2, 48))
         parents = subset(spots, np.tile(np.arange(size_of(spots)), each))
         count = size_of(parents)
         share = (np.arange(count) // size_of(spots) + rng.random(count)) / each

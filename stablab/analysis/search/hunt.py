@@ -1,51 +1,41 @@
-"""A hunt from end to end: sweep, search, shrink, replay, and find the safe range."""
+"""A hunt from end to end: search each format, shrink what fails, then find where nothing does."""
 
 import math
-import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from stablab.analysis import rows
-from stablab.analysis.bench import Bench
-from stablab.analysis.judge import judge
 from stablab.analysis.lab import Lab, Progress
-from stablab.analysis.plan import draw, plan
-from stablab.analysis.search.explore import Explorer
-from stablab.analysis.search.shrink import shrink
-from stablab.analysis.search.space import Space
-from stablab.analysis.search.trials import History, Outcome, Probe
+from stablab.analysis.search import boxes, edges
+from stablab.analysis.search.clock import Clock, seconds
+from stablab.analysis.search.examples import simplest_failures
+from stablab.analysis.search.survey import Survey
 from stablab.analysis.setup import Setup
-from stablab.analysis.tally import Finding, Key, Tally, tally
+from stablab.analysis.tally import Finding, Key
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
-from stablab.analysis.witness import Certifier
-from stablab.errors import StablabError
-from stablab.formats import FORMATS, Format
-from stablab.result import Result, Row
+from stablab.result import Example, Result, Row
 from stablab.study import Study, TargetSpec
-from stablab.truth.ladder import Batch
 
-DEFAULT_BUDGET = 10.0
-FIRST_SAMPLES = 1024
+_FIRST_SAMPLES = 1024
+# Of the time that is left when each stage begins, what it may use.
+_SEARCH_SHARE, _SHRINK_SHARE = 0.7, 0.7
 
 
-def over_full_range(study: Study) -> Study:
+def study_of(target: TargetSpec, options: dict[str, Any]) -> Study:
+    """A search opens with a shorter sweep than `sweep` does."""
+    samples = options.get("samples")
+    return Study.of(
+        target, **{**options, "samples": _FIRST_SAMPLES if samples is None else samples}
+    )
+
+
+def _over_full_range(study: Study) -> Study:
     """A user's function is hunted over every finite value, where no range is given."""
     setup = Setup(study)
     free = [k for k, spec in setup.specs.items() if not (spec.integer or setup.is_given(k))]
     full = {} if setup.op else dict.fromkeys(free, (-math.inf, math.inf))
     return replace(study, range={**full, **study.range})
-
-
-def seconds(budget: float | str | None) -> float:
-    try:
-        number = DEFAULT_BUDGET if budget is None else float(budget)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not number > 0:
-        raise StablabError(f"budget must be a positive number of seconds, not {budget!r}")
-    return number
 
 
 def hunt(
@@ -56,65 +46,96 @@ def hunt(
     brief: bool = False,
 ) -> Result:
     allowed = seconds(budget)
-    if options.get("samples") is None:
-        options = {**options, "samples": FIRST_SAMPLES}
-    lab = Lab(over_full_range(Study.of(target, **options)))
-    end = time.monotonic() + allowed
-    found = []
-    for number, fmt in enumerate(lab.formats):
-        if progress:
-            progress(number / len(lab.formats), fmt.name)
-        one = FormatHunt(lab, fmt, (end - time.monotonic()) / (len(lab.formats) - number))
-        one.search()
-        found += [(key[0], one.row(key, brief)) for key in one.tallies]
-    found.sort(key=lambda entry: entry[0])
-    return Result(
-        command="hunt",
-        environment=lab._environment(),
-        results=[row for _, row in found],
-        notes=list(lab.notes),
-    )
+    search = Hunt(Lab(_over_full_range(study_of(target, options))), allowed, progress)
+    search.find(1 if brief else _SEARCH_SHARE)
+    if brief:
+        return search.result("hunt", search.row)
+    search.shrink(_SHRINK_SHARE)
+    ranges = search.safe_ranges()
+    search.shrink(1)  # what the search for ranges has found besides
+
+    def row(survey: Survey, key: Key) -> Row:
+        found = search.row(survey, key)
+        each = [search.row(survey, key, [x]) for x in search.failures.get((survey, key), [])]
+        found.failures = [
+            Example(x.verdict, x.kinds, x.witness, x.reproduce, x.blame) for x in each
+        ]
+        found.kinds = list(dict.fromkeys(kind for x in (*each, found) for kind in x.kinds))
+        found.safe_range, found.proven = ranges[survey, key], survey.tried_every_value
+        return found
+
+    return search.result("hunt", row)
 
 
-class FormatHunt:
-    def __init__(self, lab: Lab, fmt: Format, seconds: float) -> None:
-        self.lab, self.fmt, self.end = lab, fmt, time.monotonic() + seconds
-        self.bench = lab.bench(fmt, lab.length)
-        self.space, self.history = Space(self.bench), History()
-        self.tallies: dict[Key, Tally] = {}
-        self.rng = np.random.default_rng([lab.setup.study.seed, list(FORMATS).index(fmt.name)])
+class Hunt:
+    def __init__(self, lab: Lab, allowed: float, progress: Progress | None = None) -> None:
+        self.lab, self._report = lab, progress or (lambda done, what: None)
+        self.surveys = [Survey(lab, fmt) for fmt in lab.formats]
+        self.failures: dict[tuple[Survey, Key], list[Finding]] = {}
+        self._clock, self._stages = Clock(allowed), 0
+        self._cut_short: dict[str, dict[str, None]] = {}
 
-    def in_time(self) -> bool:
-        return time.monotonic() < self.end
-
-    def examine(self, batch: Batch, bench: Bench | None = None) -> None:
-        bench = bench or self.bench
-        judged = judge(bench, batch)
-        self.lab._take_notes(bench, batch, judged)
-        for key, part in tally(bench, batch, judged, []).items():
-            self.tallies.setdefault(key, Tally()).merge(part)
-        if bench is self.bench:
-            self.history.add(
-                batch, {(j.subject, j.quantity): Outcome.of(j) for j in judged.judgements}
+    def _in_turn(self, stage: str, share: float) -> Iterator[tuple[Survey, Clock]]:
+        """Each format with an equal part of the stage's time, and what the earlier ones left."""
+        whole, count = self._clock.share(share), len(self.surveys)
+        for number, survey in enumerate(self.surveys):
+            self._report(
+                min((self._stages + number / count) / 3, 1), f"{stage} in {survey.fmt.name}"
             )
+            yield survey, (clock := whole.share(1 / (count - number)))
+            if clock.ran_out:
+                self._cut_short.setdefault(stage, {})[survey.fmt.name] = None
+        self._stages += 1
 
-    def search(self) -> None:
-        for chunk in plan(self.bench, self.lab.long_rows):
-            bench = self.lab.bench(self.fmt, chunk.length, chunk.settings)
-            self.examine(draw(bench, chunk)[0], bench)
-        if self.space.size:
-            explorer = Explorer(self.space, self.history, self.examine, self.rng, self.in_time)
-            explorer.follow_the_graph()
-            explorer.follow_the_error()
+    def find(self, share: float) -> None:
+        for survey, clock in self._in_turn("the search", share):
+            survey.search(clock)
 
-    def _certifier(self, finding: Finding) -> Certifier:
-        return self.lab.certifier(self.fmt, finding.length, finding.settings)
+    def shrink(self, share: float, **limits: int) -> None:
+        for survey, clock in self._in_turn("shrinking", share):
+            for key, found in survey.tallies.items():
+                known = self.failures.get((survey, key), [])
+                if found.level in (INACCURATE, UNSTABLE) and found.level not in (
+                    x.level for x in known
+                ):
+                    self.failures[survey, key] = simplest_failures(survey, key, clock, **limits)
 
-    def row(self, key: Key, brief: bool) -> Row:
-        found = self.tallies[key]
-        worst = found.witness
-        if worst.level in (INACCURATE, UNSTABLE) and self.space.size and not brief:
-            bench = self._certifier(worst).bench
-            worst = shrink(Space(bench), Probe(bench, key), worst, self.in_time)
-            found = replace(found, findings={0: worst})
-        return rows.row(*key, found, self._certifier)
+    def safe_ranges(self) -> dict[tuple[Survey, Key], dict[str, list[tuple[float, float]]]]:
+        ranges = {}
+        for survey, clock in self._in_turn("finding the safe range", 1):
+            searched: set[boxes.Box] = set()
+            if survey.of_one_number and survey.history.batches:
+                edges.sharpen(survey, clock)
+            for key in list(survey.tallies):
+                names = survey.space.names
+                if not names or key not in survey.history.outcomes:
+                    ranges[survey, key] = {name: [] for name in names}
+                elif survey.of_one_number:
+                    ranges[survey, key] = {names[0]: edges.safe_intervals(survey, key)}
+                else:
+                    ranges[survey, key] = boxes.safe_box(survey, key, searched, clock)
+        return ranges
+
+    def row(self, survey: Survey, key: Key, only: Sequence[Finding] = ()) -> Row:
+        """Its witness is the simplest failure, once failures have been shrunk."""
+        found = survey.tallies[key]
+        if shown := only or self.failures.get((survey, key)):
+            explained = found.ill_conditioned and not only
+            found = replace(found, findings={0: shown[0]}, ill_conditioned=explained)
+        return rows.row(*key, found, survey.certifier)
+
+    def result(self, command: str, row: Callable[[Survey, Key], Row]) -> Result:
+        lab = self.lab
+        found = [
+            (lab.setup.targets.index(survey.bench.subjects[key[0]].target), row(survey, key))
+            for survey in self.surveys
+            for key in survey.tallies
+        ]
+        cut = [f"{stage} in {', '.join(formats)}" for stage, formats in self._cut_short.items()]
+        notes = [f"the budget cut short {'; '.join(cut)}. Raise --budget"] if cut else []
+        return Result(
+            command=command,
+            environment=lab._environment(),
+            results=[row for _, row in sorted(found, key=lambda entry: entry[0])],
+            notes=[*lab.notes, *notes],
+        )

@@ -5,7 +5,6 @@ Simpler means, in this order: fewer non-zeros; fewer significant digits, where a
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -14,7 +13,7 @@ from stablab.analysis.search.space import Space
 from stablab.analysis.search.trials import Outcome, Probe
 from stablab.analysis.tally import Finding
 from stablab.formats import Array, Format
-from stablab.truth.ladder import subset
+from stablab.truth.ladder import Batch, subset
 
 _ROUNDS = 24
 _BATCH = 96  # candidates judged at once
@@ -34,15 +33,29 @@ def _cost(fmt: Format, x: float) -> tuple[float, ...]:
     return 1, digits, abs(int(power)), int(power) < 0, round(float(leading), 6), x < 0
 
 
-def simplest_first(fmt: Format, rows: Array) -> Array:
-    """The order of rows of numbers. Among equals, the non-zeros come early and descend."""
+def simplicity(fmt: Format, rows: Array) -> Array:
+    """For each row of numbers, the costs that order it."""
     distinct, places = np.unique(rows, return_inverse=True)
-    costs = np.array([_cost(fmt, x) for x in distinct.tolist()])[places.reshape(rows.shape)]
-    return np.lexsort((*-np.abs(rows[:, :8].T[::-1]), *costs.sum(axis=1).round(6).T[::-1]))
+    costs = np.reshape([_cost(fmt, x) for x in distinct.tolist()], (-1, 6))
+    return costs[places.reshape(rows.shape)].sum(axis=1).round(6)
 
 
-def shrink(space: Space, probe: Probe, finding: Finding, in_time: Callable[[], bool]) -> Finding:
-    """The failure keeps its verdict, stays finite or not, and stays clear of the threshold."""
+def _simplest_first(fmt: Format, rows: Array) -> Array:
+    """Among equals, the largest numbers come early."""
+    return rows[np.lexsort((*-np.abs(rows[:, :8].T[::-1]), *simplicity(fmt, rows).T[::-1]))]
+
+
+def shrink(
+    space: Space,
+    probe: Probe,
+    finding: Finding,
+    in_time: Callable[[], bool],
+    is_the_same: Callable[[Finding], bool] | None = None,
+) -> Finding:
+    """The failure keeps its verdict, stays finite or not, and stays clear of the threshold.
+
+    What is returned has been replayed: called for and judged alone, with S in full.
+    """
     start = probe(finding.point)
     margin = min(start.margin(finding.level)[0], _CLEAR_MARGIN)
 
@@ -50,18 +63,24 @@ def shrink(space: Space, probe: Probe, finding: Finding, in_time: Callable[[], b
         alike = (outcome.level == finding.level) & (outcome.finite == start.finite[0])
         return alike & (outcome.margin(finding.level) >= margin)
 
+    def is_sound(point: Batch, confirmed: bool) -> bool:
+        if not (confirmed or fails(probe(point))[0]):
+            return False
+        return is_the_same is None or bool((found := probe.finding(point)) and is_the_same(found))
+
     # An op's own sweeps may leave its arguments' default ranges.
     best, point = space.numbers(finding.point)[0], finding.point
     space.low, space.high = np.minimum(space.low, best), np.maximum(space.high, best)
     tried = {best.tobytes()}
     merged: list[Array] = []
+    history = [point]
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):
             proposed = np.array([best, *merged, *_candidates(space, best)])
         proposed = proposed[: max(_WORK // space.size, 32)]
         rows = space.numbers(space.placed(point, space.fit(proposed)))
         rows = np.unique(np.vstack([best, rows]), axis=0)
-        rows = rows[simplest_first(space.fmt, rows)]
+        rows = _simplest_first(space.fmt, rows)
         simpler = rows[: np.flatnonzero((rows == best).all(axis=1))[0]]
         fresh = [row for row in simpler if row.tobytes() not in tried]
         winners: list[Array] = []
@@ -72,15 +91,16 @@ def shrink(space: Space, probe: Probe, finding: Finding, in_time: Callable[[], b
             tried.update(row.tobytes() for row in rows[~fails(outcome)])
             failing = np.flatnonzero(fails(outcome))
             for place, n in enumerate(failing[:_RECHECKS]):
-                if outcome.confirmed[n] or fails(probe(subset(batch, slice(n, n + 1))))[0]:
+                if is_sound(subset(batch, slice(n, n + 1)), outcome.confirmed[n]):
                     winners, point = list(rows[failing[place:]]), subset(batch, slice(n, n + 1))
                     break
                 tried.add(rows[n].tobytes())
         if not winners:
             break
+        history.append(point)
         merged, best = list(_merges(best, winners)), space.numbers(point)[0]
-    found = probe.finding(point)
-    return found if found and found.level == finding.level else replace(finding)
+    replays = (probe.finding(x) for x in reversed(history))
+    return next((x for x in replays if x and x.level == finding.level), finding)
 
 
 def _merges(before: Array, winners: list[Array]) -> Iterator[Array]:

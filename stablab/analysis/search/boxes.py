@@ -1,0 +1,132 @@
+"""A safe range for a function of several numbers: limits on their sizes, searched for failures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from decimal import ROUND_FLOOR, Context
+
+import numpy as np
+
+from stablab.analysis.search.explore import Explorer
+from stablab.analysis.search.space import Space
+from stablab.analysis.search.survey import Survey
+from stablab.analysis.search.trials import History
+from stablab.analysis.tally import Key
+from stablab.analysis.verdict import INACCURATE, STABLE, UNSTABLE
+from stablab.formats import Array
+from stablab.inputs import families
+from stablab.truth.ladder import Batch, size_of, subset
+
+# How far inside the known failures each attempt stays, since the last one was not far enough.
+_CAUTION = (1, 1, 0.7, 0.3, 0.1, 1e-3)
+_SAMPLES, _NUMBERS = 384, 2**15
+_FLOORS = 24
+
+
+@dataclass(frozen=True)
+class Box:
+    """Every element's size is from `floor` to `top`."""
+
+    floor: float = 0.0
+    top: float = np.inf
+
+
+def safe_box(
+    survey: Survey, key: Key, searched: set[Box], in_time: Callable[[], bool]
+) -> dict[str, list[tuple[float, float]]]:
+    """Empty lists unless some box has withstood a search. `searched` is shared by all rows."""
+    box: Box | None = Box()
+    if survey.tallies[key].level != STABLE:
+        box = _withstanding(survey, key, searched, in_time)
+    if box is None:
+        return {name: [] for name in survey.space.names}
+    space = Space(survey.bench, box.floor, box.top)
+    floor = float(space.fmt.round(box.floor))
+    sides = [(-np.inf, -floor), (floor, np.inf)] if floor else [(-np.inf, np.inf)]
+    return {
+        name: [(max(a, low), min(b, high)) for a, b in sides if max(a, low) <= min(b, high)]
+        for name, (low, high) in zip(space.names, space.fmt.round(space.ends).tolist(), strict=True)
+    }
+
+
+def _withstanding(
+    survey: Survey, key: Key, searched: set[Box], in_time: Callable[[], bool]
+) -> Box | None:
+    found = survey.tallies[key]
+    if found.level not in (INACCURATE, UNSTABLE):
+        return None
+    for caution in _CAUTION:
+        if (box := _widest(survey, key, caution)) is None:
+            return None
+        if box not in searched and not _search(survey, key, box, in_time):
+            if not in_time():
+                return None
+            continue
+        searched.add(box)
+        return box
+    return None
+
+
+def _sizes(survey: Survey, key: Key) -> tuple[Array, Array, Array, Array]:
+    """Each judged input's smallest and largest size; whether it fails, and whether it passes."""
+    sizes = np.abs(survey.space.numbers(survey.history.points()))
+    level, worst = survey.history.outcome(key).level, survey.tallies[key].level
+    fails = (level == UNSTABLE) | (level == worst)
+    return sizes.min(axis=1), sizes.max(axis=1), fails, ~fails & (level >= STABLE)
+
+
+def _widest(survey: Survey, key: Key, caution: float) -> Box | None:
+    """Of the boxes with round limits and no known failure, the one that holds most passes."""
+    smallest, largest, fails, passes = _sizes(survey, key)
+    fmt, ends = survey.fmt, survey.space.ends
+    # Each argument's range must meet the box.
+    least_top = np.where(ends[:, 0] * np.sign(ends[:, 1]) > 0, np.abs(ends).min(axis=1), 0).max()
+    most_floor = np.abs(ends).max(axis=1).min()
+    failing = np.maximum(smallest[fails], fmt.smallest_subnormal) / caution
+    powers = np.unique(np.floor(np.log10(failing[failing < most_floor])) + 1)
+    powers = powers[
+        np.unique(np.linspace(0, len(powers) - 1, _FLOORS * bool(len(powers))).astype(int))
+    ]
+    best, most = None, 0
+    for floor in (0.0, *(float(fmt.round(float(f"1e{n:.0f}"))) for n in powers)):
+        limit = largest[fails & (smallest >= floor)].min(initial=np.inf)
+        top = _round_below(fmt.step(limit, -1) * caution) if limit < np.inf else np.inf
+        top = float(fmt.round(top))
+        count = np.count_nonzero(passes & (smallest >= floor) & (largest <= top))
+        if (
+            top > max(10 * max(floor, fmt.smallest_normal), least_top)
+            and floor < most_floor
+            and count > most
+        ):
+            best, most = Box(floor, top), count
+    return best
+
+
+def _round_below(x: Array) -> float:
+    return float(Context(prec=1, rounding=ROUND_FLOOR).create_decimal(float(x)))
+
+
+def _search(survey: Survey, key: Key, box: Box, in_time: Callable[[], bool]) -> bool:
+    """Whether a whole search inside the box found no failure of this row."""
+    space, inside = Space(survey.bench, box.floor, box.top), History()
+
+    def is_clean() -> bool:
+        smallest, largest, fails, _ = _sizes(survey, key)
+        return in_time() and not (fails & (smallest >= box.floor) & (largest <= box.top)).any()
+
+    def examine(batch: Batch) -> None:
+        inside.add(batch, {key: survey.examine(batch)[key]})
+
+    if not in_time():
+        return False
+    domains = {
+        name: replace(survey.bench.domains[name], low=low, high=high)
+        for name, (low, high) in zip(space.names, space.ends, strict=True)
+    }
+    count, known = min(_SAMPLES, max(_NUMBERS // space.size, 16)), survey.history.points()
+    drawn = families.draw(survey.rng, space.fmt, domains, count, survey.bench.formula.constants)
+    others = subset(known, survey.rng.integers(size_of(known), size=count))
+    examine(space.placed(others, space.fit(space.numbers(drawn))))
+    explorer = Explorer(space, inside, examine, survey.rng, is_clean, effort=0.25)
+    explorer.follow_the_error()
+    explorer.follow_the_graph()
+    return is_clean()

@@ -1,0 +1,91 @@
+"""The safe range of a function of one number, with edges to the last representable value.
+
+A value is safe if it has an exact result, and a verdict milder than the row's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from stablab.analysis.search.survey import Survey
+from stablab.analysis.tally import Key
+from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
+
+_MOST_INTERVALS = 6
+_ROUNDS, _QUIET_ROUNDS = 40, 3
+_ACROSS, _INWARD = 63, 160  # inputs tried in a round: in the gap at an edge, and behind it
+
+
+@dataclass(frozen=True)
+class Run:
+    """Values in a row, by their ordinals, of which every one that was tried is safe."""
+
+    first: int
+    last: int
+    before: int  # the nearest unsafe value; the run's own end where none is worth closing in on
+    after: int
+
+
+def safe_intervals(survey: Survey, key: Key) -> list[tuple[float, float]]:
+    ends = survey.fmt.at_ordinal([(run.first, run.last) for run in _runs(survey, key)])
+    return [(float(low), float(high)) for low, high in ends]
+
+
+def _runs(survey: Survey, key: Key) -> list[Run]:
+    """The widest. Where failures come and go from one value to the next, none is wide enough."""
+    fmt, space = survey.fmt, survey.space
+    x = space.numbers(survey.history.points())[:, 0]
+    inside = (x >= space.low) & (x <= space.high)
+    level = survey.history.outcome(key).level[inside]
+    tolerated = INACCURATE if survey.tallies[key].level == UNSTABLE else STABLE
+    ordinals, place = np.unique(fmt.ordinal(x[inside]), return_inverse=True)
+    unsafe = np.bincount(place, (level < STABLE) | (level > tolerated)) > 0
+    # The truth is at its slowest where it stays unresolved, and no failure is known there.
+    open_ended = np.bincount(place, level == UNDECIDED) > 0
+    changes = np.flatnonzero(np.diff(np.concatenate([[True], unsafe, [True]])))
+    starts, stops = changes[::2], changes[1::2] - 1
+    widths = ordinals[stops].astype(float) - ordinals[starts]
+    whole = float(np.diff(fmt.ordinal(space.ends[0]).astype(float))[0])
+    least = min(2.0 ** (fmt.precision + (-3 if survey.tried_every_value else 1)), whole / 32)
+    # Subnormal inputs are never called unstable, which does not make them a range to use.
+    normal = np.maximum(-ordinals[starts], ordinals[stops]) > fmt.ordinal(fmt.smallest_normal)
+    wide = np.flatnonzero((widths >= least) & (normal | (widths == whole)))
+
+    def beyond(end: int, step: int) -> int:
+        usable = 0 <= end + step < len(ordinals) and not open_ended[end + step]
+        return int(ordinals[end + step * usable])
+
+    return [
+        Run(int(ordinals[a]), int(ordinals[b]), beyond(a, -1), beyond(b, 1))
+        for n in np.sort(wide[np.argsort(-widths[wide], kind="stable")[:_MOST_INTERVALS]])
+        for a, b in [(starts[n], stops[n])]
+    ]
+
+
+def sharpen(survey: Survey, in_time: Callable[[], bool]) -> None:
+    """Close the gap at each edge, and look behind it, until no row's runs change any more."""
+    last: dict[Key, list[Run]] = {}
+    quiet: dict[Run, int] = {}
+    for _ in range(0 if survey.tried_every_value else _ROUNDS):
+        last = {key: _runs(survey, key) for key in survey.history.outcomes}
+        quiet = {run: quiet.get(run, -1) + 1 for run in chain(*last.values())}
+        probes = [
+            n for run, age in quiet.items() if age < _QUIET_ROUNDS for n in _probes(run, survey.rng)
+        ]
+        if not probes or not in_time():
+            return
+        survey.examine_numbers(survey.fmt.at_ordinal(np.unique(probes)))
+
+
+def _probes(run: Run, rng: np.random.Generator) -> list[int]:
+    """In Python's integers, since float64's ordinals overflow NumPy's when subtracted."""
+    probes, width = [], run.last - run.first
+    for edge, outside, inward in ((run.first, run.before, 1), (run.last, run.after, -1)):
+        if edge != outside:
+            probes += [edge + (outside - edge) * n // (_ACROSS + 1) for n in range(_ACROSS + 1)]
+            # Rounding makes an edge ragged over a share of a binade, so most go that far back.
+            bits = np.log2(float(width + 1)) * rng.random(_INWARD) ** 0.5
+            probes += [edge + inward * min(int(2.0**n), width) for n in bits]
+    return probes
