@@ -7,8 +7,9 @@ import typer
 import stablab
 from stablab.cli import flags
 from stablab.cli.measuring import Target
-from stablab.cli.output import GATE_FAILED, console, print_json, working
+from stablab.cli.output import console, print_json, working
 
+NO_FIX = 1  # the exit code
 _FUNCTION = [name for name in flags.FUNCTION if name != "libraries"]
 
 
@@ -32,4 +33,4 @@ def fix(target: Target, *, json: bool, **options: Any) -> None:
 
         show(result, console())
     if result.fix is None and any(r.verdict in ("inaccurate", "unstable") for r in result.results):
-        raise typer.Exit(GATE_FAILED)
+        raise typer.Exit(NO_FIX)
