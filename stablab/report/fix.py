@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from stablab.report import hunting, wording
-from stablab.report.terminal import columns, emit, indented, text, verdict
+from stablab.report.terminal import columns, emit, indented, show_notes, text, verdict
 from stablab.result import Fix, Result, Row
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -18,7 +18,7 @@ def show(result: Result, console: Console) -> None:
     target = result.results[0].target
     if isinstance(result.fix, Fix):
         emit(_fixed(target, result.results, result.fix), console)
-        emit((text(("note: ", "cyan"), note) for note in result.notes), console)
+        show_notes(result, console)
     elif result.verdict == "stable":
         formats = _listed(list(dict.fromkeys(row.dtype for row in result.results)))
         emit([text((target, "bold"), "  ", ("stable", "green"), f" in {formats}")], console)

@@ -73,13 +73,14 @@ def cancel(term: Term, make: Terms) -> Term | None:
             found.append(polynomial)
     if not found:
         return None
-    parts = []
+    parts: list[Signed] = []
     for monomial, weight in min(found, key=len).items():
         powers = [
             x if n == 1 else make("pow", x, make.number(n)) for x, n in Counter(monomial).items()
         ]
-        size = reduce(lambda a, b: make("mul", a, b), powers, make.number(abs(weight)))
-        parts.append((1 if weight > 0 else -1, size))
+        sign = -1 if weight < 0 and parts else 1
+        size = reduce(lambda a, b: make("mul", a, b), powers, make.number(sign * weight))
+        parts.append((sign, size))
     return _sum(parts, make)
 
 

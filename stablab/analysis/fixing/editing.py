@@ -13,11 +13,12 @@ from stablab.analysis.fixing import spellings
 from stablab.analysis.fixing.reading import Reading, Scope, Site
 from stablab.analysis.fixing.template import DoesNotApply, build
 from stablab.analysis.fixing.terms import Axis, Term, is_scalar
-from stablab.graph.node import ordered
+from stablab.graph.node import ordered, scalar_value
 
-_LINE, _REPEATABLE = 88, 8  # characters: of a line, and of an expression that may be written twice
+_LINE = 88  # characters
 _NOUNS = {
     "exp": "weights",
+    "cbrt": "root",
     "sub": "difference",
     "add": "total",
     "mul": "product",
@@ -50,7 +51,7 @@ def apply(reading: Reading, edit: Edit) -> str:
         result = (
             result[:start] + new + result[end:] if start == end else put(result, start, end, new)
         )
-    return tidy(result, reading, printer.aliases)
+    return _renamed(_pruned(result, reading), printer.preferred, printer.aliases)
 
 
 class Text:
@@ -94,21 +95,34 @@ def _meaning(text: str) -> str | None:
         return None
 
 
-def tidy(text: str, before: Reading, aliases: dict[str, str]) -> str:
-    """Without the assignments that the edit left unused, or copies that it no longer needs."""
+def _pruned(text: str, before: Reading) -> str:
+    """Without the assignments that the edit left unused."""
     idle = {ast.dump(statement) for statement in before.unused}
     while True:
         reading, lines = Reading(text, before.scope), Text(text).lines
         dead = [s for s in reading.unused if ast.dump(s) not in idle]
         if not dead:
-            break
+            return text
         gone = {n for s in dead for n in range(s.lineno, (s.end_lineno or 0) + 1)}
         text = "".join(line for n, line in enumerate(lines, 1) if n not in gone)
         if _meaning(text) is None:
             raise DoesNotApply
+
+
+def _words(text: str) -> set[str]:
+    trees = list(ast.walk(ast.parse(text)))
+    names = {x.id for x in trees if isinstance(x, ast.Name)}
+    return names | {x.arg for x in trees if isinstance(x, ast.arg)}
+
+
+def _renamed(text: str, preferred: dict[str, str], aliases: dict[str, str]) -> str:
+    """With plain names where pruning has freed them, and without copies that are not needed."""
+    for name, plain in preferred.items():
+        if plain not in _words(text):
+            text = re.sub(rf"\b{name}\b", plain, text)
     for alias, name in aliases.items():
         head, copied, tail = re.split(rf"(?m)(^\s*{alias} = {name}\n)|\Z", text, maxsplit=1)
-        if copied and not re.search(rf"(?m)^\s*{name} *[-+*/]?= ", tail):
+        if copied and not re.search(rf"(?ms)^\s*{name} *[-+*/]?= [^\n]*\n.*\b{alias}\b", tail):
             text = head + re.sub(rf"\b{alias}\b", name, tail)
     return text
 
@@ -140,8 +154,9 @@ class _Printer:
         self.aliases: dict[str, str] = {}
         self._written: dict[Term, tuple[str, ast.stmt]] = {}
         self._defined: dict[Term, Term] = {}
-        words = set(re.findall(r"\w+", re.sub(r'(?s)""".*?"""|#[^\n]*|\.\w+', "", reading.text)))
-        self._taken = {*words, *reading.scope.taken, *reading.scope.libraries}
+        self.preferred: dict[str, str] = {}  # for each numbered name, the one that was taken
+        self._outer = {*reading.scope.taken, *reading.scope.libraries}
+        self._taken = _words(reading.text) | self._outer
 
     def source(self, site: Site, term: Term) -> str:
         self.site, root = site, self._lowered(term)
@@ -153,6 +168,8 @@ class _Printer:
     def fresh(self, name: str) -> str:
         choices = (name if n == 1 else f"{name}{n}" for n in count(1))
         self._taken.add(chosen := next(x for x in choices if x not in self._taken))
+        if chosen != name and name not in self._outer:
+            self.preferred[chosen] = name
         return chosen
 
     def _lowered(self, term: Term) -> Term:
@@ -194,7 +211,7 @@ class _Printer:
             return self._horner(term)
         tree = self._spelled(term)
         source = ast.unparse(tree)
-        repeated = self._uses[term] > 1 and len(source) > _REPEATABLE and not is_scalar(term)
+        repeated = self._uses[term] > 1 and term.op != "neg" and not is_scalar(term)
         named = term in self.wanted
         indexed = any(x.op == "index" for x in ordered([term]))
         if (named or repeated) and term.args and not indexed:
@@ -221,7 +238,9 @@ class _Printer:
         if site and not isinstance(site.tree, ast.Name):
             return self._as_written(site.tree)
         op, args = term.op, term.args
-        if op in _FLIPPED and is_scalar(args[0]):
+        if op in _FLIPPED and scalar_value(args[0]) == 0 and args[1].op == "neg":
+            args = args[1].args[0], args[0]
+        elif op in _FLIPPED and is_scalar(args[0]):
             op, args = _FLIPPED[op], args[::-1]
         template = spellings.TEMPLATES["math" if is_scalar(term) else self.dialect].get(op)
         if template is None:

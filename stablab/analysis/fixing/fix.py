@@ -16,12 +16,11 @@ from stablab.analysis.fixing.source import NoSource, Source
 from stablab.analysis.fixing.verify import FIXED, Verification, Verifier
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.search.hunt import hunt, seconds
-from stablab.analysis.tally import Finding
-from stablab.analysis.verdict import INACCURATE, UNSTABLE
-from stablab.analysis.witness import Certifier
+from stablab.analysis.tally import Key, Tally
+from stablab.analysis.verdict import INACCURATE
 from stablab.errors import StablabError
-from stablab.formats import FORMATS
-from stablab.result import Fix, Result
+from stablab.formats import FORMATS, Format
+from stablab.result import VERDICTS, Fix, Result, Row
 from stablab.study import Study, TargetSpec
 from stablab.truth.ladder import size_of
 
@@ -66,6 +65,7 @@ class _Fixer:
         self.target = lab.setup.targets[0]
         self.bench = lab.bench(lab.formats[0], lab.length)
         self.verifier = Verifier(self.court, self._hunt_rewrite)
+        self._swept: dict[Format, dict[Key, Tally]] = {}
 
     def in_time(self) -> bool:
         spent = (time.monotonic() - self.started) / self.budget
@@ -82,11 +82,13 @@ class _Fixer:
                 raise StablabError(f"--write cannot edit {self.target.label}: {why}") from error
         if write and source:
             source.check_writable()
-        failures, ordinary, blamed = self._first_look()
-        if not failures:
+        failures, ordinary = self._first_look()
+        if failures:
+            faulty_rows = self._worst_swept()
+        else:
             hunted = self._hunt(self.lab.setup.study.target[0], self.budget / 3, brief=True)
             failures = self.court.witnesses(hunted.results, FORMATS)
-            blamed = {entry.source for row in hunted.results for entry in row.blame}
+            faulty_rows = hunted.results
             if not failures:
                 return msgspec.structs.replace(hunted, command="fix", fix=None)
         if source is None:
@@ -99,6 +101,7 @@ class _Fixer:
             source.module(source.text, scope)
         except NoSource as error:
             return self._no_fix(str(error))
+        blamed = {entry.source for row in faulty_rows for entry in row.blame}
         search = Search(self.court, source, scope, blamed, self.in_time)
         faulty = {inputs.bench for inputs in failures}
         search.learn([*failures, *(x for x in ordinary if x.bench in faulty)])
@@ -107,26 +110,35 @@ class _Fixer:
             return self._no_fix(self._why_none(search))
         return self._result(search, *best, write)
 
-    def _first_look(self) -> tuple[list[Inputs], list[Inputs], set[str]]:
-        """Failing inputs, ordinary ones, and the lines that are blamed."""
-        failures, ordinary, blamed = [], [], set()
+    def _first_look(self) -> tuple[list[Inputs], list[Inputs]]:
+        """Failing inputs, and ordinary ones."""
+        failures, ordinary = [], []
         for fmt in self.lab.formats:
-
-            def certifier(finding: Finding, fmt: Any = fmt) -> Certifier:
-                return self.lab.certifier(fmt, finding.length, finding.settings)
-
+            tallies = self._swept[fmt] = {}
             for inputs in self.court.fresh(fmt, _FIRST_SHARE):
                 self.in_time()
                 hearing = self.court.hear(inputs)
                 ordinary.append(inputs.some(spread(np.arange(size_of(inputs.batch)), _ORDINARY)))
-                if not faults(hearing.levels(ORIGINAL), INACCURATE):
-                    continue
-                failures.append(hearing.failures(ORIGINAL, _FAILURES))
-                key, found = max(hearing.tallies().items(), key=lambda item: item[1].level)
-                if found.level == UNSTABLE or not blamed:
-                    found.findings = {0: found.witness}
-                    blamed |= {entry.source for entry in rows.row(*key, found, certifier).blame}
-        return failures, ordinary, blamed
+                if faults(hearing.levels(ORIGINAL), INACCURATE):
+                    failures.append(hearing.failures(ORIGINAL, _FAILURES))
+                for key, part in hearing.tallies().items():
+                    tallies.setdefault(key, Tally()).merge(part)
+        return failures, ordinary
+
+    def _swept_row(self, fmt: Format, key: Key) -> Row:
+        found = self._swept[fmt][key]
+        return rows.row(
+            *key,
+            replace(found, findings={0: found.witness}),
+            lambda finding: self.lab.certifier(fmt, finding.length, finding.settings),
+        )
+
+    def _worst_swept(self) -> list[Row]:
+        """Each format's worst row, for its blame."""
+        worst = {
+            fmt: max(x.items(), key=lambda item: item[1].level) for fmt, x in self._swept.items()
+        }
+        return [self._swept_row(fmt, key) for fmt, (key, found) in worst.items() if found.level]
 
     def _best(self, search: Search) -> tuple[Candidate, Verification] | None:
         """Search, verify the leader, and let what it got wrong guide the next search."""
@@ -178,7 +190,7 @@ class _Fixer:
         options = {**self.options, "range": ranges, "samples": None, **changes}
         return hunt(target, options, budget, brief=brief)
 
-    def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Any]:
+    def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Row]:
         setup = self.lab.setup
         budget = min(self.budget * _HUNT_SHARE, _LONGEST_HUNT)
         reference = setup.study.reference or (self.target.op and self.target.op.name)
@@ -198,8 +210,16 @@ class _Fixer:
 
     def _no_fix(self, why: str) -> Result:
         hunted = self._hunt(self.lab.setup.study.target[0], self.budget / 3, brief=False)
+        found = {(row.dtype, row.wrt, row.output): row for row in hunted.results}
+        for fmt, tallies in self._swept.items():  # the hunt may miss what the sweep came upon
+            for key, swept in tallies.items():
+                name = fmt.name, key[1].wrt, None if key[1].is_gradient else key[1].place
+                if name in found and swept.level > VERDICTS.index(found[name].verdict):
+                    found[name] = self._swept_row(fmt, key)
         notes = [f"no verified fix: {why}", *hunted.notes]
-        return msgspec.structs.replace(hunted, command="fix", fix=None, notes=notes)
+        return msgspec.structs.replace(
+            hunted, command="fix", fix=None, notes=notes, results=list(found.values())
+        )
 
     def _result(
         self, search: Search, candidate: Candidate, found: Verification, write: bool
@@ -209,9 +229,12 @@ class _Fixer:
         after = [
             msgspec.structs.replace(row, reproduce=None) for row in self.verifier.rows(found, FIXED)
         ]
-        whole, file = source.edited(candidate.text, search.scope), self.target.label.split(":")[0]
-        if not source.editable:
-            old, new = source.text, candidate.text
+        whole, file = (
+            source.edited(candidate.text, search.scope),
+            self.target.label.rpartition(":")[0],
+        )
+        if self.target.op or not source.editable:
+            old, new, file = source.text, candidate.text, self.target.label
         else:
             old, new = source.whole, whole
         diff = difflib.unified_diff(old.splitlines(True), new.splitlines(True), file, file)

@@ -1,5 +1,6 @@
-"""Rewrites that are not one pattern: a series near zero, the double `where`, and saturation."""
+"""Rewrites that are not one pattern: a series near zero, the double `where`, and the like."""
 
+import ast
 import math
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,7 @@ from stablab.graph.node import ordered, scalar_value
 
 _RADII = (0.125, 0.25, 0.5, 1.0)
 _MOST_COEFFICIENTS = 24
+_PICKS = {"gather", "take", "take_along_axis", "take_along_dim", "diag", "diagonal"}
 _HARMLESS = {"add", "sub", "neg", "abs", "where"}
 # From these sizes on, the function is its limit and its slope is 0, to the last bit of float64.
 _SATURATED = {"tanh": 400, "sigmoid": 800, "erf": 30}
@@ -106,8 +108,22 @@ def saturate(reading: Reading, site: Site) -> Iterator[Edit]:
                 break
 
 
+def log_first(reading: Reading, site: Site) -> Iterator[Edit]:
+    """`log(p[labels])` as `log(p)[labels]`, which lets other rules reach what made `p`."""
+    picked = reading.first_site.get(site.term.args[0]) if site.term.op == "log" else None
+    if picked is None or picked.term.op != "opaque" or not picked.term.args:
+        return
+    call = picked.tree.func if isinstance(picked.tree, ast.Call) else None
+    if isinstance(picked.tree, ast.Subscript) or getattr(call, "attr", None) in _PICKS:
+        array = next(x for x in reading.sites if x.parent is picked)
+        logs = {array: reading.make("log", array.term)}
+        inline = picked.parent is site
+        yield Edit({site: picked.term} | ({} if inline else logs), within=logs if inline else {})
+
+
 PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
     "series near zero": near_zero,
     "double where": double_where,
     "saturate": saturate,
+    "log before indexing": log_first,
 }

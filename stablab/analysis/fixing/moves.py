@@ -40,19 +40,18 @@ def moves(reading: Reading, blamed: Collection[str]) -> Iterator[Move]:
     ]
     distance = distances(reading, blamed)
     found: list[tuple[int, str, Edit, str]] = []
-    everywhere: dict[Rewrite, Edit] = {}
+    everywhere: dict[tuple[str, Rewrite | None], Edit] = {}  # one rule, or all of one name
     for site in reversed(sites):  # outermost first
         for rule, term, names, assumes in folder.rewrites(site):
             found.append((distance[site], rule.name, Edit({site: term}, names), assumes))
-            together = everywhere.setdefault(rule, Edit({}))
-            if not assumes and not any(outer in together.changes for outer in _outward(site)):
-                together.changes[site] = term
-                together.names |= names
+            for key in [] if assumes else [(rule.name, rule), (rule.name, None)]:
+                together = everywhere.setdefault(key, Edit({}))
+                if not any(outer in together.changes for outer in _outward(site)):
+                    together.changes[site] = term
+                    together.names |= names
         for name, procedure in guards.PROCEDURES.items():
             found += [(distance[site], name, edit, "") for edit in procedure(reading, site)]
-    found += [
-        (0, rule.name, edit, "") for rule, edit in everywhere.items() if len(edit.changes) > 1
-    ]
+    found += [(0, key[0], edit, "") for key, edit in everywhere.items() if len(edit.changes) > 1]
     for text in inlined(reading):
         yield Move("inline a helper", text)
     for _, name, edit, assumes in sorted(found, key=lambda x: (x[0], x[1] == "reorder")):

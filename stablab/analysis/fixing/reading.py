@@ -103,6 +103,9 @@ class Reading:
                     self._use([statement])
                     operands = [self._names[name], self._read(value)]
                     self._bind(name, self._apply(_OPERATORS[type(operator)], operands), statement)
+                    if name in self._assigned:  # otherwise it changes the caller's array
+                        self._assigned[name] = statement
+                        self.unused.add(statement)
                 case ast.Return(ast.expr() as value):
                     self._read(value)
                     parts = value.elts if isinstance(value, ast.Tuple) else [value]

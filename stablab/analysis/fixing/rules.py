@@ -48,6 +48,7 @@ _BUILT_INS = [
     Rewrite("expm1", "sqrt(a) - 1", "expm1(log1p(cancel(a - 1)) / 2)", "a > 0"),
     Rewrite("expm1", "exp(a) - exp(b)", "exp(b) * expm1(cancel(a - b))"),
     Rewrite("hypot", "sqrt(square(a) + square(b))", "hypot(a, b)"),
+    Rewrite("hypot", "sqrt(square(a) + square(b) + square(p))", "hypot(hypot(a, b), p)"),
     Rewrite("hypot", "sqrt(square(a) + c)", "hypot(a, sqrt(c))", "c >= 0"),
     Rewrite("erfc", "1 - erf(a)", "erfc(a)"),
     Rewrite("erfc", "1 + erf(a)", "erfc(-a)"),
@@ -334,8 +335,9 @@ _DIFFERENCES = [
     Rewrite(
         "conjugate, by sign",
         "sqrt(a) - b",
-        """total = sqrt(a) + abs(b); positive = 0 < b;
-        where(positive, cancel(a - square(b)) / where(positive, total, 1), sqrt(a) - b)""",
+        """root = sqrt(a); cancels = 0 < b;
+        conjugate = cancel(a - square(b)) / where(cancels, root + b, 1);
+        where(cancels, conjugate, root - b)""",
     ),
     Rewrite(
         "conjugate",

@@ -28,6 +28,7 @@ from stablab.truth.ladder import size_of
 
 _BEAM, _DEPTH, _PATIENCE = 3, 8, 2
 _MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
+_SHORT, _STEP = 5, 12  # lines that a short fix adds; characters that a step counts for
 _GLANCE = 24  # inputs on which a long list of candidates is cut short
 _ROUNDING = 0.02  # of the failing share; differences below this are luck, and brevity decides
 
@@ -107,15 +108,15 @@ class Search:
         self._screen([x for x in dict.fromkeys(kept) if not x.rejected])
 
     def run(self) -> None:
-        """Until algebra leaves nothing failing, or stops gaining; then widening, if still needed."""
-        while self._idle < _PATIENCE and self.in_time() and not self._is_mended(INACCURATE):
+        """Algebra, until nothing fails or it stops gaining; then widening, if still needed."""
+        while self._idle < _PATIENCE and self.in_time() and not self._is_done():
             best = self._least_badness()
             open_ = [x for x in self._pool if not x.expanded and not x.widened]
-            open_ = [x for x in open_ if len(x.steps) < _DEPTH]
+            open_ = [x for x in open_ if len(x.steps) < _DEPTH and x.badness]
             beam = [self.root] if not self.root.expanded else sorted(open_, key=_promise)[:_BEAM]
             for parent in beam:
                 self._expand(parent)
-                if self._is_mended(INACCURATE):
+                if self._is_done():
                     break
             if self._is_mended(self.level):  # only warnings are left, which must earn their code
                 self._idle = 0 if self._least_badness() < best / 2 else _PATIENCE
@@ -142,6 +143,12 @@ class Search:
         return any(
             not (faults(x.levels, level) or x.new_failures or x.widened) for x in self.finalists()
         )
+
+    def _is_done(self) -> bool:
+        """A long fix, such as a series, does not end the search: two short steps may do as well."""
+        longest = self.root.text.count("\n") + _SHORT
+        short = (x for x in self.finalists() if x.text.count("\n") <= longest and not x.widened)
+        return any(not (faults(x.levels, INACCURATE) or x.new_failures) for x in short)
 
     def _blamed(self, candidate: Candidate) -> set[str]:
         """The lines that were blamed, and those written since."""
@@ -220,4 +227,4 @@ class Search:
 
 def _promise(candidate: Candidate) -> tuple[float, ...]:
     badness = -(-candidate.badness // _ROUNDING)
-    return badness, candidate.widens_all, len(candidate.steps), len(candidate.text)
+    return badness, candidate.widens_all, len(candidate.module) + _STEP * len(candidate.steps)

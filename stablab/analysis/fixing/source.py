@@ -143,12 +143,16 @@ class Source:
         lines = list(self.lines)
         lines[self.first - 1 : self.last] = [textwrap.indent(text, self.indent)]
         head = [x for x in self.tree.body if (x.end_lineno or 0) < self.first]
-        anchors = [x for x in head if _is_import(x)] or head[
-            : ast.get_docstring(self.tree) is not None
-        ]
+        imports = [x for x in head if _is_import(x) and getattr(x, "module", "") != "__future__"]
+        opening = [x for x in head if _is_import(x)] or head[: bool(ast.get_docstring(self.tree))]
         comments = next((n for n, line in enumerate(lines) if not line.startswith("#")), 0)
-        place = (anchors[-1].end_lineno or 0) if anchors else comments
-        lines[place:place] = [f"{line}\n" for line in self.new_imports(text, scope)]
+        last = (opening[-1].end_lineno or 0) if opening else comments
+        first = imports[0].lineno - 1 if imports else last
+        new = self.new_imports(text, scope)
+        for place, is_standard in ((last, False), (first, True)):
+            lines[place:place] = [
+                f"{x}\n" for x in new if x.startswith("import math") == is_standard
+            ]
         return "".join(lines)
 
     @property

@@ -91,7 +91,7 @@ def _array_library(module: str) -> dict[str, str]:
         "log_abs_det": f"{module}.linalg.slogdet(A)[1]",
         "dtype": "A.dtype",
         "cast": "A.astype(B)",
-        "to_float32_from_float16": f"A.astype({module}.float32) if A.dtype == {module}.float16 else A",
+        "to_float32_from_float16": f"A.astype({module}.float32) if A.dtype == 'float16' else A",
         "to_float32": f"A.astype({module}.promote_types(A.dtype, {module}.float32))",
     }
 

@@ -55,10 +55,16 @@ class Terms:
                 return self.number(-a.params["exact"])
             if op == "neg" and a.op == "neg":
                 return a.args[0]
+            if op in ("log", "sqrt") and scalar_value(a) == 1:
+                return self.number(0) if op == "log" else a
             if op in ("square", "abs") and a.op == "neg":
                 return self(op, a.args[0])
             return None
         left, right = scalar_value(a), scalar_value(b)
+        if op in ("add", "sub") and right == 0:
+            return a
+        if op in ("add", "sub") and left == 0:
+            return b if op == "add" else self("neg", b)
         if op in ("add", "sub") and _is_negative(b):
             return self("sub" if op == "add" else "add", a, self("neg", b))
         if op == "add" and _is_negative(a):

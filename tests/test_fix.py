@@ -1,0 +1,289 @@
+"""`fix` from end to end. Fixed code is checked against hand-written mpmath or closed forms."""
+
+import ast
+import inspect
+import json
+import math
+import os
+from pathlib import Path
+
+import mpmath as mp
+import numpy as np
+import pytest
+
+import stablab
+from stablab.analysis.fixing import moves
+from stablab.analysis.fixing.rules import Rewrite
+from stablab.cli import main
+
+BUGS = Path(__file__).parent / "bugs"
+CASES = {case["name"]: case for case in json.loads((BUGS / "cases.json").read_text())}
+QUICK = {"samples": 256, "budget": 600}
+
+USERS_FILE = '''"""Losses."""
+
+import numpy as np
+
+calls = []
+
+
+def sigmoid(z):
+    return 1 / (1 + np.exp(-z))
+
+
+def log_cosh(x, scale=1.0):
+    """Größe."""
+    # a smooth absolute value
+    x = x / scale
+    stretched = np.cosh(x)
+    return np.log(stretched)
+
+
+def bce(logits, y):
+    p = sigmoid(logits)
+    return -(y * np.log(p) + (1 - y) * np.log(1 - p))
+
+
+def cross_entropy(logits, labels):
+    e = np.exp(logits)
+    p = e / e.sum(axis=-1, keepdims=True)
+    return -np.log(p[np.arange(len(labels)), labels])
+
+
+def softplus(x):
+    x = np.exp(2 * x)
+    x += 1
+    return np.log(x)
+
+
+def double(x):
+    return 2 * x
+
+
+def near_a_pole(x):
+    return np.arctanh(1 - x * x * np.tan(x) ** 2)
+
+
+calls.append("the script ran")
+'''
+
+
+@pytest.fixture
+def file(tmp_path):
+    path = tmp_path / "losses.py"
+    path.write_text(USERS_FILE, encoding="utf-8")
+    return path
+
+
+def defined_by(result, name):
+    space = {}
+    exec(result.to_dict()["fix"]["source"], space)
+    return space[name]
+
+
+def command(capsys, *args):
+    with pytest.raises(SystemExit) as stopped:
+        main(["fix", *map(str, args), "--samples", "256"])
+    return stopped.value.code, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("name", "widened"),
+    [
+        ("np_variance_moments", False),
+        ("np_logsumexp_dominant", False),
+        ("np_norm_tiny", False),
+        ("np_softmax_entropy", False),
+        ("np_column_sum", True),
+        ("torch_focal_loss", False),
+        ("torch_where_exp", False),
+    ],
+)
+def test_a_reported_bug_is_mended_at_its_witness(name, widened):
+    case = CASES[name]
+    library = pytest.importorskip(case["framework"])
+    study = {"dtype": case["dtype"], "range": case["ranges"], "shape": case["shapes"]}
+    result = stablab.fix(f"{BUGS / name}.py:bad", **study, **QUICK | {"samples": 1024})
+    fixed, (values,) = defined_by(result, "bad"), case["inputs"].values()
+    if case["quantity"] == "gradient":
+        x = library.tensor(values, dtype=getattr(library, case["dtype"]), requires_grad=True)
+        (found,) = library.autograd.grad(fixed(x).sum(), x)
+    else:
+        found = fixed(np.array(values, case["dtype"]))
+    assert str(found.dtype).endswith(case["dtype"])
+    exact = [float(x) for x in case["exact"]]
+    assert np.ravel(found.tolist()) == pytest.approx(
+        exact, rel=32 * float(np.finfo(case["dtype"]).eps), abs=0
+    )
+    assert result.fix.widened == widened
+
+
+def test_a_jax_gradient_is_mended_in_jax():
+    jax = pytest.importorskip("jax")
+    from jax.numpy import exp, log
+
+    def softplus(x):
+        return log(1 + exp(x))
+
+    # JAX compiles anew for each format, and float16 cannot hold this range.
+    result = stablab.fix(softplus, dtype="float32", range={"x": (1e5, 1e6)}, **QUICK)
+    fixed = defined_by(result, "softplus")
+    assert float(jax.grad(fixed)(200.0)) == 1
+    assert float(fixed(-30.0)) == pytest.approx(math.exp(-30), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranges", "at", "exact"),
+    [
+        ("sqrt_step", {"x": (1, 1e15)}, [1e14], lambda x: mp.sqrt(x + 1) - mp.sqrt(x)),
+        ("cotangent_gap", {"x": (-1, 1)}, [1e-9], lambda x: 1 / x - mp.cot(x)),
+        (
+            "quadratic_plus",
+            {"a": (1, 10), "b": (-1e9, 1e9), "c": (-10, -1)},
+            [2.0, 1e9, -3.0],
+            lambda a, b, c: (mp.sqrt(b * b - 4 * a * c) - b) / (2 * a),
+        ),
+    ],
+)
+def test_a_textbook_cancellation_is_mended_in_float64(name, ranges, at, exact):
+    target = f"{BUGS.parents[1] / 'benchmarks' / 'hamming.py'}:{name}"
+    fixed = defined_by(stablab.fix(target, dtype="float64", range=ranges, **QUICK), name)
+    with mp.workdps(60):
+        expected = float(exact(*map(mp.mpf, at)))
+    assert float(fixed(*map(np.float64, at))) == pytest.approx(expected, rel=1e-15, abs=0)
+
+
+def test_the_module_is_complete_keeps_the_signature_and_runs_no_script(file):
+    result = stablab.fix(f"{file}:log_cosh", dtype="float32", **QUICK)
+    fixed = defined_by(result, "log_cosh")
+    assert str(inspect.signature(fixed)) == "(x, scale=1.0)"
+    assert "calls" not in result.fix.source
+    assert "# a smooth absolute value" in result.fix.source
+    found = fixed(np.full((2, 3), 3000, np.float32), scale=3.0)
+    assert found == pytest.approx(np.full((2, 3), 1000 - math.log(2)))
+    assert file.read_text(encoding="utf-8") == USERS_FILE
+
+
+def test_a_fault_inside_a_helper_is_mended_in_the_caller(file):
+    result = stablab.fix(f"{file}:bce", dtype="float32", range={"y": (0, 1)}, **QUICK)
+    assert defined_by(result, "bce")(np.float32(-500), np.float32(1)) == 500
+
+
+def test_the_log_reaches_through_indexing(file):
+    study = {"shape": {"logits": (2, 8), "labels": 2}, "integer": "labels", "dtype": "float32"}
+    fixed = defined_by(stablab.fix(f"{file}:cross_entropy", **study, **QUICK), "cross_entropy")
+    assert list(fixed(np.float32([[900, 0], [0, 0], [0, 700]]), [1, 0, 0])) == pytest.approx(
+        [900, math.log(2), 700]
+    )
+
+
+def test_a_name_that_is_assigned_again_is_seen_through(file):
+    result = stablab.fix(f"{file}:softplus", dtype="float32", **QUICK)
+    assert defined_by(result, "softplus")(np.float32(400)) == 800
+    assert len(ast.parse(result.fix.source).body[-1].body) == 1
+
+
+def test_code_for_python_numbers_is_fixed_with_math():
+    def gap(x):
+        return math.exp(x) - 1
+
+    result = stablab.fix(gap, dtype="float64", range={"x": (-1, 1)}, **QUICK)
+    assert result.fix.source == "import math\n\n\ndef gap(x):\n    return math.expm1(x)\n"
+
+
+def test_a_fix_that_holds_only_in_the_ranges_says_so():
+    def growth(rate, years):
+        return (1 + rate) ** years - 1
+
+    ranges = {"rate": (0, 0.1), "years": (1, 30)}
+    result = stablab.fix(growth, dtype="float32", range=ranges, **QUICK)
+    assert result.fix.assumes == ["the arguments stay in the ranges that were studied"]
+
+
+@pytest.mark.parametrize(
+    ("after", "objection"),
+    [
+        ("expm1(a) * 1.000000001", "another function"),
+        ("expm1(a) + (count(a) - 1) * a * 1e-9", "another function on longer rows"),
+        ("expm1(a) + where(0.5 < a, (a + 1e3) - 1e3 - a, 0)", "worse"),
+        ("expm1(a) * ((a + 1e6) / (a + 1e6))", "float16 values worse"),
+    ],
+    ids=["not the same", "right at one shape", "worse in a region", "worse in a format"],
+)
+def test_verification_refuses_a_planted_bad_rule(monkeypatch, after, objection):
+    def gap(x):
+        return np.exp(x) - 1
+
+    planted = {"sub": [Rewrite("planted", "exp(a) - 1", after)]}
+    monkeypatch.setattr(moves, "_BY_OP", moves.defaultdict(list, planted))
+    monkeypatch.setattr(moves.guards, "PROCEDURES", {})
+    monkeypatch.setattr("stablab.analysis.fixing.search.widenings", lambda *_: [])
+    result = stablab.fix(gap, dtype="float32", range={"x": (-1, 1)}, **QUICK)
+    assert result.fix is None
+    assert objection in result.notes[0]
+
+
+def test_the_report_has_a_diff_rules_and_figures_in_80_columns(file, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.chdir(file.parent)
+    code, out, _ = command(capsys, "losses.py:softplus", "--dtype", "float16,float32")
+    lines = out.splitlines()
+    assert (code, lines[0]) == (0, "losses.py:softplus  fixed")
+    assert "-    x += 1" in lines
+    assert any(
+        line.split()[:5] == ["float16", "value", "UNSTABLE", "inf", "stable"] for line in lines
+    )
+    assert any(line.startswith("Rules") for line in lines)
+    assert max(map(len, lines)) <= 80
+
+
+def test_write_edits_only_the_function_and_its_imports(file, capsys):
+    file.write_bytes(USERS_FILE.replace("\n", "\r\n").encode())
+    file.chmod(0o750)
+    code, out, _ = command(capsys, f"{file}:log_cosh", "--dtype", "float32", "--write")
+    assert (code, out.splitlines()[-1]) == (0, f"Wrote {file}")
+    head, _, rest = USERS_FILE.partition("    stretched = ")
+    written = file.read_bytes().decode()
+    assert written.startswith(head.replace("import", "import math\nimport").replace("\n", "\r\n"))
+    assert written.endswith(rest[rest.index("\n\n\ndef bce") :].replace("\n", "\r\n"))
+    assert file.stat().st_mode & 0o777 == 0o750
+    assert {*os.listdir(file.parent)} == {file.name}
+    assert stablab.sweep(f"{file}:log_cosh", dtype="float32", grad=False).verdict == "stable"
+
+
+def test_a_stable_function_is_left_alone(file, capsys):
+    code, out, _ = command(capsys, f"{file}:double", "--dtype", "float32", "--write", "--json")
+    document = json.loads(out)
+    assert (code, document["command"], document["fix"]) == (0, "fix", None)
+    assert file.read_text(encoding="utf-8") == USERS_FILE
+
+
+def test_with_no_fix_it_exits_1_and_gives_the_safe_range(file, capsys):
+    study = [f"{file}:near_a_pole", "--dtype", "float64", "--range", "x=1e-9:0.5"]
+    code, out, _ = command(capsys, *study, "--json")
+    document = json.loads(out)
+    assert (code, document["fix"]) == (1, None)
+    assert 1e-4 < document["results"][0]["safe_range"]["x"][-1][0] < 0.1
+    code, out, _ = command(capsys, *study)
+    assert code == 1
+    assert "no verified fix" in out
+    assert "Safe range" in out
+
+
+def test_other_commands_have_no_fix_key(file):
+    assert "fix" not in stablab.evaluate(f"{file}:double", at={"x": 1}).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["softplus:naive", "--write"], "catalogue"),
+        (["softplus"], "one function"),
+        (["numpy:tanh", "--write"], "not a plain function"),
+        (["softplus:naive", "--budget", "soon"], "budget"),
+    ],
+)
+def test_bad_usage_exits_2_and_names_the_cause(capsys, args, cause):
+    code, _, error = command(capsys, *args)
+    assert code == 2
+    assert cause in error
