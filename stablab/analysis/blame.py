@@ -15,6 +15,7 @@ from stablab.analysis.subject import Subject
 from stablab.analysis.trail import Step, Trail, Value
 from stablab.graph.emulate import compute
 from stablab.graph.node import Node, ordered, scalar_value
+from stablab.graph.primitives import Form
 from stablab.truth.ladder import Batch
 from stablab.truth.snapshot import Snapshots
 
@@ -22,6 +23,8 @@ __all__ = ["Culprit", "Diagnosis", "Failure", "culprits"]
 
 _CLIPS = {"maximum", "minimum", "clip"}
 _LARGEST_EPSILON = 1e-2
+_CLIP, _KINK, _EPSILON, _BRANCH = range(4)  # what changes a function, the likeliest first
+_AT_A_KINK = "the slope that autograd picks at this kink"
 
 
 @dataclass(frozen=True)
@@ -126,8 +129,22 @@ class Diagnosis:
         if mp.isfinite(output.exact) and abs(output.exact - failure.exact) > failure.error / 2:
             found.append(self._guard())
         if not (found and output.gap < failure.error / 4):
-            found += self._observed_inside() or classify(self.steps)
+            found += self._observed_inside() or [*map(self._in_context, classify(self.steps))]
         return found
+
+    def _in_context(self, culprit: Culprit) -> Culprit:
+        """Say so where the step is not the user's own, but a part of a call or of its gradient."""
+        assert self.replica is not None
+        node, origin = culprit.node, culprit.origin
+        if not (node and node.args and origin and origin.call):
+            return culprit
+        forward = ordered(self.replica.forward or [self.replica.output])
+        if node not in forward:
+            return replace(culprit, detail=f"in the gradient of {origin.call}, {culprit.detail}")
+        parts = (x for x in forward if x.origin == origin and x.op != "cast")
+        if sum(x.form not in (Form.LEAF, Form.MOVE) for x in parts) > (node.op != "cast"):
+            return replace(culprit, detail=f"inside {origin.call}, {culprit.detail}")
+        return culprit
 
     def _pole(self) -> Culprit:
         assert self.replica is not None
@@ -147,7 +164,7 @@ class Diagnosis:
         result = "the gradient" if failure.of_gradient else "the result"
         digits = 6 if failure.error > abs(failure.exact) * 1e-4 else 17
         detail = (
-            f"{what} changes the function: even in exact arithmetic {result} is "
+            f"{what} changes the function, so even in exact arithmetic {result} is "
             f"{number(output.exact, digits)}, not {number(failure.exact, digits)}"
         )
         return Culprit("guard-bias", node.origin, detail, node)
@@ -161,20 +178,20 @@ class Diagnosis:
             if node.op != "input" and not moving.intersection(node.args):
                 continue
             moving.add(node)
-            if node.op not in {*_CLIPS, "abs", "add", "where", "detach"} or node.origin is None:
+            if node.op not in {*_CLIPS, "abs", "add", "where"} or node.origin is None:
                 continue
             for result in self._trail.values(node, range(min(node.size, 64))):
                 operands = self._trail.step(result).operands
                 free = [x.exact for x in operands if x.node in moving]
                 fixed = [abs(c) for x in node.args if (c := scalar_value(x))]
                 if node.op in _CLIPS and result.exact not in free:
-                    yield 0, node, "this clip"
+                    yield _CLIP, node, "this clip"
                 elif self.by_autograd and node.op in {*_CLIPS, "abs"} and _is_tie(node, operands):
-                    yield 1, node, "the slope that autograd picks at this kink"
+                    yield _KINK, node, _AT_A_KINK
                 elif node.op == "add" and fixed and fixed[0] <= _LARGEST_EPSILON:
-                    yield 2, node, f"adding {number(fixed[0])}"
+                    yield _EPSILON, node, f"adding {number(fixed[0])}"
                 elif node.op == "where":
-                    yield 3, node, "this branch"
+                    yield _BRANCH, node, "this branch"
 
     def _observed_inside(self) -> list[Culprit]:
         """A call whose real result is far from what its operands should give."""
@@ -227,9 +244,9 @@ class Diagnosis:
         inputs = [float(np.abs(self.point[name]).max()) for name in subject.wrt]
         kind = self._kind_inside(failure.computed, failure.exact, inputs)
         outcome = f"gives {number(failure.computed)} for {number(failure.exact)}"
-        why = ": it is not the derivative of its forward" * (kind == "guard-bias")
+        why = ", and is not the derivative of its forward" * (kind == "guard-bias")
         return [
-            Culprit(kind, origins[0], f"its hand-written gradient {outcome}{why}"),
+            Culprit(kind, origins[0], f"this call's hand-written gradient {outcome}{why}"),
             Culprit("", origins[1], "that gradient comes from here"),
         ]
 
@@ -237,11 +254,15 @@ class Diagnosis:
         """No replica fails here, so the fault is in code that the trace does not show."""
         failure = self.failure
         assert self.replica is not None
+        if kinks := [x for rank, x, _ in self._guards() if rank == _KINK]:
+            outcome = f"{number(failure.computed)}, not {number(failure.exact)}"
+            detail = f"{_AT_A_KINK} makes the gradient {outcome}"
+            return [Culprit("guard-bias", x.origin, detail, x) for x in dict.fromkeys(kinks)]
         nodes = ordered(self.replica.forward or [self.replica.output])
         suspects = built_ins.suspect_calls(nodes, self.values)
         what = "the library's gradient of {}" if self.by_autograd else "{}"
         if len(suspects) > 1:
-            what = f"the fault is inside a built-in, perhaps {what}: the function"
+            what = f"{what} may be why the function"
         return [
             built_ins.inside(
                 node,

@@ -103,7 +103,7 @@ def suspect_calls(
     for node in nodes:
         if node.origin and node in values and node.form not in (Form.LEAF, Form.MOVE):
             calls.setdefault(node.origin, []).append(node)
-    ranked = sorted([*calls.values()][::-1], key=lambda own: -sum(x.op not in _PLAIN for x in own))
+    ranked = sorted(calls.values(), key=lambda own: sum(x.op not in _PLAIN for x in own))[::-1]
     suspects = [own for own in ranked if any(x.op not in _PLAIN for x in own)] or ranked[:1]
 
     def arguments(own: Sequence[Node]) -> list[float]:

@@ -48,17 +48,18 @@ def number(x: Real, digits: int = 6) -> str:
 def _apart(value: Value) -> tuple[str, str]:
     """The computed and the exact value, with enough digits to tell them apart."""
     digits = 6 if not 0 < value.error < 1e-4 else min(2 - int(math.log10(value.error)) + 1, 17)
+    if value.node.dtype == bool:
+        return str(bool(value.computed)), str(bool(value.exact))
     return number(value.computed, digits), number(value.exact, digits)
 
 
 def spell(step: Step) -> str:
     """The operation, on the numbers that it got."""
     op, shown = step.op, step.operands[:4]
-    operands = [number(x.computed) for x in shown]
-    # Six digits must not hide that a number differs from another, or from 1.
-    sizes = {1.0, *(abs(x.computed) for x in shown)}
-    if len({*map(number, sizes)}) < len(sizes):
-        operands = [x.fmt.shortest(x.computed) for x in shown]
+    # As many digits as it takes to show that a number differs from another, or from 1.
+    sizes = {1.0, *(abs(x.computed) for x in shown if math.isfinite(x.computed))}
+    digits = next(n for n in (6, 9, 17) if len({number(x, n) for x in sizes}) == len(sizes))
+    operands = [number(x.computed, digits) for x in shown]
     if not operands:
         return "the input" if op == "input" else f"the constant {number(step.result.exact, 15)}"
     if op == "cast":
@@ -222,10 +223,10 @@ def _loss(step: Step, source: Step) -> list[Culprit]:
         return [replace(rounding, detail=outcome)]
     near_one = step.op in _LOGARITHMS and not rounding.kind
     if _cancels(step) or step.op in _SUBTRACTING or near_one:
-        why = "nearly equal numbers cancel"
+        detail = f"nearly equal numbers cancel, so {outcome}"
         if step.op not in ADDITIVE:
-            why = "only the last digits of its argument count here"
-        exposure = _culprit("cancellation", step, f"{outcome}: {why}")
+            detail = f"{outcome}, since only the last digits of its argument count here"
+        exposure = _culprit("cancellation", step, detail)
         if step is source:
             lost = replace(rounding, detail="small terms vanish into the large ones first")
             return [exposure, lost] if rounding.kind else [exposure]

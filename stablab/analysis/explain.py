@@ -44,7 +44,9 @@ def explain(
             bench = survey.certifier(finding).bench
             diagnosis = Diagnosis(bench.subjects[key[0]], failure_of(bench, key[1], finding))
             culprits = diagnosis.culprits if failures else []
-            found.steps = _steps(diagnosis, culprits)
+            # Steps that do not lead to what was computed would only mislead.
+            if diagnosis.reproduced or not failures:
+                found.steps = _steps(diagnosis, culprits)
         found.explanation = _sentence(found, culprits, is_given)
         return found
 
@@ -52,42 +54,51 @@ def explain(
 
 
 def _steps(diagnosis: Diagnosis, culprits: list[Culprit]) -> list[Step]:
-    """One for each expression: its last node. A blamed node inside it comes as well."""
+    """One for each expression on the way forward, and one on a gradient's way back."""
     if (replica := diagnosis.replica) is None:
         return []
-    values, blamed = diagnosis.values, {x.node: x.kind for x in reversed(culprits)}
-    forward = ordered(replica.forward or [replica.output])
+    forward = _in_source_order(ordered(replica.forward or [replica.output]))
     backward = ordered([replica.output], stop=set(forward).__contains__)
     is_handwritten = diagnosis.failure.of_gradient and not diagnosis.by_autograd
     on_trail = {step.result.node for step in diagnosis.steps}
     steps = []
     for nodes in (forward, backward):
+        kinds = {
+            x.origin: x.kind or culprits[0].kind or "built-in"
+            for x in reversed(culprits)
+            if x.node in nodes
+        }
         last: dict[Origin, Node] = {}
         for node in nodes:
-            if node.origin and node in values and (node in blamed or _is_worth_showing(node)):
-                earlier = last.get(node.origin)
+            is_plain = node.form is Form.LEAF or not node.is_float
+            if node.origin and node in diagnosis.values and (node.origin in kinds or not is_plain):
                 # Several gradients leave one expression. The one that goes wrong is shown.
-                if nodes is forward or node in on_trail or earlier not in on_trail:
+                if nodes is forward or node in on_trail or last.get(node.origin) not in on_trail:
+                    last.pop(node.origin, None)
                     last[node.origin] = node
-        shown = {*last.values(), *(x for x in blamed if x in values and nodes is forward)}
-        for node in nodes:
-            if node in shown and node.origin:
-                is_backward = nodes is backward or is_handwritten
-                kinds = [
-                    x.kind or culprits[0].kind or "built-in"
-                    for x in culprits
-                    if x.node is node
-                    or (x.origin == node.origin and nodes is backward and x.node not in forward)
-                ]
-                steps.append(_step(node.origin, values[node], is_backward, kinds))
+        steps += [
+            _step(
+                origin,
+                diagnosis.values[node],
+                nodes is backward or is_handwritten,
+                kinds.get(origin),
+            )
+            for origin, node in last.items()
+        ]
     return steps
 
 
-def _is_worth_showing(node: Node) -> bool:
-    return node.form is not Form.LEAF and node.is_float
+def _in_source_order(nodes: list[Node]) -> list[Node]:
+    """Operands still come first."""
+    lines: dict[Node, int] = {}
+    for node in nodes:
+        lines[node] = max(
+            [node.origin.line if node.origin else 0, *map(lines.__getitem__, node.args)]
+        )
+    return sorted(nodes, key=lines.__getitem__)
 
 
-def _step(origin: Origin, value: Value, backward: bool, kinds: list[str]) -> Step:
+def _step(origin: Origin, value: Value, backward: bool, kind: str | None) -> Step:
     file, source, columns = located(origin)
     exact = "undefined" if mp.isnan(value.exact) else number(value.exact, 15)
     if value.truth.width > abs(value.exact) / 100 or value.truth.width == mp.inf:
@@ -96,7 +107,6 @@ def _step(origin: Origin, value: Value, backward: bool, kinds: list[str]) -> Ste
     if value.error < 1 / 2:
         digits = math.log10(max(value.error / (value.fmt.eps / 2), 1))
         lost = round(digits, 1) if exact[-1].isdigit() else None
-    kind = kinds[0] if kinds else None
     return Step(
         file, origin.line, source, columns, backward, plain(value.computed), exact, lost, kind
     )
@@ -124,4 +134,8 @@ def _sentence(row: Row, culprits: list[Culprit], is_given: bool) -> str:
     if any(x.kind == "nan-gradient" for x in culprits):
         chain = ", and then ".join(dict.fromkeys([details[0], details[-1]]))
         return f"The value is finite but its gradient is NaN, because {chain}."
+    if culprits[0].kind == "guard-bias":
+        return f"Rounding is not the cause: {details[0]}."
+    if not culprits[0].kind:
+        return f"The fault is inside a call: {details[0]}."
     return f"The algorithm is at fault, not the problem: {details[0]}."

@@ -6,9 +6,8 @@ from itertools import groupby
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from stablab.formats import FORMATS
 from stablab.report import terminal, wording
-from stablab.report.terminal import indented, text
+from stablab.report.terminal import columns, indented, text
 from stablab.result import VERDICTS, Result, Row, Step
 
 _MOST_ROWS, _MOST_STEPS = 3, 24
@@ -84,13 +83,14 @@ def _table(row: Row, steps: Sequence[Step | None]) -> Iterator[RenderableType]:
                 yield text((_cells(f"  {title}", "computed", "exact", "digits lost"), "dim"))
             if line != (line := (section, step.line)) and step.source:
                 yield _source(step)
-            yield _values(step, row)
+            yield _values(step)
             own = [b for b in details if (b.line, b.columns) == (step.line, step.columns)]
             if step.kind:
                 details = [b for b in details if b not in own]
-                said = "".join(f": {b.detail}" for b in own[-1:] if b.kind != "ill-conditioned")
-                note = text((f"^ {step.kind}", "bold red"), said)
-                yield indented(indented(indented(indented(note))))
+                said = [b.detail for b in own if b.kind != "ill-conditioned"]
+                note = columns(2, gap=1)
+                note.add_row(text(("        ^", "bold red")), text("; ".join(said) or step.kind))
+                yield note
 
 
 def _source(step: Step) -> Text:
@@ -99,18 +99,25 @@ def _source(step: Step) -> Text:
     return line
 
 
-def _values(step: Step, row: Row) -> Text:
+def _number(decimal: str) -> str:
+    """At most 13 characters. An exact value may be far beyond float64's range."""
+    if not decimal[-1].isdigit():
+        return decimal
+    if 1e-99 < abs(value := float(decimal)) < 1e99:
+        return f"{value:.7g}"
+    return wording.exact("0" if decimal == "-0.0" else decimal, 4)
+
+
+def _values(step: Step) -> Text:
     expression = " ".join((step.source[slice(*step.columns)] if step.columns else "").split())
     if len(expression := expression or f"line {step.line}") >= _EXPRESSION:
         half = _EXPRESSION // 2 - 1
         expression = f"{expression[:half]}…{expression[-half:]}"
-    digits = min(FORMATS[row.dtype].precision * 3 // 10 + 2, 7)
-    computed = wording.exact(repr(float(step.computed) + 0.0), digits)
     lost = f"{step.digits_lost:.0f}" if isinstance(step.digits_lost, float) else step.digits_lost
     cells = _cells(
         f"      {'>' if step.kind else ' '} {expression}",
-        computed,
-        f" {wording.exact(step.exact, digits)}",
+        _number(str(step.computed)),
+        _number(step.exact),
         lost or "-",
     )
     return text((cells, "bold red" if step.kind else ""))

@@ -5,17 +5,20 @@ A value is safe if it has an exact result, and a verdict milder than the row's.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
 from stablab.analysis.search.survey import Survey
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
+from stablab.formats import Array
+from stablab.inputs.families import Numbers
 
 _MOST_INTERVALS = 6
 _ROUNDS, _QUIET_ROUNDS = 40, 3
-_ACROSS, _INWARD = 63, 160  # inputs tried in a round: in the gap at an edge, and behind it
+# Inputs tried in a round: in the gap at an edge, behind the edge, and anywhere at all.
+_ACROSS, _INWARD, _ANYWHERE = 63, 128, 256
+_NEAR_MISS, _NEAR_MISSES, _NEIGHBOURS = 0.1, 6, 24  # a share of the threshold, and how many of each
 
 
 @dataclass(frozen=True)
@@ -65,18 +68,44 @@ def _runs(survey: Survey, key: Key) -> list[Run]:
 
 
 def sharpen(survey: Survey, in_time: Callable[[], bool]) -> None:
-    """Close the gap at each edge, and look behind it, until no row's runs change any more."""
-    last: dict[Key, list[Run]] = {}
-    quiet: dict[Run, int] = {}
+    """Close the gap at each edge, and search each run, until no row's runs change any more."""
+    fmt, space, rng = survey.fmt, survey.space, survey.rng
+    numbers = Numbers(rng, fmt, survey.bench.domains[space.names[0]])
+    ages: dict[tuple[Key, Run], int] = {}
     for _ in range(0 if survey.tried_every_value else _ROUNDS):
-        last = {key: _runs(survey, key) for key in survey.history.outcomes}
-        quiet = {run: quiet.get(run, -1) + 1 for run in chain(*last.values())}
-        probes = [
-            n for run, age in quiet.items() if age < _QUIET_ROUNDS for n in _probes(run, survey.rng)
+        runs = [(key, run) for key in survey.history.outcomes for run in _runs(survey, key)]
+        ages = {entry: ages.get(entry, -1) + 1 for entry in runs}
+        young = [
+            (key, run)
+            for (key, run), age in ages.items()
+            if age < _QUIET_ROUNDS and _has_edge(survey, run)
         ]
-        if not probes or not in_time():
+        if not young or not in_time():
             return
-        survey.examine_numbers(survey.fmt.at_ordinal(np.unique(probes)))
+        probes = [n for run in dict.fromkeys(run for _, run in young) for n in _probes(run, rng)]
+        # A function that fails at x often fails at -x.
+        mirrored = [-end for _, run in young for end in (run.before, run.after)]
+        tries = [fmt.at_ordinal(probes + mirrored), numbers.mixed((_ANYWHERE,))]
+        tries += [_round_near_misses(survey, key, run) for key, run in young]
+        survey.examine_numbers(np.unique(space.fit(np.concatenate(tries)[:, None])))
+
+
+def _has_edge(survey: Survey, run: Run) -> bool:
+    return [run.first, run.last] != survey.fmt.ordinal(survey.space.ends[0]).tolist()
+
+
+def _round_near_misses(survey: Survey, key: Key, run: Run) -> Array:
+    """Neighbours of inputs in the run that came near to failing, spread over the binades."""
+    fmt, rng = survey.fmt, survey.rng
+    x = survey.space.numbers(survey.history.points())[:, 0]
+    margin = survey.history.outcome(key).margin(survey.tallies[key].level)
+    low, high = fmt.at_ordinal([run.first, run.last])
+    near = np.flatnonzero((x >= low) & (x <= high) & (margin > _NEAR_MISS))
+    near = near[np.argsort(-margin[near], kind="stable")]
+    leaders = np.unique(fmt.ordinal(x[near]) >> (fmt.precision - 1), return_index=True)[1]
+    centres = x[near[np.sort(leaders)[:_NEAR_MISSES]]].repeat(_NEIGHBOURS)
+    bits = rng.uniform(0, fmt.precision, len(centres))
+    return survey.space.step(centres, bits, rng.choice([-1, 1], len(centres)))
 
 
 def _probes(run: Run, rng: np.random.Generator) -> list[int]:

@@ -46,9 +46,11 @@ def _starts(survey: Survey, key: Key, level: int) -> Iterator[Finding]:
         oddness = np.abs(np.log2(np.where(sizes > 0, sizes, 1))).mean(axis=1)
         oddness += 64 * (outcome.margin(level) < 2)
         probe = Probe(survey.bench, key)
-        for finite in (False, True):
-            alike = np.flatnonzero((outcome.level == level) & (outcome.finite == finite))
-            replays = (probe.finding(points, n) for n in alike[oddness[alike].argsort()[:_TRIES]])
+        failing = np.flatnonzero(outcome.level == level)
+        failing = failing[oddness[failing].argsort(kind="stable")]
+        for finite in dict.fromkeys(outcome.finite[failing].tolist()):
+            alike = failing[outcome.finite[failing] == finite]
+            replays = (probe.finding(points, n) for n in alike[:_TRIES])
             if first := next((x for x in replays if x and x.level == level), None):
                 yield first
     findings = [f for f in survey.tallies[key].findings.values() if f.level == level]

@@ -18,7 +18,7 @@ from stablab.truth.ladder import Batch, subset
 _ROUNDS = 24
 _BATCH = 96  # candidates judged at once
 _WORK = 60_000  # numbers in all the candidates of a round
-_RECHECKS = 6  # candidates judged alone in a batch, where S was not worked out in full
+_RECHECKS = 6  # of a batch's failures, how many are judged again alone
 _CLEAR_MARGIN = 2  # a failure by this factor is not lost to another machine's last bits
 _SINGLE_MOVES = 24  # up to so many non-zeros, each is moved on its own
 
@@ -63,17 +63,18 @@ def shrink(
         alike = (outcome.level == finding.level) & (outcome.finite == start.finite[0])
         return alike & (outcome.margin(finding.level) >= margin)
 
-    def is_sound(point: Batch, confirmed: bool) -> bool:
-        if not (confirmed or fails(probe(point))[0]):
+    def is_sound(point: Batch) -> bool:
+        """Alone, S is worked out in full, and the library may take another kernel."""
+        if not fails(probe(point))[0]:
             return False
         return is_the_same is None or bool((found := probe.finding(point)) and is_the_same(found))
 
+    point = next(filter(is_sound, _plainer_cotangents(space, finding)), finding.point)
+    best = space.numbers(point)[0]
     # An op's own sweeps may leave its arguments' default ranges.
-    best, point = space.numbers(finding.point)[0], finding.point
     space.low, space.high = np.minimum(space.low, best), np.maximum(space.high, best)
     tried = {best.tobytes()}
     merged: list[Array] = []
-    history = [point]
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):
             proposed = np.array([best, *merged, *_candidates(space, best)])
@@ -91,16 +92,25 @@ def shrink(
             tried.update(row.tobytes() for row in rows[~fails(outcome)])
             failing = np.flatnonzero(fails(outcome))
             for place, n in enumerate(failing[:_RECHECKS]):
-                if is_sound(subset(batch, slice(n, n + 1)), outcome.confirmed[n]):
+                if is_sound(subset(batch, slice(n, n + 1))):
                     winners, point = list(rows[failing[place:]]), subset(batch, slice(n, n + 1))
                     break
                 tried.add(rows[n].tobytes())
         if not winners:
             break
-        history.append(point)
         merged, best = list(_merges(best, winners)), space.numbers(point)[0]
-    replays = (probe.finding(x) for x in reversed(history))
-    return next((x for x in replays if x and x.level == finding.level), finding)
+    replayed = probe.finding(point)
+    return replayed if replayed and replayed.level == finding.level else finding
+
+
+def _plainer_cotangents(space: Space, finding: Finding) -> Iterator[Batch]:
+    """In place of random weights: ones; a single one; their signs."""
+    point, choice = finding.point, space.bench.setup.study.cotangent
+    names = [name for name in point if name not in space.bench.domains]
+    if not isinstance(choice, str | None) or all((point[k] == 1).all() for k in names):
+        return
+    for plainer in (np.ones_like, lambda x: 1.0 * (abs(x) == abs(x).max()), np.sign):
+        yield {**point, **{name: plainer(point[name]) for name in names}}
 
 
 def _merges(before: Array, winners: list[Array]) -> Iterator[Array]:
