@@ -7,12 +7,14 @@ from stablab.errors import StablabError
 from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from stablab.api import compare, evaluate, explain, fix, hunt, sweep
+    from stablab.api import audit, compare, evaluate, explain, fix, hunt, keep_in_float32, sweep
     from stablab.result import Result
     from stablab.testing import assert_stable
 
 # Imported on first use, so that `stablab --help` need not load NumPy.
 _HOMES = {
+    "audit": "api",
+    "keep_in_float32": "api",
     "compare": "api",
     "evaluate": "api",
     "explain": "api",
@@ -28,11 +30,13 @@ __all__ = [
     "StablabError",
     "__version__",
     "assert_stable",
+    "audit",
     "compare",
     "evaluate",
     "explain",
     "fix",
     "hunt",
+    "keep_in_float32",
     "sweep",
 ]
 

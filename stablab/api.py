@@ -3,13 +3,17 @@
 A target is a function, or a name such as "softmax", "softmax:naive" or "losses.py:focal".
 """
 
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from stablab.analysis.lab import Lab, Progress
+from stablab.audit_result import Audit
 from stablab.errors import StablabError
 from stablab.result import Result
 from stablab.study import Study, TargetSpec
+from stablab.tracing.frameworks import naming_the_extra
 from stablab.worker import within
 
 _DRAWING = ("range", "data", "inputs", "vary", "samples", "exhaustive")
@@ -98,3 +102,42 @@ def fix(
     from stablab.analysis.fixing.fix import fix
 
     return fix(target, options, budget, write, progress)
+
+
+def audit(
+    target: Any,
+    inputs: Any = None,
+    *,
+    dtype: Any = None,
+    mode: str | Sequence[str] | None = None,
+    device: str | None = None,
+    seed: int | str | None = None,
+    out: str | Path | None = None,
+    progress: Progress | None = None,
+) -> Audit:
+    """Which modules of a PyTorch model break in low precision, against float64.
+
+    `target` is a factory that returns `(model, example_inputs)`, or a model with its `inputs`.
+    With `out`, each format's chief suspect is saved there for `explain` or `sweep`.
+    """
+    with naming_the_extra():
+        from stablab.analysis.audit.audit import audit
+
+    folder = None if out is None else Path(out)
+    return audit(target, inputs, dtype, mode, device, seed, folder, progress or (lambda *_: None))
+
+
+def keep_in_float32(
+    model: Any, keep: Sequence[str], dtype: Any, *, wide: Sequence[str] = (), autocast: bool = False
+) -> Any:
+    """Follows an audit's advice, in place: casts a float32 model to `dtype`, but for `keep`.
+
+    Those modules round their outputs to `dtype`, unless they are in `wide`. With `autocast`,
+    nothing is cast, and they turn autocast off while they run. Returns the model.
+    """
+    with naming_the_extra():
+        from stablab.tracing.torch.watch.precision import convert
+
+    names = [keep] if isinstance(keep, str) else keep
+    convert(model, Study.of("", dtype=dtype).dtype[0], autocast, names, wide)
+    return model

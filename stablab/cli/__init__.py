@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from stablab.cli import checking, diagnosing, fixing, listing, measuring, reporting, running
+from stablab.cli import (
+    auditing,
+    checking,
+    diagnosing,
+    fixing,
+    listing,
+    measuring,
+    reporting,
+    running,
+)
 from stablab.cli.output import BAD_INPUT, complain
 from stablab.errors import StablabError
 from stablab.version import VERSION
@@ -21,6 +30,7 @@ app.command("fix")(fixing.fix)
 app.command("run")(running.run)
 app.command("check")(checking.check)
 app.command("report")(reporting.report)
+app.command("audit")(auditing.audit)
 
 
 def _print_version(asked: bool) -> None:

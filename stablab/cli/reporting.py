@@ -24,6 +24,7 @@ def report(results: Results, *, out: Path | None) -> None:
     Example:
       stablab report stablab-results
     """
+    from stablab.audit_result import Audit
     from stablab.report import files, page
     from stablab.report.terminal import text
     from stablab.result import by_study
@@ -34,9 +35,11 @@ def report(results: Results, *, out: Path | None) -> None:
         if not found:
             raise StablabError(f"there is no {files.RESULT_FILE} in {given}")
         paths |= dict.fromkeys(found)
-    loaded = [part for path in paths for part in by_study(files.load(path))]
+    documents = [files.load_any(path) for path in paths]
+    audits = [found for found in documents if isinstance(found, Audit)]
+    loaded = [p for found in documents if not isinstance(found, Audit) for p in by_study(found)]
     with working() as progress:
-        html = page.render(loaded, progress)
+        html = page.render(loaded, progress, audits)
     target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
     files.write_atomically(target, html.encode())
     console().print(text(f"Wrote {target}"), soft_wrap=True)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from stablab.audit_result import Audit
 from stablab.errors import StablabError
 from stablab.result import SCHEMA, Result
 
@@ -39,6 +40,17 @@ def load(path: str | Path) -> Result:
     """A result document, or the one in a study's folder."""
     file = Path(path, RESULT_FILE) if Path(path).is_dir() else Path(path)
     return read_document(file, Result, "result", "schema", SCHEMA)
+
+
+class _Header(msgspec.Struct):
+    command: str = ""
+
+
+def load_any(file: Path) -> Result | Audit:
+    """The document of any command. An audit's rows are not those of the others."""
+    if read_document(file, _Header, "result", "schema", SCHEMA).command == "audit":
+        return read_document(file, Audit, "result", "schema", SCHEMA)
+    return load(file)
 
 
 def read_document(file: Path, kind: type[_Document], what: str, key: str, newest: int) -> _Document:
@@ -85,14 +97,16 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise StablabError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def save(result: Result, folder: Path, plot: bool = True) -> list[Path]:
+def save(result: Result | Audit, folder: Path, plot: bool = True) -> list[Path]:
     """The result document, then a picture for each format. Returns what was written."""
     written = [folder / RESULT_FILE]
     write_atomically(written[0], msgspec.json.encode(result) + b"\n")
     if plot:
-        from stablab.report.plots import pictures  # matplotlib is slow to import
+        from stablab.report import plots  # matplotlib is slow to import
+        from stablab.report.audit import plot as ranges
 
-        for dtype, png in pictures(result):
+        drawn = ranges.pictures(result) if isinstance(result, Audit) else plots.pictures(result)
+        for dtype, png in drawn:
             written.append(folder / f"{dtype}.png")
             write_atomically(written[-1], png)
     return written

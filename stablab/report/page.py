@@ -6,18 +6,23 @@ from collections.abc import Callable, Sequence
 import jinja2
 from joblib import Parallel, delayed
 
+from stablab.audit_result import Audit
 from stablab.report import overview, wording
+from stablab.report.audit import plot, words
 from stablab.report.plots import pictures
 from stablab.result import Result
 
 _WORTH_WORKERS = 6  # results
 
 
-def _encoded_pictures(result: Result) -> dict[str, str]:
-    return {dtype: base64.b64encode(png).decode() for dtype, png in pictures(result)}
+def _encoded_pictures(result: Result | Audit) -> dict[str, str]:
+    drawn = plot.pictures(result) if isinstance(result, Audit) else pictures(result)
+    return {dtype: base64.b64encode(png).decode() for dtype, png in drawn}
 
 
-def render(results: Sequence[Result], progress: Callable[[float, str], None]) -> str:
+def render(
+    results: Sequence[Result], progress: Callable[[float, str], None], audits: Sequence[Audit] = ()
+) -> str:
     workers = Parallel(-1 if len(results) >= _WORTH_WORKERS else 1, return_as="generator")
     drawn = []
     for encoded in workers(delayed(_encoded_pictures)(result) for result in results):
@@ -31,9 +36,12 @@ def render(results: Sequence[Result], progress: Callable[[float, str], None]) ->
         undefined=jinja2.StrictUndefined,
     )
     sections = overview.sections(results)
+    environments = [r.environment for r in results] + [audit.environment for audit in audits]
     return environment.get_template("page.html").render(
         sections=list(zip(sections, drawn, strict=True)),
         formats=overview.formats_of(sections),
-        versions={k: v for result in results for k, v in result.environment.items()},
+        audits=[(audit, words.answers(audit), _encoded_pictures(audit)) for audit in audits],
+        versions={k: v for own in environments for k, v in own.items()},
+        words=words,
         wording=wording,
     )

@@ -8,7 +8,7 @@ function reveal() {
 addEventListener("hashchange", reveal);
 addEventListener("load", reveal);
 
-document.getElementById("filter").addEventListener("input", (event) => {
+document.getElementById("filter")?.addEventListener("input", (event) => {
   const wanted = event.target.value.toLowerCase();
   for (const part of document.querySelectorAll("[data-name]")) {
     part.hidden = !part.dataset.name.toLowerCase().includes(wanted);

@@ -1,0 +1,49 @@
+"""The modules to keep in float32, found and verified by running the model with them kept."""
+
+from dataclasses import replace
+
+from stablab.analysis.audit.rows import Judged, judge
+from stablab.audit_result import Advice
+from stablab.tracing.torch.watch.model import Model, Setting
+from stablab.tracing.torch.watch.precision import is_within, outermost, with_tied
+
+_MOST_RUNS = 8
+
+
+def advise(model: Model, judged: Judged) -> Advice | None:
+    if not judged.suspects or judged.setting.format.precision >= 24:
+        return None
+    for _ in range(_MOST_RUNS):
+        wider = _widened(model, judged)
+        if not judged.suspects or wider == judged.setting:
+            break
+        judged = judge(model, wider)
+    return Advice(
+        keep=list(judged.setting.keep),
+        wide=list(judged.setting.wide),
+        verified=not judged.suspects and judged.run.output_error not in (None, "inf"),
+        output_error=judged.run.output_error,
+        still_failing=list(judged.suspects),
+    )
+
+
+def _widened(model: Model, judged: Judged) -> Setting:
+    """The setting with every suspect kept, or with more kept around one that already is."""
+    setting = judged.setting
+    keep, wide = dict.fromkeys(setting.keep), set(setting.wide)
+    for name, finding in judged.suspects.items():
+        holder = next((outer for outer in setting.keep if is_within(name, outer)), None)
+        if holder is None:
+            keep[name] = None
+        elif finding.site.backward and finding.receiver is not None:
+            # The gradient does not fit, so the tensor that it belongs to must stay wide.
+            keep[finding.receiver] = None
+            wide.add(finding.receiver)
+        elif finding.site.operation == "_to_copy" and holder not in wide:
+            wide.add(holder)  # its result does not fit, so whatever takes it must be kept too
+            if finding.receiver is not None:
+                keep[finding.receiver] = None
+        elif "error" in finding.kinds and holder:
+            keep[holder.rpartition(".")[0]] = None
+    names = outermost(keep) if setting.autocast else with_tied(model.module, keep)
+    return replace(setting, keep=tuple(names), wide=tuple(n for n in names if n in wide))

@@ -1,0 +1,133 @@
+"""An audit from start to end: the model, each format and mode, the advice and the suspects."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stablab.analysis.audit.advice import advise
+from stablab.analysis.audit.findings import tolerance
+from stablab.analysis.audit.rows import Judged, judge, merged
+from stablab.analysis.audit.suspects import save_suspect
+from stablab.analysis.targets import _label_of, load_function
+from stablab.audit_result import MODES, Audit
+from stablab.errors import StablabError, unknown
+from stablab.formats import Format
+from stablab.study import Study
+from stablab.tracing.torch.watch import model as watching
+from stablab.tracing.torch.watch.model import Model, Setting
+from stablab.version import VERSION
+
+DEFAULT_FORMATS = "float16,bfloat16"
+
+
+def audit(
+    target: Any,
+    inputs: Any,
+    dtype: Any,
+    mode: str | Sequence[str] | None,
+    device: str | None,
+    seed: int | str | None,
+    out: Path | None,
+    progress: Callable[[float, str], None],
+) -> Audit:
+    asked = Study.of("", dtype=dtype or DEFAULT_FORMATS, device=device, seed=seed)
+    settings = _settings(asked.dtype, mode)
+    name, module, inputs = _subject(target, inputs, asked.seed)
+    model = Model(module, watching.as_arguments(inputs), asked.device, asked.seed)
+    runs: list[Judged] = []
+    for done, setting in enumerate(settings):
+        what = f"{setting.format.name}, {MODES[setting.autocast]}"
+        progress(done / len(settings), what)
+        runs.append(judge(model, setting))
+        progress((done + 0.5) / len(settings), f"{what}: verifying")
+        runs[-1].run.advice = advise(model, runs[-1])
+    by_format = [[r for r in runs if r.setting.format is fmt] for fmt in asked.dtype]
+    result = Audit(
+        name=name,
+        environment={"stablab": VERSION, "numpy": np.__version__, "torch": watching.VERSION},
+        results=[row for own in by_format for row in merged(own)],
+        runs=[judged.run for judged in runs],
+        notes=list(_notes(model, runs)),
+    )
+    for own in by_format:
+        suspicious = [judged for judged in own if judged.suspects]
+        if out is None or not suspicious:
+            continue
+        judged = min(suspicious, key=lambda judged: judged.run.verdict != "unstable")
+        try:
+            result.suspects.append(save_suspect(model, judged, out / judged.run.dtype))
+        except StablabError as error:
+            result.notes.append(f"the suspect in {judged.run.dtype} was not saved: {error}")
+    return result
+
+
+def _settings(formats: Sequence[Format], mode: str | Sequence[str] | None) -> list[Setting]:
+    listed = [mode] if isinstance(mode, str) else mode or MODES
+    modes = [name.strip().lower() for item in listed for name in str(item).split(",")]
+    for name in modes:
+        if name not in MODES:
+            raise unknown("mode", name, MODES)
+    settings = [
+        Setting(fmt, autocast=name == "autocast")
+        for fmt in formats
+        for name in MODES
+        if name in modes and (name == "cast" or fmt.precision < 24)
+    ]
+    for fmt in formats:
+        if not any(setting.format is fmt for setting in settings):
+            raise StablabError(f"autocast takes float16 or bfloat16, not {fmt.name}")
+    return settings
+
+
+def _subject(target: Any, inputs: Any, seed: int) -> tuple[str, Any, Any]:
+    """The name, the model and its inputs."""
+    if watching.is_module(target):
+        if inputs is None:
+            raise StablabError("a model needs its example inputs: audit(model, inputs)")
+        return type(target).__name__, target, inputs
+    if inputs is not None:
+        raise StablabError("example inputs go with a torch.nn.Module; a factory returns its own")
+    name, made = None, target
+    if isinstance(target, str) or callable(target):
+        name = target if isinstance(target, str) else _label_of(target)
+        factory = load_function(target) if isinstance(target, str) else target
+        if watching.is_module(factory):
+            raise StablabError(f"{name} is a model. Name a function that returns (model, inputs)")
+        made = watching.call_factory(factory, name, seed)
+    if not (isinstance(made, tuple | list) and len(made) == 2 and watching.is_module(made[0])):
+        parts = made if isinstance(made, tuple | list) else [made]
+        found = ", ".join(type(part).__name__ for part in parts[:4])
+        raise StablabError(
+            f"{f'{name} must return' if name else 'audit takes'} (model, example_inputs), "
+            f"where the model is a torch.nn.Module; not ({found})"
+        )
+    return name or type(made[0]).__name__, made[0], made[1]
+
+
+def _notes(model: Model, runs: Sequence[Judged]) -> Iterator[str]:
+    if model.no_backward:
+        yield f"the backward pass was not watched: {model.no_backward}"
+    elif not model.has_loss:
+        yield (
+            "the model returns no loss, so gradients start from a random direction of length 1. "
+            "Return the loss for a loss scale that fits your training"
+        )
+    if model.device.type == "cpu" and any(r.setting.autocast and r.suspects for r in runs):
+        yield (
+            "autocast ran by the CPU's rules. CUDA's keep more operations in float32, "
+            "among them pow, exp, sum and softmax"
+        )
+    if unchecked := sorted({name for judged in runs for name in judged.unchecked}):
+        yield f"these have no float64 version, so their error is unknown: {', '.join(unchecked)}"
+    for judged in runs:
+        run, where = judged.run, f"{judged.run.dtype}, {judged.run.mode}"
+        if any("error" in row.kinds for row in run.rows):
+            yield f"in {where}, the model raised, so the modules after that have no rows"
+        elif run.verdict != "unstable" and run.output_error is not None:
+            if float(run.output_error) > tolerance(judged.setting.format):
+                yield (
+                    f"in {where}, no module is to blame, yet the outputs are off by "
+                    f"{float(run.output_error):.2g} of their largest value"
+                )

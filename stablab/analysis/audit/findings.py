@@ -1,0 +1,178 @@
+"""What is wrong with a module, from what it did in one watched run.
+
+A module is `unstable` if it raises; if it passes on a result that is further from its own work in
+float64 than rounding its inputs explains; or if it passes on a NaN, an inf or a result that
+underflows whole, and the model's outputs or gradients suffer. Lesser trouble is `inaccurate`.
+"""
+
+import linecache
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stablab.formats import FORMATS, Format
+from stablab.result import VERDICTS, Blame, Verdict
+from stablab.tracing.torch.watch.records import Activity, Event, Handover, Mishap, Site, Watched
+
+NUDGE = 8  # times eps: how far inputs are moved to see what their rounding explains
+_INACCURATE = 10  # times eps
+_NO_DIGIT_RIGHT = 0.25
+_FEW_STEPS = 8  # subnormals: a result below this has lost nearly all its digits
+_KINDS: dict[Mishap, str] = {
+    "overflow": "overflow",
+    "constant": "underflow",
+    "underflow": "underflow",
+    "invalid": "nan",
+    "rounding": "rounding",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    kinds: list[str]
+    site: Site  # where it began
+    text: str
+    events: Sequence[Event] = ()
+    receiver: str | None = None  # of a result that the format cannot hold
+
+
+def tolerance(fmt: Format) -> float:
+    """The relative error above which a result is wrong, as in the verdict on a function."""
+    return max(20 * fmt.eps, math.sqrt(fmt.eps))
+
+
+def needs_probing(watched: Watched, fmt: Format) -> bool:
+    """Whether some verdict depends on how much the inputs' rounding explains."""
+    return any(
+        handover.error > _INACCURATE * fmt.eps and not handover.nonfinite
+        for activity in watched.activities
+        for handover in activity.handovers
+    )
+
+
+def is_harmed(watched: Watched, fmt: Format) -> bool:
+    ending = watched.ending
+    return ending is None or not ending.gradients_finite or ending.output_error > tolerance(fmt)
+
+
+def counted_births(activity: Activity) -> list[Event]:
+    """Not those that float64 has too and that go nowhere, as in the untaken side of a `where`."""
+    escaped = {id(e) for h in activity.handovers if h.nonfinite for e in h.causes.values()}
+    return [event for event in activity.births if not event.in_float64 or id(event) in escaped]
+
+
+def chief_finding(activity: Activity, watched: Watched, fmt: Format) -> Finding | None:
+    """The earliest of the worst."""
+    return max(
+        _findings(activity, watched, fmt),
+        key=lambda found: (VERDICTS.index(found.verdict), -found.site.step),
+        default=None,
+    )
+
+
+def _findings(activity: Activity, watched: Watched, fmt: Format) -> Iterator[Finding]:
+    if watched.raised and watched.raised[0].call.module == activity.name:
+        yield Finding("unstable", ["error"], watched.raised[0], f"it raised {watched.raised[1]}")
+    for handover in activity.handovers:
+        if found := _of_handover(handover, fmt, is_harmed(watched, fmt)):
+            yield found
+    for event in counted_births(activity)[:1]:
+        what = "an overflow" if event.mishap == "overflow" else "a NaN or inf"
+        text = f"{what} inside it does no harm yet"
+        yield Finding("inaccurate", [_KINDS[event.mishap]], event.site, text, [event])
+
+
+def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | None:
+    causes, backward = handover.causes, handover.site.backward
+    what, held = "gradient" if backward else "result", FORMATS[handover.dtype]
+    too_large = handover.largest > held.max
+    too_small = not backward and 0 < handover.largest < _FEW_STEPS * held.smallest_subnormal
+
+    def finding(verdict: Verdict, text: str, *mishaps: Mishap) -> Finding:
+        events = sorted((causes[m] for m in mishaps if m in causes), key=lambda e: e.site.step)
+        kinds = [_KINDS[event.mishap] for event in events] or [_KINDS[mishaps[-1]]]
+        if backward and handover.nonfinite:
+            kinds = [*(kind for kind in kinds if kind != "nan"), "nan-gradient"]
+        site = events[0].site if events else handover.site
+        receiver = handover.receiver if too_large or too_small else None
+        return Finding(verdict, list(dict.fromkeys(kinds)), site, text, events, receiver)
+
+    small: Mishap = "constant" if "constant" in causes else "underflow"
+    if handover.nonfinite or too_small:
+        verdict: Verdict = "unstable" if harmed else "inaccurate"
+        ending = "" if harmed else ", which does no harm yet"
+        if not handover.nonfinite:
+            text = f"it passes on a result no larger than {handover.largest:.3g}{ending}"
+            return finding(verdict, text, "underflow")
+        text = f"it passes on a {what} with NaN or inf in it{ending}"
+        birth = causes.get("overflow") or causes["invalid"]
+        if birth.in_float64:
+            return finding(verdict, text, birth.mishap)
+        if birth.mishap == "overflow":
+            return finding(
+                verdict, text, *(["constant"] if small == "constant" else []), "overflow"
+            )
+        return finding(verdict, text, small if small in causes else "rounding", "invalid")
+
+    text = f"it passes on a {what} that is off by {_percent(handover.error)} of its largest value"
+    cause: Mishap = next((m for m in ("overflow", "constant") if m in causes), "rounding")
+    if cause == "rounding" and "underflow" in causes:
+        drift = causes.get("rounding")
+        cause = (
+            "underflow" if not drift or causes["underflow"].site.step < drift.site.step else cause
+        )
+    # An overflow is no rounding error, however sensitive the module is.
+    error = handover.error if cause == "overflow" else handover.unexplained
+    if error > tolerance(fmt) and not (backward and cause == "underflow"):  # a loss scale mends it
+        return finding("unstable", text, cause)
+    if error > _INACCURATE * fmt.eps:
+        return finding("inaccurate", text, cause)
+    if handover.error > _NO_DIGIT_RIGHT:
+        text += "; rounding its inputs could do as much"
+        return Finding("inaccurate", ["ill-conditioned"], handover.site, text)
+    return None
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}" if share < 10 else f"{share:.2g} times"
+
+
+def _detail(event: Event) -> str:
+    fmt = FORMATS[event.dtype]
+    operation = event.site.operation.strip("_").replace("to_copy", "cast")
+    operation = f"{'in the backward pass, ' * event.site.backward}{operation}"
+    return {
+        "overflow": f"{operation} reaches {event.size:.6g}, and {fmt.name} ends at {fmt.max:.5g}",
+        "invalid": f"{operation} gives NaN or inf",
+        "constant": f"the constant {event.size:.3g} is 0 in {fmt.name}",
+        "underflow": f"{operation} gives {event.size:.3g}, which is 0 in {fmt.name}",
+        "rounding": f"the error first shows at {operation}: {_percent(event.size)}",
+    }[event.mishap]
+
+
+def described(finding: Finding) -> tuple[str, list[Blame]]:
+    """An event with no line of the user's behind it, as in a bare Sequential, joins the text."""
+    text, blame = finding.text, []
+    for event in finding.events:
+        origin = event.site.origin
+        line = linecache.getline(origin.file, origin.line).rstrip() if origin else ""
+        if origin is None or not line:
+            text += f"; {_detail(event)}"
+            continue
+        source, columns = line.lstrip(), None
+        if origin.columns:
+            indent = len(line) - len(source)
+            start, end = (len(line.encode()[:n].decode(errors="ignore")) for n in origin.columns)
+            columns = start - indent, end - indent
+        kind = _KINDS[event.mishap]
+        blame.append(Blame(_short(origin.file), origin.line, source, kind, columns, _detail(event)))
+    return text, blame
+
+
+def _short(file: str) -> str:
+    path = Path(file)
+    if "site-packages" in path.parts:
+        return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

@@ -1,0 +1,114 @@
+"""Saving a suspect module with its real inputs, for a command that has certified truth."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from stablab.analysis.audit.findings import Finding
+from stablab.analysis.audit.rows import Judged, judge
+from stablab.audit_result import Suspect
+from stablab.errors import StablabError
+from stablab.formats import Array
+from stablab.tracing.calling import USER_EXCEPTIONS, describe
+from stablab.tracing.torch.watch import replay
+from stablab.tracing.torch.watch.model import Model, Setting
+
+_SMALL_ENOUGH = 64  # elements
+_WORTH_CUTTING = 1024
+_FURTHER = 8  # how far beyond the real inputs a sweep looks, where they do no harm yet
+_SWEPT_ELEMENTS = 2**15
+_LOADER = '''"""One call of a module, saved by `stablab audit`."""
+
+from pathlib import Path
+
+from stablab.tracing.torch.watch.replay import Replay, load
+
+
+class Suspect(Replay):
+    def forward({parameters}):
+        return super().forward({arguments})
+
+
+module = Suspect(*load(Path(__file__).with_name("module.pickle")))
+'''
+
+
+def save_suspect(model: Model, judged: Judged, folder: Path) -> Suspect:
+    """Raises `StablabError`, with the reason, for a call that cannot be saved."""
+    name, finding = next(iter(judged.suspects.items()))
+    arguments = model.arguments_of(finding.site.call, judged.setting)
+    if arguments is None:
+        raise StablabError("its inputs could not be caught")
+    call, arrays = replay.cut_out(model.copy_of(model.module.get_submodule(name)), arguments)
+    if not arrays:
+        raise StablabError("it takes no tensor")
+    try:
+        pickled = replay.dumps(call)
+    except USER_EXCEPTIONS as error:
+        raise StablabError(f"pickling it raised {describe(error)}") from error
+    fmt = judged.setting.format
+    part = _cut_down(call, arrays, Setting(fmt), finding, model.seed)
+    files = {key: folder / f"{key}.npy" for key in arrays}
+    parts = files if part is arrays else {key: folder / f"{key}.part.npy" for key in arrays}
+    loader = _LOADER.format(parameters=", ".join(["self", *arrays]), arguments=", ".join(arrays))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "module.pickle").write_bytes(pickled)
+        (folder / "suspect.py").write_text(loader, "utf-8")
+        for key in arrays:
+            np.save(files[key], arrays[key])
+            np.save(parts[key], part[key])
+    except OSError as error:
+        raise StablabError(f"cannot write {folder}: {error.strerror or error}") from error
+
+    harmless = finding.verdict != "unstable"
+    words = ["stablab", "sweep" if harmless else "explain", f"{folder / 'suspect.py'}:module"]
+    words += ["--dtype", fmt.name]
+    for key, values in part.items():
+        if values.dtype.kind == "i":
+            words += ["--integer", key, "--at", f"{key}=@{parts[key]}"]
+        elif harmless and (reach := min(_FURTHER * float(np.abs(values).max()), fmt.max)):
+            shape = ",".join(map(str, values.shape)) or "scalar"
+            words += ["--range", f"{key}=-{reach:.3g}:{reach:.3g}", "--shape", f"{key}={shape}"]
+        else:
+            words += ["--at", f"{key}=@{parts[key]}"]
+    if harmless:
+        words += ["--samples", str(max(_SWEPT_ELEMENTS // max(_size(part), 64), 16))]
+    inputs = {key: str(file) for key, file in files.items()}
+    return Suspect(module=name, dtype=fmt.name, inputs=inputs, command=shlex.join(words))
+
+
+def _size(arrays: dict[str, Array]) -> int:
+    return sum(values.size for values in arrays.values())
+
+
+def _cut_down(
+    call: replay.Replay, arrays: dict[str, Array], setting: Setting, finding: Finding, seed: int
+) -> dict[str, Array]:
+    """Certified truth is slow on a whole batch: halve each axis while the finding stays."""
+
+    def persists(part: dict[str, Array]) -> bool:
+        try:
+            found = judge(Model(call, replay.as_tensors(part), "cpu", seed), setting)
+        except StablabError:  # the module takes no such shape
+            return False
+        own = found.suspects.get("module")
+        return own is not None and (own.verdict, own.kinds) == (finding.verdict, finding.kinds)
+
+    if _size(arrays) <= _WORTH_CUTTING:
+        return arrays
+    first = next(iter(arrays))
+    for axis in range(arrays[first].ndim):
+        while _size(arrays) > _SMALL_ENOUGH and (length := arrays[first].shape[axis]) > 1:
+            halves = (
+                {
+                    key: x.take(half, axis) if x.shape[axis : axis + 1] == (length,) else x
+                    for key, x in arrays.items()
+                }
+                for half in np.array_split(np.arange(length), 2)
+            )
+            if (smaller := next(filter(persists, halves), None)) is None:
+                break
+            arrays = smaller
+    return arrays

@@ -1,0 +1,93 @@
+"""What an audit found: its result document."""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from stablab.result import SCHEMA, VERDICTS, Blame, Number, Verdict
+
+Mode: TypeAlias = Literal["cast", "autocast"]
+MODES: tuple[Mode, ...] = ("cast", "autocast")
+
+
+class ModuleRow(Struct, kw_only=True):
+    """A module's own operations in one format."""
+
+    module: str  # as in named_modules(), so "" is the model itself
+    type: str
+    dtype: str
+    mode: Mode
+    verdict: Verdict
+    max_abs: Number | None  # of the result that is nearest to overflow, in either pass
+    headroom: Number | None
+    held_in: str | None  # that result's own format
+    nonfinite: int  # elements born here
+    local_error: Number | None
+    gradient_error: Number | None
+    max_activation: float | None  # these six are of results held in `dtype`
+    max_gradient: float | None
+    typical_activation: float | None
+    typical_gradient: float | None
+    activation_underflow: float | None
+    gradient_underflow: float | None
+    loss_scale: float | None  # that would save this module's gradients
+    kinds: list[str] = []
+    phase: Literal["forward", "backward"] | None = None  # of the finding
+    finding: str | None = None
+    blame: list[Blame] = []
+
+
+class Advice(Struct, kw_only=True):
+    keep: list[str]  # in float32
+    wide: list[str]  # those of them whose outputs must stay in float32 too
+    verified: bool  # a run with them had no failure and no overflow
+    output_error: Number | None  # of that run
+    still_failing: list[str] = []
+
+
+class Run(Struct, kw_only=True):
+    """The model in one format and mode."""
+
+    dtype: str
+    mode: Mode
+    verdict: Verdict
+    first_failure: str | None
+    output_error: Number | None  # against the whole model in float64; null if the model raised
+    gradients_finite: bool | None
+    gradient_underflow: float | None
+    loss_scale: float | None
+    scaled_underflow: float | None  # the share that is still lost at that scale
+    advice: Advice | None = None
+    rows: list[ModuleRow]
+
+
+class Suspect(Struct, kw_only=True):
+    module: str
+    dtype: str
+    inputs: dict[str, str]  # the file of each argument, whole
+    command: str
+
+
+class Audit(Struct, kw_only=True):
+    schema: int = SCHEMA
+    command: str = "audit"
+    name: str
+    environment: dict[str, str]
+    reference: str = "float64"
+    certified: bool = False
+    results: list[ModuleRow]  # for each format and module, its worse mode
+    runs: list[Run]
+    suspects: list[Suspect] = []
+    notes: list[str] = []
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of all rows."""
+        return max((row.verdict for row in self.results), key=VERDICTS.index, default="undecided")
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(msgspec.json.encode(self))
+
+    def __repr__(self) -> str:
+        return f"<Audit of {self.name}: {len(self.results)} rows, {self.verdict}>"

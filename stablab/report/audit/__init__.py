@@ -1,0 +1,1 @@
+"""An audit on the terminal, as a plot, and in words that the HTML page shares."""

@@ -1,0 +1,131 @@
+"""Range by depth: each module's values and gradients, against the format's limits."""
+
+import io
+from collections.abc import Iterator, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from stablab.audit_result import Audit, Run
+from stablab.formats import FORMATS
+from stablab.report import wording
+from stablab.report.audit import words
+from stablab.report.plots import _STYLE
+from stablab.report.scale import Scale
+
+_FORWARD, _BACKWARD, _FAILS, _WARNS = "#0072B2", "#CC79A7", "#D55E00", "#E69F00"
+_BAND = 1.08, 1.2  # where NaN and inf are drawn, above the scale's 0 to 1
+_MOST_NAMES = 30
+_LONGEST_NAME = 26
+_INCHES = {"width": 10.5, "panel": 2.9, "gap": 0.35, "title": 0.65, "left": 0.9, "right": 1.3}
+
+
+def pictures(audit: Audit) -> Iterator[tuple[str, bytes]]:
+    """Each format's name, and its PNG."""
+    for answer in words.answers(audit):
+        if answer.rows:
+            file = io.BytesIO()
+            with matplotlib.rc_context(_STYLE):
+                FigureCanvasAgg(_figure(audit.name, answer)).print_png(file)
+            yield answer.dtype, file.getvalue()
+
+
+def _figure(title: str, answer: words.Answer) -> Figure:
+    modules = [row.module for row in answer.rows]
+    named = _named(answer)
+    below = 0.55 + 0.052 * max(map(len, named.values()))
+    width, step = _INCHES["width"], _INCHES["panel"] + _INCHES["gap"]
+    height = _INCHES["title"] + step * len(answer.runs) + below
+    figure = Figure((width, height), dpi=96)
+    left, across = _INCHES["left"] / width, 1 - (_INCHES["left"] + _INCHES["right"]) / width
+    for place, run in enumerate(reversed(answer.runs)):
+        box = left, (below + step * place) / height, across, _INCHES["panel"] / height
+        ax = figure.add_axes(box)
+        _panel(ax, run, modules, _scale(answer))
+        labels = list(named.values()) if place == 0 else []
+        ax.set_xticks(
+            list(named), labels, rotation=55, ha="right", rotation_mode="anchor", size=7.5
+        )
+    figure.text(left + across / 2, 0.1 / height, "modules, in order of execution", ha="center")
+    heading = wording.printable(f"{title[-70:]} in {answer.dtype}: range by depth")
+    figure.text(left, 1 - 0.3 / height, heading, size=13, weight="bold")
+    key = {
+        "values, median to largest": Line2D([], [], color=_FORWARD, marker="o", ms=4),
+        "gradients": Line2D([], [], color=_BACKWARD, marker="s", ms=4),
+        "unstable": Line2D([], [], color=_FAILS, lw=8, alpha=0.3),
+        "warning": Line2D([], [], color=_WARNS, lw=8, alpha=0.3),
+    }
+    anchor = left - 0.01, 1 - 0.34 / height
+    figure.legend(
+        key.values(), key, loc="upper left", bbox_to_anchor=anchor, ncols=4, frameon=False
+    )
+    return figure
+
+
+def _named(answer: words.Answer) -> dict[int, str]:
+    """The places that get a name: those with findings first, then others where there is room."""
+    rows, chosen = answer.rows, list[int]()
+    for place in sorted(
+        range(len(rows)), key=lambda n: (rows[n] is not answer.chief, rows[n].verdict == "stable")
+    ):
+        if all(abs(place - other) >= len(rows) / _MOST_NAMES for other in chosen):
+            chosen.append(place)
+    names = {place: wording.printable(words.name(rows[place].module)) for place in sorted(chosen)}
+    return {
+        n: s if len(s) <= _LONGEST_NAME else f"…{s[1 - _LONGEST_NAME :]}" for n, s in names.items()
+    }
+
+
+def _scale(answer: words.Answer) -> Scale:
+    fmt = FORMATS[answer.dtype]
+    sizes = [
+        size
+        for run in answer.runs
+        for r in run.rows
+        for size in (r.max_activation, r.max_gradient, r.typical_activation, r.typical_gradient)
+        if size
+    ]
+    return Scale(np.geomspace(min([*sizes, fmt.smallest_subnormal]), max([*sizes, fmt.max]), 9))
+
+
+def _panel(ax: Axes, run: Run, modules: Sequence[str], y: Scale) -> None:
+    fmt, size = FORMATS[run.dtype], float(np.clip(300 / len(modules), 2, 5))
+    ax.set(xlim=(-0.7, len(modules) - 0.3), ylim=(-0.05, _BAND[1]), ylabel="magnitude")
+    places, labels = y.ticks(0.07)
+    ax.set_yticks([*places, sum(_BAND) / 2], [*labels, "NaN, inf"])
+    ax.tick_params(length=2, pad=1.5, labelsize=8)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.axhspan(*_BAND, color="#f0f0f0", zorder=0)
+    ax.set_title(f"{run.mode}: {run.verdict}", loc="left", size=10, pad=3)
+    limits = (
+        (fmt.max, f"overflow {words.number(fmt.max)}", "center"),
+        (fmt.smallest_normal, "subnormal", "bottom"),
+        (fmt.smallest_subnormal, f"least {words.number(fmt.smallest_subnormal)}", "top"),
+    )
+    for limit, label, side in limits:
+        ax.axhline(float(y(limit)), color="#555555", linestyle=":", linewidth=0.9)
+        ax.text(1.01, float(y(limit)), label, transform=ax.get_yaxis_transform(), size=8, va=side)
+    depth = {module: place for place, module in enumerate(modules)}
+    rows = [row for row in run.rows if row.module in depth]
+    forward = [(r.module, r.typical_activation, r.max_activation) for r in rows]
+    backward = [(r.module, r.typical_gradient, r.max_gradient) for r in rows]
+    for ranges, shift, colour, marker in (
+        (forward, -0.15, _FORWARD, "o"),
+        (backward, 0.15, _BACKWARD, "s"),
+    ):
+        if drawn := [
+            (depth[m] + shift, min(low or top, top), top) for m, low, top in ranges if top
+        ]:
+            x, low, top = zip(*drawn, strict=True)
+            ax.vlines(x, y(low), y(top), colour, linewidth=size / 3, alpha=0.55)
+            ax.plot(x, y(top), marker, color=colour, markersize=size)
+    for row in rows:
+        place, colour = depth[row.module], _FAILS if row.verdict == "unstable" else _WARNS
+        if row.verdict != "stable":
+            ax.axvspan(place - 0.5, place + 0.5, color=colour, alpha=0.25, lw=0, zorder=0)
+        if row.nonfinite:
+            ax.plot(place, sum(_BAND) / 2, "x", color="black", markersize=5)

@@ -1,0 +1,148 @@
+"""What an audit says, the same on the terminal and on the page."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stablab.audit_result import Audit, ModuleRow, Run
+from stablab.result import Number
+
+NOT_CERTIFIED = "The reference is float64, which is not certified truth."
+
+
+def name(module: str) -> str:
+    return module or "(model)"
+
+
+def number(value: Number | None) -> str:
+    if value is None:
+        return "-"
+    size = float(value)
+    if 1e3 <= size < 1e6:
+        return f"{size:,.0f}"
+    return re.sub(r"e\+?(-?)0?", r"e\1", f"{size:.3g}" if 0.1 <= size < 1e3 else f"{size:.2g}")
+
+
+def times(value: Number | None) -> str:
+    return number(value) + "×" * (value is not None and math.isfinite(float(value)))
+
+
+def share(value: float | None) -> str:
+    if not value:
+        return "-" if value is None else "0%"
+    return "<0.1%" if value < 0.001 else f"{value:.1%}" if value < 0.1 else f"{value:.0%}"
+
+
+def scale(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if value < 1e5 else f"2^{math.log2(value):.0f}"
+
+
+def folded(modules: Sequence[str]) -> list[str]:
+    """Names that differ in one index, as one: h.{0,1,2}.mlp."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for module in modules:
+        found = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", module)
+        head, index, tail = found.groups() if found else (name(module), "", "")
+        groups.setdefault((head, tail), []).append(index)
+    return [
+        f"{head}{{{','.join(indices)}}}{tail}" if len(indices) > 1 else f"{head}{indices[0]}{tail}"
+        for (head, tail), indices in groups.items()
+    ]
+
+
+def headroom(row: ModuleRow) -> float:
+    return math.inf if row.headroom is None else float(row.headroom)
+
+
+def ending(run: Run) -> str:
+    """How the model's own outputs fare."""
+    if run.output_error is None:
+        return "raises"
+    if run.output_error == "inf":
+        return "NaN or inf"
+    return number(run.output_error) if run.gradients_finite else "NaN gradient"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One format."""
+
+    dtype: str
+    runs: list[Run]
+    rows: list[ModuleRow]
+    command: str | None
+
+    @property
+    def chief(self) -> ModuleRow | None:
+        """The first failure; or else the first overflow, or the first warning."""
+        found = [row for row in self.rows if row.verdict != "stable"]
+        return min(found, key=lambda r: (r.verdict != "unstable", not r.nonfinite), default=None)
+
+    @property
+    def headline(self) -> str:
+        if (row := self.chief) is None:
+            return "no failure"
+        modes = [
+            run.mode
+            for run in self.runs
+            if any((r.module, r.verdict) == (row.module, row.verdict) for r in run.rows)
+        ]
+        what = "first failure in" if row.verdict == "unstable" else "no failure, but a warning in"
+        return f"{what} {name(row.module)} ({' and '.join(modes)})"
+
+    @property
+    def advice(self) -> list[tuple[str, str | None]]:
+        """Sentences, each with the code that follows its advice."""
+        said: dict[tuple[tuple[str, ...], tuple[str, ...], bool], list[Run]] = {}
+        for run in self.runs:
+            if advice := run.advice:
+                said.setdefault(
+                    (tuple(advice.keep), tuple(advice.wide), advice.verified), []
+                ).append(run)
+        return [_advice(runs) for runs in said.values()]
+
+    @property
+    def loss_scale(self) -> str | None:
+        run = max(self.runs, key=lambda run: run.loss_scale or 0)
+        if (run.loss_scale or 0) <= 1:
+            return None
+        return (
+            f"{share(run.gradient_underflow)} of gradients round to zero; "
+            f"with a loss scale of {scale(run.loss_scale)}, {share(run.scaled_underflow)} would."
+        )
+
+
+def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
+    advice, modes = runs[0].advice, " and ".join(run.mode for run in runs)
+    assert advice is not None
+    kept = ", ".join(folded(advice.keep))
+    if not advice.verified:
+        failing = ", ".join(folded(advice.still_failing)) or "the model"
+        return (
+            f"Keeping {kept} in float32 does not help ({modes}): "
+            f"run that way, {failing} still goes wrong. Change the code.",
+            None,
+        )
+    error = max(float(run.advice.output_error or 0) for run in runs if run.advice)
+    if advice.keep == [""]:
+        kept = "the whole model"
+    wide = f", wide={advice.wide!r}" if advice.wide else ""
+    autocast = ", autocast=True" * (runs[0].mode == "autocast")
+    return (
+        f"Keep in float32 ({modes}): {kept}. Verified: run that way, nothing fails or "
+        f"overflows, and the output error is {number(error)}.",
+        f"stablab.keep_in_float32(model, {advice.keep!r}, {runs[0].dtype!r}{wide}{autocast})",
+    )
+
+
+def answers(audit: Audit) -> list[Answer]:
+    return [
+        Answer(
+            dtype,
+            [run for run in audit.runs if run.dtype == dtype],
+            [row for row in audit.results if row.dtype == dtype],
+            next((s.command for s in audit.suspects if s.dtype == dtype), None),
+        )
+        for dtype in dict.fromkeys(run.dtype for run in audit.runs)
+    ]

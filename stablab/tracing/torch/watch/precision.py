@@ -1,0 +1,75 @@
+"""Putting a model in a format, but for some modules that stay in float32."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from functools import partial, update_wrapper
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stablab.errors import unknown
+from stablab.formats import Format
+
+
+def cast(values: Any, dtype: torch.dtype) -> Any:
+    """The floating-point tensors among nested values."""
+    return tree_map_only(
+        torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values
+    )
+
+
+def is_within(name: str, outer: str) -> bool:
+    return outer in ("", name) or name.startswith(f"{outer}.")
+
+
+def outermost(names: Collection[str]) -> list[str]:
+    return [n for n in names if not any(n != other and is_within(n, other) for other in names)]
+
+
+def with_tied(model: torch.nn.Module, names: Iterable[str]) -> list[str]:
+    """These modules, and those that share weights with them and so must share their format."""
+    kept = dict.fromkeys(names)
+    while True:
+        held = {id(p) for name in kept for p in model.get_submodule(name).parameters()}
+        more = [
+            name
+            for name, module in model.named_modules()
+            if not any(is_within(name, outer) for outer in kept)
+            and any(id(p) in held for p in module.parameters(recurse=False))
+        ]
+        if not more:
+            return outermost(kept)
+        kept |= dict.fromkeys(more)
+
+
+def convert(
+    model: torch.nn.Module, fmt: Format, autocast: bool, keep: Iterable[str], wide: Collection[str]
+) -> None:
+    """In place. Kept modules round their outputs to the format again, except those in `wide`."""
+    modules, names = dict(model.named_modules(remove_duplicate=False)), list(keep)
+    for name in chain(names, wide):
+        if name not in modules:
+            raise unknown("module", name, modules)
+    dtype = getattr(torch, fmt.name)
+    names = outermost(names) if autocast else with_tied(model, names)
+    kept = {inner for name in names for inner in modules[name].modules()}
+    for module in model.modules():
+        own = torch.float32 if autocast or module in kept else dtype
+        module._apply(partial(cast, dtype=own), recurse=False)
+    for name in names:
+        forward, back = modules[name].forward, None if autocast or name in wide else dtype
+        modules[name].forward = update_wrapper(partial(_in_float32, forward, back), forward)
+
+
+def _in_float32(
+    forward: Callable[..., Any], back: torch.dtype | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    args, kwargs = cast((args, kwargs), torch.float32)
+    devices = {x.device.type for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+    with ExitStack() as stack:
+        for device in devices:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        returned = forward(*args, **kwargs)
+    return returned if back is None else cast(returned, back)

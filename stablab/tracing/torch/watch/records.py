@@ -1,0 +1,87 @@
+"""What a watched run leaves behind. Plain numbers: judging them is the analysis's job."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from stablab.graph.node import Origin
+
+# "invalid" is a NaN or a pole; "constant", one that rounds to zero; "rounding", any other drift.
+Mishap: TypeAlias = Literal["overflow", "invalid", "constant", "underflow", "rounding"]
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module, with its part of the backward pass."""
+
+    module: str
+    number: int  # among that module's calls
+    gradient_in: float = 0.0  # the largest that reached it
+
+
+@dataclass(frozen=True)
+class Site:
+    """One operation. In the backward pass, `origin` is the forward line that it came from."""
+
+    call: Call
+    operation: str
+    origin: Origin | None
+    backward: bool
+    step: int
+
+
+@dataclass(frozen=True)
+class Event:
+    mishap: Mishap
+    site: Site
+    dtype: str
+    size: float  # the value that did not fit; for "rounding", the error
+    count: int = 0  # of the non-finite elements born
+    in_float64: bool = False  # whether the shadow is not finite there either
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A tensor that left the call that made it, against that call's work in float64."""
+
+    site: Site
+    receiver: str | None
+    dtype: str
+    nonfinite: bool
+    largest: float
+    error: float  # of its finite elements, relative to the row's largest value
+    unexplained: float  # what is left after allowing for the inputs' rounding, if that was probed
+    causes: dict[Mishap, Event]
+
+
+@dataclass
+class Activity:
+    """A module's own operations, over all its calls."""
+
+    name: str
+    kind: str
+    peaks: dict[tuple[bool, str], tuple[float, Site]] = field(
+        default_factory=dict
+    )  # by pass, dtype
+    # How many non-zero results held in the format lie in [2**(e-1), 2**e): forward, then backward.
+    exponents: tuple[Counter[int], Counter[int]] = field(
+        default_factory=lambda: (Counter(), Counter())
+    )
+    births: list[Event] = field(default_factory=list)
+    handovers: list[Handover] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the model gave in the end, with nothing repaired on the way."""
+
+    output_error: float  # against the whole model in float64; inf for a NaN or an inf
+    gradients_finite: bool
+
+
+@dataclass
+class Watched:
+    activities: list[Activity]  # by their first operation
+    ending: Ending | None  # None if the model raised
+    raised: tuple[Site, str] | None
+    unchecked: set[str]  # operations that have no float64 version
