@@ -112,7 +112,7 @@ class Sameness:
             self._samples[name] = None
             bench, size = self.bench, sum(math.prod(d.shape) for d in domains.values())
             count = max(_EXTREME_ELEMENTS // size, _FEWEST_POINTS)
-            parts = [
+            parts: list[Batch] = [
                 families.benign(bench.fmt, domains, _BENIGN_POINTS),
                 families.draw(self._rng, bench.fmt, domains, count, bench.formula.constants),
             ]

@@ -104,7 +104,8 @@ class Source:
 
     def module(self, text: str, scope: Scope) -> str:
         """The new text, after just what it needs of its file, so that no script runs again."""
-        imports, values = self.new_imports(text, scope), []
+        imports = self.new_imports(text, scope)
+        values: list[str] = []
         statements: set[ast.stmt] = set()
         wanted, seen = sorted(_free_names(ast.parse(text))), {self.name}
         while wanted:
