@@ -55,7 +55,7 @@ def _quotient(top: Array, bottom: Array, doublings: Array | int) -> Array:
     """top / bottom · 2^doublings in float64, however long the integers are."""
     excess = _bit_length(top) - _bit_length(bottom)
     fraction = (top << np.maximum(-excess, 0)) / _nonzero(bottom << np.maximum(excess, 0))
-    scaled = np.ldexp(fraction.astype(float), (excess + doublings).astype(np.int32))
+    scaled = np.ldexp(np.asarray(fraction, float), np.asarray(excess + doublings, np.int32))
     return np.where(bottom == 0, np.nan, scaled)
 
 

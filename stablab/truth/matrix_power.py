@@ -138,7 +138,7 @@ def _power(a: _Reals, along: Sequence[_Reals], exponent: float) -> tuple[_Reals,
     a, v = _nearly_diagonal(a.unless(on_diagonal, a - shift), shift, 1 if along else 2 / 3)
     d, e = a[diagonal] + shift, a.unless(on_diagonal, 0)
     positive, indefinite = d.exceeds(0).all(axis=0), ~d.rung.order(d.parts, d.like(0).parts)[2]
-    d = d.unless(~positive, 1)
+    d = d.unless(np.asarray(~positive), 1)
     powers, steepness = _of(d, exponent), d.like(max(1, abs(exponent))) / d
     slopes = _divided_differences(d, powers, exponent)
     largest, rho = powers.fold("maximum"), steepness.fold("maximum")
