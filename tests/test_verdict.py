@@ -168,3 +168,9 @@ def test_a_tie_between_huge_inputs_has_its_true_gradient(dtype, size):
 
     row = verdict(sparsemax, "gradient", dtype=dtype, at={"x": [size, size]}, cotangent=[1, 0])
     assert [float(x) for x in row.witness.exact] == [0.5, -0.5]
+
+
+def test_a_finite_limit_beyond_the_range_is_excluded_not_singular():
+    steep = with_gradient(lambda x: 1e6 * np.sqrt(x) * np.sqrt(x), lambda g, x: g * np.inf)
+    row = verdict(steep, "gradient", dtype="float16", at={"x": [0]})
+    assert (row.excluded, row.kinds, float(row.witness.exact[0])) == (1, [], 1e6)

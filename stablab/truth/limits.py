@@ -131,7 +131,7 @@ def _extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
         earlier, later = second.near - first.near, last.near - second.near
         settled = np.abs(later / ulp + last.offset - second.offset) <= 4 * goal.tolerance
         outward = (earlier * np.sign(last.near) > 0) & (later / earlier > 0.99)
-        growing = outward & ~settled & (first.near * last.near > 0) | (last.state == BEYOND_RANGE)
+        growing = ~settled & (outward & (first.near * last.near > 0) | (last.state == BEYOND_RANGE))
         sizes = np.abs([x.near for x in values])
         fading = (sizes[1:] < sizes[:-1] / 2).all(axis=0) & (last.state == KNOWN)
     pole = last.like(np.copysign(np.inf, last.near))
