@@ -68,10 +68,8 @@ def main():
         found, blamed, alarmed = totals.sum(axis=0) - before
         seconds += times
         inputs = told.reproduce.partition("--at ")[2].replace("--at ", "")[:48]
-        print(
-            f"{case['name']:24}{found:7}{blamed:8}{alarmed:8}{statistics.median(times):7.1f}   {inputs}",
-            flush=True,
-        )
+        counts = f"{found:7}{blamed:8}{alarmed:8}{statistics.median(times):7.1f}"
+        print(f"{case['name']:24}{counts}   {inputs}", flush=True)
     print(f"\nOf {len(cases)} cases, for each seed:")
     for label, counts in zip(("found", "blamed first", "good but unstable"), totals.T, strict=True):
         print(f"  {label:18}{counts.tolist()}")

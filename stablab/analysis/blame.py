@@ -130,6 +130,10 @@ class Diagnosis:
             found.append(self._guard())
         if not (found and output.gap < failure.error / 4):
             found += self._observed_inside() or [*map(self._in_context, classify(self.steps))]
+        is_undefined = not (mp.isfinite(output.exact) or output.truth.width or failure.of_gradient)
+        if is_undefined and found and not any(x.kind for x in found):
+            detail = f"{found[-1].detail}, even in exact arithmetic"
+            return [replace(found[-1], kind="guard-bias", detail=detail), *found[:-1]]
         return found
 
     def _in_context(self, culprit: Culprit) -> Culprit:

@@ -86,6 +86,10 @@ def classify(trail: Sequence[Step]) -> list[Culprit]:
         found = [_accumulation(step, len(step.operands))]
     elif len(sums) >= _LONG_CHAIN and growths[place] < _LARGE_GROWTH:
         found = [_accumulation(sums[0], len(sums))]
+    elif (
+        step is source and growths[place] < _LARGE_GROWTH and len(trail) > 1 and not _cancels(step)
+    ):
+        found = [_accumulation(trail[0], len(trail), "steps")]
     else:
         found = _loss(step, source)
     named = [x.node for x in found]
@@ -186,9 +190,9 @@ def _running_out(step: Step) -> Culprit | None:
     return None
 
 
-def _accumulation(step: Step, terms: int) -> Culprit:
+def _accumulation(step: Step, count: int, what: str = "terms") -> Culprit:
     computed, exact = _apart(step.result)
-    detail = f"rounding builds up over {terms} terms, to {computed} for {exact}"
+    detail = f"rounding builds up over {count} {what}, to {computed} for {exact}"
     return _culprit("accumulation", step, detail)
 
 

@@ -70,12 +70,13 @@ def _steps(diagnosis: Diagnosis, culprits: list[Culprit]) -> list[Step]:
         }
         last: dict[Origin, Node] = {}
         for node in nodes:
-            is_plain = node.form is Form.LEAF or not node.is_float
-            if node.origin and node in diagnosis.values and (node.origin in kinds or not is_plain):
-                # Several gradients leave one expression. The one that goes wrong is shown.
-                if nodes is forward or node in on_trail or last.get(node.origin) not in on_trail:
-                    last.pop(node.origin, None)
-                    last[node.origin] = node
+            origin, is_plain = node.origin, node.form is Form.LEAF or not node.is_float
+            if not origin or node not in diagnosis.values or (is_plain and origin not in kinds):
+                continue
+            # Several gradients leave one expression. The one that goes wrong is shown.
+            if nodes is forward or node in on_trail or last.get(origin) not in on_trail:
+                last.pop(origin, None)
+                last[origin] = node
         steps += [
             _step(
                 origin,

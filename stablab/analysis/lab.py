@@ -84,6 +84,8 @@ class Lab:
         self.notes |= dict.fromkeys(samples.notes(study.data, first.wrt, self.formats))
         self.length = None if not whole and self._takes_single_numbers(first) else DEFAULT_LENGTH
         self.long_rows = () if whole or first.elementwise_size else self._long_rows(first)
+        if any(subject.adapter.compiles_each_shape for subject in first.subjects):
+            self.long_rows = self.long_rows[-1:]
 
     def _usable_formats(self) -> list[Format]:
         reasons = {
@@ -141,7 +143,7 @@ class Lab:
         key = (fmt.name, length, repr(settings))
         if key not in self._certifiers:
             bench = Bench(self.setup, fmt, length, settings, self._frameworks)
-            for subject in bench.subjects:
+            for subject in (s for s in bench.subjects if not s.adapter.compiles_each_shape):
                 if length is None:
                     subject.try_stacking(tolerance=8 * fmt.eps)
                 elif subject.target.op and length == DEFAULT_LENGTH:
@@ -220,7 +222,7 @@ class Lab:
         certifier = self.certifier(chunk.fmt, chunk.length, chunk.settings)
         batch, axes = draw(certifier.bench, chunk)
         judged = judge(certifier.bench, batch)
-        self._take_notes(certifier.bench, batch, judged)
+        self.take_notes(certifier.bench, batch, judged)
         if chunk.number % _CONFIRMED_EVERY == 0 and size_of(batch) > 1:
             size = sum(x[0].size for x in batch.values())
             rng = np.random.default_rng(self.setup.study.seed)
@@ -229,7 +231,7 @@ class Lab:
                 certifier.confirm(subset(batch, sample), [x[sample] for x in truth], of_gradients)
         return tally(certifier.bench, batch, judged, axes)
 
-    def _take_notes(self, bench: Bench, batch: Batch, judged: Judged) -> None:
+    def take_notes(self, bench: Bench, batch: Batch, judged: Judged) -> None:
         fmt = bench.fmt
         for subject, computed in zip(bench.subjects, judged.computed, strict=True):
             label = subject.target.label

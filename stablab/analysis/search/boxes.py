@@ -91,7 +91,7 @@ def _widest(survey: Survey, key: Key, caution: float) -> Box | None:
         limit = largest[fails & (smallest >= floor)].min(initial=np.inf)
         top = _round_below(fmt.step(limit, -1) * caution) if limit < np.inf else np.inf
         top = float(fmt.round(top))
-        count = np.count_nonzero(passes & (smallest >= floor) & (largest <= top))
+        count = int((passes & (smallest >= floor) & (largest <= top)).sum())
         if (
             top > max(10 * max(floor, fmt.smallest_normal), least_top)
             and floor < most_floor

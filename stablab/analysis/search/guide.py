@@ -111,7 +111,7 @@ class Walker:
             if node.form in ELEMENTWISE:
                 found = found.reshape(len(found), *(1,) * (node.ndim - x.ndim), *x.shape)
                 found = np.broadcast_to(found, (len(found), *node.shape))
-                found = found[(slice(None), *np.unravel_index(self.element, node.shape))]
+                found = found.reshape(len(found), -1)[:, self.element]
             return found.astype(np.float64)
 
         found = self.distance(node, read(node), [read(arg) for arg in node.args])
@@ -196,8 +196,8 @@ def _walk(
             rng.uniform(0, space.bits + 1, count),
         )
         children = space.placed(parents, space.mutate(rng, space.numbers(parents), bits))
-        values = _values([walkers[n] for n in active], children)
-        for place, n in enumerate(active):
+        values = _values([walkers[n] for n in active.tolist()], children)
+        for place, n in enumerate(active.tolist()):
             scores = walkers[n].score(values, slice(place * _OFFSPRING, (place + 1) * _OFFSPRING))
             child, score = place * _OFFSPRING + scores.argmin(), scores.min()
             stalled[n] = 0 if score < best[n] - 0.05 else stalled[n] + 1

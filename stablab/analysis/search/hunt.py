@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from stablab.analysis import rows
 from stablab.analysis.lab import Lab, Progress
@@ -16,6 +16,8 @@ from stablab.analysis.tally import Finding, Key
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.result import Example, Result, Row
 from stablab.study import Study, TargetSpec
+
+Ranges: TypeAlias = dict[str, list[tuple[float, float]]]
 
 _FIRST_SAMPLES = 1024
 # Of the time that is left when each stage begins, what it may use.
@@ -100,8 +102,8 @@ class Hunt:
                 ):
                     self.failures[survey, key] = simplest_failures(survey, key, clock, **limits)
 
-    def safe_ranges(self) -> dict[tuple[Survey, Key], dict[str, list[tuple[float, float]]]]:
-        ranges = {}
+    def safe_ranges(self) -> dict[tuple[Survey, Key], Ranges]:
+        ranges: dict[tuple[Survey, Key], Ranges] = {}
         for survey, clock in self._in_turn("finding the safe range", 1):
             searched: set[boxes.Box] = set()
             if survey.of_one_number and survey.history.batches:

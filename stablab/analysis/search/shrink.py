@@ -154,7 +154,7 @@ def _candidates(space: Space, x: Array) -> Iterator[Array]:
 def _decimal(leading: Array | float, power: Array | float) -> Array:
     """The doubles nearest to leading × 10**power, which multiplying would miss."""
     pairs = np.broadcast(leading, power)
-    return np.reshape([float(f"{float(a):.0f}e{int(b)}") for a, b in pairs], pairs.shape)  # type: ignore[arg-type]
+    return np.reshape([float(f"{float(a):.0f}e{int(b)}") for a, b in pairs], pairs.shape)
 
 
 def _variants(fmt: Format, x: Array, few: bool) -> Iterator[Array | float]:
