@@ -2,7 +2,7 @@
 
 Walks the public functions of jax.numpy, jax.nn, jax.scipy.special and jax.scipy.stats. One is
 covered if its certified value and gradient agree with JAX's own float64 on benign inputs. Where
-JAX cannot differentiate for every argument, one argument or the value alone decides. Every
+JAX cannot differentiate for every argument, one that it can decides. Every
 function counts unless EXCLUDED names it, so a new one that this script cannot call is missing.
 """
 
@@ -184,12 +184,12 @@ def fault(function, arrays):
     floats = [k for k, x in enumerate(arrays) if x.dtype == float]
     slopes = dict(zip(floats, exact_gradients(trace.inputs, trace.outputs), strict=True))
     # JAX has no derivative for some arguments, such as the orders of betainc.
-    for wrt in (floats, *([k] for k in floats), []):
+    for wrt in (floats, *([k] for k in floats)):
         with suppress(TypeError, ValueError, NotImplementedError):
             values, gradients = jax_float64(function, arrays, weights, wrt)
             break
     else:
-        return "JAX cannot compile it"
+        return "traces, but JAX cannot compile or differentiate it"
     return compare(trace.outputs, values, "value") or (
         compare([slopes[k] for k in wrt], gradients, "gradient") if wrt else None
     )

@@ -162,6 +162,15 @@ def test_a_custom_backward_is_judged_against_the_true_derivative(make, factor, v
     assert (row_of(result).verdict, row_of(result, "gradient").verdict) == ("stable", verdict)
 
 
+def test_a_silently_missing_term_of_a_gradient_is_caught():
+    result = stablab.evaluate(
+        lambda x: torch.special.bessel_j0(x) + x, at={"x": 2}, dtype="float32"
+    )
+    row = row_of(result, "gradient")
+    assert (row.verdict, row.witness.computed) == ("unstable", [1])
+    assert_exact(row.witness.exact, [1 - mpmath.besselj(1, 2)], "float32")
+
+
 def test_a_built_in_is_not_blamed_on_its_caller():
     for target in ("torch:tanh", "jax.numpy:tanh", "numpy:tanh"):
         row = row_of(stablab.evaluate(target, at={"x": 10}, dtype="float32"), "gradient")

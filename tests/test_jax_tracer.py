@@ -203,7 +203,7 @@ DEFINED = {
     "any betainc": (partial(special.betainc, 0.3, 0.7), partial(beta_i, 0.3, 0.7, 0), 0.25),
     "dawsn": (special.dawsn, lambda x: x * mpmath.hyp1f1(1, 1.5, -x * x), 1.5),
     "spence": (special.spence, lambda x: mpmath.polylog(2, 1 - x), 0.375),
-    "expi": (special.expi, mpmath.ei, -1.5),
+    "expi": (lambda x: special.expi(jnp.stack([x, x]))[0], mpmath.ei, -1.5),
     "exp1": (special.exp1, mpmath.e1, 1.5),
     "expn": (partial(special.expn, 3), partial(mpmath.expint, 3), 1.5),
     "sici": (lambda x: special.sici(x)[1], mpmath.ci, 1.5),

@@ -532,10 +532,12 @@ def test_no_backward_differs_from_a_zero_gradient():
         lambda x: torch.as_tensor(x.numpy() * 2),
         lambda x: torch.as_tensor(x.detach().numpy() * 2),
         lambda x: torch.special.zeta(x, 1) * 24 / math.pi**2,
+        lambda x: torch.special.bessel_j0(x - 2) * 4,
     ):
         computed = ADAPTER.run(opaque, batch, ones)
         assert (computed.values[0], computed.gradients) == (pytest.approx(4), {})
-    assert ADAPTER.run(torch.zeros_like, batch, ones).gradients == {"x": 0}
+    for flat in (torch.zeros_like, lambda x: x.detach().exp(), lambda x: (x > 0).double()):
+        assert ADAPTER.run(flat, batch, ones).gradients == {"x": 0}
 
 
 def test_a_compiled_function_is_traced_and_still_runs_compiled():

@@ -91,7 +91,8 @@ def round_ulps(ulps: float) -> float:
 
 def _as_replayed(subject: Subject, quantity: Quantity, finding: Finding) -> tuple[Batch, int]:
     """One number of an elementwise sweep, in the simplest shape that gives the same result."""
-    for shape in ((), (1,), (_VECTOR_LENGTH,)):
+    shapes = [(), (1,), (_VECTOR_LENGTH,)]
+    for shape in shapes[subject.adapter.compiles_each_shape :]:  # the sweep compiled (1,)
         point = {
             k: np.broadcast_to(x[:, 0].reshape(1, *(1,) * len(shape)), (1, *shape))
             for k, x in finding.point.items()

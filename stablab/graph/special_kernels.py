@@ -12,7 +12,7 @@ from stablab.formats import Array
 
 Kernel: TypeAlias = Callable[..., Any]
 
-_STEP = 2.0**-17  # near the cube root of float64's epsilon
+_STEP = 2.0**-11  # near the fifth root of float64's epsilon
 
 
 def _scipy(name: str, part: int | None = None, positive: bool = False) -> Kernel:
@@ -29,9 +29,16 @@ def _scipy(name: str, part: int | None = None, positive: bool = False) -> Kernel
 def _slope(kernel: Kernel, edge: float = 0) -> Kernel:
     def quotient(a: Array, *others: Array) -> Any:
         step = (a - edge) * _STEP
-        return (kernel(a + step, *others) - kernel(a - step, *others)) / (2 * step)
+        near, far = (kernel(a + h, *others) - kernel(a - h, *others) for h in (step, 2 * step))
+        return (8 * near - far) / (12 * step)
 
     return quotient
+
+
+def _tail_slope(name: str) -> Kernel:
+    """From the smaller tail, whose differences keep their digits."""
+    lower, upper = _scipy(name), _scipy(f"{name}c")
+    return lambda *xs: np.where(lower(*xs) < 0.5, _slope(lower)(*xs), -_slope(upper)(*xs))
 
 
 SPECIAL: dict[str, tuple[Kernel, int]] = {
@@ -51,8 +58,8 @@ SPECIAL: dict[str, tuple[Kernel, int]] = {
     "gammaincc": (_scipy("gammaincc"), 2),
     "betainc": (_scipy("betainc"), 3),
     "zeta": (_scipy("zeta"), 2),
-    "gammainc_slope": (_slope(_scipy("gammainc")), 2),
-    "betainc_slope": (_slope(_scipy("betainc")), 3),
+    "gammainc_slope": (_tail_slope("gammainc"), 2),
+    "betainc_slope": (_tail_slope("betainc"), 3),
     "zeta_slope": (_slope(_scipy("zeta"), edge=1), 2),
     "unknown": (lambda x: x * np.nan, 1),
 }

@@ -51,6 +51,7 @@ class Adapter(Protocol):
 
     name: str
     has_autograd: bool
+    compiles_each_shape: bool  # so that a new shape costs far more than many points do
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         """The callable to use in one format, such as a cast copy of a module."""

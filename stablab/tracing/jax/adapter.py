@@ -22,6 +22,7 @@ from stablab.tracing.jax.recording import Recording, record
 class JaxAdapter:
     name = "jax"
     has_autograd = True
+    compiles_each_shape = True
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = device

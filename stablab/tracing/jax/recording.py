@@ -256,4 +256,6 @@ for _primitive in (means_p, unrounded_p):
     _primitive.def_abstract_eval(lambda *args, **params: [])
     _primitive.def_impl(lambda *args, **params: [])
 batching.primitive_batchers[means_p] = _means_mapped
+# A constant that `vmap` has spread is put back by the float64 trace instead.
+batching.primitive_batchers[unrounded_p] = lambda args, axes: ([], [])
 ad.primitive_jvps[means_p] = _means_differentiated

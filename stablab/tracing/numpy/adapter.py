@@ -70,6 +70,7 @@ def _output_node(leaf: Any) -> Node:
 class NumpyAdapter:
     name = "numpy"
     has_autograd = False
+    compiles_each_shape = False
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         return function

@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError, TraceError
 from stablab.formats import Array, convert
-from stablab.graph.node import Node, argument, constant
+from stablab.graph.gradients import AUTOGRAD, differentiate
+from stablab.graph.node import Node, argument, constant, ordered
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numeric, run_each
 from stablab.tracing.torch.calls import Calls, defining_helpers
@@ -28,6 +29,7 @@ _WORTH_THREADS = 2**15  # elements: PyTorch's own grain size
 class TorchAdapter:
     name = "torch"
     has_autograd = True
+    compiles_each_shape = False
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = _available(device)
@@ -123,13 +125,17 @@ class TorchAdapter:
     def _is_opaque(
         self, function: Callable[..., Any], batch: Mapping[str, Array], computed: Computed
     ) -> bool:
-        """Tells a kernel that autograd cannot see from a formula whose gradient is zero."""
+        """Tells a kernel that has no backward from a formula whose gradient is zero."""
         point = next(i for i in range(len(computed.raised) + 1) if i not in computed.raised)
         try:
-            self.trace(function, {name: values[point] for name, values in batch.items()})
+            trace = self.trace(function, {name: values[point] for name, values in batch.items()})
         except TraceError:
             return True
-        return False
+        seeds = [argument("seed", y.shape, y.dtype) for y in trace.outputs]
+        wrt = [x for x in trace.inputs.values() if x.is_float]
+        return not set(seeds).isdisjoint(
+            ordered(differentiate(trace.outputs, seeds, wrt, AUTOGRAD))
+        )
 
 
 class _Backward:
