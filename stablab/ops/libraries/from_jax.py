@@ -75,8 +75,13 @@ def layer_norm(x: Array, eps: float = 1e-5, axis: int = -1) -> Array:
 
 
 def attention(q: Array, k: Array, v: Array) -> Array:
-    one_head = (x[..., None, :] for x in (q, k, v))
-    return jax.nn.dot_product_attention(*one_head)[..., 0, :]
+    width = max(q.shape[-1], v.shape[-1])  # it wants one for all three; zeros change nothing
+    one_head = (
+        jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])[..., None, :]
+        for x in (q, k, v)
+    )
+    attended = jax.nn.dot_product_attention(*one_head, scale=q.shape[-1] ** -0.5)
+    return attended[..., 0, : v.shape[-1]]
 
 
 def orthogonal(a: Array, gain: float = 1) -> Array:

@@ -111,9 +111,13 @@ def rms_norm(x: Tensor, eps: float = 1e-6, axis: int = -1) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    # Only with axes for the batch and the heads does it pick the fused kernel that models get.
-    q4, k4, v4 = (x.reshape(1, -1, *x.shape[-2:]) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q4, k4, v4).reshape(*q.shape[:-1], -1)
+    # It picks the fused kernel that models get only for four axes and one width.
+    width = max(q.shape[-1], v.shape[-1])
+    q4, k4, v4 = (
+        F.pad(x, (0, width - x.shape[-1])).reshape(1, -1, x.shape[-2], width) for x in (q, k, v)
+    )
+    attended = F.scaled_dot_product_attention(q4, k4, v4, scale=q.shape[-1] ** -0.5)
+    return attended.reshape(*q.shape[:-1], width)[..., : v.shape[-1]]
 
 
 def squared_distance(x: Tensor, y: Tensor) -> Tensor:
