@@ -38,7 +38,7 @@ def explain(
     def row(survey: Survey, key: Key) -> Row:
         found = search.row(survey, key)
         found.steps, culprits = [], []
-        failures = search.failures.get((survey, key))
+        failures = search.failures(survey, key)
         if found.verdict != "undecided" and (failures or is_given):
             finding = failures[0] if failures else survey.tallies[key].witness
             bench = survey.certifier(finding).bench

@@ -85,7 +85,8 @@ def sharpen(survey: Survey, in_time: Callable[[], bool]) -> None:
         probes = [n for run in dict.fromkeys(run for _, run in young) for n in _probes(run, rng)]
         # A function that fails at x often fails at -x.
         mirrored = [-end for _, run in young for end in (run.before, run.after)]
-        tries = [fmt.at_ordinal(probes + mirrored), numbers.mixed((_ANYWHERE,))]
+        with np.errstate(over="ignore"):
+            tries = [fmt.at_ordinal(probes + mirrored), numbers.mixed((_ANYWHERE,))]
         tries += [_round_near_misses(survey, key, run) for key, run in young]
         survey.examine_numbers(np.unique(space.fit(np.concatenate(tries)[:, None])))
 

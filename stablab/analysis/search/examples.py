@@ -20,14 +20,13 @@ _TRIES = 3
 def simplest_failures(
     survey: Survey, key: Key, in_time: Callable[[], bool], most: int = _MOST
 ) -> list[Finding]:
-    """The worst verdict first, and within it the simplest."""
+    """The worst verdict first, and within it the simplest. Empty if time has run out."""
     worst = survey.tallies[key].level
     found: dict[Hashable, Finding] = {}
     for level in (UNSTABLE, INACCURATE)[worst == INACCURATE :]:
         room = len(found) + (most if level == worst else most > 1)
-        for finding in _starts(survey, key, level):
-            if len(found) >= room or (found and not in_time()):
-                break
+        starts = _starts(survey, key, level)
+        while len(found) < room and in_time() and (finding := next(starts, None)):
             if (cause := _cause(survey, key, finding)) not in found:
                 found[cause] = _shrunk(survey, key, finding, cause, in_time)
 

@@ -58,7 +58,7 @@ def hunt(
 
     def row(survey: Survey, key: Key) -> Row:
         found = search.row(survey, key)
-        each = [search.row(survey, key, [x]) for x in search.failures.get((survey, key), [])]
+        each = [search.row(survey, key, [x]) for x in search.failures(survey, key)]
         found.failures = [
             Example(x.verdict, x.kinds, x.witness, x.reproduce, x.blame) for x in each
         ]
@@ -73,7 +73,7 @@ class Hunt:
     def __init__(self, lab: Lab, allowed: float, progress: Progress | None = None) -> None:
         self.lab, self._report = lab, progress or (lambda done, what: None)
         self.surveys = [Survey(lab, fmt) for fmt in lab.formats]
-        self.failures: dict[tuple[Survey, Key], list[Finding]] = {}
+        self._shrunk: dict[tuple[Survey, Key], list[Finding]] = {}
         self._clock, self._stages = Clock(allowed), 0
         self._cut_short: dict[str, dict[str, None]] = {}
 
@@ -96,11 +96,11 @@ class Hunt:
     def shrink(self, share: float, **limits: int) -> None:
         for survey, clock in self._in_turn("shrinking", share):
             for key, found in survey.tallies.items():
-                known = self.failures.get((survey, key), [])
+                known = self._shrunk.get((survey, key), [])
                 if found.level in (INACCURATE, UNSTABLE) and found.level not in (
                     x.level for x in known
                 ):
-                    self.failures[survey, key] = simplest_failures(survey, key, clock, **limits)
+                    self._shrunk[survey, key] = simplest_failures(survey, key, clock, **limits)
 
     def safe_ranges(self) -> dict[tuple[Survey, Key], Ranges]:
         ranges: dict[tuple[Survey, Key], Ranges] = {}
@@ -118,10 +118,17 @@ class Hunt:
                     ranges[survey, key] = boxes.safe_box(survey, key, searched, clock)
         return ranges
 
+    def failures(self, survey: Survey, key: Key) -> list[Finding]:
+        """As they were found, where there was no time to shrink them."""
+        found = survey.tallies[key]
+        if found.level not in (INACCURATE, UNSTABLE):
+            return []
+        return self._shrunk.get((survey, key)) or [found.witness]
+
     def row(self, survey: Survey, key: Key, only: Sequence[Finding] = ()) -> Row:
         """Its witness is the simplest failure, once failures have been shrunk."""
         found = survey.tallies[key]
-        if shown := only or self.failures.get((survey, key)):
+        if shown := only or self._shrunk.get((survey, key)):
             explained = found.ill_conditioned and not only
             found = replace(found, findings={0: shown[0]}, ill_conditioned=explained)
         return rows.row(*key, found, survey.certifier)

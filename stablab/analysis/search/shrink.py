@@ -147,8 +147,12 @@ def _candidates(space: Space, x: Array) -> Iterator[Array]:
             changed = x.copy()
             changed[mask] = values
             yield changed
-    if 1 < len(x) <= _SINGLE_MOVES and len(space.names) == 1:
-        yield x[np.argsort(-np.abs(x), kind="stable")]
+    # One larger number may do the work of several.
+    alone = x * (np.arange(len(x)) == np.abs(x).argmax())
+    yield from (alone * factor for factor in (2, np.count_nonzero(x), 100))
+    if len(set(np.bincount(space.argument))) == 1:  # the same order for every argument
+        columns = x.reshape(len(space.names), -1)
+        yield columns[:, np.argsort(-np.abs(columns).max(axis=0), kind="stable")].ravel()
 
 
 def _decimal(leading: Array | float, power: Array | float) -> Array:
