@@ -4,15 +4,20 @@ A joblib worker takes about a second to start, which is most of what a default s
 What a fork imports and caches is lost with it, so only a command that runs once asks for this.
 """
 
+import gc
 import os
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
-_Item, _Answer = TypeVar("_Item"), TypeVar("_Answer")
+_Item = TypeVar("_Item")
+_Answer = TypeVar("_Answer")
 
 _allowed = ContextVar("forks allowed", default=False)
 
@@ -37,6 +42,20 @@ def available() -> bool:
     )
 
 
+@cache
+def follow(parent: int) -> None:
+    """In a child process: leave Ctrl-C to the parent, and end with it even if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        threading.Thread(target=watch, daemon=True).start()
+
+
 def side_by_side(work: Callable[[_Item], _Answer], items: Sequence[_Item]) -> Iterator[_Answer]:
     """As `map`. What fails in a fork is redone here, so its error is that of a serial run."""
     if len(items) < 2 or not available():
@@ -44,16 +63,16 @@ def side_by_side(work: Callable[[_Item], _Answer], items: Sequence[_Item]) -> It
         return
     import multiprocessing
 
-    context = multiprocessing.get_context("fork")
+    context, parent = multiprocessing.get_context("fork"), os.getpid()
     forks, receivers = [], []
 
     def serve(item: _Item, sender: Any) -> None:
         _allowed.set(False)
-        for receiver in receivers:  # so that sending fails if the parent is killed
-            receiver.close()
+        follow(parent)
         with suppress(BaseException):
             sender.send(work(item))
 
+    gc.freeze()  # or each fork's collector would touch, and so copy, every inherited object
     try:
         for item in items:
             receiver, sender = context.Pipe(duplex=False)
@@ -68,6 +87,7 @@ def side_by_side(work: Callable[[_Item], _Answer], items: Sequence[_Item]) -> It
                 answers = []
             yield answers[0] if answers else work(item)
     finally:
+        gc.unfreeze()
         for fork in forks:
             fork.kill()
             fork.join()

@@ -97,7 +97,7 @@ def test_workers_start_only_where_they_pay(measured_here, monkeypatch):
 
     def chunks_here():
         measured_here.clear()
-        stablab.sweep("exp:direct", dtype="float32", samples=200_000, grad=False)
+        stablab.sweep("exp:direct", dtype="float32", samples=400_000, grad=False)
         return len(measured_here)
 
     everything = chunks_here()
@@ -219,3 +219,5 @@ def test_a_scheduler_that_is_not_there_is_named(monkeypatch):
         address = f"tcp://127.0.0.1:{own.getsockname()[1]}"
         with pytest.raises(stablab.StablabError, match=f"cannot reach .* at {address}"):
             stablab.sweep("exp", cluster=address, **QUICK)
+    with pytest.raises(stablab.StablabError, match="cannot reach"):
+        stablab.sweep("exp", cluster="127.0.0.1:port", **QUICK)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -90,8 +91,8 @@ def judge(bench: Bench, batch: Batch) -> Judged:
     """The batch holds the arguments and, if gradients are measured, the cotangents."""
     with_gradients = any(quantity.is_gradient for quantity in bench.quantities)
     computed = [
-        about(s.target.label, lambda s=s: s.compute(batch, with_gradients)) for s in bench.subjects
-    ]  # type: ignore[misc]
+        about(s.target.label, partial(s.compute, batch, with_gradients)) for s in bench.subjects
+    ]
     inputs = bench.float_inputs(batch)
     judged = Judged(
         [], computed, {False: bench.truth(False)(batch, Goal(bench.fmt))}, signed_largest(inputs)

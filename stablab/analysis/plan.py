@@ -23,7 +23,7 @@ from stablab.truth.program import cotangent_name
 # Sources of inputs, beside the places of an op's own sweeps.
 FAMILIES, LONG_ROWS, EVERY_VALUE = -1, -2, -3
 
-_CHUNK_POINTS, _CHUNK_ELEMENTS = 2**16, 2**19
+_CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
 _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can be shared out
 _WORTH_SORTING = 2**13
 _POINTS_PER_LENGTH = 4
@@ -213,7 +213,8 @@ def _draw_part(
         single = len(bench.wrt) == 1 and math.prod(domains[bench.wrt[0]].shape) == 1
         marks = {} if own_sweeps(setup) else _marks(bench)  # an op knows which cliffs are its own
         label = bench.wrt[0] if single else LARGEST_INPUT
-        return families.draw(rng, fmt, domains, count, constants), label, None, marks
+        any_order = count >= _WORTH_SORTING
+        return families.draw(rng, fmt, domains, count, constants, any_order), label, None, marks
     sweep = own_sweeps(setup)[source]
     request = setup.request(rng, count, fmt, domains, bench.settings)
     with np.errstate(all="ignore"):

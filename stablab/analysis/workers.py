@@ -1,14 +1,13 @@
 """Chunks measured in other processes, through joblib: on this machine, or on a Dask cluster."""
 
+import logging
 import os
-import signal
 import threading
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +17,7 @@ from stablab.analysis.parcel import behaviour, pack, unpack
 from stablab.analysis.plan import Chunk
 from stablab.analysis.survey import Survey
 from stablab.errors import StablabError
+from stablab.forks import follow
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 
 if TYPE_CHECKING:
@@ -76,12 +76,17 @@ def on_cluster(lab: "Lab", start: int, address: str) -> Iterator[Survey]:
 def _connected(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
+        from distributed.comm import resolve_address
     except ImportError as error:
         raise StablabError("--cluster needs Dask: pip install 'stablab[dask]'") from error
     try:
+        resolve_address(address)  # a client with a malformed one takes 20 s to give up
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise StablabError(f"cannot reach a Dask scheduler at {address}: {error}") from error
+    logs = logging.getLogger("distributed.client"), logging.getLogger("distributed.utils")
+    for log in logs:
+        log.addFilter(_has_no_traceback)
     try:
         try:
             client.wait_for_workers(1, timeout=CONNECT_SECONDS)
@@ -90,6 +95,13 @@ def _connected(address: str) -> Iterator[Any]:
         yield client
     finally:
         client.close()
+        for log in logs:
+            log.removeFilter(_has_no_traceback)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """A lost scheduler gets one message of ours instead."""
+    return not record.exc_info
 
 
 def _share(
@@ -137,8 +149,8 @@ def _tasks(lab: "Lab", start: int, workers: int, parent: int | None) -> Iterator
 def _work(*parts: Any) -> Survey | str | None:
     """In a worker: the survey; or why this worker cannot make it; or None if measuring raised."""
     task = Task(*parts)
-    if task.parent not in (None, os.getpid()):
-        _follow(task.parent)
+    if task.parent == os.getppid():
+        follow(task.parent)
     with _ONE_AT_A_TIME:
         try:
             lab = _lab(task.parcel)
@@ -156,17 +168,3 @@ def _work(*parts: Any) -> Survey | str | None:
 
 
 _lab = lru_cache(maxsize=2)(unpack)
-
-
-@cache
-def _follow(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and end with it even if it is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if threading.current_thread() is threading.main_thread() and os.getppid() == parent:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        threading.Thread(target=watch, daemon=True).start()

@@ -44,7 +44,7 @@ class Numbers:
     ) -> None:
         inside = fmt.inside(domain.low, domain.high)
         assert inside is not None, "a format with no value in the range is skipped before this"
-        self.rng, self.fmt = rng, fmt
+        self.rng, self.fmt, self.shuffled = rng, fmt, True
         self.low, self.high = inside
         self.largest = max(abs(self.low), abs(self.high))
         self.smallest = 0.0 if self.low <= 0 <= self.high else min(abs(self.low), abs(self.high))
@@ -63,7 +63,9 @@ class Numbers:
             outside = (values < self.low) | (values > self.high)
             mirrored = (-values >= self.low) & (-values <= self.high)
             values = np.where(outside & mirrored, -values, values)
-        return self.fmt.round(np.where(np.isnan(values), 0, values).clip(self.low, self.high)) + 0.0
+        if (lost := np.isnan(values)).any():
+            values = np.where(lost, 0, values)
+        return self.fmt.round(values.clip(self.low, self.high)) + 0.0
 
     def signs(self, shape: Shape) -> Array:
         return self.rng.integers(0, 2, shape, np.int8) * 2.0 - 1
@@ -71,8 +73,8 @@ class Numbers:
     def between_sizes(self, shape: Shape, smallest: float, largest: float) -> Array:
         """Log-uniform sizes, as far as the range has them, with either sign."""
         least = max(self.smallest, self.fmt.smallest_subnormal)
-        ends = np.log2(np.clip([smallest, largest], least, max(self.largest, least)))
-        return np.exp2(self.rng.uniform(*ends, shape)) * self.signs(shape)
+        low, high = np.log2(np.clip([smallest, largest], least, max(self.largest, least)))
+        return np.exp2(self.rng.uniform(low, high, shape)) * self.signs(shape)
 
     def uniform(self, shape: Shape) -> Array:
         share = self.rng.random(shape)
@@ -103,14 +105,14 @@ class Numbers:
         return np.exp2(-self.rng.uniform(1, self.fmt.precision, shape))
 
     def mixed(self, shape: Shape) -> Array:
-        """Each row along the first axis from one of the kinds above, in no order."""
+        """Each row along the first axis from one of the kinds above."""
         kinds = [self.uniform, self.any_size, self.visible_beside_one, self.everyday] * 2
         kinds += [self.landmark, self.near_landmark]
         counts = self.rng.multinomial(shape[0], np.full(len(kinds), 1 / len(kinds)))
         rows = np.concatenate(
             [kind((n, *shape[1:])) for kind, n in zip(kinds, counts, strict=True)]
         )
-        return rows.take(self.rng.permutation(len(rows)), axis=0)
+        return rows.take(self.rng.permutation(len(rows)), axis=0) if self.shuffled else rows
 
 
 def _scaled(numbers: Numbers, count: int, size: int) -> Array:
@@ -214,8 +216,12 @@ def draw(
     domains: Mapping[str, Domain],
     count: int,
     constants: Iterable[float] = (),
+    any_order: bool = False,
 ) -> dict[str, Array]:
-    """`count` inputs from all the families. `constants` are those in the function's formula."""
+    """`count` inputs from all the families. `constants` are those in the function's formula.
+
+    With `any_order`, inputs of one number may come kind by kind, which saves a shuffle.
+    """
     batch: dict[str, Array] = {}
     first_of_shape: dict[Shape, Array] = {}
     for name, domain in domains.items():
@@ -223,6 +229,7 @@ def draw(
             batch[name] = integers(rng, domain, count)
             continue
         numbers = Numbers(rng, fmt, domain, constants)
+        numbers.shuffled = not (any_order and len(domains) == math.prod(domain.shape) == 1)
         with np.errstate(all="ignore"):
             values = _arrays(numbers, count, domain.shape)
             if domain.shape in first_of_shape:
