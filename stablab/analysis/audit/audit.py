@@ -123,11 +123,11 @@ def _notes(model: Model, runs: Sequence[Judged]) -> Iterator[str]:
         yield f"these have no float64 version, so their error is unknown: {', '.join(unchecked)}"
     for judged in runs:
         run, where = judged.run, f"{judged.run.dtype}, {judged.run.mode}"
+        error = float(run.output_error or 0)
         if any("error" in row.kinds for row in run.rows):
             yield f"in {where}, the model raised, so the modules after that have no rows"
-        elif run.verdict != "unstable" and run.output_error is not None:
-            if float(run.output_error) > tolerance(judged.setting.format):
-                yield (
-                    f"in {where}, no module is to blame, yet the outputs are off by "
-                    f"{float(run.output_error):.2g} of their largest value"
-                )
+        elif run.verdict != "unstable" and error > tolerance(judged.setting.format):
+            yield (
+                f"in {where}, no module is to blame, yet the outputs are off by "
+                f"{error:.2g} of their largest value"
+            )

@@ -119,6 +119,9 @@ def _row(
         if "nan-gradient" in finding.kinds:
             row.phase = "backward"
         row.finding, row.blame = described(finding)
+    elif held and size and size > held.max:
+        row.verdict, row.kinds = "inaccurate", ["overflow"]
+        row.finding = f"in float64 it reaches {size:.3g}; a failure elsewhere hides that"
     elif lost - (underflow.share_lost(gradients, fmt, shift) or 0) > _MOST:
         row.verdict, row.kinds, row.phase = "inaccurate", ["underflow"], "backward"
         row.finding = f"{lost:.0%} of its gradients round to zero without a loss scale"

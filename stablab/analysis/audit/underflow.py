@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from stablab.formats import Format
+from stablab.formats import FLOAT32, Format
 
 _NEGLIGIBLE = 1e-3  # share of gradients
 _LARGEST_SHIFT = 24
@@ -19,6 +19,8 @@ def share_lost(exponents: Counter[int], fmt: Format, shift: int = 0) -> float | 
 
 def room(largest_gradient: float, fmt: Format) -> int:
     """The greatest shift that leaves the largest gradient a factor of 2 below overflow."""
+    if fmt.max_exponent >= FLOAT32.max_exponent:  # it loses no more than float32 does
+        return 0
     if not largest_gradient:
         return _LARGEST_SHIFT
     fits = math.floor(math.log2(fmt.max) - math.log2(largest_gradient)) - 1

@@ -159,5 +159,7 @@ class Ledger:
         whole, local, limit = shadow.lanes[WHOLE], shadow.lanes[LOCAL], FORMAT_OF[tensor.dtype].max
         kept = masks.positions(whole, shadow.masks)
         whole.copy_(torch.where(kept, whole, whole.nan_to_num(0.0, 0.0, 0.0)))
-        mended = local.nan_to_num(0.0, 0.0, 0.0).clamp(-limit, limit)
+        mended = local.nan_to_num(0.0, 0.0, 0.0)
+        if (size := float(sizes(mended, kept).max())) > limit:
+            mended = mended / size  # at the limit, it would only overflow again in the next module
         flat(tensor).copy_(torch.where(kept, flat(tensor), mended))

@@ -37,6 +37,7 @@ class Setting:
     autocast: bool = False
     keep: tuple[str, ...] = ()  # modules that stay in float32
     wide: tuple[str, ...] = ()  # those of them whose outputs do too
+    input_gradients: bool = True  # for inputs that do not ask for one, to reach the first layers
 
 
 class _Captured(BaseException):
@@ -83,7 +84,7 @@ class Model:
                 raise StablabError(
                     f"the model raised {describe(error)} on its example inputs, in float32"
                 ) from error
-            if not _floats_in(returned):
+            if not floats_in(returned):
                 raise StablabError("the model returned no floating-point tensor")
             self.has_loss = _loss_in(returned) is not None
             try:
@@ -116,7 +117,8 @@ class Model:
 
         def prepared(given: torch.Tensor) -> torch.Tensor:
             tensor = precision.cast(given.detach().to(self.device, copy=True), dtype)
-            if is_float(tensor) and not _is_mask(given.detach()):
+            wanted = given.requires_grad or (setting.input_gradients and not is_mask(given))
+            if is_float(tensor) and wanted:
                 leaves.append(tensor.requires_grad_())
             return tensor.clone()  # which the model may write to
 
@@ -138,7 +140,7 @@ class Model:
     ) -> list[torch.Tensor]:
         """From the loss, or else from a random direction of unit length in each output."""
         loss = _loss_in(returned)
-        ends = [x for x in (_floats_in(returned) if loss is None else [loss]) if x.requires_grad]
+        ends = [x for x in (floats_in(returned) if loss is None else [loss]) if x.requires_grad]
         if self.no_backward or not ends or not leaves:
             return []
         generator = torch.Generator().manual_seed(self.seed)
@@ -168,7 +170,7 @@ class Model:
             with self._running():
                 with observer:
                     returned = self._forward(module, arguments, setting)
-                outputs = [x.detach() for x in _floats_in(returned)]
+                outputs = [x.detach() for x in floats_in(returned)]
                 references = [observer.take(x) for x in outputs]
                 gradients = self._backward(returned, leaves, observer)
         except USER_EXCEPTIONS as error:
@@ -190,7 +192,7 @@ class Model:
         module, arguments, leaves = self._prepare(setting)
         with self._running(), suppress(*USER_EXCEPTIONS):  # it may well refuse its own NaN
             returned = self._forward(module, arguments, setting)
-            outputs = [x.detach() for x in _floats_in(returned)]
+            outputs = [x.detach() for x in floats_in(returned)]
             return _ending(outputs, self._backward(returned, leaves), references)
         return None
 
@@ -237,13 +239,13 @@ def _ending(
     return Ending(max(errors, default=0.0), finite)
 
 
-def _floats_in(value: Any) -> list[torch.Tensor]:
+def floats_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, Mapping):
         value = list(value.values())
     elif dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in _floats_in(item)]
+        return [tensor for item in value for tensor in floats_in(item)]
     return [value] if is_float(value) else []
 
 
@@ -251,12 +253,14 @@ def _loss_in(returned: Any) -> torch.Tensor | None:
     """What is named `loss`, or else a first output that is one number."""
     is_mapping = isinstance(returned, Mapping)
     named = returned.get("loss") if is_mapping else getattr(returned, "loss", None)
-    found = _floats_in(named) or _floats_in(returned)
+    found = floats_in(named) or floats_in(returned)
     return found[0] if found and found[0].numel() == 1 else None
 
 
-def _is_mask(tensor: torch.Tensor) -> bool:
+def is_mask(tensor: torch.Tensor) -> bool:
     """Nobody differentiates one, and its gradient may well overflow."""
+    if not is_float(tensor):
+        return False
     ones_and_zeros = bool(((tensor == 0) | (tensor == 1)).all() and tensor.any())
     return ones_and_zeros or bool(masks.constant_of(tensor, given=True))
 

@@ -14,7 +14,7 @@ import torch
 
 from stablab.formats import Array
 from stablab.tracing.source import is_users
-from stablab.tracing.torch.watch.model import Arguments, _floats_in, _is_mask
+from stablab.tracing.torch.watch.model import Arguments, floats_in, is_mask
 from stablab.tracing.torch.watch.observer import is_float
 from stablab.tracing.torch.watch.precision import cast
 
@@ -33,14 +33,14 @@ class Replay(torch.nn.Module):
         values = cast(self.given, self.get_buffer("format").dtype)
         values |= zip(self.free.values(), tensors, strict=True)
         args = [values.pop(key) for key in self.given if isinstance(key, int)]
-        outputs = _floats_in(self.module(*args, **values))
+        outputs = floats_in(self.module(*args, **values))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
 def cut_out(module: torch.nn.Module, arguments: Arguments) -> tuple[Replay, dict[str, Array]]:
     """The call, and the values of its free arguments."""
     given: dict[int | str, Any] = {**dict(enumerate(arguments[0])), **arguments[1]}
-    keys = [k for k, x in given.items() if is_float(x) and x.isfinite().all() and not _is_mask(x)]
+    keys = [k for k, x in given.items() if is_float(x) and x.isfinite().all() and not is_mask(x)]
     keys = keys or [k for k, x in given.items() if isinstance(x, torch.Tensor)][:1]
     parameters = inspect.signature(module.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
