@@ -52,6 +52,8 @@ def naming_the_extra() -> Iterator[None]:
 
 def is_built_in(function: Callable[..., Any]) -> bool:
     """Whether it belongs to one of the libraries, and not to their user."""
+    if inspect.ismethod(function) or hasattr(function, "forward"):  # it may hold anyone's code
+        return False
     module = getattr(function, "__module__", None) or type(function).__module__
     return module.partition(".")[0] in _BY_PACKAGE and not any(
         isinstance(x, FunctionType) and is_users(x.__code__.co_filename)

@@ -50,7 +50,7 @@ class Tabulated:
         return padded(value._mpf_, bits, absolute=self.has_zeros and magnitude(x) > -2)
 
     def __call__(self, a: Interval, bits: int, **order: int) -> Interval:
-        value, ends = between_ends(partial(self.at, **order), a, bits)
+        value, ends = between_ends(lambda x, bits: self.at(x, bits, **order), a, bits)
         if self.slope is None or ends[0] == ends[1]:
             return value
         width = mp.mpf_sub(ends[1], ends[0], _SLOPE_BITS, UP)
