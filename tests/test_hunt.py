@@ -72,10 +72,10 @@ def test_an_edge_is_the_last_value_that_works(fmt, simplest):
     assert (low, row.proven, row.witness.inputs) == (-fmt.max, False, {"x": simplest})
 
 
-def test_a_vector_shrinks_to_one_round_number():
+def test_a_vector_shrinks_to_few_round_numbers():
     row = hunted(length, "float16", range={"x": (0, 6e4)}, shape={"x": 4}, seed=1)
-    inputs = {x.kinds[0]: x.witness.inputs["x"] for x in row.failures if x.verdict == "unstable"}
-    assert inputs["overflow"] == [300, 0, 0, 0]  # 200² fits
+    overflows = [x.witness.inputs["x"] for x in row.failures if x.kinds[0] == "overflow"]
+    assert overflows == [[300, 0, 0, 0], [200, 200, 0, 0]]  # in a square, and in the sum
 
 
 def test_the_safe_range_of_a_vector_holds_at_its_corner():

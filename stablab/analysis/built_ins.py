@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from stablab.analysis.causes import Culprit, number
-from stablab.analysis.formula import cotangents_of
+from stablab.analysis.evidence import Evidence
+from stablab.analysis.formula import cotangents_of, in_format
+from stablab.analysis.replicas import is_as_computed
 from stablab.analysis.subject import Subject
-from stablab.analysis.trail import Value
 from stablab.errors import StablabError
-from stablab.formats import FLOAT32, FLOAT64, Format
+from stablab.formats import FLOAT32, FLOAT64
+from stablab.graph.emulate import compute
 from stablab.graph.node import Node, Origin
 from stablab.graph.primitives import Form
 from stablab.tracing.source import current_origin, is_users
@@ -24,44 +26,111 @@ from stablab.truth.ladder import Batch
 _PLAIN = {"add", "sub", "mul", "neg", "sum", "where", "cast", "detach", "square"}
 _CUSTOM_MODULES = ("torch.autograd.function", "jax._src.custom_derivatives")
 _SUSPECTS = 3
+_WHY = {
+    "guard-bias": ", in any format",
+    "overflow": ", as if something overflowed inside it",
+    "underflow": ", as if something underflowed inside it",
+}
 
 
-def is_the_same_in_another_format(
-    subject: Subject,
-    point: Batch,
-    wrt: str | None,
-    place: int,
-    element: int,
-    wrong: float,
-    error: float,
-) -> bool:
+def seen_to_fail(evidence: Evidence) -> list[Culprit]:
+    """A call whose real result is far from what its real operands should give."""
+    values = evidence.replica.values
+    for step in evidence.steps if evidence.replica.observed else ():
+        result, node = step.result, step.result.node
+        if not node.args or result.error < 16 * result.fmt.eps:
+            continue
+        with np.errstate(all="ignore"):
+            due = np.broadcast_to(compute(node, [values[x] for x in node.args]), (1, *node.shape))
+        if abs(float(due.flat[result.element]) - result.exact) < result.gap / 16:
+            arguments = _arguments(evidence, [x for x in values if x.origin == node.origin])
+            kind = _kind(evidence, result.computed, float(result.exact), arguments)
+            detail = _outcome(_name(node), result.computed, result.exact, kind)
+            return [Culprit(kind, node.origin, detail, node)]
+    return []
+
+
+def suspects(evidence: Evidence) -> list[Culprit]:
+    """No replica fails, so the fault is inside some call. The largest is the likeliest."""
+    failure = evidence.failure
+    calls: dict[Origin, list[Node]] = {}
+    for node in evidence.forward:
+        if node.origin and node in evidence.values and node.form not in (Form.LEAF, Form.MOVE):
+            calls.setdefault(node.origin, []).append(node)
+    ranked = sorted(calls.values(), key=lambda own: sum(x.op not in _PLAIN for x in own))[::-1]
+    ranked = [own for own in ranked if any(x.op not in _PLAIN for x in own)] or ranked[:1]
+    found: list[Culprit] = []
+    for own in ranked[:_SUSPECTS]:
+        arguments = _arguments(evidence, own)
+        kind = "" if found else _kind(evidence, failure.computed, failure.exact, arguments)
+        what = "the library's gradient of " * evidence.by_autograd + _name(own[-1])
+        what += " may be why the function" * (len(ranked) > 1)
+        detail = _outcome(what, failure.computed, failure.exact, kind)
+        found.append(Culprit(kind, own[-1].origin, detail, own[-1]))
+    return found
+
+
+def custom_backward(evidence: Evidence) -> list[Culprit]:
+    """The replica has the forward's own derivative, which the real call may never have run."""
+    failure, subject = evidence.failure, evidence.subject
+    if not (evidence.by_autograd and subject.adapter.has_autograd):
+        return []
+    if is_as_computed(evidence.replica.result(failure.element), failure.computed, failure.exact):
+        return []
+    if not (origins := _custom_origins(subject, evidence.point)):
+        return []
+    inputs = [float(np.abs(evidence.point[name]).max()) for name in subject.wrt]
+    kind = _kind(evidence, failure.computed, failure.exact, inputs)
+    detail = _outcome("this call's hand-written gradient", failure.computed, failure.exact, kind)
+    return [
+        Culprit(kind, origins[0], detail),
+        Culprit("", origins[1], "that gradient is made here"),
+    ]
+
+
+def _name(node: Node) -> str:
+    return node.origin.call if node.origin and node.origin.call else "this call"
+
+
+def _outcome(what: str, computed: float, exact: float, kind: str) -> str:
+    return f"{what} gives {number(computed)} for {number(exact)}{_WHY.get(kind, '')}"
+
+
+def _arguments(evidence: Evidence, call: Sequence[Node]) -> list[float]:
+    outside = [x for node in call for x in node.args if x not in call and x.op != "const"]
+    return [evidence.values[x].computed for x in outside if x in evidence.values]
+
+
+def _kind(evidence: Evidence, computed: float, exact: float, arguments: Sequence[float]) -> str:
+    """What a call's result and arguments give away; else nothing."""
+    if _is_the_same_in_another_format(evidence):
+        return "guard-bias"
+    fmt, largest = evidence.subject.fmt, max((abs(x) for x in arguments if x), default=1)
+    lost = computed == 0 or not math.isfinite(computed)
+    if 0 < abs(exact) < fmt.smallest_normal or (lost and largest < fmt.smallest_normal**0.5):
+        return "underflow"
+    return "overflow" if math.isinf(computed) or (lost and largest > fmt.max**0.5) else ""
+
+
+def _is_the_same_in_another_format(evidence: Evidence) -> bool:
     """If so, rounding is not the cause: the function is not the formula."""
+    subject, failure, point = evidence.subject, evidence.failure, evidence.point
     other = FLOAT32 if subject.fmt is FLOAT64 else FLOAT64
-    if other is FLOAT32 and not wrong:  # a narrower format would lose as much
+    # A narrower format would lose a small result just as well.
+    if not math.isfinite(failure.error) or (other is FLOAT32 and not failure.computed):
         return False
-    arguments = {
-        k: point[k] if point[k].dtype.kind == "i" else other.cast(point[k]) for k in subject.names
-    }
+    wrt = subject.wrt[failure.place] if failure.of_gradient else None
     weights = [other.cast(x) for x in cotangents_of(point, len(subject.shapes))] if wrt else None
     with suppress(StablabError, KeyError):
-        result = subject.adapter.run(subject.function, arguments, weights).of(place, wrt)
-        return bool(abs(float(np.ravel(result)[element]) - wrong) <= error / 8)
+        again = subject.adapter.run(
+            subject.function, in_format(point, subject.names, other), weights
+        )
+        result = float(np.ravel(again.of(failure.place, wrt))[failure.element])
+        return abs(result - failure.computed) <= failure.error / 8
     return False
 
 
-def kind_from_symptom(computed: float, exact: float, operands: Sequence[float], fmt: Format) -> str:
-    """What a built-in's result and arguments give away; else nothing."""
-    sizes = [abs(x) for x in operands if x]
-    large, small = max(sizes, default=0), max(sizes, default=1) ** 2 < fmt.smallest_normal
-    lost = computed == 0 or not math.isfinite(computed)
-    if 0 < abs(exact) < fmt.smallest_normal or (lost and small):
-        return "underflow"
-    if math.isinf(computed) or (lost and large * large > fmt.max):
-        return "overflow"
-    return ""
-
-
-def custom_backward(subject: Subject, point: Batch) -> list[Origin]:
+def _custom_origins(subject: Subject, point: Batch) -> list[Origin]:
     """The user's call of a function with a hand-written derivative, then that derivative.
 
     The derivative is the user's code that runs only when gradients are asked for.
@@ -93,33 +162,3 @@ def custom_backward(subject: Subject, point: Batch) -> list[Origin]:
     backward = [origin for code, origin in returns[True].items() if code not in returns[False]]
     # A backward pass calls `apply` too, from wherever the user called stablab.
     return [calls[0], backward[-1]] if calls and backward else []
-
-
-def suspect_calls(
-    nodes: Sequence[Node], values: dict[Node, Value]
-) -> list[tuple[Node, list[float]]]:
-    """The last node and the arguments of each call that may be at fault, the largest call first."""
-    calls: dict[Origin, list[Node]] = {}
-    for node in nodes:
-        if node.origin and node in values and node.form not in (Form.LEAF, Form.MOVE):
-            calls.setdefault(node.origin, []).append(node)
-    ranked = sorted(calls.values(), key=lambda own: sum(x.op not in _PLAIN for x in own))[::-1]
-    suspects = [own for own in ranked if any(x.op not in _PLAIN for x in own)] or ranked[:1]
-
-    def arguments(own: Sequence[Node]) -> list[float]:
-        outside = [x for node in own for x in node.args if x not in own and x.op != "const"]
-        return [values[x].computed for x in outside if x in values]
-
-    return [(own[-1], arguments(own)) for own in suspects[:_SUSPECTS]]
-
-
-def inside(node: Node, kind: str, what: str, computed: float, exact: float) -> Culprit:
-    """`what` has a place for the call's name."""
-    call = node.origin.call if node.origin and node.origin.call else "this call"
-    why = {
-        "guard-bias": ", in any format",
-        "overflow": ": something overflows inside it",
-        "underflow": ": something underflows inside it",
-    }
-    detail = f"{what.format(call)} gives {number(computed)} for {number(exact)}{why.get(kind, '')}"
-    return Culprit(kind, node.origin, detail, node)

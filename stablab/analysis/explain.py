@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from mpmath import mp
 
-from stablab.analysis.blame import Diagnosis
+from stablab.analysis.blame import weigh
 from stablab.analysis.causes import Culprit, number
+from stablab.analysis.evidence import Evidence
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.rows import failure_of, located
 from stablab.analysis.search.clock import seconds
@@ -42,25 +43,24 @@ def explain(
         if found.verdict != "undecided" and (failures or is_given):
             finding = failures[0] if failures else survey.tallies[key].witness
             bench = survey.certifier(finding).bench
-            diagnosis = Diagnosis(bench.subjects[key[0]], failure_of(bench, key[1], finding))
-            culprits = diagnosis.culprits if failures else []
+            failure = failure_of(bench, key[1], finding)
+            evidence = Evidence.of(bench.subjects[key[0]], failure)
+            culprits = weigh(failure, evidence) if failures else []
             # Steps that do not lead to what was computed would only mislead.
-            if diagnosis.reproduced or not failures:
-                found.steps = _steps(diagnosis, culprits)
+            if evidence and (evidence.reproduced or not failures):
+                found.steps = _steps(evidence, culprits)
         found.explanation = _sentence(found, culprits, is_given)
         return found
 
     return search.result("explain", row)
 
 
-def _steps(diagnosis: Diagnosis, culprits: list[Culprit]) -> list[Step]:
+def _steps(evidence: Evidence, culprits: list[Culprit]) -> list[Step]:
     """One for each expression on the way forward, and one on a gradient's way back."""
-    if (replica := diagnosis.replica) is None:
-        return []
-    forward = _in_source_order(ordered(replica.forward or [replica.output]))
-    backward = ordered([replica.output], stop=set(forward).__contains__)
-    is_handwritten = diagnosis.failure.of_gradient and not diagnosis.by_autograd
-    on_trail = {step.result.node for step in diagnosis.steps}
+    forward = _in_source_order(evidence.forward)
+    backward = ordered([evidence.replica.output], stop=set(forward).__contains__)
+    is_handwritten = evidence.failure.of_gradient and not evidence.by_autograd
+    on_trail = {step.result.node for step in evidence.steps}
     steps = []
     for nodes in (forward, backward):
         kinds = {
@@ -71,7 +71,7 @@ def _steps(diagnosis: Diagnosis, culprits: list[Culprit]) -> list[Step]:
         last: dict[Origin, Node] = {}
         for node in nodes:
             origin, is_plain = node.origin, node.form is Form.LEAF or not node.is_float
-            if not origin or node not in diagnosis.values or (is_plain and origin not in kinds):
+            if not origin or node not in evidence.values or (is_plain and origin not in kinds):
                 continue
             # Several gradients leave one expression. The one that goes wrong is shown.
             if nodes is forward or node in on_trail or last.get(origin) not in on_trail:
@@ -80,7 +80,7 @@ def _steps(diagnosis: Diagnosis, culprits: list[Culprit]) -> list[Step]:
         steps += [
             _step(
                 origin,
-                diagnosis.values[node],
+                evidence.values[node],
                 nodes is backward or is_handwritten,
                 kinds.get(origin),
             )

@@ -157,6 +157,13 @@ def _replicas(
             yield replace(found, observed=True)
 
 
+def is_as_computed(result: float, computed: float, exact: float) -> bool:
+    """Whether a replica's result is the real one, for all that it matters beside the error."""
+    if not math.isfinite(computed):
+        return result == computed or (math.isnan(result) and math.isnan(computed))
+    return abs(result - computed) <= abs(computed - exact) / 4
+
+
 def find_replica(
     formula: Formula,
     point: Batch,
@@ -172,12 +179,6 @@ def find_replica(
         return None, False
     error = abs(computed - exact)
 
-    def is_same(replica: Replica) -> bool:
-        y = replica.result(element)
-        if not math.isfinite(computed):
-            return y == computed or (math.isnan(y) and math.isnan(computed))
-        return abs(y - computed) <= error / 4
-
     def is_as_wrong(replica: Replica) -> bool:
         y = replica.result(element)
         if not math.isfinite(computed):
@@ -186,7 +187,7 @@ def find_replica(
 
     tried = []
     for replica in _replicas(formula, path, point, of_gradient, place):
-        if is_same(replica) and not replica.observed:
+        if is_as_computed(replica.result(element), computed, exact) and not replica.observed:
             return replica, True
         tried.append(replica)
     graph = (tried[0].output, *tried[0].forward)
