@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.errors import StablabError
+from stablab.errors import StablabError, TraceError
 from stablab.formats import Array, Format
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
@@ -20,6 +20,7 @@ from stablab.truth.limits import true_gradients
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 
 MAX_PATHS = 5000  # inputs that need still another are unresolved
+MAX_STEP_ELEMENTS = 2**24
 _RAISES_TO_BELIEVE = 16  # tries before a branch is taken to raise for every input
 
 # For each condition of a path, at each point: its answer, and KNOWN or why there is none.
@@ -86,6 +87,12 @@ class Formula:
         else:
             raise AlwaysRaises(describe(failures[0])) from failures[0]
         self.shapes = [node.shape for node in self.root.trace.outputs]
+        size = max((node.size for node in ordered(self.root.trace.outputs)), default=0)
+        if size > MAX_STEP_ELEMENTS:
+            raise TraceError(
+                f"one step of its formula has {size:,} elements, over the limit of "
+                f"{MAX_STEP_ELEMENTS:,}. Give it a smaller --shape"
+            )
 
     def trace_at(self, batch: Batch, point: int, answers: Sequence[Array] = ()) -> Trace:
         arguments = in_format(subset(batch, slice(point, point + 1)), self.names, self.fmt)

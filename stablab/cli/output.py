@@ -1,5 +1,6 @@
 """Standard output holds the answer and nothing else; progress and messages go to standard error."""
 
+import io
 import os
 import sys
 import time
@@ -19,6 +20,8 @@ _PLAIN_INTERVAL = 20.0  # seconds between lines of progress where there is no te
 def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log may hold nothing but ASCII
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
@@ -31,6 +34,8 @@ def complain(message: str) -> None:
 def print_json(document: Any) -> None:
     import msgspec
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     sys.stdout.write(msgspec.json.encode(document).decode() + "\n")
 
 

@@ -26,6 +26,7 @@ _ONE_OR_TWO = re.compile(r"[+-]?\d+(,\d+(e[+-]?\d+)?|e[+-]?\d+)?", re.I)
 _SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d*)?")
 _LOOKALIKES = str.maketrans(
     {"−": "-", "–": "-", "∞": "inf", "\xa0": " ", "\u202f": " ", "\u2009": " "}
+    | {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}  # full-width forms
     | dict.fromkeys("\ufeff\u200b\x1a", "")
 )
 _SEPARATORS = ";\t|,"  # the comma is last, since it may be a decimal one
@@ -51,7 +52,8 @@ def read(raw: bytes, name: str, column: str | None = None, shared: bool = False)
             )
     names = (header + [""] * width)[:width] if header else []
     # Spreadsheets pad with empty columns, and pandas adds its index as one without a name.
-    places = [n for n in range(width) if any(row.cells[n] for row in rows)]
+    places = [n for n in range(width) if (names and names[n]) or any(row.cells[n] for row in rows)]
+    places = [n for n in range(places[0], width) if not _holds_labels(rows, n)] or places
     if len(places) > 1 and names and not names[places[0]] and all(names[n] for n in places[1:]):
         places = places[1:]
     places = _picked(places, names, name, column, shared)
@@ -99,9 +101,8 @@ def _lines(text: str) -> tuple[list[Line], str | None]:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#") and not line.lower().lstrip().startswith(
-        (*_MISSING - {""},)
-    )
+    start = line.lstrip().lower()
+    return start.startswith(("#", "```")) and not start.startswith((*_MISSING - {""},))
 
 
 def _separator(numbered: list[tuple[int, str]]) -> str | None:
@@ -162,12 +163,27 @@ def _header_and_rows(lines: list[Line]) -> tuple[list[str] | None, list[Line]]:
             f"line {first.number} counts from 0, so it may be a header or a sample. "
             "Delete it if it is a header; else write its 0 as 0.0"
         )
-    rows = lines[start:]
-    width = max(max(n for n, cell in enumerate(row.cells) if cell) for row in rows) + 1
+    above, rows = lines[start - 1].cells if start else [], lines[start:]
+    width = _filled_width(max((row.cells for row in rows), key=_filled_width))
+    if len(above) >= width and re.search(r"(^|\s)[+-]?\d+[.,]\d", above[0]) and width == 1:
+        raise ValueError(
+            f"line {lines[start - 1].number}: {above[0][:40]!r} is neither a number nor a "
+            "column's name. If it is a title, put # before it"
+        )
+    if len(above) == len(first.cells):
+        width = max(width, _filled_width(above))
     for row in rows:
         del row.cells[width:]
-    above = lines[start - 1].cells if start else []
     return above if len(above) >= width else None, rows
+
+
+def _filled_width(cells: list[str]) -> int:
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
+
+
+def _holds_labels(rows: list[Line], place: int) -> bool:
+    cells = [row.cells[place] for row in rows if row.cells[place]]
+    return len(cells) > 1 and all(cell[0].isalpha() and _is_text(cell) for cell in cells)
 
 
 def _picked(
