@@ -25,8 +25,7 @@ from stablab.analysis.witness import Certifier
 from stablab.errors import StablabError
 from stablab.forks import side_by_side
 from stablab.formats import Format, format_of
-from stablab.graph.node import ordered
-from stablab.ops.op import DEFAULT_LENGTH, LONG_ROWS
+from stablab.ops.op import DEFAULT_LENGTH
 from stablab.result import Result, Row
 from stablab.study import Study
 from stablab.tracing.calling import AlwaysRaises
@@ -157,66 +156,6 @@ class Lab:
         return self.certifier(
             fmt, length, self.setup.study.set if settings is None else settings
         ).bench
-
-    def _takes_single_numbers(self, first: Bench) -> bool:
-        """Whether the function treats every position alike, so that any vector may be passed."""
-        study, size = self.setup.study, first.elementwise_size
-        fixed_arrays = any(x.size > 1 for x in study.at.values()) or not isinstance(
-            study.cotangent, str | None
-        )
-        if not size or fixed_arrays or all(d.shape == () for d in first.domains.values()):
-            return False
-        try:
-            single = self.bench(first.fmt, None)
-            if single.elementwise_size != 1:
-                return False
-            places = np.unique(np.linspace(0, size - 1, 8).astype(int))
-            numbers = {
-                k: np.broadcast_to(x[0].ravel(), size)[places, None]
-                for k, x in first.examples.items()
-            }
-            for together, alone in zip(
-                [*first.subjects, first.reference],
-                [*single.subjects, single.reference],
-                strict=True,
-            ):
-                pairs = zip(together.on_examples.values, alone.call(numbers).values, strict=True)
-                tolerance = 8 * first.fmt.eps
-                if not all(
-                    np.allclose(
-                        x[0].ravel()[places].astype(float),
-                        y.ravel().astype(float),
-                        tolerance,
-                        tolerance,
-                        equal_nan=True,
-                    )
-                    for x, y in pairs
-                ):
-                    return False
-        except StablabError:
-            return False
-        return True
-
-    def _long_rows(self, first: Bench) -> Sequence[int]:
-        """The lengths that the function takes, short of graphs that grow too large."""
-        if not self.setup.shapes_are_free:
-            return ()
-        if self.setup.op:
-            return self.setup.op.long_rows
-        if first.formula.root.tests:
-            return ()
-        try:
-            longer = self.bench(first.fmt, LONG_ROWS[0])
-        except StablabError:
-            return ()
-        short, long = (ordered(bench.formula.root.trace.outputs) for bench in (first, longer))
-        if len(long) > 3 * len(short):  # a Python loop over the elements
-            return LONG_ROWS[:2]
-        before, after = (max(node.size for node in nodes) for nodes in (short, long))
-        power = np.log(after / before) / np.log(LONG_ROWS[0] / DEFAULT_LENGTH)
-        return [
-            n for n in LONG_ROWS if after * (n / LONG_ROWS[0]) ** power <= _LARGEST_LONG_ROW_NODE
-        ]
 
     def measure(self, chunk: Chunk) -> dict[Key, Tally]:
         certifier = self.certifier(chunk.fmt, chunk.length, chunk.settings)
