@@ -4,10 +4,12 @@ A target is a function, or a name such as "softmax", "softmax:naive" or "losses.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stablab.analysis.bench import FormatRefused
 from stablab.analysis.lab import Lab, Progress
 from stablab.audit_result import Audit
 from stablab.errors import StablabError
@@ -24,8 +26,7 @@ def evaluate(target: TargetSpec, **options: Any) -> Result:
     for name in _DRAWING:
         if options.get(name) is not None:
             raise StablabError(f"eval takes one input, from --at; {name} belongs to sweep")
-    lab = Lab(Study.of(target, **options), whole=True)
-    return lab.run("eval")
+    return _measure("eval", target, options, None)
 
 
 def sweep(
@@ -38,7 +39,7 @@ def sweep(
     """Where values and gradients go wrong, over extreme inputs."""
     if timeout is not None:
         return within(timeout, partial(sweep, target, **options), progress)
-    return Lab(Study.of(target, **options)).run("sweep", progress)
+    return _measure("sweep", target, options, progress)
 
 
 def compare(
@@ -51,10 +52,28 @@ def compare(
     if timeout is not None:
         return within(timeout, partial(compare, *targets, **options), progress)
     listed = targets[0] if len(targets) == 1 and isinstance(targets[0], list | tuple) else targets
-    lab = Lab(Study.of(listed, **options))
-    if len(lab.setup.targets) < 2:
-        raise StablabError("compare needs at least two targets")
-    return lab.run("compare", progress)
+    return _measure("compare", listed, options, progress)
+
+
+def _measure(
+    command: str, target: Any, options: dict[str, Any], progress: Progress | None
+) -> Result:
+    """A format that the function refuses is skipped, unless the formats were asked for."""
+    study, skipped = Study.of(target, **options), []
+    while True:
+        try:
+            lab = Lab(study, whole=command == "eval")
+            if command == "compare" and len(lab.setup.targets) < 2:
+                raise StablabError("compare needs at least two targets")
+            result = lab.run(command, progress)
+        except FormatRefused as error:
+            if options.get("dtype") is not None or len(study.dtype) == 1:
+                raise
+            skipped.append(f"{error.fmt.name} is skipped: {error}")
+            study = replace(study, dtype=tuple(fmt for fmt in study.dtype if fmt != error.fmt))
+        else:
+            result.notes[:0] = skipped
+            return result
 
 
 def hunt(

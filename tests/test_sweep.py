@@ -222,3 +222,16 @@ def test_the_length_can_be_the_axis():
     result = stablab.sweep(lambda x: np.sum(x), vary={"length": "4,16,2048"}, **options)
     assert result.errors[0].x == [4, 16, 2048]
     assert len(row_of(result).witness.inputs["x"]) == 2048
+
+
+def test_a_format_that_a_function_refuses_is_skipped_unless_it_was_asked_for():
+    def picky(x):
+        if x.dtype == np.float16:
+            raise TypeError("no half precision")
+        return x * x
+
+    result = stablab.sweep(picky, samples=50)
+    assert {row.dtype for row in result.results} == {"bfloat16", "float32", "float64"}
+    assert result.notes[0].startswith("float16 is skipped")
+    with pytest.raises(stablab.StablabError, match=r"does not run in float16.*no half precision"):
+        stablab.sweep(picky, dtype="float16,float32", samples=50)

@@ -28,6 +28,14 @@ class NothingToJudge(StablabError):
     """The reference, or every target, is a built-in that does not support the format."""
 
 
+class FormatRefused(StablabError):
+    """A user's function raises in this format, though it takes the same inputs in float32."""
+
+    def __init__(self, fmt: Format, label: str, reason: str) -> None:
+        super().__init__(f"{label} does not run in {fmt.name}: it raised {reason}")
+        self.fmt = fmt
+
+
 @dataclass(frozen=True)
 class Quantity:
     """An output's value, or an argument's gradient."""
@@ -113,12 +121,14 @@ class Bench:
             try:
                 return self._subject(target, self.fmt)
             except AlwaysRaises as error:
-                if self.fmt == FLOAT32 or not target.is_built_in:
+                if self.fmt == FLOAT32 or (target.op and not target.is_built_in):
                     raise
                 try:
                     self._subject(target, FLOAT32)
                 except StablabError:
                     raise error from None
+                if not target.is_built_in:
+                    raise FormatRefused(self.fmt, target.label, error.reason) from None
                 self.setup.unsupported[key] = error.reason
         return None
 

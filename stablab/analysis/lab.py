@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.analysis import rows, samples
+from stablab.analysis import notes, rows, samples, shaping
 from stablab.analysis.bench import Bench, NothingToJudge
 from stablab.analysis.curves import curves
 from stablab.analysis.dispatch import forks_formats, surveyed
@@ -24,7 +24,7 @@ from stablab.analysis.targets import Target
 from stablab.analysis.witness import Certifier
 from stablab.errors import StablabError
 from stablab.forks import side_by_side
-from stablab.formats import Format, format_of
+from stablab.formats import Format
 from stablab.ops.op import DEFAULT_LENGTH
 from stablab.result import Result, Row
 from stablab.study import Study
@@ -36,7 +36,6 @@ Progress: TypeAlias = Callable[[float, str], None]  # the share that is done, an
 _Found: TypeAlias = tuple[int, Row, Tally]  # with its target's place
 
 _CONFIRMED_ELEMENTS, _CONFIRMED_EVERY = 48, 128  # by mpmath, in one of every so many chunks
-_LARGEST_LONG_ROW_NODE = 2**15
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "mpmath", "torch", "jax")
 
 
@@ -81,10 +80,10 @@ class Lab:
         first = self._first_bench()
         first.check_repeatable()
         self.notes |= dict.fromkeys(samples.notes(study.data, first.wrt, self.formats))
-        self.length = None if not whole and self._takes_single_numbers(first) else DEFAULT_LENGTH
-        self.long_rows = () if whole or first.elementwise_size else self._long_rows(first)
-        if any(subject.adapter.compiles_each_shape for subject in first.subjects):
-            self.long_rows = self.long_rows[-1:]
+        bench_at = partial(self.bench, first.fmt)
+        single = not whole and shaping.takes_single_numbers(first, bench_at)
+        self.length = None if single else DEFAULT_LENGTH
+        self.long_rows = () if whole else shaping.long_rows(first, bench_at)
 
     def _usable_formats(self) -> list[Format]:
         reasons = {
@@ -171,21 +170,7 @@ class Lab:
         return tally(certifier.bench, batch, judged, axes)
 
     def take_notes(self, bench: Bench, batch: Batch, judged: Judged) -> None:
-        fmt = bench.fmt
-        for subject, computed in zip(bench.subjects, judged.computed, strict=True):
-            label = subject.target.label
-            returned = {y.dtype for y in computed.values if format_of(y.dtype)} - {fmt.dtype}
-            if returned and len(computed.raised) < size_of(batch):
-                names = " and ".join(sorted(dtype.name for dtype in returned))
-                self.notes[
-                    f"{label} returns {names} for {fmt.name} inputs; "
-                    f"it is judged as it comes, in {fmt.name} ulps"
-                ] = None
-            if computed.raised:
-                reason = next(iter(computed.raised.values()))
-                self.notes[f"{label} raised on some inputs, which count as NaN: {reason}"] = None
-            if True in {q.is_gradient for q in bench.quantities} and not computed.gradients:
-                self.notes[f"{label} has no gradient that can be measured or simulated"] = None
+        self.notes |= dict.fromkeys(notes.on_calls(bench, judged))
 
     @cached_property
     def chunks(self) -> list[Chunk]:
@@ -223,7 +208,7 @@ class Lab:
     def versions(self) -> dict[str, str]:
         """The part of the environment that does not depend on what has been run so far."""
         always = ("stablab", "numpy", "torch", "jax")
-        return {name: version for name, version in self._environment().items() if name in always}
+        return {name: version for name, version in self.environment().items() if name in always}
 
     def run(self, command: str, progress: Progress | None = None) -> Result:
         report = progress or (lambda done, what: None)
@@ -233,12 +218,12 @@ class Lab:
         def alone(fmt: Format) -> tuple[list[_Found], dict[str, None], dict[str, str]]:
             lab = copy(self)
             lab.formats = [fmt]
-            return lab._rows(lambda done, what: None), lab.notes, lab._environment()
+            return lab._rows(lambda done, what: None), lab.notes, lab.environment()
 
         found: list[_Found] = []
-        for done, (part, notes, versions) in enumerate(side_by_side(alone, self.formats), 1):
+        for done, (part, remarks, versions) in enumerate(side_by_side(alone, self.formats), 1):
             found += part
-            self.notes |= notes
+            self.notes |= remarks
             self._loaded_by_forks |= versions
             report(done / len(self.formats), self.formats[min(done, len(self.formats) - 1)].name)
         return self._result(command, found)
@@ -266,7 +251,7 @@ class Lab:
         return Result(
             command=command,
             formula=op.formula if op else None,
-            environment=self._environment(),
+            environment=self.environment(),
             results=[row for _, row, _ in found],
             notes=list(self.notes),
             errors=curves(plotted, "error"),
@@ -274,7 +259,7 @@ class Lab:
             diagnostics=curves(plotted, "diagnostic", label),
         )
 
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         used = [
             name
             for name in _LIBRARIES

@@ -245,7 +245,7 @@ class _Fixer:
             source.write(whole)
         return Result(
             command="fix",
-            environment=self.lab._environment(),
+            environment=self.lab.environment(),
             results=before,
             notes=list(self.lab.notes),
             fix=Fix(

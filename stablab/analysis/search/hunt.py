@@ -144,7 +144,7 @@ class Hunt:
         notes = [f"the budget cut short {'; '.join(cut)}. Raise --budget"] if cut else []
         return Result(
             command=command,
-            environment=lab._environment(),
+            environment=lab.environment(),
             results=[row for _, row in sorted(found, key=lambda entry: entry[0])],
             notes=[*lab.notes, *notes],
         )
