@@ -170,6 +170,8 @@ def _running_out(step: Step) -> Culprit | None:
     if step.op not in _RUNNING or not all(x.error < 1 / 2 for x in step.operands):
         return None
     is_sum, running = _RUNNING[step.op] == "sum", step.operands[0].exact
+    if is_sum and math.isfinite(result.computed):
+        return None
     for count, term in enumerate(step.operands[1:-1], 2):
         running = running + term.exact if is_sum else running * term.exact
         start = f"the running {_RUNNING[step.op]} reaches {number(running)} after {count} terms"
