@@ -27,7 +27,8 @@ from stablab.tracing.source import is_users
 _Answer = TypeVar("_Answer")
 _GRACE = 1.0  # seconds for the process to say where it is stuck, or to end by itself
 _LONGEST_TIMEOUT = 1e6
-_START = "import sys; sys.path[:] = sys.argv[2:]; from stablab.worker import serve; serve()"
+# The lab is imported first, so that a timeout counts the study alone.
+_START = "import sys; sys.path[:] = sys.argv[2:]; import stablab.api; stablab.worker.serve()"
 
 
 def seconds(value: Any) -> float | None:

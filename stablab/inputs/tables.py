@@ -165,9 +165,9 @@ def _header_and_rows(lines: list[Line]) -> tuple[list[str] | None, list[Line]]:
         )
     above, rows = lines[start - 1].cells if start else [], lines[start:]
     width = _filled_width(max((row.cells for row in rows), key=_filled_width))
-    if len(above) >= width and re.search(r"(^|\s)[+-]?\d+[.,]\d", above[0]) and width == 1:
+    if width == 1 and re.search(r"(^|\s)[+-]?\d+[.,]\d", title := " ".join(above)):
         raise ValueError(
-            f"line {lines[start - 1].number}: {above[0][:40]!r} is neither a number nor a "
+            f"line {lines[start - 1].number}: {title[:40]!r} is neither a number nor a "
             "column's name. If it is a title, put # before it"
         )
     if len(above) == len(first.cells):
