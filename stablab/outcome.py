@@ -27,7 +27,7 @@ class Outcome(Struct, kw_only=True):
     name: str
     file: str | None = None
     result: Result | None = None
-    rulings: list[Ruling] = []  # one for each row of the result
+    rulings: list[Ruling] = []  # one for each row of the result, then for each that it lacks
     error: str | None = None  # why there is no result
     seconds: float = 0.0
 

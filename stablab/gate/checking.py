@@ -69,6 +69,7 @@ def hear(
     hearing.result.name = study.name
     outcome = Outcome(name=study.name, result=hearing.result, rulings=hearing.rulings(before))
     if not update or rules.fail_if_worse:
+        outcome.rulings += hearing.missing(before)
         return outcome, None
     for ruling in outcome.having("failed", "improved"):
         ruling.status = "passed" if ruling.status == "improved" else "known"

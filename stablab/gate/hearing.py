@@ -16,6 +16,7 @@ from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.errors import StablabError
 from stablab.formats import FORMATS
+from stablab.gate import gaps
 from stablab.gate.baseline import Entry, Recorded
 from stablab.gate.evidence import CLEARLY, Sweep, Trial
 from stablab.gate.recording import Recorder
@@ -64,8 +65,7 @@ class Hearing:
         cases, seen = [], Counter[str]()
         for row in self.result.results:
             bench = self.sweeps[row.dtype].bench
-            which = f"gradient {row.wrt}" if row.wrt else f"value {row.output}".removesuffix(" 0")
-            name = f"{self.spellings.get(row.target, row.target)} {row.dtype} {which}"
+            name = gaps.name_of(row, self.spellings.get(row.target, row.target))
             namesakes = [n for n, s in enumerate(bench.subjects) if s.target.label == row.target]
             subject = namesakes[seen[name]]
             seen[name] += 1
@@ -83,25 +83,21 @@ class Hearing:
         drawn = (self.study.seed, self.study.samples)
         if before and entries and drawn != (before.seed, before.samples):
             rulings = self._on_recorded_inputs(rulings, before)
-        if self.study.grad:
-            rulings = [
-                self._needing_gradient(*pair) for pair in zip(self.cases, rulings, strict=True)
-            ]
-        if gone := [name for name in self._comparable(entries) if name not in self._by_name]:
-            self.result.notes.append(f"in the baseline, but no longer measured: {', '.join(gone)}")
+        rulings = [self._needing_gradient(*pair) for pair in zip(self.cases, rulings, strict=True)]
         for place, ruling in enumerate(rulings):  # a replay may have found what the sweep missed
             if level_of(ruling.row) > level_of(self.result.results[place]):
                 self.result.results[place] = ruling.row
-        return rulings
+        return [*rulings, *gaps.skipped(self.lab, self.result.results)]
 
-    @cached_property
-    def _by_name(self) -> dict[str, Case]:
-        return {case.name: case for case in self.cases}
+    def missing(self, before: Recorded | None) -> list[Ruling]:
+        """The baseline's rows that this run should have had too."""
+        if before is None or self.rules.fail_if_worse:
+            return []
+        measured = {case.name for case in self.cases}
+        return list(gaps.gone(n for n in self._comparable(before.rows) if n not in measured))
 
     def _comparable(self, entries: Iterable[str]) -> list[str]:
-        """The names of entries in the formats that were asked for."""
-        others = [f" {name} " for name, fmt in FORMATS.items() if fmt not in self.study.dtype]
-        return [name for name in entries if not any(other in name for other in others)]
+        return [name for name in entries if gaps.is_asked_for(name, self.lab)]
 
     def _rulings(self, entries: Mapping[str, Entry]) -> list[Ruling]:
         rulings = []
@@ -124,11 +120,17 @@ class Hearing:
         return rulings
 
     def _needing_gradient(self, case: Case, ruling: Ruling) -> Ruling:
-        alike = (c for c in self.cases if (c.key[0], c.row.dtype) == (case.key[0], case.row.dtype))
-        has_floats = self.sweeps[case.row.dtype].bench.wrt
-        if ruling.status == "failed" or not has_floats or any(c.row.wrt for c in alike):
+        dtype = case.row.dtype
+        gradients = {c.key[0]: c.row for c in self.cases if c.row.dtype == dtype and c.row.wrt}
+        has_floats = self.sweeps[dtype].bench.wrt
+        if ruling.status == "failed" or not has_floats or case.key[0] in gradients:
             return ruling
-        reason = "--grad was given, but it has no gradient that can be measured or simulated"
+        if self.study.grad:
+            reason = "--grad was given, but it has no gradient that can be measured or simulated"
+        elif self.rules.fail_if_worse and (first := gradients.get(0)) and not first.simulated:
+            reason = f"it has no gradient, unlike {first.target}. To compare values, add --no-grad"
+        else:
+            return ruling
         return Ruling("undecided", reason, ruling.row)
 
     def _worse_verdict(self, case: Case, other: int) -> Row | None:
@@ -253,6 +255,8 @@ class Hearing:
         recorders = {name: Recorder(s, self.codecs[name]) for name, s in self.sweeps.items()}
         for case, row in zip(self.cases, self.result.results, strict=True):
             if not case.gates or row.verdict == "undecided":
+                if before and case.name in before.rows:  # this run has nothing better to say
+                    entries[case.name] = before.rows[case.name]
                 continue
             entry = entries[case.name] = Entry(row.verdict)
             if self.rules.max_ulp is not None and row.max_ulp is not None:
