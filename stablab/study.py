@@ -154,7 +154,7 @@ def _array(what: str, value: Any) -> Array:
     if hasattr(value, "detach"):  # a tensor, which NumPy cannot read in bfloat16
         value = value.detach().tolist()
     try:
-        array = np.array(numbers(value))
+        array = np.asarray(numbers(value))
         if array.dtype.kind in "cUS" or (array.dtype == object and None in array):
             raise TypeError
         array = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)

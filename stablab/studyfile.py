@@ -136,9 +136,10 @@ def _study(file: Path, number: int, shared: dict[str, Any], table: dict[str, Any
 
 def _with_grad(table: dict[str, Any], where: str) -> dict[str, Any]:
     """`no_grad = true` is the flag's spelling of `grad = false`."""
+    for key in ("no_grad", "no_plot"):
+        if not isinstance(table.get(key, False), bool):
+            raise StablabError(f"{key} must be true or false in {where}, not {table[key]!r}")
     no_grad = table.get("no_grad", False)
-    if not isinstance(no_grad, bool):
-        raise StablabError(f"no_grad must be true or false in {where}, not {no_grad!r}")
     if no_grad and table.get("grad"):
         raise StablabError(f"{where} has both grad and no_grad")
     return {**table, "grad": False} if no_grad else table
@@ -147,7 +148,7 @@ def _with_grad(table: dict[str, Any], where: str) -> dict[str, Any]:
 def _with_paths_from(folder: Path, values: dict[str, Any]) -> dict[str, Any]:
     def moved(value: Any, always: bool) -> Any:
         if isinstance(value, str) and (always or value.startswith("@")):
-            return f"@{folder / value.removeprefix('@')}"
+            return f"@{folder / os.path.expanduser(value.removeprefix('@'))}"
         return value
 
     values = dict(values)

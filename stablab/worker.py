@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
 from stablab.errors import StablabError
+from stablab.tracing.calling import describe
 from stablab.tracing.source import is_users
 
 _Answer = TypeVar("_Answer")
@@ -209,7 +210,8 @@ def _attempt(
     except StablabError as error:
         return "error", str(error)
     except BaseException as error:
-        traceback.print_exc()
-        return "error", f"the study was stopped by {type(error).__name__}: {error}"
+        if isinstance(error, Exception):  # users' exceptions are caught earlier, so it is ours
+            traceback.print_exc()
+        return "error", f"the study was stopped by {describe(error)}"
     finally:
         faulthandler.cancel_dump_traceback_later()

@@ -80,8 +80,9 @@ class Bench:
         self.reference = definition or next(same, None) or self._subject(setup.reference, fmt)
         self.formula: Formula = about(setup.reference.label, lambda: self.reference.formula)
         self.shapes = self.formula.shapes
-        if not self.shapes:
-            raise StablabError(f"{setup.reference.label}: the function returned no array")
+        if not self.shapes or any(0 in shape for shape in self.shapes):
+            what = "an empty array" if self.shapes else "no array"
+            raise StablabError(f"{setup.reference.label}: the function returned {what}")
         for subject in self.subjects:
             self._check_shapes(subject)
 
@@ -100,8 +101,9 @@ class Bench:
     def _given(self) -> dict[str, Array]:
         study = self.setup.study
         given = {**self.setup.generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
-        return {
-            k: np.resize(x, (_ACTUAL_EXAMPLES, *self.domains[k].shape)) for k, x in given.items()
+        return {  # sliced first, since `resize` copies, and keeps, all that it is given
+            k: np.resize(x[:_ACTUAL_EXAMPLES], (_ACTUAL_EXAMPLES, *self.domains[k].shape))
+            for k, x in given.items()
         }
 
     def _examples(self) -> dict[str, Array]:

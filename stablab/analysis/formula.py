@@ -19,6 +19,7 @@ from stablab.truth.ladder import Batch, Enclosed, Goal, enclose, size_of, subset
 from stablab.truth.limits import true_gradients
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 
+MAX_INTERMEDIATE = 2**26  # elements, each of which takes several float64 to enclose
 MAX_PATHS = 5000  # inputs that need still another are unresolved
 MAX_STEP_ELEMENTS = 2**24
 _RAISES_TO_BELIEVE = 16  # tries before a branch is taken to raise for every input
@@ -96,9 +97,15 @@ class Formula:
 
     def trace_at(self, batch: Batch, point: int, answers: Sequence[Array] = ()) -> Trace:
         arguments = in_format(subset(batch, slice(point, point + 1)), self.names, self.fmt)
-        return self.adapter.trace(
+        trace = self.adapter.trace(
             self.function, {k: x[0, ...] for k, x in arguments.items()}, answers
         )
+        if (size := max((n.size for n in ordered(trace.outputs)), default=0)) > MAX_INTERMEDIATE:
+            raise TraceError(
+                f"one step of its formula has {size:,} elements, over the limit of "
+                f"{MAX_INTERMEDIATE:,}. Use smaller shapes"
+            )
+        return trace
 
     @cached_property
     def constants(self) -> list[float]:
@@ -217,7 +224,9 @@ class Formula:
                 trace = self.trace_at(batch, point, answers)
             except StablabError:
                 raise
-            except USER_EXCEPTIONS:
+            except SystemExit as error:  # no way to say that an input is outside the domain
+                raise StablabError(f"on some inputs it exits, with {describe(error)}") from error
+            except Exception:
                 path.branches[key] = known + 1
                 continue
             if (shapes := [node.shape for node in trace.outputs]) != self.shapes:

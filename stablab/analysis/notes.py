@@ -20,6 +20,9 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
             )
         if computed.raised:
             reason = next(iter(computed.raised.values()))
-            yield f"{label} raised on some inputs, which count as NaN: {reason}"
+            yield (
+                f"{label} raised on some inputs, which count as NaN, or are excluded where the "
+                f"formula itself refuses them: {reason}"
+            )
         if any(quantity.is_gradient for quantity in bench.quantities) and not computed.gradients:
             yield f"{label} has no gradient that can be measured or simulated"

@@ -18,6 +18,7 @@ from stablab.formats import FORMATS, Array, Format
 from stablab.inputs import families
 from stablab.ops.op import Sweep
 from stablab.study import LENGTH
+from stablab.truth.ladder import size_of, subset
 from stablab.truth.program import cotangent_name
 
 # Sources of inputs, beside the places of an op's own sweeps.
@@ -95,7 +96,7 @@ def _plan(
     """With `long_rows` of None, every input has the same length."""
     setup, study = bench.setup, bench.setup.study
     if study.data:
-        count = len(_flat_if_needed(bench, study.data)[next(iter(study.data))])
+        count = len(next(iter(study.data.values()))) * _inputs_per_row(bench, study.data)
     elif all(name in study.at for name in setup.arguments):
         count = 1
     else:
@@ -237,23 +238,24 @@ def _flat_if_needed(bench: Bench, arrays: Mapping[str, Array]) -> Mapping[str, A
     return {k: x.reshape(-1, 1) for k, x in zip(arrays, np.broadcast_arrays(*padded), strict=True)}
 
 
+def _inputs_per_row(bench: Bench, arrays: Mapping[str, Array]) -> int:
+    return size_of(_flat_if_needed(bench, subset(arrays, slice(1))))
+
+
 def _given(bench: Bench, rng: np.random.Generator, start: int, count: int) -> dict[str, Array]:
     setup, study = bench.setup, bench.setup.study
     given: dict[str, Array] = {}
     if study.inputs:
-        each = len(
-            next(
-                iter(
-                    _flat_if_needed(bench, {k: x[:1] for k, x in setup.generated.items()}).values()
-                )
-            )
-        )
+        each = _inputs_per_row(bench, setup.generated)
         generated = setup.generate(rng, math.ceil(count / each))
         if any(generated[k].shape[1:] != x.shape[1:] for k, x in setup.generated.items()):
             raise StablabError("the --inputs function must return the same shapes each time")
         given |= {name: x[:count] for name, x in _flat_if_needed(bench, generated).items()}
     if study.data:
-        data = {k: x[start : start + count] for k, x in _flat_if_needed(bench, study.data).items()}
+        # Only this chunk's rows are flattened, since broadcasting copies them.
+        each = _inputs_per_row(bench, study.data)
+        rows = subset(study.data, slice(start // each, math.ceil((start + count) / each)))
+        data = subset(_flat_if_needed(bench, rows), slice(start % each, start % each + count))
         given |= without_broken(data, bench.wrt, bench.fmt)
     for name, values in study.at.items():
         given[name] = np.tile(

@@ -185,6 +185,7 @@ class Subject:
                 _alike(x[wrong], y, tolerance) for x, y in zip(real, judged, strict=True)
             )
         if wrong.mean() > 0.3:
+            self.check_repeatable()  # the likelier cause, and no reference would help
             raise TraceError(
                 "its trace does not reproduce what it returns on ordinary inputs, so some value "
                 f"escaped the tracer. {_WAY_OUT}"

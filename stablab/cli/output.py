@@ -1,5 +1,6 @@
 """Standard output holds the answer and nothing else; progress and messages go to standard error."""
 
+import atexit
 import io
 import os
 import sys
@@ -37,6 +38,8 @@ def print_json(document: Any) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     sys.stdout.write(msgspec.json.encode(document).decode() + "\n")
+    sys.stdout.flush()
+    atexit.register(os.dup2, 2, 1)  # it runs before users' own handlers, which may print
 
 
 @contextmanager

@@ -51,11 +51,11 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
                 console().rule(text((study.name, "bold")), align="left")
                 show(result, console())
             console(stderr=json).print(text((f"Wrote {folder}", "dim")), soft_wrap=True)
-    if finished and (index := write_index(out or Path("stablab-results"))):
-        console(stderr=json).print(text((f"Wrote {index}", "dim")), soft_wrap=True)
     if json:
         from stablab.result import joined
 
         print_json({**joined("run", finished).to_dict(), "errors_by_study": errors})
+    if finished and (index := write_index(out or Path("stablab-results"))):
+        console(stderr=json).print(text((f"Wrote {index}", "dim")), soft_wrap=True)
     if errors:
         raise typer.Exit(BAD_INPUT)

@@ -51,7 +51,7 @@ def parse(text: str) -> Any:
 
     try:
         return read(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError) as error:
+    except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a number or a list of numbers") from error
 
 

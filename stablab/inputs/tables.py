@@ -6,6 +6,7 @@ Whatever could be read in two ways is a ValueError that names the line and the w
 import codecs
 import csv
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ ALL_COLUMNS = "*"
 
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "#num!", "#div/0!"}
 _NUMBER = re.compile(r"[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.I | re.ASCII)
+_PLAIN = re.compile(r"[0-9eE.+-]*")
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d*"),
@@ -24,6 +26,7 @@ _GROUPED = {
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _ONE_OR_TWO = re.compile(r"[+-]?\d+(,\d+(e[+-]?\d+)?|e[+-]?\d+)?", re.I)
 _SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d*)?")
+_WORD_AND_NUMBER = re.compile(r"([^\d\s]+ ?)?[+-]?\d+[.,]\d+( ?[^\d\s]+)?")
 _LOOKALIKES = str.maketrans(
     {"−": "-", "–": "-", "∞": "inf", "\xa0": " ", "\u202f": " ", "\u2009": " "}
     | {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}  # full-width forms
@@ -33,7 +36,7 @@ _SEPARATORS = ";\t|,"  # the comma is last, since it may be a decimal one
 _LINES_TO_JUDGE_BY = 50
 
 
-@dataclass
+@dataclass(slots=True)
 class Line:
     number: int
     cells: list[str]
@@ -57,9 +60,13 @@ def read(raw: bytes, name: str, column: str | None = None, shared: bool = False)
     if len(places) > 1 and names and not names[places[0]] and all(names[n] for n in places[1:]):
         places = places[1:]
     places = _picked(places, names, name, column, shared)
-    cells = [(row.number, row.cells[n]) for row in rows for n in places]
-    mark = _decimal_mark(cells, separator)
-    return np.array([_number(*cell, mark) for cell in cells]).reshape(len(rows), len(places))
+    for row in rows:
+        row.cells = [row.cells[n] for n in places]
+    mark = _decimal_mark(rows, separator)
+    table = np.empty((len(rows), len(places)))
+    for place, row in enumerate(rows):
+        table[place] = _numbers(row, mark)
+    return table
 
 
 def _decoded(raw: bytes) -> str:
@@ -97,6 +104,8 @@ def _lines(text: str) -> tuple[list[Line], str | None]:
             raise ValueError(f"line {number}: {error}") from error
         if any(cells := [cell.strip().strip("'") for cell in cells]):
             lines.append(Line(number, cells))
+        elif line == '""' and lines:  # pandas, for NaN in a single column
+            lines.append(Line(number, ["nan"]))
     return lines, separator
 
 
@@ -154,6 +163,15 @@ def _header_and_rows(lines: list[Line]) -> tuple[list[str] | None, list[Line]]:
 
     start = next((n for n, line in enumerate(lines) if not is_title(line)), 0)
     first, rest = lines[start], lines[start + 1 :]
+    if (
+        start
+        and len(typical) == 1
+        and _WORD_AND_NUMBER.fullmatch(last := lines[start - 1].cells[0])
+    ):
+        raise ValueError(
+            f"line {lines[start - 1].number}: {last!r} may be a title or a sample. "
+            "Start it with # if it is a title; else leave only the number"
+        )
     counting = [str(n) for n in range(len(first.cells))]
     if rest and len(counting) > 1 and first.cells == ["", *counting[:-1]]:
         return first.cells, rest  # pandas, with neither columns nor rows named
@@ -208,11 +226,11 @@ def _picked(
     return named or places
 
 
-def _decimal_mark(cells: list[tuple[int, str]], separator: str | None) -> str:
-    with_comma = [(number, cell) for number, cell in cells if "," in cell]
+def _decimal_mark(rows: list[Line], separator: str | None) -> str:
+    with_comma = [(row.number, cell) for row in rows for cell in row.cells if "," in cell]
     if any(not _GROUPED["."].fullmatch(cell) for _, cell in with_comma):
         return ","
-    if not with_comma or any("." in cell for _, cell in cells):
+    if not with_comma or any("." in cell for row in rows for cell in row.cells):
         return "."
     if not all(_EITHER_WAY.fullmatch(cell) for _, cell in with_comma):
         return "."
@@ -223,6 +241,13 @@ def _decimal_mark(cells: list[tuple[int, str]], separator: str | None) -> str:
         f"line {number}: the comma of {cell!r} may be a decimal one or mark thousands. "
         f"Write {cell.replace(',', '.')} or {cell.replace(',', '')}"
     )
+
+
+def _numbers(row: Line, mark: str) -> list[float]:
+    if mark == "." and _PLAIN.fullmatch("".join(row.cells)):
+        with suppress(ValueError):
+            return list(map(float, row.cells))
+    return [_number(row.number, cell, mark) for cell in row.cells]
 
 
 def _number(line: int, cell: str, mark: str) -> float:

@@ -14,6 +14,7 @@ from stablab.result import SCHEMA, Result
 
 RESULT_FILE = "result.json"
 MAX_DOCUMENT_BYTES = 2**30
+_BESIDE_FOLDERS = ("README.md", "index.html")  # what `run` and `report` write
 
 _Document = TypeVar("_Document")
 
@@ -26,14 +27,14 @@ def folder_name(name: str) -> str:
 
 def folder_names(names: Iterable[str]) -> list[str]:
     """A different folder for each name, even on a file system that ignores case."""
-    taken: dict[str, str] = {}
+    taken = {name.casefold(): "" for name in _BESIDE_FOLDERS}
     for name in names:
         stem = folder = folder_name(name)
         number = 1
         while folder.casefold() in taken:
             folder = f"{stem}-{(number := number + 1)}"
         taken[folder.casefold()] = folder
-    return list(taken.values())
+    return list(filter(None, taken.values()))
 
 
 def load(path: str | Path) -> Result:

@@ -21,7 +21,9 @@ page with every plot, worst input and command.
 def write_index(folder: Path) -> Path | None:
     """Of every result in the folder, from this run or another. Someone's own README is left."""
     index = folder / INDEX_FILE
-    if index.exists() and not index.read_text("utf-8", "replace").startswith(_SIGNATURE):
+    if index.exists() and not (
+        index.is_file() and index.read_text("utf-8", "replace").startswith(_SIGNATURE)
+    ):
         return None
     results: dict[Path, Result] = {}
     for file in sorted(folder.glob(f"*/{files.RESULT_FILE}")):
