@@ -1,263 +1,283 @@
-"""Arrays from files as people save them, and study files."""
+"""`--data` and `--at @file`: files as people save them give the same numbers, or a clear message."""
 
+import io
 import json
+import math
 import pickle
+import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from checks import assert_exact, row_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import save_file
 
 import stablab
 from stablab import StablabError
+from stablab.analysis import plan
 from stablab.inputs import files, tables
 from stablab.inputs.files import read_array
-from stablab.report.files import folder_names, load, save
-from stablab.study import Study
-from stablab.studyfile import OPTION_KEYS, read_studies
 
-TABLE = [[1.5, -2.25, 1e-8], [1234.5, 0.125, -3.0]]
-SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+NUMBERS = [[1.5, -2.25, 0.125], [1024.0, 0.5, -3.0]]  # exact in every format
+ROWS = [[1.5, -2.25, 1e-8], [1234.5, 0.125, 3.0]]
+seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
-@pytest.mark.parametrize("dtype", ["<f2", ">f2", ">f4", ">f8", np.longdouble, ml_dtypes.bfloat16])
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(content, name="x.csv"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def npy(array):
+    np.save(stream := io.BytesIO(), array)
+    return stream.getvalue()
+
+
+def safetensors(header, body=b""):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + body
+
+
 @pytest.mark.parametrize("order", "CF")
-def test_numpy_files_in_any_type_and_order(tmp_path, dtype, order):
-    values = [[1.5, -2.25, 0.0], [96.0, 0.125, -np.inf]]
-    array = np.array(values, dtype, order=order)
-    np.save(tmp_path / "a.npy", array)
-    np.savez_compressed(tmp_path / "a.npz", x=array, y=np.arange(2))
-    assert read_array(tmp_path / "a.npy", "x").tolist() == values
-    assert read_array(tmp_path / "a.npz", "x").tolist() == values
-    assert read_array(f"{tmp_path}/a.npz:y", "x").tolist() == [0, 1]
+@pytest.mark.parametrize(
+    "dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8", np.longdouble, ml_dtypes.bfloat16]
+)
+def test_any_float_dtype_byte_order_and_memory_order(dtype, order):
+    array = np.array(NUMBERS, dtype, order=order)
+    np.save("x.npy", array)
+    np.savez("x.npz", array)
+    np.savez_compressed("small.npz", other=np.ones(2), x=array)
+    for file in ("x.npy", "x.npz", "small.npz"):
+        assert read_array(file, "x").tolist() == NUMBERS
 
 
-def test_safetensors(tmp_path):
-    path = tmp_path / "t.safetensors"
-    save_file({"a": np.array([[1.5, -2]], ml_dtypes.bfloat16), "b": np.array([3], "i4")}, path)
-    assert read_array(path, "a").tolist() == [[1.5, -2]]
-    assert read_array(f"{path}:b", "x").dtype == np.int64
-    with pytest.raises(StablabError, match=r"Choose from: .*x=FILE:KEY"):
-        read_array(path, "x")
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_safetensors_written_by_its_own_library(dtype):
+    library = pytest.importorskip("safetensors.numpy")
+    arrays = {"labels": np.array([2, 0], np.int32), "h.0.logits": np.array(NUMBERS, dtype)}
+    library.save_file(arrays, "t.safetensors", metadata={"format": "np"})
+    assert read_array("t.safetensors:h.0.logits", "x").tolist() == NUMBERS
+    labels = read_array("t.safetensors", "labels")
+    assert (labels.tolist(), labels.dtype) == ([2, 0], np.int64)
 
 
-def test_pickles_cut_and_oversized_files_are_refused(tmp_path, monkeypatch):
-    np.save(tmp_path / "objects.npy", np.array([{}]))
-    (tmp_path / "pickle.npy").write_bytes(pickle.dumps([1.0]))
-    np.save(tmp_path / "cut.npy", np.ones(9))
-    (tmp_path / "cut.npy").write_bytes((tmp_path / "cut.npy").read_bytes()[:-8])
-    with open(tmp_path / "huge.npy", "wb") as file:
-        header = {"descr": "<f8", "fortran_order": False, "shape": (10**10,)}
-        np.lib.format.write_array_header_1_0(file, header)
-    (tmp_path / "text.npy").write_text("1")
-    causes = dict(objects="pickle", pickle="pickle", cut="cut short", huge="limit", text="not a")
-    for name, cause in causes.items():
-        with pytest.raises(StablabError, match=f"npy: .*{cause}"):
-            read_array(tmp_path / f"{name}.npy", "x")
-    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 2)
-    (tmp_path / "long.csv").write_text("1\n2\n")
-    with pytest.raises(StablabError, match="limit"):
-        read_array(tmp_path / "long.csv", "x")
+def test_an_archive_of_several_arrays_needs_a_name():
+    np.savez("x.npz", logits=np.ones(2), labels=np.zeros(2))
+    with pytest.raises(StablabError, match="logits, labels. Pick one as x=FILE:KEY"):
+        read_array("x.npz", "x")
+    with pytest.raises(StablabError, match="Did you mean 'logits'"):
+        read_array("x.npz:logit", "x")
+
+
+class Marker:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+def zipped(name, content):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        archive.writestr(name, content)
+    return stream.getvalue()
 
 
 @pytest.mark.parametrize(
-    "text",
+    "name, content",
     [
-        'a,b,c\n"1.5","-2.25","1e-8"\n"1,234.5",.125,-3\n',
-        "Run 7, 2024\n\na;b;c\n1,5;−2,25;1E-08\n;;\n1.234,5;0,125;-3\n",
-        ",0,1,2\n0,1.5,-2.25,1e-8\n1,1234.5,0.125,-3\n",
-        "# saved\n  1.5  -2.25 1e-8\n1234.5 0.125 -3",
-        "id,a,b,c,\nfirst,１．５,-2.25,1e-8,\nsecond,1234.5,0.125,-3,\n",
+        ("x.npy", npy(np.array([Marker()]))),
+        ("x.npz", zipped("x.npy", npy(np.array([Marker()])))),
+        ("x.npy", pickle.dumps(Marker())),
+        ("x.pkl", pickle.dumps(Marker(), protocol=0)),
+        ("x.pt", zipped("archive/data.pkl", pickle.dumps(Marker()))),
+    ],
+    ids=["objects", "zipped objects", "misnamed", "text protocol", "torch"],
+)
+def test_pickles_are_never_loaded(name, content):
+    with pytest.raises(StablabError, match="pickle.*never loads"):
+        read_array(saved(content, name), "x")
+    assert not Path("unpickled").exists()
+
+
+CLEAN = "1.5,-2.25,1e-08\n1234.5,0.125,3\n"
+EUROPEAN = "1,5;-2,25;1,00E-08\n1234,5;0,125;3\n"
+UNTIDY = {
+    "clean": CLEAN,
+    "BOM": "\ufeff" + CLEAN,
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "Windows-1252": ("Größen\n" + CLEAN).encode("cp1252"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": EUROPEAN,
+    "decimal commas and tabs": EUROPEAN.replace(";", "\t"),
+    "quoted decimal commas": '"1,5","-2,25","1e-8"\n"1234,5","0,125",3\n',
+    "thousands": '1.5,-2.25,1e-8\n"1,234.5",0.125,3\n',
+    "European thousands": EUROPEAN.replace("1234", "1.234"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "savetxt": "# a b c\n" + CLEAN.replace(",", "  "),
+    "header": "a,b,c\n" + CLEAN,
+    "title": "Logits of layer 3\n" + CLEAN,
+    "padded title and header": "Logits;;\n;;\na;b;c\n" + EUROPEAN,
+    "blank lines": "\n\n" + CLEAN.replace("\n", "\n \n,,\n"),
+    "strings": '"1.5","-2.25","1e-8"\n"1234.5","0.125","3"',
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "pandas": ",0,1,2\n0,1.5,-2.25,1e-08\n1,1234.5,0.125,3.0\n",
+    "Excel's sep line": "sep=;\n" + EUROPEAN,
+    "typeset minus": CLEAN.replace("-2", "−2"),
+}
+
+
+@pytest.mark.parametrize("form", UNTIDY)
+def test_an_untidy_table_gives_the_clean_numbers(form):
+    assert read_array(saved(UNTIDY[form]), "x").tolist() == ROWS
+
+
+@pytest.mark.parametrize(
+    "content, expected",
+    [
+        (
+            "1,nan,-inf\n2,,Infinity\n3,NA,#NUM!",
+            [[1, "nan", "-inf"], [2, "nan", "inf"], [3, "nan", "nan"]],
+        ),
+        ('loss\n1.5\n""\n2.5\n', [1.5, "nan", 2.5]),
+        ("sep=;\n1,5\n2,25\n", [1.5, 2.25]),
+        ("sep=,\n1,5\n2,25\n", [[1, 5], [2, 25]]),
+        ("0,05\n2,25\n", [0.05, 2.25]),
     ],
 )
-def test_tables_as_people_save_them(text):
-    assert tables.read(text.encode(), "x").tolist() == TABLE
+def test_missing_values_and_resolved_commas(content, expected):
+    np.testing.assert_array_equal(read_array(saved(content), "x"), np.array(expected, float))
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    "content, message",
     [
-        ("1,5\n2,25\n", "line 1.*two columns, or one number"),
-        ("1,234\t5\n7\t8\n", "line 1.*thousands"),
-        ("0,1,2\n0.5,1.5,2.5\n", "header or a sample"),
-        ("1,5;2.5\n3;4\n", "decimal mark"),
-        ("1.5,2\n3.5\n4.5,5\n", "line 2 has 1"),
-        ("x\nabout 1.5\n2.5\n", "line 2"),
-        ("x,y\n1.5,2\n", "x=FILE:x"),
-        ("1.5\ntotal\n2.5\n", "line 2: 'total'"),
+        ("1,5\n2,25\n", "line 1: '1,5' may be two columns, or one number with a decimal comma"),
+        ("1,234\t2\n3\t4\n", "line 1: the comma of '1,234' may be a decimal one or mark thousands"),
+        ("1,5;2.5\n", "line 1: '2.5' has a '.', but other numbers have ','"),
+        ("0,1,2\n0.5,1.5,2.5\n", "line 1 counts from 0, so it may be a header or a sample"),
+        ("about 1.5\n2.5\n3.5\n", "line 1: 'about 1.5' may be a title or a sample"),
+        ("x,y\n1.5,2.5\n", "one of its 2 columns is named x"),
+        ("1.5,2.5\n3.5\n4.5,5.5\n", "line 2 has 1 cells, but line 1 has 2"),
+        ("1.5,2.5\n3.5,1_0\n", "line 2: '1_0' is not a number"),
+        ("a,b\n", "no numbers"),
         ("", "no numbers"),
+        (b"\0\1\2", "not .npy, .npz, .safetensors or text"),
+        (npy(np.ones(9))[:-1], "cut short"),
+        (npy(np.ones(2, complex)), "complex128 values"),
+        (zipped("xl/workbook.xml", ""), "Save a spreadsheet as CSV"),
+        (safetensors({"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}), "damaged"),
     ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "binary",
 )
-def test_ambiguous_tables_name_the_cause(text, cause):
-    with pytest.raises(ValueError, match=cause):
-        tables.read(text.encode(), "x")
+def test_an_ambiguous_or_damaged_file_is_refused_with_the_cause(content, message):
+    with pytest.raises(StablabError, match="cannot read x.csv") as error:
+        read_array(saved(content), "x")
+    assert message in str(error.value)
 
 
-@SEEDED
+def test_size_limits_refuse_from_the_header_alone():
+    header = {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}
+    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
+    with pytest.raises(StablabError, match="1,000,000,000,000 numbers, over the limit"):
+        read_array(saved(stream.getvalue(), "x.npy"), "x")
+    with open("x.csv", "wb") as sparse:
+        sparse.truncate(files.MAX_TEXT_BYTES + 1)
+    with pytest.raises(StablabError, match="over the limit of 128 MiB"):
+        read_array("x.csv", "x")
+
+
+@seeded
 @given(
-    st.integers(1, 4).flatmap(
-        lambda n: st.lists(st.lists(st.floats(), min_size=n, max_size=n), min_size=1, max_size=5)
+    rows=st.integers(1, 4).flatmap(
+        lambda width: st.lists(
+            st.lists(st.floats(), min_size=width, max_size=width), min_size=1, max_size=5
+        )
     ),
-    st.sampled_from([(",", "."), (";", "."), (";", ","), ("\t", "."), (" ", ".")]),
-    st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    st.booleans(),
-    st.booleans(),
+    dialect=st.sampled_from([",.", ";.", ";,", "\t.", "\t,", " .", "|."]),
+    spell=st.sampled_from([repr, "{:.17e}".format, "{:.17G}".format]),
+    quote=st.sampled_from(["", '"']),
+    ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    title=st.booleans(),
+    header=st.booleans(),
 )
-def test_any_table_reads_back(rows, marks, newline, encoding, title, header):
-    separator, decimal = marks
-    lines = [[f"{x:.17e}".replace(".", decimal) for x in row] for row in rows]
-    lines = [["Données"]] * title + [[f"c{n}" for n in range(len(rows[0]))]] * header + lines
-    raw = newline.join(map(separator.join, lines)).encode(encoding)
+def test_a_table_is_read_exactly_or_refused_as_ambiguous(
+    rows, dialect, spell, quote, ending, encoding, title, header
+):
+    separator, mark = dialect
+    cells = [[quote + spell(x).replace(".", mark) + quote for x in row] for row in rows]
+    above = [["Exported logits"]] * title + [list("abcd")[: len(rows[0])]] * header
+    raw = ending.join(separator.join(line) for line in above + cells).encode(encoding)
     try:
-        np.testing.assert_array_equal(tables.read(raw, "x"), rows)
+        table = tables.read(raw, "x")
     except ValueError as error:
-        assert (len(rows[0]), decimal) == (1, ",") and "decimal comma" in str(error)
-
-
-@SEEDED
-@given(st.text('019,;.\t\n -e"x#n', max_size=30))
-def test_any_text_is_a_table_or_a_reason(text):
-    try:
-        assert tables.read(text.encode(), "x").size
-    except ValueError as error:
-        assert any(word in str(error) for word in ("line", "no numbers", "column"))
-
-
-def test_arguments_share_a_table_and_one_value_is_squeezed(tmp_path):
-    (path := tmp_path / "t.csv").write_text("y,x\n1.5,2\n3,4\n")
-    assert Study.of("f", data={"x": path, "y": path}).data["x"].tolist() == [2, 4]
-    path.write_text("1.5,2,3\n")
-    assert Study.of("f", at={"x": f"@{path}"}, dtype="FLOAT16").at["x"].tolist() == [1.5, 2, 3]
-
-
-def test_broken_rows_are_counted_and_masks_work():
-    x = np.random.default_rng(0).normal(size=(10, 4))
-    x[:3, 2:], x[3, 0], x[4, 0], x[5, 0], x[6, 0] = -np.inf, np.nan, np.inf, 1e6, -1e9
-    result = stablab.sweep("softmax:shifted", data={"x": x}, dtype="float16", grad=False)
-    (row,) = result.results
-    assert (row.verdict, row.points, row.excluded) == ("stable", 10, 3)
-    assert [note[:7] for note in result.notes] == ["2 of 10", "3 of 10", "2 of 10"]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"samples": 10**12}, {"shape": {"x": [10**5] * 2}}, {"shape": {"x": [1] * 40}}],
-)
-def test_limits_refuse_before_any_work(options):
-    with pytest.raises(StablabError, match="over the limit"):
-        Study.of("f", **options)
-    assert Study.of("f", samples=1e10).samples == 10**10
-
-
-def test_a_huge_step_is_refused(monkeypatch):
-    monkeypatch.setattr("stablab.analysis.formula.MAX_STEP_ELEMENTS", 60)
-    with pytest.raises(StablabError, match="64 elements, over the limit"):
-        stablab.sweep(lambda x: np.sum(x[:, None] * x), dtype="float32")
-
-
-def studies_in(folder, text, name="s.toml"):
-    (folder / name).write_text(text)
-    return read_studies([folder / name])
-
-
-def test_paths_lead_from_the_study_file(tmp_path):
-    text = """
-    [tool.stablab]
-    no_grad = true
-    [[tool.stablab.study]]
-    target = ["k.py:f", "softmax:naive"]
-    reference = "k.py:g"
-    inputs = "k.py:draw"
-    at = { x = "@x.npy", y = "1e-8" }
-    data = { z = "z.csv" }
-    """
-    (study,) = studies_in(tmp_path, text, "pyproject.toml")
-    assert study.targets == (f"{tmp_path}/k.py:f", "softmax:naive")
-    assert study.options == {
-        "reference": f"{tmp_path}/k.py:g",
-        "inputs": f"{tmp_path}/k.py:draw",
-        "at": {"x": f"@{tmp_path}/x.npy", "y": "1e-8"},
-        "data": {"z": f"@{tmp_path}/z.csv"},
-        "grad": False,
-    }
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ('[[study]]\ntarget="a"\nfail-on="x"', r"'fail-on' in .*s\.toml.*mean 'fail_on'"),
-        ('[[studys]]\ntarget="a"', r"'studys' in .*s\.toml.*mean 'study'"),
-        ('[[study]]\ntarget="a"\n[[study]]\ntarget="a"', "two studies are named 'a'"),
-        ('[[study]]\nname="a"', "needs a target"),
-        ("[[study", "not valid TOML"),
-        ("", r"no \[\[study"),
-    ],
-)
-def test_bad_study_files(tmp_path, text, cause):
-    with pytest.raises(StablabError, match=cause):
-        studies_in(tmp_path, text)
-
-
-VALUES = st.recursive(
-    st.integers(-2, 9) | st.booleans() | st.floats(-9, 9) | st.text("ax1:,.-e[]", max_size=6),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("x"), inner),
-    max_leaves=4,
-)
-
-
-def toml(value):
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{k}={toml(v)}" for k, v in value.items()) + "}"
-    return f"[{','.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
-
-
-@SEEDED
-@given(st.dictionaries(st.sampled_from([*OPTION_KEYS, "name", "no_grad"]), VALUES, max_size=2))
-def test_any_study_is_read_or_refused_in_words(tmp_path_factory, keys):
-    text = '\ufeff[[study]]\r\ntarget="t"\r\n' + "\n".join(
-        f"{k}={toml(v)}" for k, v in keys.items()
-    )
-    try:
-        (study,) = studies_in(tmp_path_factory.getbasetemp(), text)
-        Study.of(study.targets, **study.options)
-    except StablabError as error:
-        assert "not valid TOML" not in str(error)
+        assert " may be " in str(error)
     else:
-        assert study.name == keys.get("name", "t")
-        assert study.options.keys() >= keys.keys() - {"name", "no_grad"}
+        assert repr(table.tolist()) == repr(rows)
 
 
-@SEEDED
-@given(
-    st.lists(st.text("a./\\\0é -") | st.sampled_from(["..", "../a", "/a", "A", "a"]), max_size=4)
-)
-def test_names_give_distinct_folders_inside_out(names):
-    folders = folder_names(names)
-    assert len({folder.casefold() for folder in folders}) == len(names)
-    assert all(f.strip(".") and not {"/", "\\", "\0"} & set(f) for f in folders)
+@seeded
+@given(st.text('0123456789.,;\t\n\r "e-#xnaif=', max_size=30))
+def test_any_text_is_a_table_or_a_message(text):
+    try:
+        table = tables.read(text.encode(), "x")
+    except ValueError as error:
+        assert any(word in str(error) for word in ("line ", "no numbers", "column"))
+    else:
+        assert table.ndim == 2 and table.size
 
 
-def test_results_survive_a_full_disk_and_know_their_schema(tmp_path, monkeypatch):
-    result = stablab.evaluate("softplus:naive", at={"x": 12}, dtype="float16")
-    (path,) = save(result, tmp_path, plot=False)
-    for fault, seen in (
-        (OSError(28, "No space"), StablabError),
-        (KeyboardInterrupt, KeyboardInterrupt),
-    ):
+@pytest.mark.parametrize("content", [npy(np.array([1.5, -2.0])), "1.5,-2.0", "x\n1.5\n-2\n"])
+def test_at_takes_a_file_as_one_value(content):
+    at = {"x": "@" + saved(content, "x.data")}
+    row = row_of(stablab.evaluate(lambda x: x * x, at=at, dtype="FLOAT32"))
+    assert row.witness.inputs == {"x": [1.5, -2.0]}
+    assert_exact(row.witness.exact, [2.25, 4], "float32")
 
-        def fail(_, fault=fault):
-            raise fault
 
-        with monkeypatch.context() as patch:
-            patch.setattr("os.fsync", fail)
-            with pytest.raises(seen):
-                save(stablab.Result(command="x", environment={}, results=[]), tmp_path, plot=False)
-    assert list(tmp_path.iterdir()) == [path]
-    path.write_text(json.dumps({**json.loads(path.read_text()), "later": 1}))
-    assert load(tmp_path).to_dict() == result.to_dict()
-    path.write_text('{"schema": 2}')
-    with pytest.raises(StablabError, match="newer stablab"):
-        load(path)
+def test_arguments_share_a_table_by_its_header():
+    data = dict.fromkeys("ab", saved("b;note;a\n0,5;first;300\n1,5;second;2\n"))
+    row = row_of(stablab.sweep(lambda a, b: a * a * b, data=data, dtype="float16", grad=False))
+    assert (row.points, row.nonfinite, row.witness.inputs) == (2, 1, {"a": 300, "b": 0.5})
+
+
+def test_broken_rows_are_counted_and_masks_are_judged():
+    text = "0,1,-inf\nnan,1,2\n0.5,inf,1\n12,-inf,1\n1,2,3\n1e6,0,0\n"
+    result = stablab.compare(
+        "softmax:naive", "softmax:shifted", data={"x": saved(text)}, dtype="float16", grad=False
+    )
+    naive, shifted = result.results
+    assert (shifted.verdict, shifted.points, shifted.excluded) == ("stable", 6, 3)
+    assert (naive.verdict, naive.nonfinite) == ("unstable", 1)
+    assert naive.witness.inputs == {"x": [12, -math.inf, 1]}
+    share = 1 / (1 + math.exp(-11))
+    assert_exact(naive.witness.exact, [share, 0, 1 - share], "float16")
+    notes = "\n".join(result.notes)
+    assert "2 of 6 rows of the data have NaN or +inf" in notes
+    assert "2 of 6 rows of the data have -inf, which is kept as a mask" in notes
+    assert "1 of 6 rows of the data has a number that overflows float16" in notes
+
+
+def test_data_with_no_sound_row_is_not_called_stable():
+    result = stablab.sweep("softmax:shifted", data={"x": np.full((3, 4), np.nan)}, dtype="float32")
+    assert {row.verdict for row in result.results} == {"undecided"}
+
+
+@pytest.mark.parametrize("row, column", [(0, 0), (2, 1), (4, 2)])
+def test_every_element_meets_its_own_row_across_chunks(row, column, monkeypatch):
+    monkeypatch.setattr(plan, "_CHUNK_POINTS", 4)
+    x, scale = np.ones((5, 3)), np.arange(1.0, 6)
+    x[row, column] = 300
+    result = stablab.sweep(
+        lambda x, t: x * x * t / 64, data={"x": x, "t": scale}, dtype="float16", grad=False
+    )
+    found = row_of(result)
+    assert (found.points, found.nonfinite) == (15, 1)
+    assert np.ravel(found.witness.inputs["t"]).tolist() == [row + 1]

@@ -108,7 +108,7 @@ def test_the_example_goes_green_then_red(run, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
     recorded = (tmp_path / "stablab-baseline.json").read_bytes()
     code, out, _ = run("check --dtype float16 --seed 1")
-    assert (code, "\x1b" in out) == (0, False)
+    assert (code, "\x1b" in out) == (0, False), out
     source = (tmp_path / "kernels.py").read_text()
     for old, new in REGRESSIONS.items():
         source = source.replace(old, new)
