@@ -70,7 +70,7 @@ class Evidence:
             failure.computed,
             failure.exact,
         )
-        return replica and cls(subject, failure, point, by_autograd, replica, reproduced)
+        return cls(subject, failure, point, by_autograd, replica, reproduced) if replica else None
 
     @cached_property
     def forward(self) -> list[Node]:
