@@ -76,15 +76,15 @@ def test_a_format_that_a_built_in_lacks_is_skipped_with_a_note():
 def test_a_users_function_that_lacks_a_format_is_an_error():
     import torch
 
-    def erfcx(x):
+    def log_ndtr(x):
         return torch.special.log_ndtr(x)
 
     class Layer(torch.nn.Module):
         def forward(self, x):
-            return erfcx(x)
+            return log_ndtr(x)
 
-    for function in (erfcx, torch.nn.Sequential(Layer())):
-        with pytest.raises(StablabError, match="called in float16"):
+    for function in (log_ndtr, torch.nn.Sequential(Layer())):
+        with pytest.raises(StablabError, match="does not run in float16"):
             stablab.sweep(function, dtype="float16,float32", samples=8)
 
 
