@@ -72,5 +72,9 @@ def audit(
         show(result, console())
     written = ", ".join(path.name for path in files.save(result, folder, plot=not no_plot))
     console(stderr=json).print(text((f"\nWrote {written} to {folder}", "dim")), soft_wrap=True)
-    if fail_on is not None and result.verdict in _FAILING[fail_on.lower()]:
-        raise typer.Exit(1)
+    if fail_on is not None:
+        verdicts = {row.verdict for row in result.results}
+        if verdicts.intersection(_FAILING[fail_on.lower()]):
+            raise typer.Exit(1)
+        if result.verdict == "undecided":
+            raise typer.Exit(3)

@@ -19,6 +19,8 @@ NUDGE = 8  # times eps: how far inputs are moved to see what their rounding expl
 _INACCURATE = 10  # times eps
 _NO_DIGIT_RIGHT = 0.25
 _FEW_STEPS = 8  # subnormals: a result below this has lost nearly all its digits
+# How PyTorch and oneDNN say that this device cannot run an operation in this format.
+_NO_KERNEL = ("not implemented for", "could not create a primitive")
 _KINDS: dict[Mishap, str] = {
     "overflow": "overflow",
     "constant": "underflow",
@@ -32,7 +34,7 @@ _KINDS: dict[Mishap, str] = {
 class Finding:
     verdict: Verdict
     kinds: list[str]
-    site: Site  # where it began
+    site: Site  # where it began to matter
     text: str
     events: Sequence[Event] = ()
     receiver: str | None = None  # of a result that the format cannot hold
@@ -46,7 +48,7 @@ def tolerance(fmt: Format) -> float:
 def needs_probing(watched: Watched, fmt: Format) -> bool:
     """Whether some verdict depends on how much the inputs' rounding explains."""
     return any(
-        handover.error > _INACCURATE * fmt.eps and not handover.nonfinite
+        handover.weighty > _INACCURATE * fmt.eps and not handover.nonfinite
         for activity in watched.activities
         for handover in activity.handovers
     )
@@ -64,17 +66,25 @@ def counted_births(activity: Activity) -> list[Event]:
 
 
 def chief_finding(activity: Activity, watched: Watched, fmt: Format) -> Finding | None:
-    """The earliest of the worst."""
+    """The earliest of the worst. Among warnings, a NaN or an inf comes before lost digits."""
     return max(
         _findings(activity, watched, fmt),
-        key=lambda found: (VERDICTS.index(found.verdict), -found.site.step),
+        key=lambda found: (
+            VERDICTS.index(found.verdict),
+            found.verdict != "unstable" and any(event.count for event in found.events),
+            -found.site.step,
+        ),
         default=None,
     )
 
 
 def _findings(activity: Activity, watched: Watched, fmt: Format) -> Iterator[Finding]:
     if watched.raised and watched.raised[0].call.module == activity.name:
-        yield Finding("unstable", ["error"], watched.raised[0], f"it raised {watched.raised[1]}")
+        site, reason = watched.raised
+        no_kernel = any(sign in reason for sign in _NO_KERNEL)
+        yield Finding(
+            "undecided" if no_kernel else "unstable", ["error"], site, f"it raised {reason}"
+        )
     for handover in activity.handovers:
         if found := _of_handover(handover, fmt, is_harmed(watched, fmt)):
             yield found
@@ -95,7 +105,8 @@ def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | Non
         kinds = [_KINDS[event.mishap] for event in events] or [_KINDS[mishaps[-1]]]
         if backward and handover.nonfinite:
             kinds = [*(kind for kind in kinds if kind != "nan"), "nan-gradient"]
-        site = events[0].site if events else handover.site
+        # A forward event that harms only the gradient does so in the backward pass.
+        site = next((e.site for e in events if e.site.backward == backward), handover.site)
         receiver = handover.receiver if too_large or too_small else None
         return Finding(verdict, list(dict.fromkeys(kinds)), site, text, events, receiver)
 
@@ -124,19 +135,24 @@ def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | Non
             "underflow" if not drift or causes["underflow"].site.step < drift.site.step else cause
         )
     # An overflow is no rounding error, however sensitive the module is.
-    error = handover.error if cause == "overflow" else handover.unexplained
+    error = handover.weighty if cause == "overflow" else handover.unexplained
     if error > tolerance(fmt) and not (backward and cause == "underflow"):  # a loss scale mends it
         return finding("unstable", text, cause)
     if error > _INACCURATE * fmt.eps:
         return finding("inaccurate", text, cause)
-    if handover.error > _NO_DIGIT_RIGHT:
+    if handover.weighty > _NO_DIGIT_RIGHT:
         text += "; rounding its inputs could do as much"
         return Finding("inaccurate", ["ill-conditioned"], handover.site, text)
+    if handover.error > _NO_DIGIT_RIGHT:
+        text = f"a row of small results is off by {_percent(handover.error)} of its largest value"
+        return finding("inaccurate", text, "rounding")
     return None
 
 
 def _percent(share: float) -> str:
-    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}" if share < 10 else f"{share:.2g} times"
+    return (
+        f"{share:.1%}" if share < 0.1 else f"{share:,.0%}" if share < 1e4 else f"{100 * share:.1e}%"
+    )
 
 
 def _detail(event: Event) -> str:

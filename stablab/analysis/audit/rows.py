@@ -21,7 +21,7 @@ from stablab.result import VERDICTS, plain
 from stablab.tracing.torch.watch.model import Model, Setting
 from stablab.tracing.torch.watch.records import Activity, Watched
 
-_MOST = 0.5  # of a module's gradients: it is a warning if a loss scale would save so many
+_MOST = 0.5  # of a module's gradients: a warning, if all are tiny and a loss scale saves so many
 
 
 @dataclass(frozen=True)
@@ -113,16 +113,15 @@ def _row(
         loss_scale=2.0**shift if gradients else None,
     )
     lost = row.gradient_underflow or 0
+    saved = lost - (underflow.share_lost(gradients, fmt, shift) or 0)
     if finding:
         row.verdict, row.kinds = finding.verdict, finding.kinds
         row.phase = "backward" if finding.site.backward else "forward"
-        if "nan-gradient" in finding.kinds:
-            row.phase = "backward"
         row.finding, row.blame = described(finding)
     elif held and size and size > held.max:
         row.verdict, row.kinds = "inaccurate", ["overflow"]
         row.finding = f"in float64 it reaches {size:.3g}; a failure elsewhere hides that"
-    elif lost - (underflow.share_lost(gradients, fmt, shift) or 0) > _MOST:
+    elif saved > _MOST and (row.max_gradient or 0) < fmt.smallest_normal:
         row.verdict, row.kinds, row.phase = "inaccurate", ["underflow"], "backward"
         row.finding = f"{lost:.0%} of its gradients round to zero without a loss scale"
     return row

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stablab.audit_result import Audit, ModuleRow, Run
-from stablab.result import Number
+from stablab.result import VERDICTS, Number
 
 NOT_CERTIFIED = "The reference is float64, which is not certified truth."
+_HEADLINES = {
+    "unstable": "first failure in",
+    "undecided": "this device cannot run",
+    "inaccurate": "no failure, but a warning in",
+}
 
 
 def name(module: str) -> str:
@@ -77,7 +82,7 @@ class Answer:
     def chief(self) -> ModuleRow | None:
         """The first failure; or else the first overflow, or the first warning."""
         found = [row for row in self.rows if row.verdict != "stable"]
-        return min(found, key=lambda r: (r.verdict != "unstable", not r.nonfinite), default=None)
+        return min(found, key=lambda r: (-VERDICTS.index(r.verdict), not r.nonfinite), default=None)
 
     @property
     def headline(self) -> str:
@@ -88,8 +93,7 @@ class Answer:
             for run in self.runs
             if any((r.module, r.verdict) == (row.module, row.verdict) for r in run.rows)
         ]
-        what = "first failure in" if row.verdict == "unstable" else "no failure, but a warning in"
-        return f"{what} {name(row.module)} ({' and '.join(modes)})"
+        return f"{_HEADLINES[row.verdict]} {name(row.module)} ({' and '.join(modes)})"
 
     @property
     def advice(self) -> list[tuple[str, str | None]]:

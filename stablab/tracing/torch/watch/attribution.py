@@ -2,7 +2,6 @@
 
 import sys
 from bisect import bisect_right
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ class Attribution:
         self._last: Site | None = None
         self._raised: tuple[BaseException, Call] | None = None
         self._stack: list[Call] = []
-        self._counts: Counter[str] = Counter()
+        self._latest: dict[str, Call] = {}
         self._outside = current_origin()  # the line that asked for the audit
         self._node_numbers: list[int] = []
         self._node_makers: list[tuple[Call, Origin | None]] = []
@@ -34,8 +33,13 @@ class Attribution:
                 module.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, name: str, *_: Any) -> None:
-        self._stack.append(Call(name, self._counts[name]))
-        self._counts[name] += 1
+        # A checkpointed call runs again in the backward pass, and is still the same call.
+        again = torch._C._current_autograd_node() is not None
+        if name not in self._latest:
+            self._latest[name] = Call(name, 0)
+        elif not again:
+            self._latest[name] = Call(name, self._latest[name].number + 1)
+        self._stack.append(self._latest[name])
 
     def _leave(self, *_: Any) -> None:
         call, error = self._stack.pop(), sys.exception()

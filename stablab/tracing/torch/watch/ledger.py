@@ -132,13 +132,15 @@ class Ledger:
         born = "overflow" in shadow.causes or "invalid" in shadow.causes  # or else it was given
         nonfinite = born and bool(bad.any())
         # A gradient may be zero by symmetry, or where a unit saturates: its own size is no scale.
-        scale = max(size, site.call.gradient_in) if site.backward else 0.0
+        scale = max(size, site.call.gradient_in) if site.backward else min(size, 1.0)
         allowed = self.format.smallest_subnormal
         errors = left = row_errors(tensor, lanes[LOCAL], masked, allowed, scale)
         for nudged in lanes[LOCAL + 1 :]:
             change = row_errors(nudged, lanes[LOCAL], masked, 0, scale)
             left = torch.minimum(left, (errors - _NUDGES_ALLOWED * change).clamp_min(0))
-        error = float(errors.max())
+        error = weighty = float(errors.max())
+        if not site.backward:
+            error = float(row_errors(tensor, lanes[LOCAL], masked, allowed).max())
         self.activity(site.call).handovers.append(
             Handover(
                 site,
@@ -147,11 +149,12 @@ class Ledger:
                 nonfinite,
                 size,
                 error,
+                weighty,
                 float(left.max()),
                 dict(shadow.causes),
             )
         )
-        if nonfinite or error > self.tolerance:
+        if nonfinite or weighty > self.tolerance:
             self._repair(tensor, shadow)
 
     def _repair(self, tensor: torch.Tensor, shadow: Shadow) -> None:

@@ -50,7 +50,8 @@ class Handover:
     nonfinite: bool
     largest: float
     error: float  # of its finite elements, relative to the row's largest value
-    unexplained: float  # what is left after allowing for the inputs' rounding, if that was probed
+    weighty: float  # the same, but a small row counts against the whole tensor's size, up to 1
+    unexplained: float  # what is left of that beyond the inputs' rounding, if that was probed
     causes: dict[Mishap, Event]
 
 

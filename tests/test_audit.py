@@ -1,0 +1,285 @@
+"""Auditing whole models: planted faults are found where they are, and sound models pass."""
+
+import copy
+import json
+import math
+import random
+import shlex
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import stablab
+from stablab.cli import main
+from stablab.report.index import write_index
+
+torch = pytest.importorskip("torch")
+models = pytest.importorskip("audit_models")
+nn, Apply, noise = torch.nn, models.Apply, models.noise
+
+FILE = Path(models.__file__)
+PLANTED = {
+    "rmsnorm": ("overflow", "y.pow(2)"),
+    "epsilon": ("underflow", "x.abs().sum(-1, keepdim=True) + self.eps"),
+    "attention": ("overflow", "x @ x.mT"),
+    "backward_only": ("overflow", "torch.exp(inner)"),
+}
+
+
+@cache
+def planted(name):
+    return stablab.audit(getattr(models, name))
+
+
+def half(*subject, **options):
+    return stablab.audit(*subject, dtype="float16", mode="cast", **options)
+
+
+def rows(result, dtype="float16"):
+    return {row.module: row for row in result.results if row.dtype == dtype}
+
+
+def failing(result):
+    return [row.module for row in result.results if row.verdict == "unstable"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def call(command):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(command))
+        return stop.value.code, *capfd.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_planted_module_alone_fails_and_its_expression_is_blamed(name):
+    result = planted(name)
+    assert failing(result) == ["suspect"]  # and nothing in bfloat16
+    assert [row.module for row in result.results if row.nonfinite] == ["suspect"]
+    blame = rows(result)["suspect"].blame[0]
+    assert (blame.kind, blame.source[slice(*blame.columns)]) == PLANTED[name]
+    assert [run.first_failure for run in result.runs] == ["suspect", "suspect", None, None]
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_corrected_twins_pass(name):
+    result = stablab.audit(partial(getattr(models, name), fixed=True))
+    assert result.verdict == "stable"
+
+
+@pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_advice_works_when_a_user_follows_it(name, autocast):
+    advice = planted(name).runs[autocast].advice
+    assert advice.verified and "suspect" in advice.keep and "last" not in advice.keep
+    model, x = getattr(models, name)()
+    expected = copy.deepcopy(model).double()(x.half().double())
+    stablab.keep_in_float32(model, advice.keep, "float16", wide=advice.wide, autocast=autocast)
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        output = model(x if autocast else x.half())
+    output.float().mean().backward()
+    assert output.dtype == torch.float16
+    assert (output - expected).abs().max() < 0.03 * expected.abs().max()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_advice_that_does_not_help_is_not_verified():
+    slope_at_zero = Apply(lambda x: (x - x.detach()).square().sum(-1).sqrt())
+    result = half(nn.Sequential(nn.Linear(16, 16), slope_at_zero), noise(4, 16))
+    row, advice = rows(result)["1"], result.runs[0].advice
+    assert (row.verdict, row.phase, row.kinds) == ("unstable", "backward", ["nan-gradient"])
+    assert (advice.verified, advice.still_failing) == (False, ["1"])
+
+
+def test_a_result_too_large_to_hand_on_keeps_its_receiver_too():
+    model = nn.Sequential(Apply(lambda x: x * 1e5), nn.LayerNorm(16), nn.Linear(16, 16))
+    result = half(model, noise(4, 16))
+    advice = result.runs[0].advice
+    assert failing(result) == ["0"]
+    assert (advice.keep, advice.wide, advice.verified) == (["0", "1"], ["0"], True)
+
+
+def test_a_hidden_overflow_is_a_warning_until_its_gradient_is_nan():
+    row = rows(half(*models.hidden_overflow(50.0)))["suspect"]
+    assert (row.verdict, row.kinds, row.nonfinite) == ("inaccurate", ["overflow"], 1)
+    assert (row.max_abs, row.headroom) == (50**3, pytest.approx(65504 / 50**3))
+    # 3x², the cube's slope, overflows from x = 147.8.
+    assert not failing(half(*models.hidden_overflow(147.0)))
+    assert failing(half(*models.hidden_overflow(148.0))) == ["suspect"]
+
+
+def test_an_inf_that_the_next_module_absorbs_is_a_warning():
+    result = half(nn.Sequential(Apply(lambda x: x * 1e5), nn.Tanh()), noise(4, 16))
+    assert [row.verdict for row in result.results] == ["inaccurate", "stable"]
+
+
+def test_the_first_unstable_row_is_the_first_failure_to_happen():
+    model = nn.Sequential(models.Softplus(clamp=False), models.RMSNorm(widen=False))
+    result = stablab.audit(model, 200 * noise(4, 16), dtype="float16")
+    assert failing(result) == ["1", "0"]  # the first module fails only in the backward pass
+
+
+def test_a_failure_under_autocast_alone_shows_in_the_rows():
+    fill = Apply(lambda x: (x @ x.mT).masked_fill(x[:, :4] > 0, torch.finfo(x.dtype).min))
+    result = stablab.audit(fill, noise(4, 16), dtype="float16")
+    assert [run.verdict for run in result.runs] == ["stable", "unstable"]
+    assert [(row.mode, row.kinds) for row in result.results] == [("autocast", ["error"])]
+
+
+def test_local_error_is_a_modules_own():
+    x = noise(4, 16).half()
+    result = half(nn.Sequential(Apply(lambda x: x + 100), Apply(lambda x: x - 100)), x.float())
+    exact = x.double() + 100
+    errors = ((x + 100).double() - exact).abs().amax(-1) / exact.amax(-1)
+    assert rows(result)["0"].local_error == pytest.approx(float(errors.max()), rel=1e-3)
+    assert rows(result)["1"].local_error == 0
+
+
+def test_lost_digits_fail_without_any_overflow():
+    phase = Apply(lambda x: x * torch.arange(3000).to(x.dtype)[:, None].cos())
+    row = rows(half(phase, noise(3000, 8)))[""]
+    assert (row.verdict, row.kinds, row.nonfinite) == ("unstable", ["rounding"], 0)
+
+
+def test_a_row_of_small_results_is_only_a_warning():
+    x = noise(4, 16)
+    x[0] = -4.5  # where 1 + tanh is 0 in float16
+    assert half(models.Gelu(), x).verdict == "inaccurate"
+
+
+CAUSAL = torch.ones(8, 8).triu(1).bool()
+MASKS = {
+    "-inf": lambda s: s.masked_fill(CAUSAL, -math.inf),
+    "finfo.min": lambda s: s + CAUSAL.to(s.dtype) * torch.finfo(s.dtype).min,
+    "-1e9": lambda s: s + CAUSAL.to(s.dtype) * -1e9,
+    "-1e4": lambda s: s + (CAUSAL * -1e4).to(s.dtype),
+    "log": lambda s: s + (~CAUSAL).to(s.dtype).log(),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks_are_not_findings(mask):
+    result = half(nn.Sequential(Apply(MASKS[mask]), nn.Softmax(-1)), 10 * noise(8, 8))
+    assert result.verdict == "stable"
+    assert min(row.headroom for row in result.results) > 1000
+
+
+def test_a_mask_does_not_hide_an_overflow_beside_it():
+    masked = Apply(lambda s: (s.masked_fill(CAUSAL, -math.inf) * 1e4).softmax(-1))
+    assert failing(half(masked, 10 * noise(8, 8))) == [""]
+
+
+def test_gradient_underflow_and_the_loss_scale_that_saves_it():
+    model = nn.Sequential(Apply(lambda x: x * 3), Apply(lambda x: (x * 2.0**-15).sum() * 2.0**-15))
+    row = rows(half(model, noise(4, 16)))["0"]
+    # Its gradient is 3·2⁻³⁰ throughout, and what is below 2⁻²⁵ rounds to zero.
+    assert (row.verdict, row.gradient_underflow, row.loss_scale) == ("inaccurate", 1, 16)
+
+
+def test_dropout_is_no_error_and_nothing_of_the_users_changes():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.5, batch_first=True)
+    model = nn.Sequential(layer, nn.BatchNorm1d(6), nn.ReLU(inplace=True))
+    x = noise(2, 6, 16)
+    before = copy.deepcopy(model.state_dict())
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
+    result = stablab.audit(model, x)
+    assert result.verdict == "stable"
+    assert max(run.output_error for run in result.runs) < 0.05
+    assert all(m.training and not m._forward_hooks for m in model.modules())
+    assert all(p.grad is None for p in model.parameters()) and not x.requires_grad
+    for name, tensor in model.state_dict().items():
+        assert tensor.dtype == before[name].dtype and torch.equal(tensor, before[name])
+    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+    assert (np.random.get_state()[1] == states[2]).all()
+
+
+def test_checkpointing_changes_no_finding():
+    model, x = models.backward_only()
+    row = rows(half(models.Checkpointed(model), x))["inner.suspect"]
+    assert (row.verdict, row.kinds) == ("unstable", ["overflow", "nan-gradient"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=12)
+@given(st.integers(0, 2**16), st.floats(-2, 2), st.sampled_from(["float16", "bfloat16"]))
+def test_library_layers_never_fail_on_values_that_fit(seed, decades, dtype):
+    def factory():
+        layers = nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 1), nn.Sigmoid()
+        return nn.Sequential(*layers), 10**decades * torch.randn(3, 16)
+
+    assert not failing(stablab.audit(factory, dtype=dtype, mode="cast", seed=seed))
+
+
+def test_the_document_the_gate_and_the_printed_command(run):
+    code, out, _ = run(f"audit {FILE}:rmsnorm --dtype fp16 --json --no-plot")
+    document = json.loads(out, parse_constant=pytest.fail)
+    assert (code, document["schema"], document["command"]) == (0, 1, "audit")
+    assert [row["module"] for row in document["results"]] == ["first", "suspect", "last"]
+    keys = {"module", "dtype", "verdict", "max_abs", "headroom", "nonfinite", "local_error"}
+    assert keys <= document["results"][0].keys()
+    (suspect,) = document["suspects"]
+    assert (np.load(suspect["inputs"]["x"]) == models.rmsnorm()[1].half().numpy()).all()
+    code, out, _ = run(suspect["command"].removeprefix("stablab "))
+    assert code == 0 and "UNSTABLE" in out and "y.pow(2)" in out
+
+    gate = "--dtype fp16 --mode cast --no-plot --fail-on"
+    assert run(f"audit {FILE}:rmsnorm {gate} unstable")[0] == 1
+    assert run(f"audit {FILE}:hidden_overflow {gate} unstable")[0] == 0
+    code, out, _ = run(f"audit {FILE}:hidden_overflow {gate} inaccurate")
+    assert code == 1 and "not certified" in out
+    assert all(len(line) <= 80 for line in out.splitlines() if "stablab" not in line)
+
+
+def test_a_large_input_is_cut_down_for_its_command(run):
+    model, x = models.attention()
+    (suspect,) = half(model, x, out="found").suspects
+    assert np.load("found/float16/x.part.npy").size < np.load(suspect.inputs["x"]).size == x.numel()
+    code, out, _ = run(suspect.command.removeprefix("stablab "))
+    assert code == 0 and "UNSTABLE" in out
+
+
+def test_the_page_takes_audits_alone_or_with_sweeps(run):
+    Path("odd.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    model = torch.nn.Sequential()\n"
+        "    model.add_module('<b>$x^', torch.nn.Linear(4, 4))\n"
+        "    return model, (torch.ones(4),)\n"
+    )
+    assert run("audit odd.py:build --dtype float16 --out all/model")[0] == 0
+    assert Image.open("all/model/float16.png").width > 800
+    assert run("report all/model")[0] == 0
+    page = Path("all/model/index.html").read_text()
+    assert "Range by depth" in page and "&lt;b&gt;$x^" in page and "<b>$" not in page
+    run("sweep softplus:naive --dtype float16 --samples 32 --no-plot --out all/op")
+    assert run("report all")[0] == 0
+    page = Path("all/index.html").read_text()
+    assert "Audit of odd.py:build" in page and "softplus:naive" in page
+    assert "softplus" in write_index(Path("all")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("subject", "options", "message"),
+    [
+        (lambda: nn.ReLU(), {}, r"must return \(model, example_inputs\)"),
+        (lambda: 1 / 0, {}, "raised ZeroDivisionError"),
+        (lambda: (nn.Linear(3, 3), torch.ones(4)), {}, "on its example inputs"),
+        (lambda: (Apply(torch.argmax), torch.ones(4)), {}, "no floating-point tensor"),
+        (nn.ReLU(), {}, "needs its example inputs"),
+        (models.rmsnorm, {"mode": "amp"}, "unknown mode"),
+        (models.rmsnorm, {"mode": "autocast", "dtype": "float32"}, "not float32"),
+        (models.rmsnorm, {"device": "abacus"}, "unknown device"),
+    ],
+)
+def test_bad_input_is_named(subject, options, message):
+    with pytest.raises(stablab.StablabError, match=message):
+        stablab.audit(subject, **options)
