@@ -32,6 +32,7 @@ def row(
     shown, command = witness(bench, target, quantity, worst, exact)
 
     failures = [f for f in tally.findings.values() if f.level in (INACCURATE, UNSTABLE)]
+    failures = [f for f in failures if f is worst or not f.long_row]  # those are slow to follow
     failures.sort(key=lambda finding: finding.rank, reverse=True)
     explained = [
         _explain(certifier_of(f).bench, subject, quantity, f, exact if f is worst else None)
