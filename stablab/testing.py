@@ -38,6 +38,8 @@ def assert_stable(
     summaries.append((outcome.status, f"{outcome.name}   {gate.counts(outcome)} in {took:.1f} s"))
     if faults := outcome.having("failed", "undecided"):
         lines = [f"{gate.subject(ruling, outcome)}: {ruling.reason}" for ruling in faults]
+        if outcome.result and outcome.having("undecided"):  # they say why
+            lines += [f"note: {gate.one_line(note)}" for note in outcome.result.notes]
         proofs = [gate.proof(ruling, outcome) for ruling in gate.chief_failures(outcome)]
         raise AssertionError("\n\n".join(["\n".join(lines), *proofs]))
     assert outcome.result is not None

@@ -1,6 +1,6 @@
 """Choosing what a baseline keeps of a failing row: a witness, and inputs that pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -55,16 +55,15 @@ class Recorder:
         count = size_of(batch)
         batch = {**_shortened(bench, batch), **usual_cotangents(bench, count)}
         trial = Trial(self.sweep.lab, bench, batch)
-        steady = {n: trial.passes_steadily(key, n, np.arange(count), WELL_WITHIN) for n in levels}
+        places = np.split(np.arange(count), np.cumsum([size_of(g) for g in groups])[:-1])
         chosen: list[Record] = []
-        for points in np.split(np.arange(count), np.cumsum([size_of(g) for g in groups])[:-1]):
-            found = next(((p, n) for p in points for n in levels if steady[n][p]), None)
-            if found is None or (len(chosen) >= _FEWEST and len(str(chosen)) > _CHARACTERS):
-                continue
-            record = self.codec.write(Point(bench, subset(batch, slice(found[0], found[0] + 1))))
+        for point, level in _first_steady(trial, key, levels, places):
+            record = self.codec.write(Point(bench, subset(batch, slice(point, point + 1))))
             if record and record not in chosen:
                 chosen.append(record)
-                kept[found[1]].append(record)
+                kept[level].append(record)
+            if len(chosen) >= _FEWEST and len(str(chosen)) > _CHARACTERS:
+                break
         return kept
 
     def _by_edges(self, key: Key, level: int) -> list[Batch]:
@@ -108,6 +107,35 @@ class Recorder:
         places += [p for n in (2, 4, _STRETCHES + 1) for p in spread(len(points), n)]
         starts = (min(p, max(len(points) - _TRIES, 0)) for p in dict.fromkeys(places))
         return [subset(drawn.batch, points[start : start + _TRIES]) for start in starts]
+
+
+def _first_steady(
+    trial: Trial, key: Key, levels: Sequence[int], groups: Sequence[Array]
+) -> Iterator[tuple[int, int]]:
+    """Each group's first point that steadily passes, with its strictest level.
+
+    Neighbours are dear, so only those of the points that come up are judged.
+    """
+    passes = {n: trial.passes(key, n, WELL_WITHIN) for n in levels}
+    hopeful = [points[passes[levels[-1]][points]] for points in groups]
+    for start in range(0, len(hopeful), _FEWEST):
+        some = hopeful[start : start + _FEWEST]
+        found: dict[int, tuple[int, int]] = {}
+        for part in (slice(1), slice(1, None)):
+            tried = [
+                (g, p) for g, points in enumerate(some) if g not in found for p in points[part]
+            ]
+            if not tried:
+                break
+            nearby = trial.nearby(np.array([p for _, p in tried]))
+            shaky = {
+                n: nearby.may_fail(key, n, WELL_WITHIN).reshape(len(tried), -1).any(axis=1)
+                for n in levels
+            }
+            for place, (group, point) in enumerate(tried):
+                for level in (n for n in levels if passes[n][point] and not shaky[n][place]):
+                    found.setdefault(group, (int(point), level))
+        yield from (found[group] for group in sorted(found))
 
 
 def _is_supplied(bench: Bench) -> bool:

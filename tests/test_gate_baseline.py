@@ -1,0 +1,132 @@
+"""Baselines, through the command line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from checks import TESTS
+from gate_runs import SOFTPLUS, rulings, runner, write_kernels
+
+FILE = Path("b.json")
+STUDY = 'baseline = "b.json"\ndtype = "float16"\nsamples = 128\n[[study]]\ntarget = "k.py:f"\n'
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capfd):
+    run = runner(tmp_path, monkeypatch, capfd)
+    Path("stablab.toml").write_text(STUDY)
+
+    def check(body, flags=""):
+        write_kernels(f=SOFTPLUS.get(body, body))
+        return run(f"check {flags}")
+
+    return check
+
+
+def recorded_rows():
+    return json.loads(FILE.read_text())["studies"]["k.py:f"]["rows"]
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+@pytest.mark.parametrize(
+    "body, code, status",
+    [
+        ("naive", 0, "known"),
+        ("halves", 0, "known"),
+        ("earlier", 1, "failed"),
+        ("good", 0, "improved"),
+    ],
+)
+def test_a_kept_file_of_format_1(check, body, code, status, seed):
+    shutil.copy(TESTS / "baseline_format_1.json", FILE)
+    before = FILE.read_bytes()
+    found, out, err = check(body, f"--seed {seed} --json")
+    assert (found, rulings(out)[0]["status"]) == (code, status)
+    assert ("--update-baseline" in err) == (status == "improved")
+    assert FILE.read_bytes() == before
+
+
+def test_an_update_repeats_itself_and_locks_an_improvement_in(check):
+    assert check("naive", "--update-baseline")[0] == 0
+    first = FILE.read_bytes()
+    assert (check("naive", "--update-baseline")[0], FILE.read_bytes()) == (0, first)
+    check("good", "--update-baseline")
+    assert recorded_rows() == {"k.py:f float16 value": {"verdict": "stable"}}
+    assert check("naive")[0] == 1
+
+
+def test_a_new_failure_is_not_known(check):
+    check("naive", "--update-baseline")
+    code, out, _ = check("naive", "--dtype float16,float32")
+    assert code == 1 and "k.py:f float32 value: unstable, and not in the baseline" in out
+    assert check("naive", "k.py:f other.py:f --baseline b.json --dtype float16")[0] == 2
+    write_kernels("other.py", f=SOFTPLUS["naive"])
+    assert check("naive", "other.py:f --baseline b.json --dtype float16 --samples 64")[0] == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_recorded_inputs_are_replayed_whatever_the_seed(check, seed):
+    """One sample finds neither needle."""
+    needles = "np.where((x == 77) | (x == {}), x * 1000 / 1000, x)"
+    entry = {"verdict": "unstable", "witnesses": [{"x": "77"}], "stable_at": [{"x": "333"}]}
+    study = {"seed": 0, "samples": 1, "rows": {"k.py:f float16 value": entry}}
+    FILE.write_text(json.dumps({"baseline_format": 1, "studies": {"k.py:f": study}}))
+    flags = f"--samples 1 --seed {seed} --json"
+    assert rulings(check(needles.format(77), flags)[1])[0]["status"] == "known"
+    code, out, _ = check(needles.format(333), flags)
+    assert (code, rulings(out)[0]["row"]["witness"]["inputs"]) == (1, {"x": 333})
+
+
+def test_an_excess_of_ulps_is_known_until_it_doubles(check):
+    # Against x itself, at 1: each 2^-10 is an ulp.
+    flags = "--at x=1 --reference r.py:f --max-ulp 1 --no-grad"
+    write_kernels("r.py", f="x * 1")
+    assert check("x + 3 / 1024", f"{flags} --update-baseline")[0] == 0
+    assert [check(f"x + {n} / 1024", flags)[0] for n in (3, 5, 6)] == [0, 0, 1]
+
+
+def test_a_row_that_is_no_longer_measured_is_undecided(check):
+    check("x + x, x * 3", "--update-baseline")
+    code, out, _ = check("x + x")
+    assert code == 3 and "value 1: in the baseline, but no longer measured" in out
+    assert [check("x + x", flags)[0] for flags in ("--update-baseline", "")] == [0, 0]
+
+
+def test_rows_that_flags_leave_out_are_neither_missed_nor_dropped(check):
+    check("x + x", "--update-baseline --grad --dtype float16,float32")
+    rows = recorded_rows()
+    assert len(rows) == 4
+    for flags in ("--no-grad", "--no-grad --update-baseline", "--update-baseline"):
+        assert (check("x + x", flags)[0], recorded_rows()) == (0, rows)
+
+
+def test_a_baseline_never_excuses_what_cannot_be_judged(check):
+    check("naive", "--update-baseline")
+    rows = recorded_rows()
+    assert [check("undefined", flags)[0] for flags in ("", "--update-baseline", "")] == [3, 3, 3]
+    assert check("missing(x)", "--update-baseline")[0] == 2
+    assert recorded_rows() == rows
+
+
+def test_a_baseline_works_from_any_folder(check, tmp_path, monkeypatch):
+    check("naive", "--update-baseline")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    code, out, _ = check("good", "../stablab.toml --json")
+    assert (code, rulings(out)[0]["status"]) == (0, "known")
+
+
+@pytest.mark.parametrize("flags", ["", "--update-baseline"])
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ('{"baseline_format": 2, "studies": []}', "newer stablab"),
+        ('{"schema": 1}', "not a stablab baseline"),
+        ("<<<<<<< HEAD\n{}", "not a stablab baseline"),
+    ],
+)
+def test_a_newer_or_broken_file_is_refused_and_left_alone(check, content, message, flags):
+    FILE.write_text(content)
+    code, _, err = check("good", flags)
+    assert (code, FILE.read_text()) == (2, content) and message in err
