@@ -60,7 +60,7 @@ class Sensitivity:
         count = sum(self.sizes)
         separate = self.bench.elementwise_size
         if count <= MAX_SINGLE_MOVES or separate:
-            points = np.unique(points)
+            points = np.flatnonzero(np.bincount(points))  # each once; quicker than np.unique
             # An elementwise function's elements can all move at once, one argument at a time.
             units = (
                 np.repeat(np.eye(len(self.sizes)), self.sizes, axis=1)
