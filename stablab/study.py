@@ -64,9 +64,12 @@ class Study:
     def _check(self) -> None:
         if self.samples > MAX_SAMPLES:
             raise StablabError(f"samples is {self.samples:,}, over the limit of {MAX_SAMPLES:,}")
-        for name in (*self.shape, *self.at, *self.data):
-            _check_size(name, self.shape.get(name) or self.given_shape(name) or ())
-        if (numbers := self.samples * sum(map(math.prod, self.shape.values()))) > MAX_NUMBERS:
+        shapes = {k: self.given_shape(k) or () for k in (*self.at, *self.data)} | dict(self.shape)
+        longest = (int(max(self.vary[LENGTH])),) if LENGTH in self.vary else ()
+        for name, shape in {**shapes, "the longest row": longest}.items():
+            _check_size(name, shape)
+        drawn = sum(map(math.prod, self.shape.values())) or math.prod(longest)
+        if (numbers := self.samples * drawn) > MAX_NUMBERS:
             raise StablabError(
                 f"these samples and shapes make {numbers:,} numbers, over the limit of "
                 f"{MAX_NUMBERS:,}"

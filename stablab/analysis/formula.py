@@ -19,7 +19,6 @@ from stablab.truth.ladder import Batch, Enclosed, Goal, enclose, size_of, subset
 from stablab.truth.limits import true_gradients
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 
-MAX_INTERMEDIATE = 2**26  # elements, each of which takes several float64 to enclose
 MAX_PATHS = 5000  # inputs that need still another are unresolved
 MAX_STEP_ELEMENTS = 2**24
 _RAISES_TO_BELIEVE = 16  # tries before a branch is taken to raise for every input
@@ -97,15 +96,9 @@ class Formula:
 
     def trace_at(self, batch: Batch, point: int, answers: Sequence[Array] = ()) -> Trace:
         arguments = in_format(subset(batch, slice(point, point + 1)), self.names, self.fmt)
-        trace = self.adapter.trace(
+        return self.adapter.trace(
             self.function, {k: x[0, ...] for k, x in arguments.items()}, answers
         )
-        if (size := max((n.size for n in ordered(trace.outputs)), default=0)) > MAX_INTERMEDIATE:
-            raise TraceError(
-                f"one step of its formula has {size:,} elements, over the limit of "
-                f"{MAX_INTERMEDIATE:,}. Use smaller shapes"
-            )
-        return trace
 
     @cached_property
     def constants(self) -> list[float]:

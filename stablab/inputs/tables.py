@@ -26,7 +26,6 @@ _GROUPED = {
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _ONE_OR_TWO = re.compile(r"[+-]?\d+(,\d+(e[+-]?\d+)?|e[+-]?\d+)?", re.I)
 _SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d*)?")
-_WORD_AND_NUMBER = re.compile(r"([^\d\s]+ ?)?[+-]?\d+[.,]\d+( ?[^\d\s]+)?")
 _LOOKALIKES = str.maketrans(
     {"−": "-", "–": "-", "∞": "inf", "\xa0": " ", "\u202f": " ", "\u2009": " "}
     | {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}  # full-width forms
@@ -163,15 +162,6 @@ def _header_and_rows(lines: list[Line]) -> tuple[list[str] | None, list[Line]]:
 
     start = next((n for n, line in enumerate(lines) if not is_title(line)), 0)
     first, rest = lines[start], lines[start + 1 :]
-    if (
-        start
-        and len(typical) == 1
-        and _WORD_AND_NUMBER.fullmatch(last := lines[start - 1].cells[0])
-    ):
-        raise ValueError(
-            f"line {lines[start - 1].number}: {last!r} may be a title or a sample. "
-            "Start it with # if it is a title; else leave only the number"
-        )
     counting = [str(n) for n in range(len(first.cells))]
     if rest and len(counting) > 1 and first.cells == ["", *counting[:-1]]:
         return first.cells, rest  # pandas, with neither columns nor rows named
