@@ -122,9 +122,7 @@ def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | Non
         if birth.in_float64:
             return finding(verdict, text, birth.mishap)
         if birth.mishap == "overflow":
-            return finding(
-                verdict, text, *(["constant"] if small == "constant" else []), "overflow"
-            )
+            return finding(verdict, text, "constant", "overflow")
         return finding(verdict, text, small if small in causes else "rounding", "invalid")
 
     text = f"it passes on a {what} that is off by {_percent(handover.error)} of its largest value"

@@ -37,7 +37,7 @@ def pictures(audit: Audit) -> Iterator[tuple[str, bytes]]:
 def _figure(title: str, answer: words.Answer) -> Figure:
     modules = [row.module for row in answer.rows]
     named = _named(answer)
-    below = 0.55 + 0.052 * max(map(len, named.values()))
+    below = 0.45 + 0.043 * max(map(len, named.values()))
     width, step = _INCHES["width"], _INCHES["panel"] + _INCHES["gap"]
     height = _INCHES["title"] + step * len(answer.runs) + below
     figure = Figure((width, height), dpi=96)

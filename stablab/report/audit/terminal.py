@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from rich.console import Console, RenderableType
 from rich.text import Text
 
@@ -10,11 +11,12 @@ from stablab.report import wording
 from stablab.report.audit import words
 from stablab.report.audit.words import Answer
 from stablab.report.terminal import STYLES, blame, columns, emit, indented, text
-from stablab.result import VERDICTS, Verdict
+from stablab.result import VERDICTS, Blame, Verdict
 
 _SHOWN_ROWS = 8
 _NEAR_OVERFLOW = 100  # headroom: a stable module with less is worth showing
 _LONGEST_CODE = 400
+_LONGEST_SOURCE = 74
 
 
 def show(audit: Audit, console: Console) -> None:
@@ -97,6 +99,14 @@ def _modules(answer: Answer) -> Iterator[RenderableType]:
         yield text((f"  and {', '.join(counts)}", "dim"))
 
 
+def _windowed(entry: Blame) -> Blame:
+    """A long line loses its start, so that the marks under it do not wrap."""
+    start, end = entry.columns or (0, 0)
+    if (cut := min(start, end - _LONGEST_SOURCE + 8)) <= 1 or end <= _LONGEST_SOURCE:
+        return entry
+    return replace(entry, source=f"…{entry.source[cut:]}", columns=(start - cut + 1, end - cut + 1))
+
+
 def _answer(answer: Answer) -> Iterator[RenderableType]:
     row = answer.chief
     yield text(
@@ -104,7 +114,7 @@ def _answer(answer: Answer) -> Iterator[RenderableType]:
     )
     if row is not None:
         yield indented(text(f"{row.type}: {row.finding}"))
-        yield from blame(row.blame)
+        yield from blame([_windowed(entry) for entry in row.blame])
     if answer.command:
         yield ""
         yield text("  Examine it with certified truth:")

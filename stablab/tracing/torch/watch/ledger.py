@@ -40,8 +40,8 @@ class Ledger:
             self.activities[call.module] = Activity(call.module, self.kinds[call.module])
         return self.activities[call.module]
 
-    def peak(self, site: Site, dtype: torch.dtype, size: float) -> None:
-        peaks, key = self.activity(site.call).peaks, (site.backward, FORMAT_OF[dtype].name)
+    def peak(self, site: Site, shadow: Shadow, size: float) -> None:
+        peaks, key = self.activity(site.call).peaks, (shadow.gradient, FORMAT_OF[shadow.dtype].name)
         if key not in peaks or size > peaks[key][0]:
             peaks[key] = size, site
 
@@ -63,12 +63,12 @@ class Ledger:
             for lane in lanes:
                 lane.copy_(torch.where(masked & tensor.isfinite(), tensor, lane))
         true = sizes(whole, masked)
-        self.peak(site, tensor.dtype, float(true.max()))
+        self.peak(site, shadow, float(true.max()))
         if fmt is self.format:
             exponents = torch.frexp(true[true > 0]).exponent
             counts = torch.bincount(exponents.flatten() + 1100)
             present = counts.nonzero().flatten()
-            self.activity(site.call).exponents[site.backward].update(
+            self.activity(site.call).exponents[shadow.gradient].update(
                 dict(zip((present - 1100).tolist(), counts[present].tolist(), strict=True))
             )
 
@@ -110,7 +110,7 @@ class Ledger:
         inherent = not local[bad].isfinite().any()
         event = Event(mishap, site, fmt.name, size, int(bad.sum()), inherent)
         self.activity(site.call).births.append(event)
-        self.peak(site, tensor.dtype, size)
+        self.peak(site, shadow, size)
         shadow.causes.setdefault(mishap, event)
 
     def hand_over(self, tensor: torch.Tensor, shadow: Shadow, receiver: Call | None) -> None:

@@ -111,7 +111,7 @@ class Model:
         """A copy of the model and of its inputs, and the tensors that take gradients."""
         module = self.copy_of(self.module).to(self.device)
         precision.convert(module, setting.format, setting.autocast, setting.keep, setting.wide)
-        leaves = [p for p in module.parameters() if p.requires_grad]
+        leaves: list[torch.Tensor] = [p for p in module.parameters() if p.requires_grad]
         wide = setting.autocast or "" in setting.keep
         dtype = getattr(torch, "float32" if wide else setting.format.name)
 
@@ -149,6 +149,9 @@ class Model:
             (w / w.norm() if loss is None else torch.ones_like(w)).to(x)
             for w, x in zip(drawn, ends, strict=True)
         ]
+        if observer is not None:
+            for weight in weights:
+                observer.give_gradient(weight)
         with observer or nullcontext():
             found = torch.autograd.grad(ends, leaves, weights, allow_unused=True)
         return [gradient for gradient in found if gradient is not None]

@@ -78,6 +78,9 @@ class Observer(TorchDispatchMode):
         whole = seen_as(tensor, shadow.lanes[WHOLE]) if shadow.lanes else tensor
         return whole, masks.positions(whole, shadow.masks)
 
+    def give_gradient(self, tensor: torch.Tensor) -> None:
+        self._shadow(tensor).gradient = True
+
     def take_gradient(self, tensor: torch.Tensor) -> None:
         self.ledger.hand_over(tensor, self._shadow(tensor), None)
 
@@ -103,7 +106,7 @@ class Observer(TorchDispatchMode):
             event = Event("overflow", cast, name, size, int(real.isinf().sum()))
             shadow.causes["overflow"], shadow.weights = event, True
             self.ledger.activity(site.call).births.append(event)
-            self.ledger.peak(cast, tensor.dtype, size)
+            self.ledger.peak(cast, shadow, size)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -177,8 +180,9 @@ class Observer(TorchDispatchMode):
             return False
         if not math.isfinite(size := largest(tensor)):
             return False
-        self.ledger.peak(site, tensor.dtype, size)
-        self._shadows[tensor.untyped_storage()] = Shadow(tensor.dtype, [], site)
+        shadow = Shadow(tensor.dtype, [], site, gradient=True)
+        self._shadows[tensor.untyped_storage()] = shadow
+        self.ledger.peak(site, shadow, size)
         return True
 
     def _in_float64(
@@ -232,6 +236,7 @@ class Observer(TorchDispatchMode):
         shadow = Shadow(tensor.dtype, self.lanes.write(tensor, old, site.call, values), site)
         passed_on = [constant for operand in operands for constant in operand.masks]
         shadow.masks = list({*passed_on, *masks.filled_by(site.operation, scalars)})
+        shadow.gradient = any(operand.gradient for operand in operands)
         shadow.nonfinite = any(operand.nonfinite for operand in operands)
         for operand in operands:
             if operand.weights or operand.belongs_to(site.call):

@@ -61,10 +61,9 @@ class Activity:
 
     name: str
     kind: str
-    peaks: dict[tuple[bool, str], tuple[float, Site]] = field(
-        default_factory=dict
-    )  # by pass, dtype
-    # How many non-zero results held in the format lie in [2**(e-1), 2**e): forward, then backward.
+    # The largest result, by whether it is a gradient and by its dtype.
+    peaks: dict[tuple[bool, str], tuple[float, Site]] = field(default_factory=dict)
+    # How many non-zero results held in the format lie in [2**(e-1), 2**e): values, then gradients.
     exponents: tuple[Counter[int], Counter[int]] = field(
         default_factory=lambda: (Counter(), Counter())
     )

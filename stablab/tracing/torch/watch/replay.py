@@ -1,12 +1,15 @@
 """One call of a module, cut out of its model so that the other commands can examine it."""
 
 import inspect
+import io
 import keyword
+import marshal
 import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -39,7 +42,7 @@ class Replay(torch.nn.Module):
 
 def cut_out(module: torch.nn.Module, arguments: Arguments) -> tuple[Replay, dict[str, Array]]:
     """The call, and the values of its free arguments."""
-    given: dict[int | str, Any] = {**dict(enumerate(arguments[0])), **arguments[1]}
+    given: dict[int | str, Any] = dict([*enumerate(arguments[0]), *arguments[1].items()])
     keys = [k for k, x in given.items() if is_float(x) and x.isfinite().all() and not is_mask(x)]
     keys = keys or [k for k, x in given.items() if isinstance(x, torch.Tensor)][:1]
     parameters = inspect.signature(module.forward).parameters.values()
@@ -60,10 +63,19 @@ def as_tensors(arrays: dict[str, Array]) -> Arguments:
     return tuple(torch.from_numpy(x.copy()) for x in arrays.values()), {}
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file name, which blame needs
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def dumps(replay: Replay) -> bytes:
     """With the user's own classes inside, since their files may not be importable later."""
+    file = io.BytesIO()
     with _users_code_by_value():
-        return cloudpickle.dumps((replay.module, replay.given, replay.free))
+        _Pickler(file).dump((replay.module, replay.given, replay.free))
+    return file.getvalue()
 
 
 def load(path: Path) -> tuple[Any, ...]:

@@ -31,6 +31,7 @@ class Shadow:
     lanes: list[torch.Tensor]  # flat; none where the real values stand for themselves
     site: Site | None = None  # of the last write; None for what the model was given
     weights: bool = False  # then one lane, never written, holds them as they were before the cast
+    gradient: bool = False  # whether a loss scale would scale it, unlike a slope such as 3x²
     nonfinite: bool = False  # masks apart
     masks: list[float] = field(default_factory=list)
     causes: dict[Mishap, Event] = field(default_factory=dict)
