@@ -191,6 +191,26 @@ def test_code_for_python_numbers_is_fixed_with_math():
     assert result.fix.source == "import math\n\n\ndef gap(x):\n    return math.expm1(x)\n"
 
 
+def test_rounded_constants_do_not_make_it_another_function():
+    from scipy.special import erf
+
+    def log_cdf(z):
+        return np.log(0.5 * (1 + erf(z / math.sqrt(2))))
+
+    result = stablab.fix(log_cdf, dtype="float32", range={"z": (-30, -20)}, budget=600, samples=32)
+    with mp.workdps(30):
+        assert defined_by(result, "log_cdf")(-25.0) == pytest.approx(float(mp.log(mp.ncdf(-25))))
+
+
+def test_widening_leaves_indices_alone():
+    def gaps(x):
+        squares = x * x
+        return (squares[:, None] - squares[None, :]) / 1000
+
+    result = stablab.fix(gaps, dtype="float16", range={"x": (0, 1000)}, shape={"x": 2}, **QUICK)
+    assert defined_by(result, "gaps")(np.float16([1000, 0])).tolist() == [[0, 1000], [-1000, 0]]
+
+
 def test_a_fix_that_holds_only_in_the_ranges_says_so():
     def growth(rate, years):
         return (1 + rate) ** years - 1

@@ -51,6 +51,8 @@ def apply(reading: Reading, edit: Edit) -> str:
         result = (
             result[:start] + new + result[end:] if start == end else put(result, start, end, new)
         )
+    if _meaning(result) is None:
+        raise DoesNotApply
     return _renamed(_pruned(result, reading), printer.preferred, printer.aliases)
 
 
@@ -246,6 +248,8 @@ class _Printer:
         if template is None:
             raise DoesNotApply
         template = re.sub("(, )?AXIS", lambda m: self._axis(term, m[1] or ""), template)
+        if len(re.findall(r"\bA\b", template)) > 1:
+            self._uses[args[0]] += 1
         operands = dict(zip("ABC", map(self._tree, args), strict=False))
 
         def fill(tree: ast.AST) -> ast.AST | None:

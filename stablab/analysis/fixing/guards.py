@@ -14,6 +14,7 @@ from stablab.graph.node import ordered, scalar_value
 _RADII = (0.125, 0.25, 0.5, 1.0)
 _MOST_COEFFICIENTS = 24
 _PICKS = {"gather", "take", "take_along_axis", "take_along_dim", "diag", "diagonal"}
+_SAFE = (1, 0, -1)
 _HARMLESS = {"add", "sub", "neg", "abs", "where"}
 # From these sizes on, the function is its limit and its slope is 0, to the last bit of float64.
 _SATURATED = {"tanh": 400, "sigmoid": 800, "erf": 30}
@@ -83,7 +84,8 @@ def double_where(reading: Reading, site: Site) -> Iterator[Edit]:
             if not uses or all(x.op in _HARMLESS or is_scalar(x) for x in own):
                 continue
             name = next((k for k, x in uses[0].names.items() if x is variable), None)
-            for harmless in map(make.number, (1, 0, -1)):
+            finite = [x for x in _SAFE if math.isfinite(value_of(branch, {variable: x}))]
+            for harmless in map(make.number, finite[:1] or _SAFE):
                 safe = make("where", test, *((variable, harmless)[:: 1 if taken else -1]))
                 yield Edit(dict.fromkeys(uses, safe), {safe: f"safe_{name}" if name else "safe"})
 

@@ -164,7 +164,9 @@ class Reading:
     def _opaque(self, tree: ast.expr) -> Term:
         self._use([tree])
         parts: list[ast.AST] = []
-        if isinstance(tree, ast.Call):
+        if isinstance(tree, ast.Subscript):  # an index is not a number to rewrite or widen
+            parts = [tree.value]
+        elif isinstance(tree, ast.Call):
             method = isinstance(tree.func, ast.Attribute) and not self.library_name(tree.func)
             parts = [*([tree.func.value] if method else []), *tree.args]  # type: ignore[attr-defined]
             parts += [keyword.value for keyword in tree.keywords]
@@ -172,7 +174,8 @@ class Reading:
             parts = list(ast.iter_child_nodes(tree))
         args = [self._read(part) for part in parts if isinstance(part, ast.expr)]
         plain = isinstance(tree, ast.Constant) or (bool(args) and all(map(is_scalar, args)))
-        key = ast.dump(tree) if args or plain else object()
+        names = (self._names.get(x.id) for x in ast.walk(tree) if isinstance(x, ast.Name))
+        key = (ast.dump(tree), *names) if args or plain else object()
         return self.make.raw("opaque", *args, key=key, scalar=plain and not _is_call(tree))
 
     def _meaning(self, tree: ast.expr) -> Term | None:

@@ -19,22 +19,25 @@ from stablab.inputs.families import Domain
 from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Goal, size_of, subset
 
-# A constant such as log(2) is rounded to float64, and a series is cut there.
-TOLERANCE = 2.0**-46
+# A constant such as log(2) is rounded to float64, and a series is cut there. Rounding a constant
+# such as sqrt(2) may also do as much as moving the inputs by a few of float64's ulps.
+TOLERANCE, _NUDGE = 2.0**-46, 2.0**-50
 _GOAL = Goal(FLOAT64, tolerance=1, max_bits=1280)
 _EXTREME_ELEMENTS, _FEWEST_POINTS, _BENIGN_POINTS = 192, 8, 8
 
 
-def disagree(old: list[Exact], new: list[Exact]) -> Array | None:
+def disagree(old: list[Exact], nudged: list[Exact], new: list[Exact]) -> Array | None:
     """The points at which the original has a value and the other has not, or has another.
 
     None if no point could be compared.
     """
     differs, compared = [], False
-    for a, b in zip(old, new, strict=True):
+    for a, moved, b in zip(old, nudged, new, strict=True):
         known = (a.state == KNOWN) & (b.state != UNRESOLVED)
         with np.errstate(all="ignore"):
             allowed = TOLERANCE * np.abs(a.near) + FLOAT64.smallest_normal
+            change = np.where(moved.state == KNOWN, np.abs(moved.near - a.near), 0)
+            allowed += np.minimum(change, 2**8 * allowed)
             close = (b.state <= BEYOND_RANGE) & (np.abs(a.near - b.near) <= allowed)
         differs.append((known & ~close).reshape(len(known), -1).any(axis=1))
         compared |= bool(known.any())
@@ -46,6 +49,7 @@ class _Sample:
     examples: Batch
     batch: Batch
     truth: list[Exact]
+    nudged: list[Exact]
 
 
 class Sameness:
@@ -123,11 +127,13 @@ class Sameness:
             batch = bench.setup.typed(batch, bench.fmt)
             examples = subset(batch, slice(min(size_of(batch), _BENIGN_POINTS)))
             try:
-                truth = self._formula(self.original.target.function, examples).values(batch, _GOAL)
+                formula = self._formula(self.original.target.function, examples)
+                moved = {k: x if domains[k].integer else x * (1 - _NUDGE) for k, x in batch.items()}
+                truth, nudged = formula.values(batch, _GOAL), formula.values(moved, _GOAL)
             except StablabError:
                 return None
             if any((y.state == KNOWN).any() for y in truth):
-                self._samples[name] = _Sample(examples, batch, truth)
+                self._samples[name] = _Sample(examples, batch, truth, nudged)
         return self._samples[name]
 
     def _agrees(self, function: Callable[..., Any], sample: _Sample | None) -> bool:
@@ -139,5 +145,5 @@ class Sameness:
             return False
         if [y.near.shape for y in truth] != [y.near.shape for y in sample.truth]:
             return False
-        differs = disagree(sample.truth, truth)
+        differs = disagree(sample.truth, sample.nudged, truth)
         return differs is not None and not differs.any()

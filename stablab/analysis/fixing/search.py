@@ -109,7 +109,9 @@ class Search:
 
     def run(self) -> None:
         """Algebra, until nothing fails or it stops gaining; then widening, if still needed."""
-        while self._idle < _PATIENCE and self.in_time() and not self._is_done():
+        while self._idle < _PATIENCE and not self._is_done():
+            if self.root.expanded and not self.in_time():  # single steps are always tried
+                break
             best = self._least_badness()
             open_ = [x for x in self._pool if not x.expanded and not x.widened]
             open_ = [x for x in open_ if len(x.steps) < _DEPTH and x.badness]
@@ -168,9 +170,9 @@ class Search:
                 if (parent, wide) not in self._widened:
                     self._widened.add((parent, wide))
                     reading = Reading(parent.text, self.scope)
-                    self._add(parent, widenings(reading, self._blamed(parent), wide), always=True)
+                    self._add(parent, widenings(reading, self._blamed(parent), wide))
 
-    def _add(self, parent: Candidate, steps: Iterable[Move], always: bool = False) -> None:
+    def _add(self, parent: Candidate, steps: Iterable[Move]) -> None:
         new = []
         for step in islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES):
             child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step))
@@ -181,7 +183,7 @@ class Search:
                 continue
             child.rewrite = Rewritten(f"{self.source.name} (fixed)", function)
             new.append(child)
-        if self.in_time() or (always and parent is self.root):
+        if self.in_time() or parent is self.root:
             if len(new) > _SHORTLIST:
                 glanced = sorted(self._judge(new, self._glance), key=_promise)
                 new = [x for n, x in enumerate(glanced) if n < _SHORTLIST or x.widens_all]

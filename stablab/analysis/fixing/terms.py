@@ -105,7 +105,7 @@ def is_scalar(term: Term) -> bool:
 def value_of(term: Term, given: Mapping[Term, float] | None = None) -> float:
     """In float64, with the settings as they are now. NaN if that cannot be told."""
     if given and term in given:
-        return given[term]
+        return float(given[term])
     if "value" in term.params:
         return float(term.params["value"])
     primitive = PRIMITIVES.get(term.op)
