@@ -1,4 +1,4 @@
-"""`--data` and `--at @file`: files as people save them give the same numbers, or a clear message."""
+"""`--data` and `--at @file`: files as people save them give the same numbers, or a message."""
 
 import io
 import json
@@ -70,7 +70,7 @@ def test_safetensors_written_by_its_own_library(dtype):
 
 def test_an_archive_of_several_arrays_needs_a_name():
     np.savez("x.npz", logits=np.ones(2), labels=np.zeros(2))
-    with pytest.raises(StablabError, match="logits, labels. Pick one as x=FILE:KEY"):
+    with pytest.raises(StablabError, match=r"logits, labels. Pick one as x=FILE:KEY"):
         read_array("x.npz", "x")
     with pytest.raises(StablabError, match="Did you mean 'logits'"):
         read_array("x.npz:logit", "x")
@@ -99,7 +99,7 @@ def zipped(name, content):
     ids=["objects", "zipped objects", "misnamed", "text protocol", "torch"],
 )
 def test_pickles_are_never_loaded(name, content):
-    with pytest.raises(StablabError, match="pickle.*never loads"):
+    with pytest.raises(StablabError, match=r"pickle.*never loads"):
         read_array(saved(content, name), "x")
     assert not Path("unpickled").exists()
 
@@ -129,6 +129,8 @@ UNTIDY = {
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "pandas": ",0,1,2\n0,1.5,-2.25,1e-08\n1,1234.5,0.125,3.0\n",
     "Excel's sep line": "sep=;\n" + EUROPEAN,
+    "labels and full-width digits": "id,a,b,c,\nfirst,１．５,-2.25,1e-8,\nnext,1234.5,.125,3,\n",
+    "a title with numbers": "Run 7, 2024\n\na;b;c\n" + EUROPEAN,
     "typeset minus": CLEAN.replace("-2", "−2"),
 }
 
@@ -162,10 +164,12 @@ def test_missing_values_and_resolved_commas(content, expected):
         ("1,234\t2\n3\t4\n", "line 1: the comma of '1,234' may be a decimal one or mark thousands"),
         ("1,5;2.5\n", "line 1: '2.5' has a '.', but other numbers have ','"),
         ("0,1,2\n0.5,1.5,2.5\n", "line 1 counts from 0, so it may be a header or a sample"),
-        ("about 1.5\n2.5\n3.5\n", "line 1: 'about 1.5' may be a title or a sample"),
+        ("about 1.5\n2.5\n3.5\n", "line 1: 'about 1.5' is neither a number nor a"),
         ("x,y\n1.5,2.5\n", "one of its 2 columns is named x"),
         ("1.5,2.5\n3.5\n4.5,5.5\n", "line 2 has 1 cells, but line 1 has 2"),
         ("1.5,2.5\n3.5,1_0\n", "line 2: '1_0' is not a number"),
+        ("1.5\ntotal\n2.5\n", "line 2: 'total' is not a number"),
+        ("x\nabout 1.5\n2.5\n", "line 2"),
         ("a,b\n", "no numbers"),
         ("", "no numbers"),
         (b"\0\1\2", "not .npy, .npz, .safetensors or text"),
@@ -177,9 +181,16 @@ def test_missing_values_and_resolved_commas(content, expected):
     ids=lambda value: value[:30] if isinstance(value, str) else "binary",
 )
 def test_an_ambiguous_or_damaged_file_is_refused_with_the_cause(content, message):
-    with pytest.raises(StablabError, match="cannot read x.csv") as error:
+    with pytest.raises(StablabError, match=r"cannot read x\.csv") as error:
         read_array(saved(content), "x")
     assert message in str(error.value)
+
+
+def test_a_misnamed_or_missing_file_is_refused():
+    with pytest.raises(StablabError, match=r"it is not a \.npy file"):
+        read_array(saved("1", "x.npy"), "x")
+    with pytest.raises(StablabError, match="no such file for x"):
+        read_array("absent.csv", "x")
 
 
 def test_size_limits_refuse_from_the_header_alone():
@@ -256,7 +267,7 @@ def test_broken_rows_are_counted_and_masks_are_judged():
     naive, shifted = result.results
     assert (shifted.verdict, shifted.points, shifted.excluded) == ("stable", 6, 3)
     assert (naive.verdict, naive.nonfinite) == ("unstable", 1)
-    assert naive.witness.inputs == {"x": [12, -math.inf, 1]}
+    assert naive.witness.inputs == {"x": [12, "-inf", 1]}
     share = 1 / (1 + math.exp(-11))
     assert_exact(naive.witness.exact, [share, 0, 1 - share], "float16")
     notes = "\n".join(result.notes)
