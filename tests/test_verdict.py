@@ -174,3 +174,37 @@ def test_a_finite_limit_beyond_the_range_is_excluded_not_singular():
     steep = with_gradient(lambda x: 1e6 * np.sqrt(x) * np.sqrt(x), lambda g, x: g * np.inf)
     row = verdict(steep, "gradient", dtype="float16", at={"x": [0]})
     assert (row.excluded, row.kinds, float(row.witness.exact[0])) == (1, [], 1e6)
+
+
+# At 1.5 the identity's slack is 2 ulps and eps·scale is 1.5, so the thresholds are 20 and 70 ulps;
+# √eps·row is 48 ulps in float16 and 4,344 in float32.
+@pytest.mark.parametrize(
+    "dtype, ulps, expected",
+    [
+        ("float16", 20, "stable"),
+        ("float16", 21, "inaccurate"),
+        ("float16", 70, "inaccurate"),
+        ("float16", 71, "unstable"),
+        ("float32", 4344, "inaccurate"),
+        ("float32", 4345, "unstable"),
+    ],
+)
+def test_the_thresholds_are_where_the_rule_puts_them(dtype, ulps, expected):
+    def off(x):
+        return x + ulps * np.spacing(x)
+
+    assert verdict(off, reference=lambda x: x, dtype=dtype, at={"x": 1.5}).verdict == expected
+
+
+@pytest.mark.parametrize("error, expected", [(0.49, "stable"), (0.51, "inaccurate")])
+def test_a_quarter_of_the_result_is_too_much_however_ill_conditioned(error, expected):
+    options = {"reference": lambda x, y: x - y, "dtype": "float16", "at": {"x": 2048, "y": 2046}}
+    row = verdict(lambda x, y: x - y + error, **options)
+    assert (row.verdict, row.kinds[0]) == (expected, "ill-conditioned")
+
+
+@pytest.mark.parametrize("unresolved, expected", [(1, "stable"), (2, "undecided")])
+def test_more_than_one_percent_unresolved_is_undecided(unresolved, expected):
+    data = {"x": np.where(np.arange(100) < unresolved, 0.7, 0)}
+    row = verdict(lambda x: np.floor(np.sin(x) ** 2 + np.cos(x) ** 2), data=data, grad=False)
+    assert (row.verdict, row.unresolved) == (expected, unresolved)
