@@ -8,6 +8,8 @@ import pytest
 from checks import TESTS
 from gate_runs import SOFTPLUS, rulings, runner, write_kernels
 
+from stablab.inputs.literals import parse
+
 FILE = Path("b.json")
 STUDY = 'baseline = "b.json"\ndtype = "float16"\nsamples = 128\n[[study]]\ntarget = "k.py:f"\n'
 
@@ -76,6 +78,16 @@ def test_recorded_inputs_are_replayed_whatever_the_seed(check, seed):
     assert rulings(check(needles.format(77), flags)[1])[0]["status"] == "known"
     code, out, _ = check(needles.format(333), flags)
     assert (code, rulings(out)[0]["row"]["witness"]["inputs"]) == (1, {"x": 333})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_inputs_that_pass_by_luck_are_not_recorded(check, seed):
+    """This variance is right on most constant rows, and far from 0 on the others."""
+    flags = f"--dtype float32 --shape x=6 --range x=1e3:1e4 --no-grad --seed {seed}"
+    check("np.sum(x * x / 6) - np.sum(x / 6) ** 2", f"{flags} --update-baseline")
+    passing = [parse(at["x"]) for at in recorded_rows()["k.py:f float32 value"]["stable_at"]]
+    assert len(passing) > 3 and all(len(set(x)) > 1 for x in passing)
+    assert check("np.mean(x * x) - np.mean(x) ** 2", flags)[0] == 0
 
 
 def test_an_excess_of_ulps_is_known_until_it_doubles(check):

@@ -21,8 +21,9 @@ WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fai
 
 # Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
 _NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
+_OCTAVE = 2 ** (np.arange(1, 97) * 0.6180339887 % 1)  # any first few of these are evenly spread
 _FIRST_CONFIRMED, _MAX_ROUNDS = 2, 9
-_MOST_CANDIDATES = 256
+_MOST_CANDIDATES, _CANDIDATES_AT_ONCE = 256, 16
 _KEPT_CHUNKS = 8
 
 
@@ -58,15 +59,38 @@ class Trial:
         nearby = self.nearby(points).may_fail(key, level, share).reshape(len(points), -1)
         return self.passes(key, level, share)[points] & ~nearby.any(axis=1)
 
+    def passes_beyond_luck(self, key: Key, level: int, points: Array) -> Array:
+        """For each of `points`, whether all is well down to half of it, or else up to twice it.
+
+        Where most inputs are lucky, so are a few neighbours. Roundings repeat in each octave, so
+        one octave shows them all; and the edge of a failing region lies on one side only.
+        """
+        sound = np.zeros(len(points), bool)
+        sides = (1 / _OCTAVE, _OCTAVE)
+        room = np.array([[self._distinct(p, factors) for p in points] for factors in sides])
+        for factors, own in zip(sides, room, strict=True):
+            # At the end of a range one side holds only the point itself, which shows nothing.
+            left = np.flatnonzero(~sound & (2 * own >= room.max(axis=0)))
+            for part in np.split(factors, [len(_NEARBY)]):  # most failures show early
+                if len(left):
+                    failing = self.nearby(points[left], part).may_fail(key, level)
+                    left = left[~failing.reshape(len(left), -1).any(axis=1)]
+            sound[left] = True
+        return sound
+
+    def _distinct(self, point: int, factors: Array) -> int:
+        moved = scaled(self.bench, subset(self.batch, np.full(len(factors), point)), factors)
+        return len({b"".join(x[n].tobytes() for x in moved.values()) for n in range(len(factors))})
+
     def is_mended(self, key: Key, level: int) -> bool:
         """Whether every point passes, by more than noise."""
         points = np.flatnonzero(self.passes(key, level, WELL_WITHIN))
         whole = len(points) == size_of(self.batch)
         return whole and bool(self.passes_steadily(key, level, points, WELL_WITHIN).all())
 
-    def nearby(self, points: Array) -> "Trial":
-        batch = subset(self.batch, np.repeat(points, len(_NEARBY)))
-        return Trial(self.lab, self.bench, scaled(self.bench, batch, np.tile(_NEARBY, len(points))))
+    def nearby(self, points: Array, factors: Array = _NEARBY) -> "Trial":
+        batch = subset(self.batch, np.repeat(points, len(factors)))
+        return Trial(self.lab, self.bench, scaled(self.bench, batch, np.tile(factors, len(points))))
 
     def convict(
         self, key: Key, level: int, among: Array | None = None, margin: float = CLEARLY
@@ -130,9 +154,13 @@ class Trial:
         points = np.flatnonzero(self.may_fail(key, level, CLEARLY) & self.passes(other, level))
         points = points[np.argsort(self.judged.signed_size[points], kind="stable")]
         points = points[spread(len(points), _MOST_CANDIDATES)]
-        among = np.zeros(size_of(self.batch), bool)
-        among[points] = self.passes_steadily(other, level, points)
-        return self.proof(row, key, level, among)
+        points = points[self.passes_steadily(other, level, points)]
+        for start in range(0, len(points), _CANDIDATES_AT_ONCE):
+            some, among = points[start:][:_CANDIDATES_AT_ONCE], np.zeros(size_of(self.batch), bool)
+            among[some] = self.passes_beyond_luck(other, level, some)
+            if proof := self.proof(row, key, level, among):
+                return proof
+        return None
 
 
 def _margins(j: Judgement, level: int) -> Array:

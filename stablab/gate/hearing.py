@@ -267,7 +267,8 @@ class Hearing:
             entry.kinds = sorted(row.kinds)
             entry.witnesses = [*filter(None, [recorder.witness(case.key, level, row.witness)])]
             if levels := [n for n in self.rules.failing_levels if n <= level]:
-                passing = recorder.passing(case.key, sorted({INACCURATE, *levels}))
+                cancels = "cancellation" in row.kinds
+                passing = recorder.passing(case.key, sorted({INACCURATE, *levels}), cancels)
                 entry.stable_at = passing[INACCURATE]
                 entry.at_worst_inaccurate_at = passing.get(UNSTABLE, [])
         return Recorded(self.study.seed, self.study.samples, dict(sorted(entries.items())))

@@ -43,7 +43,7 @@ class Recorder:
     def _drawn(self) -> Trial:
         return next(iter(self.sweep))
 
-    def passing(self, key: Key, levels: Sequence[int]) -> dict[int, list[Record]]:
+    def passing(self, key: Key, levels: Sequence[int], cancels: bool) -> dict[int, list[Record]]:
         """Inputs that steadily pass each level: by the edges of failure, then all over."""
         bench = self._drawn.bench
         groups = [group for level in levels for group in self._by_edges(key, level)]
@@ -58,6 +58,8 @@ class Recorder:
         places = np.split(np.arange(count), np.cumsum([size_of(g) for g in groups])[:-1])
         chosen: list[Record] = []
         for point, level in _first_steady(trial, key, levels, places):
+            if cancels and not trial.passes_beyond_luck(key, level, np.array([point]))[0]:
+                continue
             record = self.codec.write(Point(bench, subset(batch, slice(point, point + 1))))
             if record and record not in chosen:
                 chosen.append(record)
