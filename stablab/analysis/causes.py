@@ -217,14 +217,15 @@ def _rounding(source: Step) -> Culprit:
     detail = f"{spell(source)} rounds to {computed}"
     if not _absorbs(source):
         return _culprit("", source, detail)
-    lost = "the smaller term" if source.op in ADDITIVE else "its distance from ±1"
+    limit = -1 if source.result.exact < 0 else 1
+    lost = "the smaller term" if source.op in ADDITIVE else f"its distance from {limit}"
     return _culprit("absorption", source, f"{detail}, which loses {lost}")
 
 
 def _loss(step: Step, source: Step) -> list[Culprit]:
     """Both ends of a loss of digits."""
     rounding = _rounding(source)
-    outcome = "{} gives {} for {}".format(spell(step), *_apart(step.result))
+    outcome = "{} gives {} instead of {}".format(spell(step), *_apart(step.result))
     if step is source and not _cancels(step):
         return [replace(rounding, detail=outcome)]
     near_one = step.op in _LOGARITHMS and not rounding.kind

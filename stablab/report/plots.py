@@ -243,22 +243,21 @@ def _along_sweep(
 
 
 def _mark(ax: Axes, x: Scale, marks: Mapping[str, float]) -> None:
-    """Dotted lines, named above the plot on two levels so that neighbours do not collide."""
-    shown = sorted(
-        (float(x(value)), name, value) for name, value in marks.items() if x.covers(value)
-    )
-    ends = [-1.0, -1.0]  # of the last label on each level
-    for place, name, value in shown:
+    """Dotted lines, named on two levels. Where names would collide, the later line is left out."""
+    levels: list[list[tuple[float, float]]] = [[], []]  # the centre and half width of each label
+    for name, value in marks.items():
+        if not x.covers(value):
+            continue
         words = name + (f" {value:.3g}" if value and not name[-1].isdigit() else "")
-        half = 0.024 * len(words) / _inches(ax)
+        place, half = float(x(value)), 0.024 * len(words) / _inches(ax)
         centre = float(np.clip(place, half - 0.1, 1.06 - half))
-        level = next((n for n, end in enumerate(ends) if centre - half > end), None)
-        ax.axvline(place, color="#555555", linestyle=":", linewidth=0.9)
-        if level is not None:
-            ends[level] = centre + half
-            ax.text(
-                centre, _BAND[1] + 0.03 + 0.1 * level, words, size=7, ha="center", color="#333333"
-            )
+        for level, labels in enumerate(levels):
+            if all(abs(centre - other) > half + reach for other, reach in labels):
+                labels.append((centre, half))
+                ax.axvline(place, color="#555555", linestyle=":", linewidth=0.9)
+                height = _BAND[1] + 0.03 + 0.1 * level
+                ax.text(centre, height, words, size=7, ha="center", color="#333333")
+                break
 
 
 def _against_exact(
@@ -267,7 +266,9 @@ def _against_exact(
     """The least and greatest computed size for each exact one. The diagonal is right."""
     sizes = [v for _, c in all_curves for v in (*c.x, *c.low, *c.high) if v is not None]
     scale = Scale([0, 1, *sizes])
-    _frame(ax, scale, scale, f"exact |gradient|: {look.name[-24:]}", "computed |gradient|")
+    name = look.name if len(look.name) <= 22 else f"…{look.name[-21:]}"
+    whose = f": {name}" * any(row.target != target for row, _ in all_curves)
+    _frame(ax, scale, scale, f"exact |gradient|{whose}", "computed |gradient|")
     ax.plot([0, 1], [0, 1], color="#999999", linewidth=0.7)
     _mark(ax, scale, {"smallest normal": FORMATS[dtype].smallest_normal})
     for curve in (curve for row, curve in all_curves if row.target == target):

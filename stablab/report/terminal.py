@@ -18,6 +18,7 @@ from stablab.result import VERDICTS, Blame, Result, Row
 STYLES = {"stable": "green", "inaccurate": "yellow", "undecided": "magenta", "unstable": "bold red"}
 _SHOWN_ELEMENTS = 8
 _LONGEST_COMMAND = 400
+_SOURCE_WIDTH, _LEAST_ROOM = 76, 30  # columns, for a line of source and for words beside carets
 
 
 def text(*pieces: str | tuple[str, str]) -> Text:
@@ -167,7 +168,10 @@ def _where_it_breaks(
         if not warned:
             shown = [row for row in shown if row.verdict != "inaccurate"] or shown[:1]
         for row in shown:
-            kinds = ", ".join(kind for kind in row.kinds[:1] if row.verdict != "undecided")
+            # Separate regions may fail for separate reasons.
+            causes = [kind for kind in row.kinds[1:] if kind != "ill-conditioned"]
+            split = row.verdict == "unstable" and any(" or " in part for part in row.where[:1])
+            kinds = ", ".join(row.kinds[:1] + causes[:2] * split) * (row.verdict != "undecided")
             reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " * bool(row.where))
             fits = len("; ".join(row.where[:2])) + len(reason) <= 58
             reason += text("; ".join(row.where[: 2 if fits else 1]))
@@ -206,19 +210,43 @@ def command(row: Row) -> Iterator[RenderableType]:
 
 
 def blame(entries: Sequence[Blame]) -> Iterator[RenderableType]:
-    for (file, line), same_line in groupby(entries[:3], lambda entry: (entry.file, entry.line)):
-        marks = list(same_line)
+    by_line: dict[tuple[str, int], list[Blame]] = {}
+    for entry in entries[:3]:
+        by_line.setdefault((entry.file, entry.line), []).append(entry)
+    for (file, line), marks in by_line.items():
         yield ""
         yield text((f"  {file}:{line}", "dim"))
-        yield Text(f"    {wording.printable(marks[0].source)}", no_wrap=True)
-        for entry in marks:
-            start, end = entry.columns or (0, len(entry.source))
-            carets = (" " * (4 + start) + "^" * (end - start), "bold red")
-            if 5 + end + len(entry.detail) <= 80:
-                yield text(carets, f" {entry.detail}")
-            else:
-                yield text(carets)
-                yield Padding(text(entry.detail), (0, 0, 0, 4), expand=False)
+        yield from (Padding(part, (0, 0, 0, 4), expand=False) for part in _marked(marks))
+
+
+def _marked(marks: Sequence[Blame]) -> Iterator[RenderableType]:
+    """A line of source, and one row of carets for each expression, in the order that they run."""
+    source = marks[0].source
+    details: dict[tuple[int, int], list[str]] = {}
+    for entry in marks:
+        start, end = entry.columns or (0, 0)
+        span = (start, end) if 0 <= start < min(end, len(source)) else (0, len(source))
+        details.setdefault(span, []).append(entry.detail)
+    # A line too long for the screen is cut to the part where the chief culprit is.
+    start, end = next(iter(details))
+    skipped = max(min(start - 1, end + 1 - _SOURCE_WIDTH), 0) * (len(source) > _SOURCE_WIDTH)
+    shown = text(f"…{source[skipped + 1 :]}" if skipped else source)
+    shown.truncate(_SOURCE_WIDTH, overflow="ellipsis")
+    if source:
+        yield shown
+    for start, end in sorted(details, key=lambda span: (span[1], -span[0])):
+        said = text("; ".join(dict.fromkeys(details[start, end])))
+        start, end = (min(max(place - skipped, 0), len(shown)) for place in (start, end))
+        carets = text((" " * start + "^" * (end - start), "bold red"))
+        room = _SOURCE_WIDTH - end - 1
+        if start == end:
+            yield said
+        elif room >= len(said) or (len(details) > 1 and room >= _LEAST_ROOM):
+            beside = columns(2, gap=1)
+            beside.add_row(carets, said)
+            yield beside
+        else:
+            yield from (carets, said)
 
 
 def _one_input(result: Result) -> Iterator[RenderableType]:
