@@ -12,12 +12,16 @@ class TraceError(StablabError):
     """The function runs, but its formula could not be recorded."""
 
 
+def suggestion(name: str, choices: list[str]) -> str:
+    """A sentence on the nearest choice, if one is near. Among many, chance likeness is common."""
+    nearest = get_close_matches(name, choices, n=1, cutoff=0.5 if len(choices) <= 12 else 0.6)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
 def unknown(what: str, name: str, choices: Iterable[str], where: str = "") -> StablabError:
     """An error for a name that is not among `choices`, with the nearest one that is."""
     names = list(choices)
-    message = f"unknown {what} {name!r}{where}."
-    if nearest := get_close_matches(name, names, n=1, cutoff=0.5):
-        message += f" Did you mean {nearest[0]!r}?"
+    message = f"unknown {what} {name!r}{where}.{suggestion(name, names)}"
     if not names:
         message += " There are none."
     elif len(names) <= 12:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stablab.cli import main
+from stablab.cli import app, main
 
 KERNELS = """
 import numpy as np
@@ -71,6 +71,10 @@ def run(tmp_path, monkeypatch, capfd):
         ("sweep kernels.py:product --shape a=2,3 --shape b=4", "a: (2, 3), b: (4,)"),
         ("sweep softmax --samples 0", "samples must be"),
         ("sweep absent.py:f", "no such file: absent.py"),
+        ("sweep kernel.py:softplus", "Did you mean 'kernels.py'?"),
+        ("sweep kernels.py::softpls", "Did you mean 'softplus'?"),
+        ("sweep planck", "op 'planck'. `stablab list` shows"),
+        ("report", "no such file or folder: stablab-results"),
         ("sweep kernels.py", "name the function"),
         ("sweep softmax --data x=absent.npy", "absent.npy"),
         ("sweep broken.py:f", "SyntaxError"),
@@ -136,6 +140,17 @@ def test_an_input_can_come_from_a_file(run, tmp_path):
         0
     ]
     assert row["witness"]["computed"] == pytest.approx([0.25, 0.75])
+
+
+def test_help_has_whole_sentences_and_each_command_an_example(run):
+    listed = run("--help")[1].partition("Commands:")[2].strip().splitlines()
+    assert len(listed) == len(app.registered_commands)
+    for line in listed:
+        assert line.endswith((".", "?")) and not line.endswith("...")
+        name = line.split()[0]
+        out = run(f"{name} --help")[1]
+        assert f"stablab {name} " in out.partition("Example")[2]
+        assert max(map(len, out.splitlines())) <= 80
 
 
 def test_list_describes_the_catalogue(run):

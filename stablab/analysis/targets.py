@@ -13,12 +13,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stablab.errors import StablabError, unknown
+from stablab.errors import StablabError, suggestion, unknown
 from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
 from stablab.study import TargetSpec
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.frameworks import NotInstalled, is_built_in, naming_the_extra
+
+_NAMING = "`stablab list` shows the ops; name your own function as FILE.py:FUNCTION."
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,10 @@ def resolve(spec: TargetSpec) -> list[Target]:
     head, colon, name = spec.partition(":")
     if head not in CATALOGUE and (colon or spec.endswith(".py")):
         return [_own_target(spec, load_function(spec))]
-    op = op_named(head)
+    try:
+        op = op_named(head)
+    except StablabError as error:
+        raise StablabError(f"{error} {_NAMING}") from None
     if name in libraries.built_ins(head):
         return [_built_in(op, name)]
     if colon and name not in op.implementations:
@@ -89,6 +94,7 @@ def resolve_reference(spec: TargetSpec) -> Target:
 def load_function(spec: str) -> Callable[..., Any]:
     """`file.py:name` or `package.module:name`; the name may have dots."""
     place, colon, name = spec.rpartition(":")
+    place = place.removesuffix(":")  # pytest's habit of two
     if not colon or not name or not place:
         raise StablabError(f"name the function too, as in {spec.rstrip(':')}:FUNCTION")
     is_file = place.endswith(".py") or os.sep in place
@@ -124,7 +130,8 @@ def _own_target(label: str, function: Callable[..., Any]) -> Target:
 
 def _run_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise StablabError(f"no such file: {path}")
+        others = [str(file) for file in path.parent.glob("*.py")]
+        raise StablabError(f"no such file: {path}.{suggestion(str(path), others)}".rstrip("."))
     path, source = path.resolve(), path.read_bytes()
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     if name not in sys.modules:

@@ -34,8 +34,9 @@ def check(
     markdown: Path | None,
     **overrides: Any,
 ) -> None:
-    """Does CI pass? Exits 0 if so, 1 if not, 2 on bad input, 3 if it could not be judged.
+    """Does CI pass?
 
+    Exits 0 if so, 1 if not, 2 on bad input, 3 if it could not be judged.
     Flags override the files. A study file runs the code that it names.
 
     \b

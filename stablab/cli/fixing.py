@@ -22,7 +22,7 @@ def fix(target: Target, *, json: bool, **options: Any) -> None:
     \b
     Examples:
       stablab fix softplus:naive
-      stablab fix losses.py:focal --dtype float16 --range logits=-50:50 --write
+      stablab fix losses.py:focal --range logits=-50:50 --write
     """
     with working() as progress:
         result = stablab.fix(target, progress=progress, **options)

@@ -55,9 +55,9 @@ def sweep(target: Target, *, json: bool, out: Path | None, no_plot: bool, **opti
 def compare(
     targets: Targets, *, json: bool, out: Path | None, no_plot: bool, **options: Any
 ) -> None:
-    """On the same inputs and against one truth, which is better, and where?
+    """Which is better on the same inputs, and where?
 
-    The truth is that of --reference, or else of the first target.
+    All are judged against one truth: that of --reference, or else of the first target.
 
     \b
     Example:

@@ -99,7 +99,7 @@ def working() -> Iterator[Callable[[float, str], None]]:
             bar.update(task, completed=done, description=printable(what))
             if now - started > _QUIET_SECONDS:
                 bar.start()
-        elif now - last_line > _PLAIN_INTERVAL:
+        elif done < 1 and now - last_line > _PLAIN_INTERVAL:
             errors.print(f"{done:.0%} {printable(what)}")
             last_line = now
 

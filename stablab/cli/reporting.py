@@ -5,20 +5,25 @@ from typing import Annotated
 
 import typer
 
-from stablab.cli import flags
 from stablab.cli.output import console, working
 from stablab.errors import StablabError
 
 Results = Annotated[
-    list[Path], typer.Argument(metavar="RESULT...", help="Result files or folders.")
+    list[Path] | None,
+    typer.Argument(metavar="[RESULT]...", help="Files or folders. Default: stablab-results."),
 ]
 
 
-@flags.takes("out")
-def report(results: Results, *, out: Path | None) -> None:
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="Default: beside the first result."),
+]
+
+
+def report(results: Results = None, out: Out = None) -> None:
     """One self-contained HTML page from result files or folders.
 
-    It is written as index.html, in --out or else beside the first input.
+    It is written as index.html.
 
     \b
     Example:
@@ -29,8 +34,11 @@ def report(results: Results, *, out: Path | None) -> None:
     from stablab.report.terminal import text
     from stablab.result import by_study
 
+    results = results or [Path("stablab-results")]
     paths: dict[Path, None] = {}
     for given in results:
+        if not given.exists():
+            raise StablabError(f"no such file or folder: {given}. `stablab sweep` writes results")
         found = sorted(given.rglob(files.RESULT_FILE)) if given.is_dir() else [given]
         if not found:
             raise StablabError(f"there is no {files.RESULT_FILE} in {given}")
