@@ -46,7 +46,7 @@ def definition_of(op: Op) -> Target:
 def resolve(spec: TargetSpec) -> list[Target]:
     """An op's name gives all its implementations; anything else, one target."""
     if not isinstance(spec, str):
-        return [_own_target(_label_of(spec), spec)]
+        return [_own_target(label_of(spec), spec)]
     head, colon, name = spec.partition(":")
     if head not in CATALOGUE and (colon or spec.endswith(".py")):
         return [_own_target(spec, load_function(spec))]
@@ -160,14 +160,14 @@ def _allow_imports_from(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def _label_of(function: Callable[..., Any]) -> str:
+def label_of(function: Callable[..., Any]) -> str:
     """A name that the command line can load, where the function has one."""
     if isinstance(function, partial):
-        return f"partial({_label_of(function.func)})"
+        return f"partial({label_of(function.func)})"
     if isinstance(
         owner := getattr(function, "__self__", None), type
     ):  # perhaps an inherited method
-        return f"{_label_of(owner)}.{function.__name__}"
+        return f"{label_of(owner)}.{function.__name__}"
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     if not isinstance(name, str):
         return type(function).__name__

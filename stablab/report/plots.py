@@ -29,7 +29,7 @@ _BAND = 1.07, 1.25  # where NaN and inf are drawn, above the scale's 0 to 1
 _LEAST_ULPS = 0.1
 _MOST_COLUMNS = 4
 _PANEL, _MARGIN = (3.2, 2.65), {"left": 0.85, "below": 0.5, "above": 0.36, "title": 0.6}  # inches
-_STYLE: Any = {
+STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
     "axes.titley": 1.0,  # so that no time goes on placing titles, of which there are none
@@ -81,7 +81,7 @@ def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
     palette = _palette(result)
 
     def picture(dtype: str) -> tuple[str, bytes]:
-        with matplotlib.rc_context(_STYLE):
+        with matplotlib.rc_context(STYLE):
             canvas = FigureCanvasAgg(_figure(result, dtype))
             canvas.draw()
         image = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])

@@ -10,7 +10,7 @@ from stablab.analysis.audit.advice import advise
 from stablab.analysis.audit.findings import tolerance
 from stablab.analysis.audit.rows import Judged, judge, merged
 from stablab.analysis.audit.suspects import save_suspect
-from stablab.analysis.targets import _label_of, load_function
+from stablab.analysis.targets import label_of, load_function
 from stablab.audit_result import MODES, Audit
 from stablab.errors import StablabError, unknown
 from stablab.formats import Format
@@ -91,7 +91,7 @@ def _subject(target: Any, inputs: Any, seed: int) -> tuple[str, Any, Any]:
         raise StablabError("example inputs go with a torch.nn.Module; a factory returns its own")
     name, made = None, target
     if isinstance(target, str) or callable(target):
-        name = target if isinstance(target, str) else _label_of(target)
+        name = target if isinstance(target, str) else label_of(target)
         factory = load_function(target) if isinstance(target, str) else target
         if watching.is_module(factory):
             raise StablabError(f"{name} is a model. Name a function that returns (model, inputs)")

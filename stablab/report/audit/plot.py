@@ -14,7 +14,7 @@ from stablab.audit_result import Audit, Run
 from stablab.formats import FORMATS
 from stablab.report import wording
 from stablab.report.audit import words
-from stablab.report.plots import _STYLE
+from stablab.report.plots import STYLE
 from stablab.report.scale import Scale
 
 _FORWARD, _BACKWARD, _FAILS, _WARNS = "#0072B2", "#CC79A7", "#D55E00", "#E69F00"
@@ -29,7 +29,7 @@ def pictures(audit: Audit) -> Iterator[tuple[str, bytes]]:
     for answer in words.answers(audit):
         if answer.rows:
             file = io.BytesIO()
-            with matplotlib.rc_context(_STYLE):
+            with matplotlib.rc_context(STYLE):
                 FigureCanvasAgg(_figure(audit.name, answer)).print_png(file)
             yield answer.dtype, file.getvalue()
 

@@ -32,7 +32,7 @@ class TorchAdapter:
     compiles_each_shape = False
 
     def __init__(self, device: str = "cpu") -> None:
-        self.device = _available(device)
+        self.device = device_named(device)
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         """The callable for one format: modules in it are copied, cast and moved to the device."""
@@ -108,7 +108,7 @@ class TorchAdapter:
             recording.memory.bind(tensor, node)
         try:
             with (
-                _uncompiled(),
+                uncompiled(),
                 defining_helpers(),
                 torch.enable_grad(),
                 Calls(recording),
@@ -199,7 +199,7 @@ def _output(recording: Recording, leaf: Any) -> Node:
     return recording.memory.read(leaf) if isinstance(leaf, torch.Tensor) else constant(values)
 
 
-def _available(name: str) -> torch.device:
+def device_named(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -229,7 +229,7 @@ def _compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
+def uncompiled() -> AbstractContextManager[Any]:
     """`torch.compile` is traced as the Python that it was given, and stays compiled for `run`."""
     if _compiler_is_loaded():
         return torch.compiler.set_stance("force_eager")

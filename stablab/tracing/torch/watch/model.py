@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from stablab.errors import StablabError
 from stablab.formats import FLOAT32, Format
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
-from stablab.tracing.torch.adapter import _available, _uncompiled
+from stablab.tracing.torch.adapter import device_named, uncompiled
 from stablab.tracing.torch.watch import masks, precision
 from stablab.tracing.torch.watch.attribution import Attribution
 from stablab.tracing.torch.watch.ledger import Ledger, largest
@@ -66,7 +66,7 @@ def seeded(seed: int) -> Iterator[None]:
 class Model:
     def __init__(self, module: torch.nn.Module, arguments: Arguments, device: str, seed: int):
         self.module, self.arguments, self.seed = module, arguments, seed
-        self.device = _available(device)
+        self.device = device_named(device)
         self.has_loss = False
         self.no_backward: str | None = None  # why
         if any(map(torch.nn.parameter.is_lazy, chain(module.parameters(), module.buffers()))):
@@ -127,7 +127,7 @@ class Model:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with seeded(self.seed), torch.enable_grad(), _uncompiled():
+        with seeded(self.seed), torch.enable_grad(), uncompiled():
             yield
 
     def _forward(self, module: torch.nn.Module, arguments: Arguments, setting: Setting) -> Any:
