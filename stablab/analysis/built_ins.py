@@ -93,7 +93,7 @@ def _name(node: Node) -> str:
 
 
 def _outcome(what: str, computed: float, exact: float, kind: str) -> str:
-    return f"{what} gives {number(computed)} for {number(exact)}{_WHY.get(kind, '')}"
+    return f"{what} gives {number(computed)} instead of {number(exact)}{_WHY.get(kind, '')}"
 
 
 def _arguments(evidence: Evidence, call: Sequence[Node]) -> list[float]:
