@@ -1,6 +1,6 @@
 """How often `fix` mends a faulty function, and how long it takes.
 
-    python benchmarks/fixes.py [bugs] [hamming] [unseen] [--only NAME] [--show]
+    python benchmarks/fixes.py [bugs] [hamming] [unseen] [--only NAME] [--budget SECONDS] [--show]
 
 A case is mended if its own row, in its own format and quantity, gets a better verdict and is no
 longer unstable. The unseen functions are also put to `hunt` and `explain`.
@@ -65,9 +65,9 @@ def diagnose(case):
     return found.verdict in ("inaccurate", "unstable"), first in case.culprits
 
 
-def measure(case, show):
+def measure(case, show, budget=None):
     wall, cpu = time.perf_counter(), time.process_time()
-    result = stablab.fix(case.target, **case.options)
+    result = stablab.fix(case.target, budget=budget, **case.options)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     before, fix = case.worst(result.results).verdict, result.fix
     after = case.worst(fix.results).verdict if fix else before
@@ -92,13 +92,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; default: all")
     parser.add_argument("--only", action="append", help="cases with this in their name")
+    parser.add_argument("--budget", type=float, help="for fix; raise it on a busy machine")
     parser.add_argument("--show", action="store_true", help="print each fix")
     asked = parser.parse_args()
     for name in asked.suites or suites:
         cases = [c for c in suites[name]() if any(x in c.name for x in asked.only or [""])]
         if not cases:
             continue
-        records, walls, cpus = zip(*(measure(case, asked.show) for case in cases), strict=True)
+        records, walls, cpus = zip(
+            *(measure(case, asked.show, asked.budget) for case in cases), strict=True
+        )
         counts = ", ".join(f"{sum(r[key] for r in records)} {key}" for key in records[0])
         print(
             f"{name}: of {len(cases)}, {counts}; median {statistics.median(walls):.1f} s "

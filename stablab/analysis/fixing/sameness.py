@@ -1,6 +1,7 @@
 """Whether two functions are the same in exact arithmetic, by the certified truth of both."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -106,7 +107,8 @@ class Sameness:
         bound = Signature(Target("", function)).bind(
             adapter.prepare(function, fmt.dtype), list(examples), self.bench.settings
         )
-        return Formula(bound, adapter, fmt, examples)
+        with warnings.catch_warnings(action="ignore"):  # about shapes that the user never chose
+            return Formula(bound, adapter, fmt, examples)
 
     def _sample(
         self, name: str, domains: Mapping[str, Domain], known: Batch | None = None
