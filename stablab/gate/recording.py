@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -130,7 +131,7 @@ def _first_steady(
             if not tried:
                 break
             nearby = trial.nearby(np.array([p for _, p in tried]))
-            shaky = {
+            shaky: dict[int, Any] = {
                 n: nearby.may_fail(key, n, WELL_WITHIN).reshape(len(tried), -1).any(axis=1)
                 for n in levels
             }
