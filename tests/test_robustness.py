@@ -141,6 +141,19 @@ def test_prints_of_every_kind_leave_json_alone(tmp_path):
     assert {"from Python", "from a descriptor", "from C", "at exit"} == {*done.stderr.splitlines()}
 
 
+def test_a_jax_print_runs_for_the_real_inputs_and_not_for_padding():
+    jax, seen = pytest.importorskip("jax"), []
+
+    def talks(x):
+        jax.debug.print("{}", x)
+        jax.debug.callback(seen.append, x)
+        return x / 2
+
+    result = stablab.sweep(talks, data={"x": [1.0, 3.0]}, dtype="float32", framework="jax")
+    assert [row.verdict for row in result.results] == ["stable"] * 2
+    assert 2 <= len(seen) < 200
+
+
 def sweep(function, **options):
     return stablab.sweep(f"unruly.py:{function}", dtype="float32", grad=False, **options)
 

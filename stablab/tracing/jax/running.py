@@ -5,8 +5,8 @@ one after another. Sums may then add in another order, so for a function that ha
 one is a plain call: a replayed witness is exactly what the user gets.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +14,7 @@ from unittest.mock import patch
 import jax
 import jax.extend
 import numpy as np
+from jax._src.interpreters import batching
 from jax._src.interpreters.batching import BatchTracer
 
 from stablab.errors import StablabError
@@ -160,5 +161,21 @@ def _follow_first(call: Call, arrays: list[Any], weights: list[Any]) -> tuple[An
         agree[answers != answers[0]] = False
         return bool(answers[0])
 
-    with patch.object(jax.core.Tracer, "__bool__", decide):
+    with patch.object(jax.core.Tracer, "__bool__", decide), _refusing_prints():
         return jax.vmap(call)(arrays, weights), agree
+
+
+@contextmanager
+def _refusing_prints() -> Iterator[None]:
+    """`vmap` unrolls `jax.debug.print` and compiles a slice for each point, which takes minutes."""
+
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise StablabError("a function that prints is called point by point")
+
+    rules = getattr(batching, "fancy_primitive_batchers", {})
+    originals = {key: rule for key, rule in rules.items() if key.name.startswith("debug_")}
+    rules.update(dict.fromkeys(originals, refuse))
+    try:
+        yield
+    finally:
+        rules.update(originals)
