@@ -202,7 +202,7 @@ def _shape(name: str, value: Any) -> Shape:
         if value in ("scalar", ""):
             return ()
     lengths = [str(n).strip() for n in _listed(value)]
-    if not all(n.isdecimal() and int(n) > 0 for n in lengths):
+    if not all(n.isdecimal() and len(n) < 100 and int(n) > 0 for n in lengths):
         raise StablabError(
             f"the shape of {name} must be positive lengths such as 4,8, or scalar; not {value!r}"
         )

@@ -105,6 +105,20 @@ def test_a_mistake_is_named_with_its_file(content, message):
     assert message in str(error.value)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shape": {"x": "9" * 5000}},
+        {"data": {"x": "~\0"}},
+        {"at": {"x": "[]*" + "9" * 30}},
+        {"at": {"x": "[" * 5000}},
+    ],
+)
+def test_values_that_trip_python_itself_get_a_message(options):
+    with pytest.raises(StablabError, match="x"):
+        Study.of("exp", **options)
+
+
 def test_a_huge_study_file_is_refused():
     with open("s.toml", "wb") as sparse:
         sparse.truncate(studyfile.MAX_BYTES + 1)

@@ -71,7 +71,7 @@ def _split(path: str) -> tuple[Path, str | None]:
     try:
         keyed = bool(place) and not Path(path).exists() and Path(place).expanduser().is_file()
         return (Path(place).expanduser(), key) if keyed else (Path(path).expanduser(), None)
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, ValueError):
         return Path(path), None
 
 
