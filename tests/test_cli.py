@@ -61,7 +61,7 @@ def run(tmp_path, monkeypatch, capfd):
         ("sweep kernels.py:softpls", "Did you mean 'softplus'?"),
         ("sweep softmax --range x=5:-5", "reversed"),
         ("sweep softmax --range x=5", "LOW:HIGH"),
-        ("sweep softmax --range 1:2", "NAME=LO:HI"),
+        ("sweep softmax --range 1:2", "NAME=LOW:HIGH"),
         ("sweep softmax --shape x=4,0", "positive lengths"),
         ("eval softmax --at x=[1,2] --shape x=3", "has shape (2,)"),
         ("eval softmax --at x=[[1,2],[3]]", "equal length"),
@@ -174,3 +174,11 @@ def test_heavy_libraries_load_only_when_needed(command, unwanted):
         [sys.executable, "-c", script, *command.split()], capture_output=True, text=True, check=True
     )
     assert not set(unwanted.split()) & set(done.stdout.splitlines()[-1].split())
+
+
+def test_separate_regions_name_their_separate_causes(run, tmp_path):
+    source = "import numpy as np\ndef f(x):\n    return x**3 / np.expm1(x)"
+    (tmp_path / "ratio.py").write_text(source)
+    out = run("sweep ratio.py:f --dtype float16 --samples 256 --no-grad --no-plot")[1]
+    line = out.partition("Where it breaks\n")[2].splitlines()[0]
+    assert "underflow" in line and "overflow" in line

@@ -37,7 +37,7 @@ _ONE, _MANY = str | None, list[str] | None
 FLAGS = {
     "dtype": Flag(_MANY, "FORMATS", "Formats, such as float16,bf16. Default: all four."),
     "at": Flag(_MANY, "NAME=VALUE", "Fix an argument: x=12, x=[1,2.5] or x=@x.npy."),
-    "range": Flag(_MANY, "NAME=LO:HI", "Sweep an argument over a closed range, or x=full."),
+    "range": Flag(_MANY, "NAME=LOW:HIGH", "Sweep an argument over a closed range, or x=full."),
     "shape": Flag(_MANY, "NAME=SHAPE", "An argument's shape: x=16, w=4,8 or t=scalar."),
     "integer": Flag(_MANY, "NAME", "This argument holds integers."),
     "data": Flag(_MANY, "NAME=FILE", "Real samples along the first axis, instead of drawn ones."),

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from stablab import forks
 from stablab.cli.output import console, working
 from stablab.errors import StablabError
 
@@ -46,8 +47,8 @@ def report(results: Results = None, out: Out = None) -> None:
     documents = [files.load_any(path) for path in paths]
     audits = [found for found in documents if isinstance(found, Audit)]
     loaded = [p for found in documents if not isinstance(found, Audit) for p in by_study(found)]
-    with working() as progress:
+    with forks.allowed(), working() as progress:
         html = page.render(loaded, progress, audits)
     target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
     files.write_atomically(target, html.encode())
-    console().print(text(f"Wrote {target}"), soft_wrap=True)
+    console().print(text((f"Wrote {target}", "dim")), soft_wrap=True)

@@ -25,6 +25,7 @@ def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
         yield from _one(row, rows)
         yield ""
     if len(rows) > len(shown):
+        yield text(("All verdicts", "bold"))
         yield from terminal.grid(rows, wording.short_names(row.target for row in rows)[1])
 
 
@@ -43,8 +44,7 @@ def _one(row: Row, rows: Sequence[Row]) -> Iterator[RenderableType]:
     steps = row.steps or []
     yield terminal.headline(row, rows)
     if row.witness and (steps or row.verdict != "stable"):
-        yield indented(text("at ", wording.inputs(row)))
-        yield indented(text(wording.outcome(row)))
+        yield from terminal.witness(row)
         yield ""
     yield indented(text(row.explanation or ""))
     if steps:

@@ -1,6 +1,7 @@
 """A fix on the terminal: the diff, the rules behind it, and the figures before and after."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 from rich.console import Console, RenderableType
@@ -56,7 +57,9 @@ def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableT
     yield facts
     if fix.written:
         yield ""
-        yield Text(wording.printable(f"Wrote {fix.written}"), no_wrap=True)
+        file, here = Path(fix.written), Path.cwd()
+        file = file.relative_to(here) if file.is_relative_to(here) else file
+        yield Text(wording.printable(f"Wrote {file}"), "dim", no_wrap=True)
 
 
 def _figures(before: Sequence[Row], after: Sequence[Row]) -> RenderableType:

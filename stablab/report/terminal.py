@@ -197,10 +197,16 @@ def failure(row: Row, rows: Sequence[Row]) -> Iterator[RenderableType]:
     yield headline(row, rows)
     if row.witness is None:
         return
-    yield indented(text("at ", wording.inputs(row)))
-    yield indented(text(wording.outcome(row)))
+    yield from witness(row)
     yield from blame(row.blame)
     yield from command(row)
+
+
+def witness(row: Row) -> Iterator[RenderableType]:
+    inputs = columns(2, gap=1)
+    inputs.add_row(text("at"), text(wording.inputs(row)))
+    yield indented(inputs)
+    yield indented(text(wording.outcome(row)))
 
 
 def command(row: Row) -> Iterator[RenderableType]:

@@ -140,8 +140,11 @@ class Hunt:
             for survey in self.surveys
             for key in survey.tallies
         ]
-        cut = [f"{stage} in {', '.join(formats)}" for stage, formats in self._cut_short.items()]
-        notes = [f"the budget cut short {'; '.join(cut)}. Raise --budget"] if cut else []
+        stages: dict[str, list[str]] = {}
+        for stage, formats in self._cut_short.items():
+            stages.setdefault(", ".join(formats), []).append(stage)
+        cut = [f"{' and '.join(names)} in {formats}" for formats, names in stages.items()]
+        notes = [f"time ran out for {'; '.join(cut)}. Raise --budget"] if cut else []
         return Result(
             command=command,
             environment=lab.environment(),
