@@ -248,11 +248,14 @@ def test_an_interrupted_run_keeps_finished_studies(how, code, tmp_path):
     write_studies(tmp_path, good="", waits="timeout = 120")
     files.write_atomically(old := Path("out/waits/result.json"), b"old")
     os.mkfifo("waiting")
+    start = (  # a background job inherits an ignored Ctrl-C
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "from stablab.cli import main; main()"
+    )
     with subprocess.Popen(
-        [*COMMAND, "run", "s.toml", "--out", "out"],
+        [sys.executable, "-c", start, "run", "s.toml", "--out", "out"],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
         Path("waiting").read_text()
         process.send_signal(how)

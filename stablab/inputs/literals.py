@@ -45,8 +45,8 @@ def parse(text: str) -> Any:
                 match read(left), operator, read(right):
                     case list(first), ast.Add(), list(second):
                         return first + second
-                    case list(items), ast.Mult(), int(n) if np.size(items) * n <= _MAX_REPEATED:
-                        return items * n
+                    case list(part), ast.Mult(), int(n) if np.size(part) * n <= _MAX_REPEATED:
+                        return part * n
         raise ValueError(f"{text!r} is not a number or a list of numbers")
 
     try:
