@@ -5,6 +5,7 @@ Only another process can stop a function that is stuck in C, or outlive one that
 
 import contextlib
 import faulthandler
+import io
 import math
 import os
 import pickle
@@ -64,11 +65,11 @@ class Worker:
         progress: Callable[[float, str], None] | None = None,
     ) -> _Answer:
         """`work(progress=…)`. However that fails, this raises a StablabError."""
-        import cloudpickle
+        from stablab.pickling import Pickler
 
         limit = seconds(timeout)
         try:
-            job = cloudpickle.dumps(work)
+            Pickler(job := io.BytesIO()).dump(work)
         except Exception as error:
             raise StablabError(
                 f"a timeout needs a function that can be sent to another process: {error}"
@@ -76,7 +77,7 @@ class Worker:
         process = self._process or self._start()
         assert process.stdin is not None
         with contextlib.suppress(OSError):  # it has ended, which the reader reports
-            _send(process.stdin, (os.getcwd(), sys.path, limit, job))
+            _send(process.stdin, (os.getcwd(), sys.path, limit, job.getvalue()))
         deadline = None
         while True:
             try:

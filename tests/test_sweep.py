@@ -235,3 +235,11 @@ def test_a_format_that_a_function_refuses_is_skipped_unless_it_was_asked_for():
     assert result.notes[0].startswith("float16 is skipped")
     with pytest.raises(stablab.StablabError, match=r"does not run in float16.*no half precision"):
         stablab.sweep(picky, dtype="float16,float32", samples=50)
+
+
+def test_a_timeout_keeps_the_line_to_blame():
+    def local(x):
+        return np.log(1 + np.exp(x))
+
+    row = row_of(stablab.sweep(local, dtype="float16", samples=50, timeout=300))
+    assert row.blame[0].source == "return np.log(1 + np.exp(x))"

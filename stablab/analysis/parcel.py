@@ -3,7 +3,6 @@
 import dis
 import hashlib
 import io
-import marshal
 import pickle
 import sys
 import sysconfig
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from stablab import pickling
 from stablab.analysis.bench import Bench
 from stablab.errors import StablabError
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
@@ -82,12 +82,8 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
     modules = _users_modules()
     imported: dict[str, ModuleType] = {}
 
-    class Pickler(cloudpickle.Pickler):
+    class Pickler(pickling.Pickler):
         def reducer_override(self, item: Any) -> Any:
-            if isinstance(
-                item, CodeType
-            ):  # cloudpickle may drop its file's name, which notes quote
-                return marshal.loads, (marshal.dumps(item),)
             if isinstance(item, FunctionType) and _is_own(item.__code__.co_filename):
                 code.append(item.__code__)
                 for name in _imports(item.__code__, item.__globals__.get("__package__")):

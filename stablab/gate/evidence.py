@@ -9,6 +9,7 @@ from stablab.analysis import rows
 from stablab.analysis.bench import Bench
 from stablab.analysis.judge import Judgement, judge
 from stablab.analysis.lab import Lab
+from stablab.analysis.nearby import CLEARLY, NEARBY, neighbours, scaled, spread
 from stablab.analysis.plan import draw, plan
 from stablab.analysis.tally import Finding, Key, tally
 from stablab.analysis.verdict import UNSTABLE
@@ -16,11 +17,8 @@ from stablab.formats import Array, Format
 from stablab.result import VERDICTS, Row
 from stablab.truth.ladder import Batch, size_of, subset
 
-CLEARLY = 2.0  # an error this many times its threshold is not last-bit noise
 WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fail clearly
 
-# Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
-_NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
 _OCTAVE = 2 ** (np.arange(1, 97) * 0.6180339887 % 1)  # any first few of these are evenly spread
 _FIRST_CONFIRMED, _MAX_ROUNDS = 2, 9
 _MOST_CANDIDATES, _CANDIDATES_AT_ONCE = 256, 16
@@ -71,7 +69,7 @@ class Trial:
         for factors, own in zip(sides, room, strict=True):
             # At the end of a range one side holds only the point itself, which shows nothing.
             left = np.flatnonzero(~sound & (2 * own >= room.max(axis=0)))
-            for part in np.split(factors, [len(_NEARBY)]):  # most failures show early
+            for part in np.split(factors, [len(NEARBY)]):  # most failures show early
                 if len(left):
                     failing = self.nearby(points[left], part).may_fail(key, level)
                     left = left[~failing.reshape(len(left), -1).any(axis=1)]
@@ -88,9 +86,9 @@ class Trial:
         whole = len(points) == size_of(self.batch)
         return whole and bool(self.passes_steadily(key, level, points, WELL_WITHIN).all())
 
-    def nearby(self, points: Array, factors: Array = _NEARBY) -> "Trial":
-        batch = subset(self.batch, np.repeat(points, len(factors)))
-        return Trial(self.lab, self.bench, scaled(self.bench, batch, np.tile(factors, len(points))))
+    def nearby(self, points: Array, factors: Array = NEARBY) -> "Trial":
+        batch = neighbours(self.bench, subset(self.batch, points), factors)
+        return Trial(self.lab, self.bench, batch)
 
     def convict(
         self, key: Key, level: int, among: Array | None = None, margin: float = CLEARLY
@@ -166,24 +164,6 @@ class Trial:
 def _margins(j: Judgement, level: int) -> Array:
     unstable, inaccurate = j.grades.unstable_margin, j.grades.inaccurate_margin
     return unstable if level == UNSTABLE else np.maximum(unstable, inaccurate)
-
-
-def spread(count: int, most: int) -> Array:
-    """Up to `most` places among `count`, evenly apart."""
-    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))
-
-
-def scaled(bench: Bench, batch: Batch, factors: Array) -> dict[str, Array]:
-    """Each point times its factor, within the study's ranges. Fixed arguments stay."""
-    study, fmt, moved = bench.setup.study, bench.fmt, dict(batch)
-    for name in bench.wrt:
-        if name not in study.at:
-            x = batch[name]
-            low, high = fmt.inside(*study.range.get(name, (-np.inf, np.inf))) or (0, 0)
-            with np.errstate(all="ignore"):
-                inside = np.clip(x * factors.reshape(-1, *(1,) * (x.ndim - 1)), low, high)
-            moved[name] = np.where(np.isfinite(x), fmt.round(inside), x)
-    return moved
 
 
 class Sweep:

@@ -12,13 +12,14 @@ from functools import cached_property
 import numpy as np
 
 from stablab.analysis.lab import Lab, Progress
+from stablab.analysis.nearby import CLEARLY
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.errors import StablabError
 from stablab.formats import FORMATS
 from stablab.gate import gaps
 from stablab.gate.baseline import Entry, Recorded
-from stablab.gate.evidence import CLEARLY, Sweep, Trial
+from stablab.gate.evidence import Sweep, Trial
 from stablab.gate.recording import Recorder
 from stablab.gate.records import Codec, Point, Record
 from stablab.gate.rules import Rules, level_of

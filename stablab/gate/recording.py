@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from stablab.analysis.bench import Bench
+from stablab.analysis.nearby import scaled, spread
 from stablab.analysis.tally import Key
 from stablab.formats import Array
-from stablab.gate.evidence import WELL_WITHIN, Sweep, Trial, scaled, spread
+from stablab.gate.evidence import WELL_WITHIN, Sweep, Trial
 from stablab.gate.records import PERIODS, Codec, Point, Record, usual_cotangents
 from stablab.result import Witness
 from stablab.truth.ladder import Batch, size_of, subset

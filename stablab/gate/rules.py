@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stablab.analysis.nearby import CLEARLY
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError, unknown
 from stablab.gate.baseline import Entry
-from stablab.gate.evidence import CLEARLY
 from stablab.outcome import Ruling
 from stablab.result import VERDICTS, Row
 

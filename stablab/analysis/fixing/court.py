@@ -11,6 +11,7 @@ from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.binding import Signature
 from stablab.analysis.judge import judge
 from stablab.analysis.lab import Lab
+from stablab.analysis.nearby import CLEARLY, neighbours, spread
 from stablab.analysis.plan import draw, plan
 from stablab.analysis.search.trials import Outcome, joined
 from stablab.analysis.subject import Subject
@@ -25,10 +26,7 @@ from stablab.truth.ladder import Batch, size_of, subset
 from stablab.truth.program import cotangent_name
 
 ORIGINAL = 0  # its place among a hearing's subjects
-CLEARLY = 2.0  # an error this many times its threshold is not last-bit noise
 
-# Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
-_NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
 _MOST_SUSPECTS = 24
 _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
 
@@ -48,11 +46,6 @@ def merged(parts: Sequence[Inputs]) -> list[Inputs]:
     """One batch for each bench."""
     benches = dict.fromkeys(part.bench for part in parts if size_of(part.batch))
     return [Inputs(b, joined([x.batch for x in parts if x.bench is b])) for b in benches]
-
-
-def spread(points: Array, most: int) -> Array:
-    """Up to `most` of them, evenly apart."""
-    return points[np.unique(np.linspace(0, len(points) - 1, min(len(points), most)).astype(int))]
 
 
 class Hearing:
@@ -84,7 +77,7 @@ class Hearing:
                 points = np.flatnonzero(outcome.level == level)
                 worst = np.lexsort((-outcome.margin(level)[points], ~outcome.confirmed[points]))
                 by_size = points[np.argsort(self.judged.signed_size[points])]
-                picks += [points[worst[:4]], spread(by_size, most)]
+                picks += [points[worst[:4]], by_size[spread(len(by_size), most)]]
         return self.inputs.some(np.unique(np.concatenate(picks)))
 
     def suspects(self, subject: int) -> Iterator[tuple[Quantity, int, Array]]:
@@ -101,7 +94,7 @@ class Hearing:
     def regression(self, subject: int, known: Levels) -> tuple[Quantity, Inputs] | None:
         """Inputs on which it is worse than the original, whose verdicts are `known`."""
         for quantity, level, points in self.suspects(subject):
-            inputs = self.inputs.some(spread(points, _MOST_SUSPECTS))
+            inputs = self.inputs.some(points[spread(len(points), _MOST_SUSPECTS)])
             if known.get((self.bench.fmt, quantity), STABLE) >= level:
                 inputs = inputs.some(self._steady(inputs, quantity, level))
             for point in range(size_of(inputs.batch)):  # alone, so that S is worked out in full
@@ -113,12 +106,7 @@ class Hearing:
     def _steady(self, inputs: Inputs, quantity: Quantity, level: int) -> Array:
         """Where the original passes the neighbours too. Amid cancellation, some pass by luck."""
         bench, count = inputs.bench, size_of(inputs.batch)
-        batch = subset(inputs.batch, np.repeat(np.arange(count), len(_NEARBY)))
-        for name in (k for k in bench.wrt if k not in bench.setup.study.at):
-            domain, x = bench.domains[name], batch[name]
-            ends = bench.fmt.inside(domain.low, domain.high) or (0, 0)
-            with np.errstate(all="ignore"):
-                batch[name] = bench.fmt.round(np.clip((x.T * np.tile(_NEARBY, count)).T, *ends))
+        batch = neighbours(bench, inputs.batch)
         nearby = Hearing(bench, Inputs(bench, batch)).outcomes.get((ORIGINAL, quantity))
         failing = np.zeros(size_of(batch), bool) if nearby is None else nearby.margin(level) > 1
         return np.flatnonzero(~failing.reshape(count, -1).any(axis=1))

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from stablab.analysis import rows
-from stablab.analysis.fixing.court import ORIGINAL, Court, Inputs, spread
+from stablab.analysis.fixing.court import ORIGINAL, Court, Inputs
 from stablab.analysis.fixing.search import Candidate, Search, faults
 from stablab.analysis.fixing.source import NoSource, Source
 from stablab.analysis.fixing.verify import FIXED, Verification, Verifier
 from stablab.analysis.lab import Lab, Progress
+from stablab.analysis.nearby import spread
 from stablab.analysis.search.hunt import hunt, seconds
 from stablab.analysis.tally import Key, Tally
 from stablab.analysis.verdict import INACCURATE
@@ -118,7 +118,7 @@ class _Fixer:
             for inputs in self.court.fresh(fmt, _FIRST_SHARE):
                 self.in_time()
                 hearing = self.court.hear(inputs)
-                ordinary.append(inputs.some(spread(np.arange(size_of(inputs.batch)), _ORDINARY)))
+                ordinary.append(inputs.some(spread(size_of(inputs.batch), _ORDINARY)))
                 if faults(hearing.levels(ORIGINAL), INACCURATE):
                     failures.append(hearing.failures(ORIGINAL, _FAILURES))
                 for key, part in hearing.tallies().items():
