@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
-
 from stablab.analysis.fixing.court import (
     ORIGINAL,
     Court,
@@ -99,7 +97,7 @@ class Search:
         """Add inputs to the screen. Only the best candidates are kept, and judged again."""
         self.screen = merged([*self.screen, *inputs])
         share = _GLANCE // len(self.screen) + 2
-        self._glance = [x.some(spread(np.arange(size_of(x.batch)), share)) for x in self.screen]
+        self._glance = [x.some(spread(size_of(x.batch), share)) for x in self.screen]
         leaders = sorted(self._pool, key=_promise)[: _RESCREENED // 2]
         widened = [x for x in self.finalists() if x.widened]
         widened = [x for n, x in enumerate(widened) if n < 2 or x.widens_all]
