@@ -177,7 +177,7 @@ def test_heavy_libraries_load_only_when_needed(command, unwanted):
 
 
 def test_separate_regions_name_their_separate_causes(run, tmp_path):
-    source = "import numpy as np\ndef f(x):\n    return x**3 / np.expm1(x)"
+    source = "import numpy as np\ndef f(x):\n    return x**3 / (np.exp(x) - 1)"
     (tmp_path / "ratio.py").write_text(source)
     out = run("sweep ratio.py:f --dtype float16 --samples 256 --no-grad --no-plot")[1]
     line = out.partition("Where it breaks\n")[2].splitlines()[0]
