@@ -13,8 +13,8 @@ from stablab.formats import Array
 
 _EVEN_DECADES = 6
 # Ticks in order of preference: a later one is used only where there is room.
-_DECADES = (0, 2, 4, 1, -2, -4, 3, -1, -3, 8, -8, 16, -16, 6, -6, 40, -40, 12, -12, 24, -24)
-_DECADES += (100, -100, 300, -300, 5, -5, 7, -7)
+_DECADES: tuple[int, ...] = (0, 2, 4, 1, -2, -4, 3, -1, -3, 8, -8, 16, -16, 6, -6, 40, -40)
+_DECADES += (12, -12, 24, -24, 100, -100, 300, -300, 5, -5, 7, -7)
 
 
 def _squeezed(size: ArrayLike) -> Array:

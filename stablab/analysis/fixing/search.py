@@ -11,13 +11,13 @@ from stablab.analysis.fixing.court import (
     Levels,
     Rewritten,
     merged,
-    spread,
     worst,
 )
 from stablab.analysis.fixing.moves import Move, moves
 from stablab.analysis.fixing.reading import Reading, Scope
 from stablab.analysis.fixing.source import Source, load
 from stablab.analysis.fixing.widening import widenings
+from stablab.analysis.nearby import spread
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError
 from stablab.formats import FLOAT16
