@@ -182,3 +182,16 @@ def test_separate_regions_name_their_separate_causes(run, tmp_path):
     out = run("sweep ratio.py:f --dtype float16 --samples 256 --no-grad --no-plot")[1]
     line = out.partition("Where it breaks\n")[2].splitlines()[0]
     assert "underflow" in line and "overflow" in line
+
+
+def test_a_module_class_has_the_same_weights_in_every_run(run, tmp_path):
+    torch = pytest.importorskip("torch")
+    source = "import torch\nclass Net(torch.nn.Linear):\n"
+    source += "    def __init__(self):\n        super().__init__(2, 1)\n"
+    (tmp_path / "net.py").write_text(source)
+    answers = []
+    for seed in (1, 2):
+        state = torch.manual_seed(seed).get_state()
+        answers.append(run("eval net.py:Net --dtype float32 --at input=[1,2] --no-grad")[:2])
+        assert torch.equal(torch.get_rng_state(), state)
+    assert answers[0] == answers[1] and answers[0][0] == 0

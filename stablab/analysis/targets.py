@@ -18,7 +18,7 @@ from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
 from stablab.study import TargetSpec
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
-from stablab.tracing.frameworks import NotInstalled, is_built_in, naming_the_extra
+from stablab.tracing.frameworks import NotInstalled, instance_of, is_built_in, naming_the_extra
 
 _NAMING = "`stablab list` shows the ops; name your own function as FILE.py:FUNCTION."
 
@@ -120,7 +120,7 @@ def _own_target(label: str, function: Callable[..., Any]) -> Target:
     if isinstance(function, type) and hasattr(function, "forward"):
         try:
             static = inspect.ismethod(getattr(function, "apply", None))
-            function = function.apply if static else function()  # type: ignore[attr-defined]
+            function = function.apply if static else instance_of(function)  # type: ignore[attr-defined]
         except USER_EXCEPTIONS as error:
             raise StablabError(
                 f"{label} is a class, and creating it raised {describe(error)}. Name an instance"

@@ -125,3 +125,12 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+def instance_of(module_class: type) -> Any:
+    """With the same random weights in every run, so that a witness can be repeated."""
+    if (torch := sys.modules.get("torch")) is None:
+        return module_class()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return module_class()
