@@ -14,21 +14,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")
 
 _allowed = ContextVar("forks allowed", default=False)
+_needed_next = ContextVar[Sequence[str]]("modules to import while forks work", default=())
 
 
 @contextmanager
-def allowed(wanted: bool = True) -> Iterator[None]:
-    token = _allowed.set(wanted)
+def allowed(wanted: bool = True, needed_next: Sequence[str] = ()) -> Iterator[None]:
+    """This process imports the modules `needed_next` while it waits for its forks."""
+    tokens = _allowed.set(wanted), _needed_next.set(needed_next)
     try:
         yield
     finally:
-        _allowed.reset(token)
+        _allowed.reset(tokens[0])
+        _needed_next.reset(tokens[1])
 
 
 def available() -> bool:
@@ -80,6 +84,8 @@ def side_by_side(work: Callable[[_Item], _Answer], items: Sequence[_Item]) -> It
             with sender, suppress(OSError):
                 (fork := context.Process(target=serve, args=(item, sender))).start()
                 forks.append(fork)
+        for module in _needed_next.get():
+            import_module(module)
         for item, receiver in zip(items, receivers, strict=True):
             try:
                 answers = [receiver.recv()]

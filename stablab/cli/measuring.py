@@ -15,6 +15,7 @@ from stablab.errors import StablabError
 if TYPE_CHECKING:
     from stablab.result import Result
 
+_PLOTTING = ["stablab.report.plots"]
 TARGET_HELP = (
     "An op (softmax), one implementation (softmax:naive) or your function (losses.py:focal)."
 )
@@ -44,7 +45,7 @@ def sweep(target: Target, *, json: bool, out: Path | None, no_plot: bool, **opti
       stablab sweep softmax
       stablab sweep losses.py:focal --dtype float16 --range logits=-50:50
     """
-    with forks.allowed(options["jobs"] is None):
+    with forks.allowed(options["jobs"] is None, () if no_plot else _PLOTTING):
         with working() as progress:
             result = stablab.sweep(target, progress=progress, **options)
         present(result, json)
@@ -68,7 +69,7 @@ def compare(
         _gate_on_first(targets, gate, options, json, out, no_plot)
     if given := [name for name in flags.GATE if gate[name] is not None]:
         raise StablabError(f"--{given[0].replace('_', '-')} needs --fail-if-worse")
-    with forks.allowed(options["jobs"] is None):
+    with forks.allowed(options["jobs"] is None, () if no_plot else _PLOTTING):
         with working() as progress:
             result = stablab.compare(*targets, progress=progress, **options)
         present(result, json)

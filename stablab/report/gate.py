@@ -105,7 +105,8 @@ def verdict(outcomes: Sequence[Outcome]) -> str:
 
 
 def closing(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
-    yield ""
+    if not chief_failures(outcomes[-1]):  # which end in a blank line
+        yield ""
     yield text((verdict(outcomes), _STYLES[overall(outcomes)]))
     if any(outcome.having("improved") for outcome in outcomes):
         yield text("Run with --update-baseline to keep the improvements.")

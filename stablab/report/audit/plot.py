@@ -57,7 +57,7 @@ def _figure(title: str, answer: words.Answer) -> Figure:
         "values, median to largest": Line2D([], [], color=_FORWARD, marker="o", ms=4),
         "gradients": Line2D([], [], color=_BACKWARD, marker="s", ms=4),
         "unstable": Line2D([], [], color=_FAILS, lw=8, alpha=0.3),
-        "warning": Line2D([], [], color=_WARNS, lw=8, alpha=0.3),
+        "inaccurate": Line2D([], [], color=_WARNS, lw=8, alpha=0.3),
     }
     anchor = left - 0.01, 1 - 0.34 / height
     figure.legend(
