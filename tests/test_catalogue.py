@@ -9,7 +9,6 @@ import stablab
 from stablab.ops import CATALOGUE
 
 KNOWN = json.loads((TESTS / "known_failures.json").read_text())
-KNOWN = [case for case in KNOWN if case["target"].partition(":")[0] in CATALOGUE]
 each_known_failure = pytest.mark.parametrize(
     "case", KNOWN, ids=lambda case: f"{case['target']}-{case['dtype']}-{case['quantity']}"
 )
