@@ -208,3 +208,12 @@ def test_more_than_one_percent_unresolved_is_undecided(unresolved, expected):
     data = {"x": np.where(np.arange(100) < unresolved, 0.7, 0)}
     row = verdict(lambda x: np.floor(np.sin(x) ** 2 + np.cos(x) ** 2), data=data, grad=False)
     assert (row.verdict, row.unresolved) == (expected, unresolved)
+
+
+def test_a_mask_leaves_the_finite_gradients_to_be_judged():
+    options = {"dtype": "float32", "at": {"x": [0, -np.inf, 0]}, "cotangent": [1, 0, 0]}
+    good = verdict("log_softmax:stable", "gradient", **options)
+    assert (good.verdict, [float(x) for x in good.witness.exact]) == ("stable", [0.5, 0, -0.5])
+    assert verdict("log_softmax:log_of_softmax", "gradient", **options).verdict == "unstable"
+    scaled = stablab.evaluate(lambda x, w: x * w, dtype="float32", at={"x": [1, -np.inf], "w": 2})
+    assert row_of(scaled, "gradient", wrt="w").excluded == 1

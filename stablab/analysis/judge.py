@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from stablab.analysis.bench import Bench, Quantity
+from stablab.analysis.bench import Bench, Layout, Quantity
 from stablab.analysis.sensitivity import QUICK_MOVES, Sensitivity
 from stablab.analysis.subject import about
 from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects
@@ -14,7 +14,7 @@ from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.graph.structure import largest_by_group
 from stablab.tracing.adapter import Computed
-from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Goal, size_of, subset
 
 _FIRST_CONFIRMED = 2  # points of each symptom whose S is completed at first; it then grows fourfold
@@ -126,7 +126,12 @@ def judge(bench: Bench, batch: Batch) -> Judged:
             subject,
             quantity,
             result.gradients[quantity.wrt],
-            _value_states(bench, quantity, [j for j in of_values if j.subject == subject]),
+            _value_states(
+                bench.layouts[quantity],
+                [j for j in of_values if j.subject == subject],
+                inputs,
+                judged.truth[True][quantity.place],
+            ),
         )
         for subject, result in enumerate(computed)
         for quantity in bench.quantities
@@ -152,18 +157,27 @@ def _gradient_truth(bench: Bench, batch: Batch, values: Sequence[Exact]) -> list
     return truth
 
 
-def _value_states(bench: Bench, quantity: Quantity, values: Sequence[Judgement]) -> Array:
-    """For each element of a gradient: UNDEFINED if a linked value is excluded, else their state."""
-    layout = bench.layouts[quantity]
+def _value_states(
+    layout: Layout, values: Sequence[Judgement], inputs: Array, gradient: Exact
+) -> Array:
+    """For each element of a gradient: UNDEFINED if a linked value is excluded, else their state.
+
+    An infinite output that a mask makes, as in a log-softmax, spares the finite gradients.
+    """
     judged = np.hstack([j.comparison.judged for j in values])
     if judged.all():
         return np.full((1, 1), KNOWN)
+
+    def linked(mask: Array) -> Array:
+        return largest_by_group(mask, layout.outputs, layout.elements) > 0
+
     unresolved = np.hstack([j.comparison.unresolved for j in values])
-    excluded, unknown = (
-        largest_by_group(mask, layout.outputs, layout.elements) > 0
-        for mask in (~judged & ~unresolved, unresolved)
-    )
-    return np.where(excluded, UNDEFINED, np.where(unknown, UNRESOLVED, KNOWN))
+    excluded = linked(~judged & ~unresolved)
+    if (has_mask := np.isinf(inputs).any(axis=1, keepdims=True)).any():
+        masked = has_mask & np.hstack([j.comparison.exact.state == INFINITE for j in values])
+        finite = gradient.state.reshape(excluded.shape) == KNOWN
+        excluded &= ~(finite & linked(judged)) | linked(~judged & ~unresolved & ~masked)
+    return np.where(excluded, UNDEFINED, np.where(linked(unresolved), UNRESOLVED, KNOWN))
 
 
 def _settle(judgements: Sequence[Judgement], sensitivity: Sensitivity, signed_size: Array) -> None:
