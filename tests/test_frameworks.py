@@ -1,5 +1,6 @@
 """PyTorch and JAX functions from end to end, as their users write them."""
 
+import cProfile
 import ctypes
 import json
 import shutil
@@ -330,3 +331,9 @@ def test_a_compiled_kernel_is_judged_through_a_reference(compiled, wrap, referen
     with mpmath.workdps(60):
         x = np.ravel(witness.inputs["x"])[0]
         assert_exact(witness.exact[:1], [mpmath.log1p(mpmath.exp(x))], "float32")
+
+
+def test_a_gradient_is_blamed_under_a_profiler():
+    with cProfile.Profile():
+        result = stablab.evaluate(lambda x: torch.tanh(x), dtype="float32", at={"x": 10})
+    assert row_of(result, "gradient").blame

@@ -6,10 +6,12 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from stablab.cli import main
+from stablab.report import files
 
 STUDIES = """
 dtype = ["float16", "float32"]
@@ -117,3 +119,18 @@ def test_a_readme_of_the_users_own_is_left_alone(tmp_path):
 def test_a_folder_without_results_is_an_error(tmp_path, capsys):
     assert stablab("report", tmp_path) == 2
     assert "no result.json" in capsys.readouterr().err
+
+
+def test_a_target_that_is_skipped_in_one_format_leaves_a_gap(tmp_path):
+    targets = "orthogonal:householder", "orthogonal:numpy"  # LAPACK has no float16
+    options = "--dtype", "f16,f32", "--samples", 8, "--no-grad", "--out", tmp_path
+    assert stablab("compare", *targets, *options) == 0
+    assert stablab("report", tmp_path) == 0
+    page = (tmp_path / "index.html").read_text()
+    assert (page.count('class="cell"'), page.count("data:image/png")) == (3, 2)
+
+
+def test_a_result_of_schema_1_still_opens_whole(tmp_path):
+    kept = Path(__file__).with_name("result_schema_1.json")
+    assert files.load(kept).to_dict() == json.loads(kept.read_text())
+    assert stablab("report", kept, "--out", tmp_path) == 0

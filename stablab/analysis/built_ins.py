@@ -1,7 +1,6 @@
 """Blame for what no graph shows: the inside of a library's call, or a hand-written backward."""
 
 import math
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
@@ -19,7 +18,7 @@ from stablab.formats import FLOAT32, FLOAT64
 from stablab.graph.emulate import compute
 from stablab.graph.node import Node, Origin
 from stablab.graph.primitives import Form
-from stablab.tracing.source import current_origin, is_users
+from stablab.tracing.source import current_origin, is_users, profiling
 from stablab.truth.ladder import Batch
 
 # A call made of one of these computes what the graph does, and so does its derivative.
@@ -151,14 +150,11 @@ def _custom_origins(subject: Subject, point: Batch) -> list[Origin]:
                 if is_entry and caller and is_users(caller.f_code.co_filename):
                     calls.extend(filter(None, [current_origin()]))
 
-        previous = sys.getprofile()
-        sys.setprofile(watch)
         try:
-            subject.call(point, with_gradients)
+            with profiling(watch):
+                subject.call(point, with_gradients)
         except StablabError:
             return []
-        finally:
-            sys.setprofile(previous)
     backward = [origin for code, origin in returns[True].items() if code not in returns[False]]
     # A backward pass calls `apply` too, from wherever the user called stablab.
     return [calls[0], backward[-1]] if calls and backward else []

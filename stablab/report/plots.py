@@ -168,7 +168,8 @@ def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]
     for target, look in looks.items():
         rows = [row for row in result.results if (row.target, row.dtype) == (target, dtype)]
         handles.append(Line2D([], [], color=look.colour, marker=look.marker, markersize=4, lw=2))
-        labels.append(wording.printable(f"{look.name}: {max(rows, key=wording.severity).verdict}"))
+        verdict = max(rows, key=wording.severity).verdict if rows else "skipped"
+        labels.append(wording.printable(f"{look.name}: {verdict}"))
     figure.legend(
         handles,
         labels,

@@ -3,9 +3,12 @@
 import itertools
 import sys
 import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from stablab.graph.node import Origin
 
@@ -50,3 +53,16 @@ def current_origin(call: str = "") -> Origin | None:
 @cache
 def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
     return list(code.co_positions())
+
+
+@contextmanager
+def profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Show `hook` every call and return, then give a profiler that was running its place back."""
+    previous: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):  # cProfile
+            previous.enable()

@@ -5,7 +5,6 @@ that have a definition return, and adds a `means` equation: "that result is this
 operands". It also sees Python floats before JAX rounds them.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -29,7 +28,7 @@ from stablab.graph.node import Node
 from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS, Meaning
 from stablab.tracing.jax.origins import Site, code_of, locate, untraceable
 from stablab.tracing.jax.running import outputs_of
-from stablab.tracing.source import current_origin, is_users
+from stablab.tracing.source import current_origin, is_users, profiling
 
 MAX_QUESTIONS = 100
 
@@ -90,7 +89,7 @@ def _record(
 
     def body(*tracers: Any) -> list[Any]:
         try:
-            with _answering(tracers[0]._trace, ask, recording), _profiling(_watcher(recording)):
+            with _answering(tracers[0]._trace, ask, recording), profiling(_watcher(recording)):
                 returned = function(*tracers)
         except _Unanswered:
             recording.stopped = True
@@ -138,18 +137,6 @@ def _answering(trace: Any, ask: Callable[[Any], Array], recording: Recording) ->
         patch.object(NDIndexer, "from_raw_indices", staticmethod(parse_masks)),
     ):
         yield
-
-
-@contextmanager
-def _profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    previous: Any = sys.getprofile()
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(previous if callable(previous) else None)
-        if hasattr(previous, "enable"):  # cProfile
-            previous.enable()
 
 
 def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
