@@ -6,7 +6,6 @@ Only another process can stop a function that is stuck in C, or outlive one that
 import contextlib
 import faulthandler
 import io
-import math
 import os
 import pickle
 import queue
@@ -23,6 +22,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
 from stablab.errors import StablabError
+from stablab.inputs.literals import number_or_nan
 from stablab.tracing.calling import describe
 from stablab.tracing.source import is_users
 
@@ -37,10 +37,7 @@ def seconds(value: Any) -> float | None:
     """A timeout, from a number or a flag's text."""
     if value is None:
         return None
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
+    number = number_or_nan(value)
     if not number > 0:
         raise StablabError(f"timeout must be a positive number of seconds, not {value!r}")
     return min(number, _LONGEST_TIMEOUT)

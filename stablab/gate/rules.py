@@ -1,6 +1,5 @@
 """What a gate demands, and the rulings that need nothing but a row."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from stablab.analysis.nearby import CLEARLY
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError, unknown
 from stablab.gate.baseline import Entry
+from stablab.inputs.literals import number_or_nan
 from stablab.outcome import Ruling
 from stablab.result import VERDICTS, Row
 
@@ -65,10 +65,7 @@ def level_of(row: Row | Entry) -> int:
 def _limit(value: Any) -> float | None:
     if value is None:
         return None
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
+    number = number_or_nan(value)
     if not number >= 0:
         raise StablabError(f"max_ulp must be a number from 0 up, not {value!r}")
     return number
