@@ -1,11 +1,10 @@
 """What an audit found: its result document."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from stablab.result import SCHEMA, VERDICTS, Blame, Number, Verdict
+from stablab.result import Blame, Document, Number, Verdict
 
 Mode: TypeAlias = Literal["cast", "autocast"]
 MODES: tuple[Mode, ...] = ("cast", "autocast")
@@ -69,8 +68,7 @@ class Suspect(Struct, kw_only=True):
     command: str
 
 
-class Audit(Struct, kw_only=True):
-    schema: int = SCHEMA
+class Audit(Document, kw_only=True):
     command: str = "audit"
     name: str
     environment: dict[str, str]
@@ -78,16 +76,8 @@ class Audit(Struct, kw_only=True):
     certified: bool = False
     results: list[ModuleRow]  # for each format and module, its worse mode
     runs: list[Run]
-    suspects: list[Suspect] = []
-    notes: list[str] = []
-
-    @property
-    def verdict(self) -> Verdict:
-        """The worst of all rows."""
-        return max((row.verdict for row in self.results), key=VERDICTS.index, default="undecided")
-
-    def to_dict(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self))
+    suspects: list[Suspect] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"<Audit of {self.name}: {len(self.results)} rows, {self.verdict}>"

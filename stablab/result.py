@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -125,8 +125,24 @@ class Fix(Struct, kw_only=True):
     written: str | None  # the file, after --write
 
 
-class Result(Struct, kw_only=True):
+class Document(Struct, kw_only=True):
+    """What the documents of all commands share. Each has `results`, rows with a verdict."""
+
     schema: int = SCHEMA
+
+    if TYPE_CHECKING:  # each kind declares its own rows, in their place among its keys
+        results: Sequence[Any]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of all rows."""
+        return max((row.verdict for row in self.results), key=VERDICTS.index, default="undecided")
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(msgspec.json.encode(self))
+
+
+class Result(Document, kw_only=True):
     command: str
     name: str | None = None  # of the saved study
     formula: str | None = None  # of the op that gave the truth
@@ -137,14 +153,6 @@ class Result(Struct, kw_only=True):
     errors: list[Curve] = []  # error in ulps, along each sweep's axis
     magnitudes: list[Curve] = []  # computed gradient magnitude, along the exact one
     diagnostics: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
-
-    @property
-    def verdict(self) -> Verdict:
-        """The worst of all rows."""
-        return max((row.verdict for row in self.results), key=VERDICTS.index, default="undecided")
-
-    def to_dict(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self))
 
     def __repr__(self) -> str:
         return f"<Result of {self.command}: {len(self.results)} rows, {self.verdict}>"
