@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from stablab.formats import FLOAT64, FORMATS
 from stablab.graph import build
 from stablab.graph.node import argument
-from stablab.truth import double_double_balls as balls
-from stablab.truth.double_double import DoubleDoubleBalls
-from stablab.truth.double_double_exact import two_sum
+from stablab.truth.double_double import balls
+from stablab.truth.double_double.error_free import two_sum
+from stablab.truth.double_double.rung import DoubleDoubleBalls
 from stablab.truth.exact import KNOWN
 from stablab.truth.ladder import Goal, enclose
 from stablab.truth.program import Program

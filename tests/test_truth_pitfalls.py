@@ -28,7 +28,7 @@ from stablab.graph.formulas import mean, ndtr
 from stablab.graph.node import along, apply
 from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED
 from stablab.truth.ladder import PRECISIONS
-from stablab.truth.mp_intervals import MpIntervals
+from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program
 
 

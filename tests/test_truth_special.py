@@ -24,7 +24,7 @@ from stablab.graph.emulate import emulate
 from stablab.graph.node import apply
 from stablab.graph.special_kernels import SPECIAL
 from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED
-from stablab.truth.mp_intervals import MpIntervals
+from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program
 
 ORDERS = {"besselj": (0, 3), "bessely": (0, 1), "besselke": (0, 1), "airy": (0, 1)}

@@ -15,7 +15,7 @@ from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED
 from stablab.truth.interpreter import interpret
 from stablab.truth.ladder import Goal, enclose, fast_rungs
 from stablab.truth.limits import true_gradients
-from stablab.truth.mp_intervals import MpIntervals
+from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 
 SEED = int(os.environ.get("STABLAB_TEST_SEED", "0"))  # another seed draws other cases

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth.double_double_exact import two_product, two_sum
+from stablab.truth.double_double.error_free import two_product, two_sum
 
 
 def _distilled(terms: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth.double_double_exact import ordered_sum, two_product, two_sum
+from stablab.truth.double_double.error_free import ordered_sum, two_product, two_sum
 
 _LOG_TWO = 0.6931471805599453, 2.3190468138462996e-17
 _HALVINGS, _TERMS = 5, 13  # of exp: the series' argument is below 0.011

@@ -7,7 +7,7 @@ from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.scans import log_space_cumprod
 from stablab.ops.tools import axis_from_end, clamp, widened
-from stablab.truth.double_double_exact import two_product, two_sum
+from stablab.truth.double_double.error_free import two_product, two_sum
 
 _SMALLEST_DIVISOR = 1e-10
 

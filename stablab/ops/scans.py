@@ -8,7 +8,7 @@ from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.tools import clamp, format_in, marking, widened
-from stablab.truth.double_double_exact import two_sum
+from stablab.truth.double_double.error_free import two_sum
 
 _NO_EXPONENT = -1e9  # the exponent of a zero, far below any product's
 

@@ -11,12 +11,12 @@ import numpy as np
 from stablab.formats import Array, Format
 from stablab.truth import enclosure
 from stablab.truth.arithmetic import Arithmetic, is_infinite
-from stablab.truth.double_double import DoubleDoubleBalls
+from stablab.truth.double_double.rung import DoubleDoubleBalls
 from stablab.truth.enclosure import Enclosure
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.float_intervals import FloatIntervals
 from stablab.truth.interpreter import interpret
-from stablab.truth.mp_intervals import MpIntervals
+from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program
 from stablab.truth.rung import Rung
 

@@ -13,8 +13,8 @@ from stablab.truth.arithmetic import Arithmetic
 from stablab.truth.enclosure import Enclosure
 from stablab.truth.interpreter import interpret
 from stablab.truth.ladder import Batch, fast_rungs
-from stablab.truth.mp_functions import Interval, magnitude
-from stablab.truth.mp_intervals import MpIntervals
+from stablab.truth.multiprecision.elementary import Interval, magnitude
+from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program
 
 Real: TypeAlias = Any  # an mpmath number, since steps go far beyond float64's range

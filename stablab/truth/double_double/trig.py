@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth import double_double_balls as balls
-from stablab.truth.double_double_balls import add, ball, div, mul, piecewise, sub, within
-from stablab.truth.double_double_exact import two_product, two_sum
-from stablab.truth.double_double_exp import near_zero
-from stablab.truth.double_double_series import PI, Series, constant, fixed_pi
+from stablab.truth.double_double import balls
+from stablab.truth.double_double.balls import add, ball, div, mul, piecewise, sub, within
+from stablab.truth.double_double.error_free import two_product, two_sum
+from stablab.truth.double_double.exponentials import near_zero
+from stablab.truth.double_double.series import PI, Series, constant, fixed_pi
 from stablab.truth.enclosure import choose
 from stablab.truth.rung import Parts
 

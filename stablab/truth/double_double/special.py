@@ -8,11 +8,11 @@ from functools import cache, reduce
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth import double_double_balls as balls
-from stablab.truth.double_double_balls import add, div, mul, neg, number, piecewise, scaled, sub
-from stablab.truth.double_double_exact import FIXED, from_fixed
-from stablab.truth.double_double_exp import exp, log
-from stablab.truth.double_double_series import PI, Series, constant
+from stablab.truth.double_double import balls
+from stablab.truth.double_double.balls import add, div, mul, neg, number, piecewise, scaled, sub
+from stablab.truth.double_double.error_free import FIXED, from_fixed
+from stablab.truth.double_double.exponentials import exp, log
+from stablab.truth.double_double.series import PI, Series, constant
 from stablab.truth.enclosure import choose
 from stablab.truth.rung import Parts
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from mpmath import libmp as mp
 
-from stablab.truth.mp_functions import (
+from stablab.truth.multiprecision.elementary import (
     ANYTHING,
     DOWN,
     GUARD,
@@ -31,7 +31,7 @@ from stablab.truth.mp_functions import (
     power,
     smaller,
 )
-from stablab.truth.mp_special import SPECIAL_BITS, lgamma, polygamma
+from stablab.truth.multiprecision.special import SPECIAL_BITS, lgamma, polygamma
 
 Tails: TypeAlias = tuple[Interval, Interval]  # the shares of the integral below x and above it
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stablab.truth.double_double_balls import ball, unscaled
-from stablab.truth.double_double_exact import FIXED, U, horner, two_product, two_sum
+from stablab.truth.double_double.balls import ball, unscaled
+from stablab.truth.double_double.error_free import FIXED, U, horner, two_product, two_sum
 from stablab.truth.rung import Parts
 
 

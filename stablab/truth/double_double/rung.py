@@ -6,12 +6,9 @@ from functools import partial
 import numpy as np
 
 from stablab.formats import FLOAT64, Array, Format
-from stablab.truth import double_double_balls as balls
-from stablab.truth import double_double_exp as exponentials
-from stablab.truth import double_double_special as special
-from stablab.truth import double_double_trig as trig
-from stablab.truth.double_double_exact import exponent_of, power_of_two
-from stablab.truth.double_double_series import PI, constant
+from stablab.truth.double_double import balls, exponentials, special, trig
+from stablab.truth.double_double.error_free import exponent_of, power_of_two
+from stablab.truth.double_double.series import PI, constant
 from stablab.truth.rung import Parts
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpmath import libmp as mp
 
-from stablab.truth.mp_functions import (
+from stablab.truth.multiprecision.elementary import (
     ANYTHING,
     GUARD,
     LARGEST_MAGNITUDE,
@@ -23,7 +23,7 @@ from stablab.truth.mp_functions import (
     magnitude,
     padded,
 )
-from stablab.truth.mp_special import SPECIAL_BITS, between_ends, context_at
+from stablab.truth.multiprecision.special import SPECIAL_BITS, between_ends, context_at
 
 _SLOPE_BITS = 30
 _BITS_STEP = 64  # each precision needs a context of its own, which is slow to make

@@ -9,9 +9,9 @@ import numpy as np
 from mpmath import libmp as mp
 
 from stablab.formats import Array, Format
-from stablab.truth import mp_functions as fn
-from stablab.truth import mp_incomplete, mp_special, mp_tabulated
-from stablab.truth.mp_functions import Interval, Real, magnitude
+from stablab.truth.multiprecision import elementary as fn
+from stablab.truth.multiprecision import incomplete, special, tabulated
+from stablab.truth.multiprecision.elementary import Interval, Real, magnitude
 from stablab.truth.rung import Parts
 
 PRINTED_DIGITS = 22
@@ -50,9 +50,7 @@ def _smallest_magnitude(a: Interval) -> float:
 class MpIntervals:
     def __init__(self, bits: int) -> None:
         self.bits = bits
-        rules = (
-            fn.FUNCTIONS | mp_special.FUNCTIONS | mp_tabulated.FUNCTIONS | mp_incomplete.FUNCTIONS
-        )
+        rules = fn.FUNCTIONS | special.FUNCTIONS | tabulated.FUNCTIONS | incomplete.FUNCTIONS
         self.functions = {op: partial(self._apply, rule) for op, rule in rules.items()}
 
     def _apply(self, function: Callable[..., Interval], *args: Parts, **params: int) -> Parts:

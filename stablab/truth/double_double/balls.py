@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth.double_double_exact import (
+from stablab.truth.double_double.error_free import (
     U,
     exponent_of,
     ordered_sum,

@@ -7,7 +7,7 @@ from typing import Any
 
 from mpmath import libmp as mp
 
-from stablab.truth.mp_functions import (
+from stablab.truth.multiprecision.elementary import (
     ANYTHING,
     DOWN,
     GUARD,

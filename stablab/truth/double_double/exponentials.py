@@ -8,9 +8,9 @@ from itertools import accumulate
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth import double_double_balls as balls
-from stablab.truth.double_double_balls import ball, piecewise, unscaled
-from stablab.truth.double_double_exact import (
+from stablab.truth.double_double import balls
+from stablab.truth.double_double.balls import ball, piecewise, unscaled
+from stablab.truth.double_double.error_free import (
     FIXED,
     Pair,
     U,

@@ -1,0 +1,1 @@
+"""The last rung: intervals on mpmath's raw numbers, at any precision."""
