@@ -3,77 +3,61 @@
 A target is a function, or a name such as "softmax", "softmax:naive" or "losses.py:focal".
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from stablab.analysis.bench import FormatRefused
 from stablab.analysis.lab import Lab, Progress
 from stablab.audit_result import Audit
 from stablab.errors import StablabError
+from stablab.formats import FORMATS, Format
 from stablab.result import Result
 from stablab.study import Study, TargetSpec
 from stablab.tracing.frameworks import naming_the_extra
 from stablab.worker import within
 
-_DRAWING = ("range", "data", "inputs", "vary", "samples", "exhaustive")
+_Folder: TypeAlias = str | Path | None
+_Document = TypeVar("_Document", Result, Audit)
+
+_ONLY_FOR_SWEEPS = ("vary", "exhaustive", "cluster")
+_DRAWING = ("range", "data", "inputs", "samples")
 
 
 def evaluate(target: TargetSpec, **options: Any) -> Result:
     """What is computed and what is exact, at the one input `at={"x": [1, 2.5]}`."""
-    for name in _DRAWING:
-        if options.get(name) is not None:
-            raise StablabError(f"eval takes one input, from --at; {name} belongs to sweep")
-    return _measure("eval", target, options, None)
+    _refuse("eval takes one input, from --at", (*_DRAWING, *_ONLY_FOR_SWEEPS), options)
+    return _measure("eval", target, options)
 
 
 def sweep(
     target: TargetSpec,
     *,
     timeout: float | None = None,
+    out: _Folder = None,
+    no_plot: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
-    """Where values and gradients go wrong, over extreme inputs."""
-    if timeout is not None:
-        return within(timeout, partial(sweep, target, **options), progress)
-    return _measure("sweep", target, options, progress)
+    """Where values and gradients go wrong, over extreme inputs. Only with `out` is it saved."""
+    work = partial(_measure, "sweep", target, options)
+    return _saved(within(timeout, work, progress), out, no_plot)
 
 
 def compare(
     *targets: TargetSpec,
     timeout: float | None = None,
+    out: _Folder = None,
+    no_plot: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
     """Several targets on the same inputs, against the first one's truth or the `reference`."""
-    if timeout is not None:
-        return within(timeout, partial(compare, *targets, **options), progress)
     listed = targets[0] if len(targets) == 1 and isinstance(targets[0], list | tuple) else targets
-    return _measure("compare", listed, options, progress)
-
-
-def _measure(
-    command: str, target: Any, options: dict[str, Any], progress: Progress | None
-) -> Result:
-    """A format that the function refuses is skipped, unless the formats were asked for."""
-    study, skipped = Study.of(target, **options), []
-    while True:
-        try:
-            lab = Lab(study, whole=command == "eval")
-            if command == "compare" and len(lab.setup.targets) < 2:
-                raise StablabError("compare needs at least two targets")
-            result = lab.run(command, progress)
-        except FormatRefused as error:
-            if options.get("dtype") is not None or len(study.dtype) == 1:
-                raise
-            skipped.append(f"{error.fmt.name} is skipped: {error}")
-            study = replace(study, dtype=tuple(fmt for fmt in study.dtype if fmt != error.fmt))
-        else:
-            result.notes[:0] = skipped
-            return result
+    work = partial(_measure, "compare", listed, options)
+    return _saved(within(timeout, work, progress), out, no_plot)
 
 
 def hunt(
@@ -84,13 +68,10 @@ def hunt(
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
-    """The simplest failing input and the safe range, from a search of at most `budget` seconds.
-
-    With `brief`, only the verdicts are sought: witnesses stay as found, and no range is given.
-    """
+    """The simplest failing input and the safe range, from a search of at most `budget` seconds."""
     from stablab.analysis.search.hunt import hunt
 
-    return hunt(target, options, budget, progress, brief)
+    return _search(partial(hunt, target, brief=brief, budget=budget, progress=progress), options)
 
 
 def explain(
@@ -103,7 +84,7 @@ def explain(
     """Which line loses the accuracy, and how: `at` an input, or at the simplest that fails."""
     from stablab.analysis.explain import explain
 
-    return explain(target, options, budget, progress)
+    return _search(partial(explain, target, budget=budget, progress=progress), options)
 
 
 def fix(
@@ -120,7 +101,7 @@ def fix(
     """
     from stablab.analysis.fixing.fix import fix
 
-    return fix(target, options, budget, write, progress)
+    return _search(partial(fix, target, budget=budget, write=write, progress=progress), options)
 
 
 def audit(
@@ -131,19 +112,21 @@ def audit(
     mode: str | Sequence[str] | None = None,
     device: str | None = None,
     seed: int | str | None = None,
-    out: str | Path | None = None,
+    out: _Folder = None,
+    no_plot: bool = False,
     progress: Progress | None = None,
 ) -> Audit:
     """Which modules of a PyTorch model break in low precision, against float64.
 
     `target` is a factory that returns `(model, example_inputs)`, or a model with its `inputs`.
-    With `out`, each format's chief suspect is saved there for `explain` or `sweep`.
+    With `out`, the result is saved there, and each format's chief suspect for `explain` or `sweep`.
     """
     with naming_the_extra():
         from stablab.analysis.audit.audit import audit
 
     folder = None if out is None else Path(out)
-    return audit(target, inputs, dtype, mode, device, seed, folder, progress or (lambda *_: None))
+    found = audit(target, inputs, dtype, mode, device, seed, folder, progress or (lambda *_: None))
+    return _saved(found, out, no_plot)
 
 
 def keep_in_float32(
@@ -160,3 +143,56 @@ def keep_in_float32(
     names = [keep] if isinstance(keep, str) else keep
     convert(model, Study.of("", dtype=dtype).dtype[0], autocast, names, wide)
     return model
+
+
+def _refuse(why: str, names: Sequence[str], options: dict[str, Any]) -> None:
+    for name in names:
+        if options.get(name) is not None:
+            raise StablabError(f"{why}; {name} belongs to sweep")
+
+
+def _measure(
+    command: str, target: Any, options: dict[str, Any], progress: Progress | None = None
+) -> Result:
+    study = Study.of(target, **options)
+
+    def run(formats: tuple[Format, ...] | None) -> Result:
+        lab = Lab(replace(study, dtype=formats or study.dtype), whole=command == "eval")
+        if command == "compare":
+            lab.setup.check_comparable()
+        return lab.run(command, progress)
+
+    return _skipping_refused(run, options)
+
+
+def _search(search: Callable[[dict[str, Any]], Result], options: dict[str, Any]) -> Result:
+    _refuse("a search chooses its own inputs", _ONLY_FOR_SWEEPS, options)
+    return _skipping_refused(
+        lambda formats: search({**options, "dtype": formats} if formats else options), options
+    )
+
+
+def _skipping_refused(
+    run: Callable[[tuple[Format, ...] | None], Result], options: dict[str, Any]
+) -> Result:
+    """Unless formats were asked for, `run` is tried again without one that the function refuses."""
+    formats, skipped = None, []
+    while True:
+        try:
+            result = run(formats)
+        except FormatRefused as error:
+            if options.get("dtype") is not None:
+                raise
+            skipped.append(f"{error.fmt.name} is skipped: {error}")
+            formats = tuple(fmt for fmt in formats or FORMATS.values() if fmt != error.fmt)
+        else:
+            result.notes[:0] = skipped
+            return result
+
+
+def _saved(result: _Document, out: _Folder, no_plot: bool) -> _Document:
+    if out is not None:
+        from stablab.report.files import save
+
+        save(result, Path(out), plot=not no_plot)
+    return result

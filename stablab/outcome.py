@@ -54,7 +54,6 @@ def gate_document(outcomes: list[Outcome]) -> dict[str, Any]:
         {
             "name": outcome.name,
             "status": outcome.status,
-            "error": outcome.error,
             "rulings": msgspec.to_builtins([r for r in outcome.rulings if r.status != "passed"]),
         }
         for outcome in outcomes

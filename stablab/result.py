@@ -1,17 +1,33 @@
 """What was found: the result document."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
+
+from stablab.formats import FORMATS
 
 SCHEMA = 1
 
 Number: TypeAlias = float | Literal["inf", "-inf", "nan"]  # strict JSON has no such numbers
 Verdict: TypeAlias = Literal["stable", "inaccurate", "undecided", "unstable"]
 VERDICTS: tuple[Verdict, ...] = ("stable", "inaccurate", "undecided", "unstable")  # worst last
+_EXACT = re.compile(r"-?(\d+\.?\d*(e[+-]?\d{1,9})?|inf)|undefined|unresolved", re.ASCII)
+
+
+def require(holds: bool, problem: str) -> None:
+    """For what types cannot say. msgspec adds where in a damaged file the problem is."""
+    if not holds:
+        raise ValueError(problem)
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_numbers, value))
+    return isinstance(value, int | float) or value in ("inf", "-inf", "nan")
 
 
 def plain(value: Any) -> Any:
@@ -35,6 +51,13 @@ class Witness(Struct):
     computed: list[Number]
     exact: list[str]
     ulp: list[Number | None]  # null where the element is not judged
+
+    def __post_init__(self) -> None:
+        count = len(self.computed)
+        require(len(self.exact) == len(self.ulp) == count, "the lists differ in length")
+        require(0 <= self.index < count, "`index` is outside the lists")
+        require(all(map(_EXACT.fullmatch, self.exact)), "an `exact` entry is no decimal")
+        require(_is_numbers([*self.inputs.values()]), "an input is not numbers")
 
 
 class Blame(Struct):
@@ -98,6 +121,9 @@ class Row(Struct, kw_only=True):
     proven: bool | UnsetType = UNSET
     study: str | UnsetType = UNSET  # its study's name, in a document that joins several
 
+    def __post_init__(self) -> None:
+        require(self.dtype in FORMATS, f"unknown format {self.dtype!r}")
+
 
 class Curve(Struct, kw_only=True, omit_defaults=True):
     """A target's values or gradients in one format, binned along one axis."""
@@ -110,6 +136,22 @@ class Curve(Struct, kw_only=True, omit_defaults=True):
     nonfinite: list[int] = []  # the bins that have a NaN or an inf
     marks: dict[str, float] = {}  # on the first curve of each format and axis
     label: str = ""  # what y is, for a diagnostic
+
+    def __post_init__(self) -> None:
+        count = len(self.x)
+        require(
+            0 < count == len(self.high) == len(self.low or self.x), "the lists differ in length"
+        )
+        require(all(0 <= n < count for n in self.nonfinite), "`nonfinite` is outside the lists")
+        require(all(y >= 0 for y in (*self.high, *self.low) if y), "a size is negative")
+
+
+class Curves(Struct, omit_defaults=True):
+    """What the plots are drawn from."""
+
+    error: list[Curve] = []  # in ulps, along each sweep's axis
+    magnitude: list[Curve] = []  # of the computed gradient, along that of the exact one
+    diagnostic: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
 
 
 class Fix(Struct, kw_only=True):
@@ -150,15 +192,19 @@ class Result(Document, kw_only=True):
     results: list[Row]
     fix: Fix | UnsetType | None = UNSET  # only from `fix`
     notes: list[str] = []
-    errors: list[Curve] = []  # error in ulps, along each sweep's axis
-    magnitudes: list[Curve] = []  # computed gradient magnitude, along the exact one
-    diagnostics: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
+    errors: dict[str, str] | UnsetType = UNSET  # by name, the studies that could not be run
+    curves: Curves = field(default_factory=Curves)
+
+    def __post_init__(self) -> None:
+        curves = (*self.curves.error, *self.curves.magnitude, *self.curves.diagnostic)
+        require(all(0 <= c.row < len(self.results) for c in curves), "a curve's row is missing")
+        require(all(c.low for c in self.curves.magnitude), "a magnitude has no `low`")
 
     def __repr__(self) -> str:
         return f"<Result of {self.command}: {len(self.results)} rows, {self.verdict}>"
 
 
-def joined(command: str, results: Sequence[Result]) -> Result:
+def joined(command: str, results: Sequence[Result], errors: dict[str, str]) -> Result:
     """The rows and notes of several studies as one document, without their curves."""
     return Result(
         command=command,
@@ -169,6 +215,7 @@ def joined(command: str, results: Sequence[Result]) -> Result:
             for row in result.results
         ],
         notes=[f"{result.name}: {note}" for result in results for note in result.notes],
+        errors=errors,
     )
 
 
@@ -181,6 +228,7 @@ def by_study(result: Result) -> list[Result]:
         msgspec.structs.replace(
             result,
             name=name,
+            curves=Curves(),
             results=[row for row in result.results if row.study == name],
             notes=[n.removeprefix(f"{name}: ") for n in result.notes if n.startswith(f"{name}: ")],
         )

@@ -2,8 +2,10 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,6 +53,7 @@ class Study:
         targets = tuple(target) if isinstance(target, list | tuple) else (target,)
         if not targets:
             raise StablabError("no target was given")
+        options = with_grad(options)
         for key in options.keys() - _READERS.keys():
             raise unknown("option", key, (f.name for f in fields(cls) if f.name != "target"))
         values = {key: _READERS[key](key, v) for key, v in options.items() if v is not None}
@@ -103,6 +106,22 @@ class Study:
         if name in self.at:
             return self.at[name].shape
         return self.data[name].shape[1:] if name in self.data else None
+
+
+def with_grad(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`no_grad=True` is the flag's spelling of `grad=False`."""
+    rest = {key: value for key, value in options.items() if key != "no_grad"}
+    if options.get("no_grad") is None or not switch("no_grad", options["no_grad"]):
+        return rest
+    if rest.get("grad"):
+        raise StablabError("both grad and no_grad are given")
+    return {**rest, "grad": False}
+
+
+def allow_imports_from(folder: Path) -> None:
+    """Modules there can then be named as targets, or imported by one."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _check_size(name: str, shape: Shape) -> None:
@@ -275,7 +294,7 @@ def _one_of(*choices: str) -> Callable[[str, Any], str]:
     return reader
 
 
-def _switch(key: str, value: Any) -> bool:
+def switch(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise StablabError(f"{key} must be true or false, not {value!r}")
     return value
@@ -298,14 +317,14 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "set": _by_name(_setting),
     "vary": _by_name(_steps),
     "reference": _callable_or_text,
-    "libraries": _switch,
+    "libraries": switch,
     "framework": _one_of(*FRAMEWORKS),
     "device": lambda key, value: str(value),
-    "grad": _switch,
+    "grad": switch,
     "cotangent": _cotangent,
     "samples": _whole(1),
     "seed": _whole(0),
-    "exhaustive": _switch,
+    "exhaustive": switch,
     "jobs": _whole(1),
     "cluster": lambda key, value: str(value),
 }

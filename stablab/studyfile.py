@@ -1,8 +1,6 @@
 """Saved studies: the `[[study]]` tables of a TOML file, or of `[tool.stablab]`."""
 
-import codecs
 import os
-import sys
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -11,7 +9,8 @@ from typing import Any
 
 from stablab.errors import StablabError, unknown
 from stablab.ops import CATALOGUE
-from stablab.study import Study
+from stablab.storage import decoded
+from stablab.study import Study, allow_imports_from, switch, with_grad
 
 MAX_BYTES = 2**24
 OPTION_KEYS = tuple(f.name for f in fields(Study) if f.name != "target")
@@ -37,8 +36,8 @@ class SavedStudy:
 
     def allow_imports(self) -> None:
         """Modules beside the file can then be named as targets."""
-        if self.file and (folder := str(self.file.resolve().parent)) not in sys.path:
-            sys.path.append(folder)
+        if self.file:
+            allow_imports_from(self.file.resolve().parent)
 
 
 def default_file() -> Path:
@@ -93,9 +92,7 @@ def _parse(file: Path) -> dict[str, Any]:
             raise StablabError(
                 f"{file} is over the limit of {MAX_BYTES >> 20} MiB for a study file"
             )
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(decoded(raw).replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise StablabError(f"cannot read {file}: {error.strerror or error}") from error
     except UnicodeError as error:
@@ -114,7 +111,7 @@ def _check_keys(table: Mapping[str, Any], valid: tuple[str, ...], where: str) ->
 def _study(file: Path, number: int, shared: dict[str, Any], table: dict[str, Any]) -> SavedStudy:
     where = f"study {table.get('name', number)!r} of {file}"
     _check_keys(table, ("name", "target", *_SHARED_KEYS), f" in {where}")
-    values = {**_with_grad(shared, str(file)), **_with_grad(table, where)}
+    values = {**_switched(shared, str(file)), **_switched(table, where)}
     written = values.get("target")
     written = [written] if isinstance(written, str) else written
     if not (written and isinstance(written, list) and all(isinstance(x, str) for x in written)):
@@ -134,15 +131,12 @@ def _study(file: Path, number: int, shared: dict[str, Any], table: dict[str, Any
     )
 
 
-def _with_grad(table: dict[str, Any], where: str) -> dict[str, Any]:
-    """`no_grad = true` is the flag's spelling of `grad = false`."""
-    for key in ("no_grad", "no_plot"):
-        if not isinstance(table.get(key, False), bool):
-            raise StablabError(f"{key} must be true or false in {where}, not {table[key]!r}")
-    no_grad = table.get("no_grad", False)
-    if no_grad and table.get("grad"):
-        raise StablabError(f"{where} has both grad and no_grad")
-    return {**table, "grad": False} if no_grad else table
+def _switched(table: dict[str, Any], where: str) -> dict[str, Any]:
+    try:
+        switch("no_plot", table.get("no_plot", False))
+        return with_grad(table)
+    except StablabError as error:
+        raise StablabError(f"{where}: {error}") from error
 
 
 def _with_paths_from(folder: Path, values: dict[str, Any]) -> dict[str, Any]:

@@ -82,6 +82,13 @@ def run(tmp_path, monkeypatch, capfd):
         ("sweep kernels.py:untraceable", "kernels.py:14"),
         ("sweep kernels.py:softplus --reference logsumexp", "returns shapes"),
         ("compare kernels.py:softplus", "two targets"),
+        ("compare kernels.py:softplus --fail-if-worse", "two targets"),
+        ("sweep softmax --at x=[1,2] --range x=1:2", "both --at and --range"),
+        ("sweep softmax --range x=1:2 --range x=1:3", "gives x twice"),
+        ("sweep softmax --vary length=4,8 --shape x=4", "nothing else may fix them"),
+        ("sweep softmax --inputs kernels.py:raises", "--inputs function raised KeyError"),
+        ("sweep softmax --inputs numpy:ndim", "must return a dict"),
+        ("eval kernels.py:pick --at logits=[1,2] --at label=0.5 --integer label", "holds integers"),
     ],
 )
 def test_bad_input_exits_2_with_one_clear_message(run, command, message):
@@ -195,3 +202,23 @@ def test_a_module_class_has_the_same_weights_in_every_run(run, tmp_path):
         answers.append(run("eval net.py:Net --dtype float32 --at input=[1,2] --no-grad")[:2])
         assert torch.equal(torch.get_rng_state(), state)
     assert answers[0] == answers[1] and answers[0][0] == 0
+
+
+def test_the_shell_can_complete_a_command(run, monkeypatch):
+    asking = {"_STABLAB_COMPLETE": "complete_bash", "COMP_WORDS": "stablab che", "COMP_CWORD": "1"}
+    for name, value in asking.items():
+        monkeypatch.setenv(name, value)
+    assert run("")[1].split() == ["check"]
+
+
+def test_help_gives_the_searches_own_defaults(run):
+    from stablab.analysis.fixing import fix
+    from stablab.analysis.search import clock, hunt
+
+    defaults = {
+        "hunt": (clock.DEFAULT_BUDGET, hunt.study_of("exp", {}).samples),
+        "fix": (fix.DEFAULT_BUDGET, fix.SAMPLES),
+    }
+    for command, (budget, samples) in defaults.items():
+        out = " ".join(run(f"{command} --help")[1].split())
+        assert f"search. Default: {budget:g}." in out and f"from. Default: {samples}." in out

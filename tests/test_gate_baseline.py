@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from checks import TESTS
 from gate_runs import SOFTPLUS, rulings, runner, write_kernels
@@ -142,3 +143,56 @@ def test_a_newer_or_broken_file_is_refused_and_left_alone(check, content, messag
     FILE.write_text(content)
     code, _, err = check("good", flags)
     assert (code, FILE.read_text()) == (2, content) and message in err
+
+
+def test_a_regression_outside_a_narrower_range_is_not_replayed(check):
+    check("naive", "--update-baseline --no-grad")
+    code, out, _ = check("earlier", "--range x=-5:5 --no-grad --json")
+    assert (code, rulings(out)[0]["status"]) == (0, "improved")
+    assert "no longer fit" in json.loads(out)["notes"][0]
+
+
+def test_a_missed_witness_is_no_improvement_and_a_lucky_seed_no_regression(check):
+    def needle(flags):
+        body = "np.where(x == 77, x * 1000 / 1000, x)"
+        return rulings(check(body, f"--no-grad --range x=76:78 --json {flags}")[1])
+
+    blind = next(
+        flags
+        for flags in (f"--samples 1 --seed {seed}" for seed in range(30))
+        if not needle(f"{flags} --update-baseline")
+    )
+    assert needle("--samples 512")[0]["status"] == "warning"
+    needle("--samples 512 --update-baseline")
+    assert needle(f"{blind} --update-baseline")[0]["status"] == "known"
+    assert recorded_rows()["k.py:f float16 value"]["witnesses"] == [{"x": "77"}]
+
+
+@pytest.mark.parametrize("inputs", ["--data x=rows.npy", "--shape x=300 --samples 64"])
+def test_long_inputs_keep_a_baseline_small(check, inputs):
+    rows = np.random.default_rng(0).normal(size=(24, 300)) * np.linspace(0.1, 6, 24)[:, None]
+    np.save("rows.npy", rows)
+    softmax, flags = "np.exp(x) * {0} / np.sum(np.exp(x) * {0})", f"{inputs} --no-grad --json"
+    check(softmax.format(1), f"{flags} --update-baseline")
+    assert FILE.stat().st_size < 2500
+    found = [rulings(check(softmax.format(factor), flags)[1])[0]["status"] for factor in (1, 256)]
+    assert found == ["known", "failed"]
+
+
+def test_a_failure_that_needs_a_long_row_is_recorded_and_replayed(check):
+    """A running sum of ones stalls at 256 in bfloat16. Eight samples hold no long row."""
+    flags = "--dtype bfloat16 --range x=1:1 --no-grad --json"
+    check("np.cumsum(x)[-1]", f"{flags} --samples 200 --update-baseline")
+    (witness,) = recorded_rows()["k.py:f bfloat16 value"]["witnesses"]
+    assert int(witness["row length"]) > 256
+    for body, status in (("np.cumsum(x)[-1]", "known"), ("x[0] * len(x)", "improved")):
+        assert rulings(check(body, f"{flags} --samples 8")[1])[0]["status"] == status
+
+
+def test_keys_from_a_later_release_are_ignored_and_permissions_kept(check):
+    document = json.loads((TESTS / "baseline_format_1.json").read_text())
+    document["studies"]["k.py:f"]["rows"]["k.py:f float16 value"]["new"] = 1
+    FILE.write_text(json.dumps(document))
+    FILE.chmod(0o600)
+    assert [check("earlier", flags)[0] for flags in ("", "--update-baseline")] == [1, 0]
+    assert FILE.stat().st_mode & 0o777 == 0o600

@@ -1,19 +1,12 @@
-"""What the gate tells CI systems, and the example project."""
+"""What the gate tells CI systems."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-import tomllib
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
-from checks import ROOT
 from gate_runs import QUICK, runner, write_kernels
 from markdown_it import MarkdownIt
 
@@ -86,36 +79,8 @@ def test_a_gate_has_colour_only_on_a_terminal_without_no_color(run, monkeypatch)
     assert not colours()
 
 
-def break_softplus():
-    source = Path("kernels.py").read_text()
-    stable = "np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))"
-    Path("kernels.py").write_text(source.replace(stable, "np.log1p(np.exp(x))"))
-
-
-@pytest.mark.parametrize("seed", [0, 11])
-def test_the_example_goes_red_with_an_input_that_overflows(run, seed):
-    shutil.copytree(ROOT / "examples" / "ci", ".", dirs_exist_ok=True)
-    assert run(f"check --seed {seed}")[0] == 0
-    break_softplus()
-    code, out, _ = run(f"check --seed {seed} --dtype float16")
-    x = float(re.search(r"stablab eval kernels.py:softplus .* --at x=(\S+)", out)[1])
-    assert code == 1 and x > np.log(65504)
-
-
-def test_the_plugin_loads_by_itself_and_sums_up_the_examples_test(run):
-    entry_points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    assert "stablab.pytest_plugin" in entry_points["pytest11"].values()
-    shutil.copytree(ROOT / "examples" / "ci", ".", dirs_exist_ok=True)
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-
-    def tested():
-        command = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:hypothesispytest"]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        return done.returncode, done.stdout
-
-    code, out = tested()
-    assert code == 0 and re.search("numerical stability =+\npassed +kernels.py:softplus", out)
-    break_softplus()
-    code, out = tested()
-    assert code == 1 and re.search("numerical stability =+\nfailed +kernels.py:softplus", out)
-    assert re.search(r"(?s)at x = \d.*kernels.py:\d+.*return np.log1p\(np.exp\(x\)\)", out)
+def test_long_reasons_wrap_at_the_terminals_width(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    out = run("check k.py:good --at x=1e6 --dtype float16,float32")[1]
+    assert "leave it out with --dtype" in " ".join(out.split())
+    assert max(map(len, out.splitlines())) <= 80

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from gate_runs import QUICK, SOFTPLUS, rulings, runner, write_kernels
 
-import stablab
-
 PICKY = """
 import numpy as np
 
@@ -154,11 +152,6 @@ def test_a_format_that_the_function_refuses_does_not_pass(run, dtype):
     assert code in (2, 3) and "float16" in out + err
 
 
-def test_assert_stable_raises_on_a_skipped_format():
-    with pytest.raises(AssertionError, match=r"(?s)float16 value: skipped.*cannot hold"):
-        stablab.assert_stable(lambda x: x + x, dtype="float16,float32", at={"x": 1e6})
-
-
 def test_exhaustive_has_default_formats_of_its_own(run):
     write_kernels(f="x / 4")
     code, out, _ = run("check k.py:f --exhaustive --range x=1:64 --no-grad --jobs 1 --json")
@@ -177,3 +170,18 @@ def test_a_kernel_without_the_gradient_that_is_asked_for_is_undecided(run):
     compare = f"compare v.py:f v.py:opaque --fail-if-worse --no-plot {flags}"
     commands = (check, f"{check} --grad", compare, f"{compare} --no-grad")
     assert [run(command)[0] for command in commands] == [0, 3, 3, 0]
+
+
+@pytest.mark.parametrize("pair", ["k.py:naive k.py:good", "k.py:earlier k.py:naive"])
+def test_better_is_not_worse(run, pair):
+    assert run(f"compare {pair} {QUICK} --no-plot --fail-if-worse")[0] == 0
+
+
+def test_compare_gates_only_when_asked(run):
+    command = f"compare k.py:good k.py:naive {QUICK} --no-plot"
+    assert [run(command + flag)[0] for flag in ("", " --fail-if-worse")] == [0, 1]
+
+
+def test_json_names_the_studies_that_could_not_be_run(run):
+    errors = json.loads(run(f"check k.py:good k.py:absent {QUICK} --json")[1])["errors"]
+    assert list(errors) == ["k.py:absent"] and "unknown function" in errors["k.py:absent"]

@@ -135,7 +135,7 @@ def test_orthogonality_is_plotted_against_the_condition_number():
     result = stablab.sweep("orthogonal", dtype="float32", samples=200, grad=False)
     worst = {
         result.results[curve.row].target: max(y for y in curve.high if y is not None)
-        for curve in result.diagnostics
+        for curve in result.curves.diagnostic
         if (curve.axis, curve.label) == ("condition number", "‖QᵀQ − I‖")
     }
     assert worst["orthogonal:gram_schmidt"] > 0.1

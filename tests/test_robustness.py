@@ -18,6 +18,7 @@ from stablab import StablabError
 from stablab.analysis.lab import Lab
 from stablab.cli import main
 from stablab.report import files
+from stablab.storage import write_atomically
 from stablab.study import Study
 
 UNRULY = """
@@ -114,7 +115,7 @@ def unruly_run(tmp_path_factory):
 @pytest.mark.parametrize("name", ERRORS)
 def test_an_unruly_function_is_an_error_of_its_own_study(name, unruly_run):
     done, _ = unruly_run
-    assert ERRORS[name][1] in json.loads(done.stdout)["errors_by_study"][name]
+    assert ERRORS[name][1] in json.loads(done.stdout)["errors"][name]
     assert f"error: study {name!r} of s.toml" in done.stderr
 
 
@@ -172,7 +173,7 @@ def test_a_mutated_argument_reaches_neither_the_witness_nor_the_caller():
 def test_another_dtype_is_judged_as_it_comes(function, dtype, verdict):
     result = sweep(function, samples=200, reference="unruly.py:good")
     assert row_of(result).verdict == verdict
-    assert f"returns {dtype} for float32 inputs" in result.notes[0]
+    assert f"returns {dtype}, judged unrounded, for inputs in float32" in result.notes[0]
 
 
 def test_raising_marks_a_domain_unless_a_reference_has_a_value_there():
@@ -212,17 +213,17 @@ def failing(fault):
     ],
 )
 def test_a_failed_write_leaves_the_old_file_and_no_other(step, fault, seen, monkeypatch):
-    files.write_atomically(path := Path("out/file"), b"old")
+    write_atomically(path := Path("out/file"), b"old")
     monkeypatch.setattr(step, failing(fault))
     with pytest.raises(seen):
-        files.write_atomically(path, b"new")
+        write_atomically(path, b"new")
     assert (os.listdir("out"), path.read_bytes()) == (["file"], b"old")
 
 
 def test_a_kill_during_a_write_leaves_the_old_file():
     Path("file").write_text("old")
     code = (
-        "import os, pathlib; from stablab.report.files import write_atomically\n"
+        "import os, pathlib; from stablab.storage import write_atomically\n"
         "os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
         "write_atomically(pathlib.Path('file'), b'new')"
     )
@@ -232,21 +233,21 @@ def test_a_kill_during_a_write_leaves_the_old_file():
 
 def test_a_disk_that_fills_keeps_finished_studies_and_valid_json(tmp_path, monkeypatch, capfd):
     write_studies(tmp_path, good="", wider="")
-    files.write_atomically(old := Path("out/wider/result.json"), b"old")
+    write_atomically(old := Path("out/wider/result.json"), b"old")
 
     def room_for_one(_):
         monkeypatch.setattr(os, "fsync", failing(OSError(errno.ENOSPC, "No space left")))
 
     monkeypatch.setattr(os, "fsync", room_for_one)
     assert here("run", "s.toml", "--out", "out", "--json") == 2
-    assert "No space left" in json.loads(capfd.readouterr().out)["errors_by_study"]["wider"]
+    assert "No space left" in json.loads(capfd.readouterr().out)["errors"]["wider"]
     assert (files.load("out/good").name, old.read_bytes()) == ("good", b"old")
 
 
 @pytest.mark.parametrize("how, code", [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_an_interrupted_run_keeps_finished_studies(how, code, tmp_path):
     write_studies(tmp_path, good="", waits="timeout = 120")
-    files.write_atomically(old := Path("out/waits/result.json"), b"old")
+    write_atomically(old := Path("out/waits/result.json"), b"old")
     os.mkfifo("waiting")
     start = (  # a background job inherits an ignored Ctrl-C
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -311,3 +312,17 @@ def test_a_study_does_not_keep_a_copy_of_its_data_for_each_format():
         assert tracemalloc.get_traced_memory()[0] < study.data["x"].nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_a_timeout_stops_a_function_that_is_stuck_in_c(capfd):
+    Path("stuck.py").write_text("def f(x): return sum(range(10**15))")
+    assert here("sweep", "stuck.py:f", "--timeout", "2") == 2
+    assert "timeout of 2 s, and was stopped at stuck.py:1" in capfd.readouterr().err
+
+
+def test_a_value_that_escapes_the_tracer_gets_no_verdict():
+    def two_faced(x):
+        return x * (2 if type(x).__module__ == "numpy" else 3)
+
+    with pytest.raises(StablabError, match=r"does not reproduce .* --reference"):
+        stablab.sweep(two_faced, dtype="float32", samples=8)

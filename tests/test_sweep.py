@@ -149,7 +149,7 @@ def test_several_outputs_and_a_given_cotangent():
 def test_a_wider_output_is_judged_unrounded_and_noted():
     result = stablab.evaluate(lambda x: x / np.sqrt(2), dtype="float16", at={"x": [1]})
     assert row_of(result).max_ulp == 0
-    assert "returns float64 for float16 inputs" in result.notes[0]
+    assert "returns float64, judged unrounded, for inputs in float16" in result.notes[0]
 
 
 def test_a_format_that_cannot_hold_the_input_is_reported_and_skipped():
@@ -213,14 +213,14 @@ def test_a_setting_can_be_the_axis():
     )
     row = row_of(result)
     assert (row.verdict, row.points, row.where) == ("unstable", 400, ["eps ≤ 1e-10"])
-    assert (result.errors[0].axis, result.errors[0].x) == ("eps", steps)
+    assert (result.curves.error[0].axis, result.curves.error[0].x) == ("eps", steps)
     assert "--set eps=1e-1" in row.reproduce
 
 
 def test_the_length_can_be_the_axis():
     options = {"dtype": "bfloat16", "range": {"x": (1, 2)}, "samples": 60, "grad": False}
     result = stablab.sweep(lambda x: np.sum(x), vary={"length": "4,16,2048"}, **options)
-    assert result.errors[0].x == [4, 16, 2048]
+    assert result.curves.error[0].x == [4, 16, 2048]
     assert len(row_of(result).witness.inputs["x"]) == 2048
 
 

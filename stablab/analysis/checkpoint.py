@@ -5,7 +5,6 @@ import inspect
 import io
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,7 +19,9 @@ import numpy as np
 from stablab.analysis.parcel import behaviour, pack
 from stablab.analysis.survey import Survey
 from stablab.analysis.tally import Key, Tally
+from stablab.errors import StablabError
 from stablab.graph.node import ordered
+from stablab.storage import write_atomically
 
 if TYPE_CHECKING:
     from stablab.analysis.lab import Lab
@@ -78,24 +79,17 @@ class Checkpoint:
         ]
         body = msgspec.msgpack.encode((survey.chunks, rows, survey.notes), enc_hook=_stored)
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            handle, draft = tempfile.mkstemp(_SUFFIX, ".draft-", self.path.parent)
-            try:
-                with open(handle, "wb") as file:
-                    file.write(hashlib.sha256(body).digest() + body)
-                os.replace(draft, self.path)
-            finally:
-                Path(draft).unlink(missing_ok=True)
+            write_atomically(self.path, hashlib.sha256(body).digest() + body)
             self.problem = None
-        except OSError as error:
-            self.problem = f"cannot write to {self.path.parent}: {error.strerror or error}"
+        except StablabError as error:
+            self.problem = str(error)
         self._saved_at = time.monotonic()
 
     def remove(self) -> None:
         """And those of runs that were given up long ago."""
         with suppress(OSError):
             self.path.unlink(missing_ok=True)
-            for other in self.path.parent.glob(f"*{_SUFFIX}"):
+            for other in self.path.parent.glob(f"*{_SUFFIX}*"):  # drafts too
                 if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
                     other.unlink()
 

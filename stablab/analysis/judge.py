@@ -17,8 +17,8 @@ from stablab.tracing.adapter import Computed
 from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Goal, size_of, subset
 
-_FIRST_CONFIRMED = 2  # points of each symptom whose S is completed at first; it then grows fourfold
-_MAX_ROUNDS = 9
+# How many points of each symptom get their S in full, round by round.
+CONFIRMED_BY_ROUND = tuple(2 * 4**n for n in range(9))
 
 
 def across(merge: np.ufunc, rows: Array) -> Array:
@@ -203,8 +203,7 @@ def _settle(judgements: Sequence[Judgement], sensitivity: Sensitivity, signed_si
         else:
             sensitivity.quickly(points, attempt)
         regrade()
-    for attempt in range(_MAX_ROUNDS):
-        most = _FIRST_CONFIRMED * 4**attempt
+    for most in CONFIRMED_BY_ROUND:
         wanted = sorted({pick for j in judgements for pick in _unconfirmed(j, most, signed_size)})
         if not wanted:
             break

@@ -26,7 +26,7 @@ from stablab.errors import StablabError
 from stablab.forks import side_by_side
 from stablab.formats import Format
 from stablab.ops.op import DEFAULT_LENGTH
-from stablab.result import Result, Row
+from stablab.result import Curves, Result, Row
 from stablab.study import Study
 from stablab.tracing.calling import AlwaysRaises
 from stablab.truth.ladder import size_of, subset
@@ -253,10 +253,12 @@ class Lab:
             formula=op.formula if op else None,
             environment=self.environment(),
             results=[row for _, row, _ in found],
-            notes=list(self.notes),
-            errors=curves(plotted, "error"),
-            magnitudes=curves(plotted, "magnitude"),
-            diagnostics=curves(plotted, "diagnostic", label),
+            notes=notes.joined(self.notes),
+            curves=Curves(
+                curves(plotted, "error"),
+                curves(plotted, "magnitude"),
+                curves(plotted, "diagnostic", label),
+            ),
         )
 
     def environment(self) -> dict[str, str]:

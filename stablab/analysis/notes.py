@@ -1,10 +1,10 @@
 """What a user should know about how their function behaved, beside its verdicts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stablab.analysis.bench import Bench
 from stablab.analysis.judge import Judged
-from stablab.formats import format_of
+from stablab.formats import FORMATS, format_of
 
 
 def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
@@ -14,10 +14,7 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
         returned = {y.dtype for y in computed.values if format_of(y.dtype)} - {fmt.dtype}
         if returned and len(computed.raised) < len(judged.signed_size):
             names = " and ".join(sorted(dtype.name for dtype in returned))
-            yield (
-                f"{label} returns {names} for {fmt.name} inputs; "
-                f"it is judged as it comes, in {fmt.name} ulps"
-            )
+            yield f"{label} returns {names}, judged unrounded, for inputs in {fmt.name}"
         if computed.raised:
             reason = next(iter(computed.raised.values()))
             yield (
@@ -26,3 +23,15 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
             )
         if any(quantity.is_gradient for quantity in bench.quantities) and not computed.gradients:
             yield f"{label} has no gradient that can be measured or simulated"
+
+
+def joined(notes: Iterable[str]) -> list[str]:
+    """Those that differ only in the format that ends them become one."""
+    endings: dict[str, list[str]] = {}
+    for note in notes:
+        start, _, end = note.rpartition(" in ")
+        if end in FORMATS:
+            endings.setdefault(f"{start} in ", []).append(end)
+        else:
+            endings.setdefault(note, [])
+    return [start + ", ".join(names) for start, names in endings.items()]

@@ -77,6 +77,10 @@ class Setup:
                 choices = {k: 0 for s in signatures for k in s.named if k not in self.arguments}
                 raise unknown("setting", name, choices, f" of {self.targets[0].label}")
 
+    def check_comparable(self) -> None:
+        if len(self.targets) < 2:
+            raise StablabError("compare needs at least two targets")
+
     @cached_property
     def generator(self) -> Callable[..., Any]:
         inputs = self.study.inputs

@@ -16,7 +16,7 @@ from typing import Any
 from stablab.errors import StablabError, suggestion, unknown
 from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
-from stablab.study import TargetSpec
+from stablab.study import TargetSpec, allow_imports_from
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.frameworks import NotInstalled, instance_of, is_built_in, naming_the_extra
 
@@ -137,7 +137,7 @@ def _run_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = str(path)
-        _allow_imports_from(path.parent)
+        allow_imports_from(path.parent)
         sys.modules[name] = module
         try:
             exec(compile(source, path, "exec"), vars(module))
@@ -148,25 +148,19 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
-    _allow_imports_from(Path.cwd())
+    allow_imports_from(Path.cwd())
     package = name.partition(".")[0]
     if package not in ("torch", "jax") and importlib.util.find_spec(package) is None:
         raise unknown("op or module", name, CATALOGUE)
     return importlib.import_module(name)
 
 
-def _allow_imports_from(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
 def label_of(function: Callable[..., Any]) -> str:
     """A name that the command line can load, where the function has one."""
     if isinstance(function, partial):
         return f"partial({label_of(function.func)})"
-    if isinstance(
-        owner := getattr(function, "__self__", None), type
-    ):  # perhaps an inherited method
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type):  # perhaps an inherited method
         return f"{label_of(owner)}.{function.__name__}"
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     if not isinstance(name, str):

@@ -5,16 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stablab.cli import (
-    auditing,
-    checking,
-    diagnosing,
-    fixing,
-    listing,
-    measuring,
-    reporting,
-    running,
-)
+from stablab.cli import auditing, checking, diagnosing, listing, measuring, reporting, running
 from stablab.cli.output import BAD_INPUT, complain
 from stablab.errors import StablabError
 from stablab.version import VERSION
@@ -26,7 +17,7 @@ app.command("sweep")(measuring.sweep)
 app.command("compare")(measuring.compare)
 app.command("explain")(diagnosing.explain)
 app.command("hunt")(diagnosing.hunt)
-app.command("fix")(fixing.fix)
+app.command("fix")(diagnosing.fix)
 app.command("run")(running.run)
 app.command("check")(checking.check)
 app.command("report")(reporting.report)

@@ -1,4 +1,4 @@
-"""The check command, and what every gate does with its outcomes."""
+"""The gates: check, and compare --fail-if-worse."""
 
 import os
 import sys
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from stablab.cli import flags
-from stablab.cli.output import complain, console, print_json, working
+from stablab.cli.answers import default_folder, present, save
+from stablab.cli.output import complain, console, print_json, working, wrote
 
 if TYPE_CHECKING:
     from stablab.outcome import Outcome
@@ -47,7 +48,7 @@ def check(
     from stablab.gate.checking import Gate
     from stablab.outcome import gate_document
     from stablab.report import gate as report
-    from stablab.report.terminal import emit, text
+    from stablab.report.terminal import emit
     from stablab.result import joined
     from stablab.saved import overridden
     from stablab.worker import Worker
@@ -66,10 +67,38 @@ def check(
     emit(report.closing(outcomes), screen)
     if json:
         results = [outcome.result for outcome in outcomes if outcome.result]
-        print_json({**joined("check", results).to_dict(), "gate": gate_document(outcomes)})
+        errors = {outcome.name: outcome.error for outcome in outcomes if outcome.error is not None}
+        print_json({**joined("check", results, errors).to_dict(), "gate": gate_document(outcomes)})
     for path in gate.save():
-        screen.print(text((f"Wrote {path}", "dim")), soft_wrap=True)
-    conclude(outcomes, junit, markdown, json)
+        wrote(path, json)
+    _conclude(outcomes, junit, markdown, json)
+
+
+def gate_on_first(
+    targets: list[str], options: dict[str, Any], out: Path | None, no_plot: bool, json: bool
+) -> NoReturn:
+    from stablab.gate.checking import Gate
+    from stablab.outcome import gate_document
+    from stablab.report import gate as report
+    from stablab.report.terminal import emit
+    from stablab.saved import overridden
+    from stablab.studyfile import SavedStudy
+    from stablab.worker import Worker
+
+    junit, markdown = options.pop("junit"), options.pop("markdown")
+    study = overridden(SavedStudy(" vs ".join(targets), tuple(targets)), options)
+    with Worker() as worker, working() as progress:
+        outcome = Gate([study]).judge(study, worker, "compare", progress)
+    if outcome.result is None:
+        complain(outcome.error or "")
+    else:
+        if json:
+            print_json({**outcome.result.to_dict(), "gate": gate_document([outcome])})
+        else:
+            present(outcome.result, json)
+        save(outcome.result, out or default_folder(targets), no_plot, json)
+        emit(["", *report.study(outcome, with_notes=False)], console(stderr=json))
+    _conclude([outcome], junit, markdown, json)
 
 
 def _studies(named: list[str] | None) -> list["SavedStudy"]:
@@ -81,13 +110,13 @@ def _studies(named: list[str] | None) -> list["SavedStudy"]:
     return distinct([*read_studies(files), *targets])
 
 
-def conclude(
+def _conclude(
     outcomes: Sequence["Outcome"], junit: Path | None, markdown: Path | None, json: bool
 ) -> NoReturn:
     """Tell the CI system, and exit."""
     from stablab.outcome import exit_code
     from stablab.report import ci
-    from stablab.report.files import write_atomically
+    from stablab.storage import write_atomically
 
     if os.environ.get("GITHUB_ACTIONS") == "true":
         workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()

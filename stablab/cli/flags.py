@@ -5,7 +5,7 @@ Nothing heavy is imported here: `--help` should answer at once.
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,6 +59,7 @@ FLAGS = {
     ),
     "jobs": Flag(_ONE, "N", "Worker processes. Default: as many as pay."),
     "cluster": Flag(_ONE, "ADDRESS", "Run on this Dask scheduler's workers."),
+    "mode": Flag(_MANY, "MODES", "cast (the whole model) or autocast. Default: both."),
     "budget": Flag(_ONE, "SECONDS", "How long to search."),
     "timeout": Flag(_ONE, "SECONDS", "Stop a study that takes longer."),
     "fail_if_worse": switch("Exit 1 if a later target is worse than the first.", "--fail-if-worse"),
@@ -89,25 +90,37 @@ FUNCTION = (
 )
 WORKERS = ("jobs", "cluster")
 SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "vary", "samples", "exhaustive", *WORKERS)
+SEARCH = (*FUNCTION, "range", "shape", "data", "inputs", "samples", "budget")
 GATE = ("fail_on", "max_ulp", "junit", "markdown")
 FILES = ("out", "no_plot")
 
 
-def takes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add flags to a command, whose `**options` then has them as the Python API takes them."""
+TARGET_HELP = (
+    "An op (softmax), one implementation (softmax:naive) or your function (losses.py:focal)."
+)
+Target = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
+
+
+def takes(*names: str, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add flags to a command, whose `**options` then has them as the Python API takes them.
+
+    Those in `helps` get that text, for a default of the command's own.
+    """
+    taken = {name: FLAGS[name] for name in names}
+    taken |= {name: replace(FLAGS[name], help=text) for name, text in helps.items()}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
         def run(**given: Any) -> None:
-            for name in names:
-                if FLAGS[name].by_name and given[name]:
+            for name, flag in taken.items():
+                if flag.by_name and given[name]:
                     given[name] = _by_name(name, given[name])
                 given[name] = given[name] if given[name] != [] else None
             command(**given)
 
         own = inspect.signature(command).parameters.values()
         parameters = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
-        parameters += [_parameter(name) for name in FLAGS if name in names]
+        parameters += [_parameter(name, taken[name]) for name in FLAGS if name in taken]
         run.__dict__["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {p.name: p.annotation for p in parameters}
         return run
@@ -115,8 +128,7 @@ def takes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return decorate
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    flag = FLAGS[name]
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
     spelling = flag.spelling or f"--{name.replace('_', '-')}"
     option = typer.Option(spelling, metavar=flag.metavar, help=flag.help, show_default=False)
     return inspect.Parameter(

@@ -32,6 +32,12 @@ def complain(message: str) -> None:
     print(f"error: {printable(message)}", file=sys.stderr)
 
 
+def wrote(what: object, json: bool = False) -> None:
+    from stablab.report.wording import printable
+
+    console(stderr=json).print(printable(f"Wrote {what}"), style="dim", soft_wrap=True)
+
+
 def print_json(document: Any) -> None:
     import msgspec
 

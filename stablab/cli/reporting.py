@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from stablab import forks
-from stablab.cli.output import console, working
+from stablab.cli import flags
+from stablab.cli.answers import RESULTS
+from stablab.cli.output import working, wrote
 from stablab.errors import StablabError
 
 Results = Annotated[
@@ -15,16 +17,9 @@ Results = Annotated[
 ]
 
 
-Out = Annotated[
-    Path | None,
-    typer.Option("--out", metavar="DIR", help="Default: beside the first result."),
-]
-
-
-def report(results: Results = None, out: Out = None) -> None:
+@flags.takes(out="Where index.html goes. Default: beside the first result.")
+def report(results: Results = None, *, out: Path | None) -> None:
     """One self-contained HTML page from result files or folders.
-
-    It is written as index.html.
 
     \b
     Example:
@@ -32,10 +27,10 @@ def report(results: Results = None, out: Out = None) -> None:
     """
     from stablab.audit_result import Audit
     from stablab.report import files, page
-    from stablab.report.terminal import text
     from stablab.result import by_study
+    from stablab.storage import write_atomically
 
-    results = results or [Path("stablab-results")]
+    results = results or [RESULTS]
     paths: dict[Path, None] = {}
     for given in results:
         if not given.exists():
@@ -50,5 +45,5 @@ def report(results: Results = None, out: Out = None) -> None:
     with forks.allowed(), working() as progress:
         html = page.render(loaded, progress, audits)
     target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
-    files.write_atomically(target, html.encode())
-    console().print(text((f"Wrote {target}", "dim")), soft_wrap=True)
+    write_atomically(target, html.encode())
+    wrote(target)

@@ -1,21 +1,22 @@
 """The run command: saved studies, each into a folder of its own."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from stablab.cli import flags
-from stablab.cli.output import BAD_INPUT, complain, console, print_json, working
+from stablab.cli.answers import RESULTS
+from stablab.cli.output import BAD_INPUT, complain, console, print_json, working, wrote
 from stablab.errors import StablabError
-
-if TYPE_CHECKING:
-    from stablab.result import Result
 
 Files = Annotated[list[Path], typer.Argument(metavar="STUDIES.toml...", help="Study files.")]
 
 
-@flags.takes("dtype", "samples", "seed", *flags.WORKERS, "timeout", *flags.FILES, "json")
+_OVERRIDES = ("dtype", "samples", "seed", *flags.WORKERS, "timeout")
+
+
+@flags.takes(*_OVERRIDES, "no_plot", "json", out="Default: stablab-results.")
 def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any) -> None:
     """Run saved studies; write results and plots to DIR/<name>.
 
@@ -28,6 +29,7 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
     from stablab.report.files import folder_names, save
     from stablab.report.index import write_index
     from stablab.report.terminal import show, text
+    from stablab.result import Result, joined
     from stablab.saved import measure, overridden
     from stablab.studyfile import read_studies
     from stablab.worker import Worker
@@ -37,7 +39,7 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
     errors: dict[str, str] = {}
     with Worker() as worker:
         for study, name in zip(studies, folder_names(s.name for s in studies), strict=True):
-            folder = (out or Path("stablab-results")) / name
+            folder = (out or RESULTS) / name
             try:
                 with working() as progress:
                     result = measure(study, progress, worker)
@@ -50,12 +52,10 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
             if not json:
                 console().rule(text((study.name, "bold")), align="left")
                 show(result, console())
-            console(stderr=json).print(text((f"Wrote {folder}", "dim")), soft_wrap=True)
+            wrote(folder, json)
     if json:
-        from stablab.result import joined
-
-        print_json({**joined("run", finished).to_dict(), "errors_by_study": errors})
-    if finished and (index := write_index(out or Path("stablab-results"))):
-        console(stderr=json).print(text((f"Wrote {index}", "dim")), soft_wrap=True)
+        print_json(joined("run", finished, errors))
+    if finished and (index := write_index(out or RESULTS)):
+        wrote(index, json)
     if errors:
         raise typer.Exit(BAD_INPUT)

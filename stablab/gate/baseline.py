@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from stablab.report.files import read_document, write_atomically
 from stablab.result import Number, Verdict
+from stablab.storage import read_document, write_atomically
 
 # Raise it only for a change that older releases would misread, and keep reading the older ones.
 FORMAT = 1

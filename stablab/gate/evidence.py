@@ -7,7 +7,7 @@ import numpy as np
 
 from stablab.analysis import rows
 from stablab.analysis.bench import Bench
-from stablab.analysis.judge import Judgement, judge
+from stablab.analysis.judge import CONFIRMED_BY_ROUND, Judgement, judge
 from stablab.analysis.lab import Lab
 from stablab.analysis.nearby import CLEARLY, NEARBY, neighbours, scaled, spread
 from stablab.analysis.plan import draw, plan
@@ -20,7 +20,6 @@ from stablab.truth.ladder import Batch, size_of, subset
 WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fail clearly
 
 _OCTAVE = 2 ** (np.arange(1, 97) * 0.6180339887 % 1)  # any first few of these are evenly spread
-_FIRST_CONFIRMED, _MAX_ROUNDS = 2, 9
 _MOST_CANDIDATES, _CANDIDATES_AT_ONCE = 256, 16
 _KEPT_CHUNKS = 8
 
@@ -97,7 +96,7 @@ class Trial:
         if (j := self.judgements.get(key)) is None:
             return None
         points, place = j.suspects.points, j.quantity.place
-        for attempt in range(_MAX_ROUNDS + 1):
+        for most in (*CONFIRMED_BY_ROUND, 0):  # the last round only looks
             j.regrade(j.sensitivity)  # other targets share S, and may have raised it
             margins = _margins(j, level) * 1.0
             margins[(margins < margin) | (margins <= 1)] = 0
@@ -112,8 +111,9 @@ class Trial:
             order = np.lexsort((size, -worst))[: np.count_nonzero(worst)]
             if proven:
                 return int(points[order[0]]), int(margins[order[0]].argmax())
-            picked = order[: _FIRST_CONFIRMED * 4**attempt]
-            j.sensitivity.fully(points[picked], [(place, int(margins[n].argmax())) for n in picked])
+            if len(picked := order[:most]):
+                elements = [(place, int(margins[n].argmax())) for n in picked]
+                j.sensitivity.fully(points[picked], elements)
         return None
 
     def proof(

@@ -15,7 +15,6 @@ from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.nearby import CLEARLY
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
-from stablab.errors import StablabError
 from stablab.formats import FORMATS
 from stablab.gate import gaps
 from stablab.gate.baseline import Entry, Recorded
@@ -55,8 +54,8 @@ class Hearing:
     ) -> None:
         self.study, self.rules, self.spellings = study, rules, spellings or {}
         self.lab, self.progress = Lab(study), progress
-        if rules.fail_if_worse and len(self.lab.setup.targets) < 2:
-            raise StablabError("compare needs at least two targets")
+        if rules.fail_if_worse:
+            self.lab.setup.check_comparable()
         self.result = self.lab.run(command, progress)
         self.sweeps = {fmt.name: Sweep(self.lab, fmt) for fmt in self.lab.formats}
         self.codecs = {fmt.name: Codec(self.lab, fmt) for fmt in self.lab.formats}

@@ -9,8 +9,8 @@ from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError, unknown
 from stablab.gate.baseline import Entry
 from stablab.inputs.literals import number_or_nan
-from stablab.outcome import Ruling
-from stablab.result import VERDICTS, Row
+from stablab.outcome import Ruling, Status
+from stablab.result import VERDICTS, Row, Verdict
 
 _FAIL_ON = {"unstable": UNSTABLE, "inaccurate": INACCURATE}
 
@@ -26,7 +26,7 @@ class Rules:
         """From Python values or the text of flags. None means the default."""
         fail_on = "unstable" if given.get("fail_on") is None else str(given["fail_on"])
         if fail_on.strip().lower() not in _FAIL_ON:
-            raise unknown("fail_on", fail_on, _FAIL_ON)
+            raise unknown("verdict", fail_on, _FAIL_ON, " for --fail-on")
         if not isinstance(worse := given.get("fail_if_worse"), bool | None):
             raise StablabError(f"fail_if_worse must be true or false, not {worse!r}")
         return cls(_FAIL_ON[fail_on.strip().lower()], _limit(given.get("max_ulp")), bool(worse))
@@ -36,12 +36,18 @@ class Rules:
         """The mildest first."""
         return [level for level in (INACCURATE, UNSTABLE) if level >= self.fail_on]
 
+    def status_of(self, verdict: Verdict) -> Status:
+        if verdict == "undecided":
+            return verdict
+        if verdict == "stable":
+            return "passed"
+        return "failed" if VERDICTS.index(verdict) >= self.fail_on else "warning"
+
     def by_verdict(self, row: Row) -> Ruling:
-        if row.verdict == "undecided":
-            return Ruling("undecided", f"could not be judged: {'; '.join(row.where)}", row)
-        if row.verdict == "stable":
-            return Ruling("passed", row.verdict, row)
-        return Ruling("failed" if level_of(row) >= self.fail_on else "warning", row.verdict, row)
+        why = f"could not be judged: {'; '.join(row.where)}"
+        return Ruling(
+            self.status_of(row.verdict), why if row.verdict == "undecided" else row.verdict, row
+        )
 
     def with_limit(self, ruling: Ruling, before: Entry | None = None) -> Ruling:
         """An excess that a baseline knows passes until it doubles."""

@@ -3,7 +3,6 @@
 Whatever could be read in two ways is a ValueError that names the line and the way out.
 """
 
-import codecs
 import csv
 import re
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 
 from stablab.errors import unknown
 from stablab.formats import Array
+from stablab.storage import decoded
 
 ALL_COLUMNS = "*"
 
@@ -43,7 +43,7 @@ class Line:
 
 def read(raw: bytes, name: str, column: str | None = None, shared: bool = False) -> Array:
     """(rows, columns) of float64. A missing value is NaN."""
-    lines, separator = _lines(_decoded(raw))
+    lines, separator = _lines(_text(raw))
     header, rows = _header_and_rows(lines)
     width = max(len(row.cells) for row in rows)
     for row in rows:
@@ -68,10 +68,9 @@ def read(raw: bytes, name: str, column: str | None = None, shared: bool = False)
     return table
 
 
-def _decoded(raw: bytes) -> str:
+def _text(raw: bytes) -> str:
     try:
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = decoded(raw)
     except UnicodeError:
         text = raw.decode("cp1252", errors="replace")  # only a title or a header can depend on it
     if "\0" in text:

@@ -6,11 +6,10 @@ from pathlib import Path
 from xml.etree import ElementTree as ET
 
 from stablab.outcome import Outcome, overall
-from stablab.report import gate
+from stablab.report import gate, wording
 from stablab.report.wording import printable
 
 _NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
-_MARKDOWN_SIGNS = re.compile(r"[\\`*_{}\[\]()<>#+!|~&$@:]")
 _MOST_ROWS, _MOST_PROOFS = 60, 8  # a comment on a pull request holds 65,536 characters
 _LEVELS = {"failed": "error", "undecided": "error", "warning": "warning", "improved": "notice"}
 
@@ -79,7 +78,7 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _for_markdown(text: str) -> str:
-    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", gate.one_line(text)[:400])
+    return wording.markdown(text[:400])
 
 
 def annotations(outcome: Outcome, workspace: Path) -> Iterator[str]:

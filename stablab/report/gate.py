@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
-from rich.text import Text
 
 from stablab.outcome import SIMULATED, Outcome, Ruling, overall
 from stablab.report import terminal, wording
 from stablab.report.terminal import text
-from stablab.result import VERDICTS
 
 _STYLES = {
     "passed": "green",
@@ -57,7 +55,7 @@ def notable(outcome: Outcome) -> list[Ruling]:
 def chief_failures(outcome: Outcome) -> list[Ruling]:
     """The worst failure of each target, a value's before a gradient's."""
     failed = outcome.having("failed")
-    failed.sort(key=lambda r: (-VERDICTS.index(r.row.verdict), r.row.quantity != "value"))
+    failed.sort(key=lambda ruling: wording.urgency(ruling.row), reverse=True)
     chief: dict[str, Ruling] = {}
     for ruling in failed:
         chief.setdefault(ruling.row.target, ruling)
@@ -73,17 +71,17 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
         (f"   {counts(outcome)}".rstrip(), "dim"),
     )
     rulings = notable(outcome)
-    lines = [
-        text((r.status, _STYLES[r.status]), f": {subject(r, outcome)}: {one_line(r.reason)}")
-        for r in rulings[:_MOST_LINES]
-    ]
+    lines = [(r.status, f"{subject(r, outcome)}: {r.reason}") for r in rulings[:_MOST_LINES]]
     if len(rulings) > _MOST_LINES:
-        lines.append(text((f"and {len(rulings) - _MOST_LINES} more; --json lists them", "dim")))
+        lines.append(("more", f"--json lists the other {len(rulings) - _MOST_LINES}"))
     if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
-        lines.append(text(("warning", "yellow"), f": a gradient is unstable, {SIMULATED}"))
+        lines.append(("warning", f"a gradient is unstable, {SIMULATED}"))
     if outcome.result and with_notes:
-        lines += [text(("note: ", "cyan"), one_line(note)) for note in outcome.result.notes]
-    yield from (Text.assemble("  ", line, no_wrap=True) for line in lines)
+        lines += [("note", note) for note in outcome.result.notes]
+    for label, words in lines:
+        yield terminal.indented(
+            terminal.labelled(label, _STYLES.get(label, "cyan"), one_line(words))
+        )
     for ruling in chief_failures(outcome):
         yield ""
         yield from terminal.failure(ruling.row, [r.row for r in outcome.rulings])

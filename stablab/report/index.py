@@ -6,6 +6,7 @@ from urllib.parse import quote
 from stablab.errors import StablabError
 from stablab.report import files, overview, wording
 from stablab.result import Result
+from stablab.storage import write_atomically
 
 INDEX_FILE = "README.md"
 _SIGNATURE = "<!-- Written by `stablab run`, which overwrites it. -->"
@@ -34,7 +35,7 @@ def write_index(folder: Path) -> Path | None:
     lines = [_SIGNATURE, _HEADING]
     for place, section in zip(results, overview.sections(list(results.values())), strict=True):
         lines += _section(section, place)
-    files.write_atomically(index, "\n".join(lines).encode())
+    write_atomically(index, "\n".join(lines).encode())
     return index
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stablab.formats import FORMATS
 from stablab.report import wording
-from stablab.result import VERDICTS, Result, Row
+from stablab.result import Result, Row
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,7 @@ class Cell:
 
     def worst(self, quantity: str | None = None) -> Row | None:
         rows = [row for row in self.rows if quantity in (None, row.quantity)]
-        return max(
-            rows,
-            key=lambda row: (VERDICTS.index(row.verdict), row.quantity == "value"),
-            default=None,
-        )
+        return max(rows, key=wording.urgency, default=None)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
         image.quantize(palette=palette, dither=Image.Dither.NONE).save(file, "PNG")
         return dtype, file.getvalue()
 
-    dtypes = dict.fromkeys(result.results[curve.row].dtype for curve in result.errors)
+    dtypes = dict.fromkeys(result.results[curve.row].dtype for curve in result.curves.error)
     return side_by_side(picture, list(dtypes))
 
 
@@ -99,12 +99,12 @@ def _figure(result: Result, dtype: str) -> Figure:
     def own(curves: Sequence[Curve]) -> list[tuple[Row, Curve]]:
         return [(result.results[c.row], c) for c in curves if result.results[c.row].dtype == dtype]
 
-    errors, magnitudes = own(result.errors), own(result.magnitudes)
+    errors, magnitudes = own(result.curves.error), own(result.curves.magnitude)
     measures = {
         f"{name} error (ulps)": [(row, curve) for row, curve in errors if row.quantity == name]
         for name in ("value", "gradient")
     }
-    for row, curve in own(result.diagnostics):
+    for row, curve in own(result.curves.diagnostic):
         measures.setdefault(curve.label, []).append((row, curve))
     sweeps = list(dict.fromkeys(curve.axis for _, curve in errors))
     targets = list(dict.fromkeys(row.target for row, _ in magnitudes))

@@ -46,6 +46,13 @@ def indented(item: RenderableType) -> Padding:
     return Padding(item, (0, 0, 0, 2), expand=False)
 
 
+def labelled(label: str, style: str, words: str) -> Table:
+    """Words that wrap beside their label."""
+    table = columns(2, gap=1)
+    table.add_row(text((f"{label}:", style)), text(words))
+    return table
+
+
 def show(result: Result, console: Console) -> None:
     one_target = len({row.target for row in result.results}) == 1
     parts = _one_input(result) if result.command == "eval" and one_target else _summary(result)
@@ -54,10 +61,7 @@ def show(result: Result, console: Console) -> None:
 
 
 def show_notes(result: Result, console: Console) -> None:
-    for note in result.notes:
-        table = columns(2, gap=1)
-        table.add_row(text(("note:", "cyan")), text(note))
-        emit([table], console)
+    emit((labelled("note", "cyan", note) for note in result.notes), console)
 
 
 def emit(parts: Iterable[RenderableType], console: Console) -> None:
@@ -84,7 +88,7 @@ def _summary(result: Result) -> Iterator[RenderableType]:
         yield from _ranking(rows, names)
     if failing := [row for row in rows if row.verdict != "stable"]:
         yield from _where_it_breaks(failing, rows, names)
-        worst = max(failing, key=lambda row: (VERDICTS.index(row.verdict), row.quantity == "value"))
+        worst = max(failing, key=wording.urgency)
         if worst.verdict != "undecided":
             yield from failure(worst, rows)
             yield ""

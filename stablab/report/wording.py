@@ -33,6 +33,8 @@ def ulps(value: Number | None) -> str:
 
 def worst_error(row: Row) -> str:
     """The largest error in ulps, or the kind of non-number that came back."""
+    if not row.nonfinite and row.max_ulp == "inf":  # beside a float64 zero, too many to count
+        return "huge"
     if not row.nonfinite or row.witness is None:
         return ulps(row.max_ulp)
     return "NaN" if "nan" in row.witness.computed or "nan-gradient" in row.kinds else "inf"
@@ -59,6 +61,11 @@ def quantity(row: Row, rows: Sequence[Row]) -> str:
 def severity(row: Row) -> tuple[int, int, float]:
     """Orders rows from the best to the worst."""
     return VERDICTS.index(row.verdict), row.nonfinite, float(row.max_ulp or 0)
+
+
+def urgency(row: Row) -> tuple[int, bool]:
+    """Orders rows for showing one: the worst verdict last, a value's after a gradient's."""
+    return VERDICTS.index(row.verdict), row.quantity == "value"
 
 
 def values(nested: Any, dtype: str, most: int = 8) -> str:

@@ -1,0 +1,38 @@
+"""A command's result: shown, and saved."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stablab.cli.output import console, print_json, wrote
+
+if TYPE_CHECKING:
+    from stablab.audit_result import Audit
+    from stablab.result import Result
+
+RESULTS = Path("stablab-results")
+_VIEWS = {"explain": "explanation", "hunt": "hunting", "fix": "fix", "audit": "audit.terminal"}
+
+
+def present(result: "Result | Audit", json: bool) -> None:
+    if json:
+        print_json(result)
+    else:
+        view = import_module(f"stablab.report.{_VIEWS.get(result.command, 'terminal')}")
+        view.show(result, console())
+
+
+def default_folder(targets: Sequence[str], prefix: str = "") -> Path:
+    from stablab.report.files import folder_name
+
+    names = (Path(target).name.replace(".py:", ":") for target in targets)
+    return RESULTS / folder_name(prefix + "-vs-".join(names))
+
+
+def save(result: "Result | Audit", folder: Path, no_plot: bool, json: bool) -> None:
+    from stablab.report import files
+
+    document, *plots = files.save(result, folder, plot=not no_plot)
+    beside = f" and {len(plots)} plot{'s' * (len(plots) > 1)}" if plots else ""
+    wrote(f"{document.name}{beside} to {folder}", json)

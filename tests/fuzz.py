@@ -1,0 +1,345 @@
+"""Feeds the command line damaged flags and files. A traceback or a hang is a fault.
+
+    python tests/fuzz.py flags --seconds 600
+
+Each case is made from its number alone, so `--first N --cases 1` repeats one. Everything runs in
+a scratch folder, and no case names a cluster or a path outside it.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import random
+import shlex
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from stablab.cli import flags, main
+from stablab.studyfile import CONTROL_KEYS, OPTION_KEYS
+from stablab.worker import Worker
+
+HANG_SECONDS = 60
+QUICK = "--dtype float16 --samples 8"
+KERNELS = """import numpy as np
+def f(x, eps=1e-3):
+    return np.log(eps + np.exp(x))
+def g(x, y):
+    return np.sum(x * y) / np.sum(x)
+def pick(x, label):
+    return np.exp(x)[label]
+def draw(rng):
+    return {"x": rng.normal(size=3)}
+"""
+MODEL = """import torch
+def build():
+    return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Softmax(1)), torch.ones(1, 2) * 1e5
+"""
+# Numbers are small, or over every limit: a large one is a fair request for a long run.
+NUMBERS = ["0", "1", "2", "3", "-1", "-0.0", "0.5", "1e-400", "1e30", "1e400", "-1e30", "inf"]
+NUMBERS += ["-inf", "nan", "1_0", "0x1", "1j", "٣", "½", str(2**63), "9" * 5000]
+ODD = ["", " ", "\n", "\0", "\x1b[2J", "\udcff", "é", "[/b]", "$x^{$", "%s{0}", "'", '"', "\\"]
+ODD += [*"=:,@*~#[](){}", "[]", "[[]]", "[" * 300, "none", "true", "a" * 300, "__class__"]
+NAMES = ["x", "x", "x", "y", "eps", "label", "axis", "length", "lo", "exclusive"]
+TARGETS = ["k.py:f", "k.py:f", "k.py:g", "k.py:pick", "exp", "numpy:exp"]
+TARGETS += ["softmax:naive", "softplus:naive", "clip:min_max", "cumprod:direct"]
+WORDS = {
+    "dtype": ["float16", "bf16", "f32", "float64", "half,float32", "int8"],
+    "at": ["x=1", "x=[1,2]", "y=[[1],[2]]", "x=@x.npy", "x=[0]*3+[1]", "label=1", "x=[-inf,nan]"],
+    "range": ["x=-5:5", "x=full", "x=0:0", "y=1e9:inf", "label=-3:3", "x=inf:inf", "eps=0:1"],
+    "shape": ["x=3", "x=2,2", "x=scalar", "y=1", "label=scalar", "x=1,1,1"],
+    "integer": ["label", "x", "x,y"],
+    "data": ["x=x.npy", "x=t.csv", "y=t.csv:b", "x=x.npz:x", "x=k.py", "x=."],
+    "inputs": ["k.py:draw", "k.py:f"],
+    "set": ["eps=0", "axis=0", "axis=5", "lo=1", "exclusive=true", "y=2", "eps=[1,2]", "x=1"],
+    "vary": ["eps=1,2", "length=2,3", "axis=0,1", "lo=-1,50"],
+    "reference": TARGETS,
+    "framework": ["numpy"],
+    "device": ["cpu", "cuda", "cuda:9"],
+    "cotangent": ["ones", "random", "[1,2]", "1", "[[1],[2]]", "[nan,inf]"],
+    "samples": ["1", "2", "5"],
+    "seed": ["1", "7"],
+    "jobs": ["1"],
+    "budget": ["0.1"],
+    "timeout": ["50"],
+    "fail_on": ["unstable", "inaccurate", "stable"],
+    "max_ulp": ["0", "3", "inf"],
+    "baseline": ["base.json", "new.json", "k.py", "."],
+    "junit": ["out/j.xml", ".", "k.py/j.xml"],
+    "markdown": ["out/m.md", "."],
+    "out": ["out", "k.py", "k.py/out"],
+}
+WRITTEN = {"baseline", "junit", "markdown", "out"}
+COMMANDS = [
+    "list {}",
+    "eval {} --dtype float16 --at x=[1,2]",
+    f"sweep {{}} {QUICK} --no-plot",
+    f"compare {{}} {{}} {QUICK} --no-plot",
+    f"check {{}} {QUICK}",
+    f"explain {{}} {QUICK} --budget 0.1",
+    f"hunt {{}} {QUICK} --budget 0.1",
+    f"fix {{}} {QUICK} --budget 0.1",
+    f"run s.toml {QUICK} --no-plot",
+]
+STUDY = 'dtype = "float16"\nsamples = 8\nno_plot = true\n\n[[study]]\ntarget = "k.py:f"\n'
+TABLES = [
+    "a,b\n1.5,2\n-3e2,nan\n",
+    "Title\n\nx;y\n1,5;2\n1.234,5;-inf\n",
+    ",0,1\n0,1.0,2.0\n1,3.0,4.0\n",
+    'sep=;\n"x"\n"1 000,5"\n""\n',
+    "# note\n1\t2\t\n3\t4\t\n",
+    "1 2 3\n4 5 6",
+    'name|x\ncat|"1,000.5"\ndog|#N/A\n',
+]
+
+
+def damaged(rng, text, pieces=(*NUMBERS, *ODD)):
+    """With a few stretches replaced, dropped or repeated."""
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        start = rng.randint(0, len(text))
+        end = start + rng.choice([0, 1, 1, 3, len(text)])
+        middle = rng.choice([rng.choice(pieces), rng.choice(pieces), text[:0], text[start:end] * 2])
+        text = text[:start] + middle + text[end:]
+    return text
+
+
+def word(rng, key):
+    """A flag's value: sound, nearly so, or neither."""
+    sound = rng.choice(WORDS.get(key, TARGETS))
+    if rng.random() < (0.9 if key == "target" else 0.6):
+        return sound
+    odd = rng.choice([rng.choice(NUMBERS), rng.choice(ODD)])
+    named = f"{sound.partition('=')[0]}={odd}" if "=" in sound else odd
+    if key in WRITTEN:
+        return f"out{odd}"
+    if key in ("samples", "jobs", "budget"):
+        return odd
+    return rng.choice([odd, named, named, damaged(rng, sound)])
+
+
+def anything(rng, depth=2):
+    """A value of JSON or TOML."""
+    if depth and rng.random() < 0.4:
+        items = [anything(rng, depth - 1) for _ in range(rng.randrange(3))]
+        return rng.choice([items, {rng.choice(NAMES): item for item in items}])
+    numbers = [0, 1, 2, -1, -99, 0.5, 5e-324, 1e308, -1e308, 2**63 - 1, 10**400, True, None]
+    return rng.choice(rng.choice([numbers, numbers, NUMBERS, ODD]))
+
+
+def as_toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {as_toml(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_toml, value)) + "]"
+    return "1979-05-27" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def edited(rng, document):
+    """JSON with some values replaced, most often by ones of their own type, or dropped."""
+    document = json.loads(document)
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        parent, key, value = None, None, document
+        while value and isinstance(value, dict | list) and (key is None or rng.random() < 0.93):
+            parent = value
+            key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+            value = parent[key]
+        others = [anything(rng) for _ in range(20)]
+        alike = [x for x in others if isinstance(x, type(value))]
+        if isinstance(value, str):
+            alike += [damaged(rng, value), "float64", "gradient", "undecided"]
+        if rng.random() < 0.15:
+            del parent[key]
+        else:
+            parent[key] = rng.choice(rng.choice([alike or others] * 3 + [others]))
+    text = json.dumps(document)
+    return damaged(rng, text) if rng.random() < 0.05 else text
+
+
+def write(name, text):
+    Path(name).write_bytes(text.encode(errors="surrogateescape"))
+
+
+def of_flags(rng):
+    template = rng.choice(COMMANDS)
+    words = [word(rng, "target") if part == "{}" else part for part in template.split()]
+    taken = run([words[0], "--help"])[1]
+    keys = [k for k in flags.FLAGS if f"--{k.replace('_', '-')} " in taken and k != "cluster"]
+    for key in rng.choices(keys, k=rng.randint(1, 3)):
+        if key not in WORDS:
+            words.append(rng.choice(flags.FLAGS[key].spelling.split("/")))
+        else:
+            words += [f"--{key.replace('_', '-')}", word(rng, key)]
+    return [part for part in words if "\0" not in part]  # which no shell can pass
+
+
+def of_studies(rng):
+    keys = [k for k in ("name", "target", "no_grad", *OPTION_KEYS, *CONTROL_KEYS) if k != "cluster"]
+    table = {"target": rng.choice([*TARGETS, TARGETS[:2]])}
+    for key in rng.choices(keys, k=rng.randint(1, 3)):
+        text = word(rng, key)
+        name, named, rest = text.partition("=")
+        table[key] = {name: rest} if named and name.isalpha() else text
+        if key not in (*WORDS, "name", "target"):
+            table[key] = rng.random() < 0.5
+        if rng.random() < 0.2:
+            table[key] = {"x": anything(rng)} if named else anything(rng)
+    text = STUDY.rpartition("target")[0]
+    text += "".join(f"{key} = {as_toml(value)}\n" for key, value in table.items())
+    write("fuzzed.toml", damaged(rng, text) if rng.random() < 0.15 else text)
+    return [rng.choice(["run", "check"]), "fuzzed.toml", *["--json"] * rng.randrange(2)]
+
+
+@cache
+def printed_by(command):
+    code, out = run([*shlex.split(command), "--json"])
+    assert code in (0, 1), command
+    return out
+
+
+def of_results(rng):
+    sources = [
+        f"sweep k.py:f {QUICK} --no-plot",
+        f"sweep orthogonal:householder {QUICK} --no-plot --no-grad",
+        f"compare softmax:naive softmax:stable {QUICK} --no-plot",
+        "eval k.py:g --at x=[1,2] --at y=[3,4] --dtype float16",
+        f"hunt k.py:f {QUICK}",
+        f"fix k.py:f {QUICK}",
+        "check s.toml",
+        "audit model.py:build --dtype float16 --no-plot",
+    ]
+    write("fuzzed.json", edited(rng, printed_by(rng.choice(sources))))
+    return ["report", "fuzzed.json", "--out", "out"]
+
+
+def of_baselines(rng):
+    write("fuzzed.json", edited(rng, Path("base.json").read_text()))
+    return [
+        *["check", "s.toml", "--baseline", "fuzzed.json"],
+        *["--update-baseline"] * rng.randrange(2),
+    ]
+
+
+def of_tables(rng):
+    pieces = (*NUMBERS, *ODD, *",;\t|\n\r. ", "sep=", '""', "\ufeff", "−", "1,000", "x")
+    text = damaged(rng, rng.choice(TABLES), pieces)
+    encoding = rng.choice(["utf-8"] * 4 + ["utf-16", "utf-8-sig", "cp1252", "utf-16-be"])
+    Path("fuzzed.csv").write_bytes(text.encode(encoding, "replace"))
+    file = "fuzzed.csv" + rng.choice(["", "", "", ":x", ":b", ":*"])
+    sweep = f"sweep k.py:f --dtype float16 --no-plot --no-grad --data x={file}"
+    return rng.choice([sweep, f"eval exp:direct --dtype float16 --no-grad --at x=@{file}"]).split()
+
+
+def of_arrays(rng):
+    pieces = [piece.encode(errors="replace") for piece in (*NUMBERS, *ODD, "<f2", "|O", "V2")]
+    raw = Path(name := rng.choice(["x.npy", "x.npz", "x.safetensors"])).read_bytes()
+    place = rng.randrange(len(raw))
+    changed = (
+        raw[:place] + rng.choice([rng.randbytes(1), rng.choice(pieces)[:1]]) + raw[place + 1 :]
+    )
+    Path(f"fuzzed-{name}").write_bytes(rng.choice([changed, changed, damaged(rng, raw, pieces)]))
+    return f"eval exp:direct --dtype float16 --no-grad --at x=@fuzzed-{name}".split()
+
+
+READERS = {
+    "flags": of_flags,
+    "studies": of_studies,
+    "results": of_results,
+    "baselines": of_baselines,
+    "csv": of_tables,
+    "arrays": of_arrays,
+}
+
+
+class Hang(KeyboardInterrupt):
+    """Not an Exception, which stablab would take for the user's function's."""
+
+
+def run(words):
+    """The exit code and standard output, as a UTF-8 terminal would take it."""
+    out = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    errors = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace")
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):
+        try:
+            main(words)
+        except SystemExit as stop:
+            code = stop.code
+    out.flush()
+    return code, out.buffer.getvalue().decode()
+
+
+def prepare():
+    for name, text in {"k.py": KERNELS, "model.py": MODEL, "s.toml": STUDY}.items():
+        write(name, text)
+    write("t.csv", TABLES[0])
+    np.save("x.npy", x := np.arange(6.0).reshape(2, 3))
+    np.savez_compressed("x.npz", x=x)
+    header = json.dumps({"x": {"dtype": "F64", "shape": [2, 3], "data_offsets": [0, 48]}}).encode()
+    Path("x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + x.tobytes())
+    assert run(["check", "s.toml", "--baseline", "base.json", "--update-baseline"])[0] == 0
+
+
+def outcomes(reader, numbers):
+    """Each case's number, its command, and its exit code or its traceback."""
+
+    def in_this_process(_, work, timeout=None, progress=None):  # a worker would hide a traceback
+        return work(progress=progress)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        mock.patch.object(Worker, "call", in_this_process),
+    ):
+        prepare()
+        kept = {path: path.read_bytes() for path in map(Path, ("k.py", "base.json"))}
+        for number in numbers:
+            words = READERS[reader](random.Random(number))
+            try:
+                code = run(words)[0]
+            except Exception:
+                code = traceback.format_exc()
+            yield number, words, code
+            for path, content in kept.items():
+                path.write_bytes(content)
+
+
+def fuzz():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reader", choices=READERS)
+    parser.add_argument("--seconds", type=float, default=600, help="of CPU time")
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--cases", type=int)
+    asked = parser.parse_args()
+
+    def stop(*_):
+        traceback.print_stack(file=sys.__stdout__, limit=12)
+        raise Hang
+
+    signal.signal(signal.SIGPROF, stop)
+    numbers = itertools.islice(itertools.count(asked.first), asked.cases)
+    codes, faults = Counter(), set()
+    for number, words, code in outcomes(asked.reader, numbers):
+        signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
+        codes[code if code in range(4) else "fault"] += 1
+        places = [line for line in str(code).splitlines() if "/stablab/" in line]
+        if code not in range(4) and (place := places[-1] if places else number) not in faults:
+            faults.add(place)
+            print(f"case {number}: {ascii(words)[:300]}", *places[-3:], sep="\n")
+            print(ascii(str(code).splitlines()[-1])[:300], end="\n\n", flush=True)
+        if time.process_time() > asked.seconds:
+            break
+    print(f"{asked.reader}: {codes.total():,} cases; exit codes {dict(codes)}")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(fuzz())

@@ -1,0 +1,85 @@
+"""The public surface, which programs written against a release rely on."""
+
+import json
+
+import numpy as np
+import pytest
+
+import stablab
+from stablab.cli import app
+
+QUICK = {"dtype": "float16", "samples": 16}
+
+
+def picky(x):
+    if x.dtype.name == "float16":
+        raise TypeError("no kernel")
+    return x / 2
+
+
+def test_the_public_names():
+    functions = "evaluate sweep compare explain hunt fix audit keep_in_float32 assert_stable"
+    assert set(stablab.__all__) == {*functions.split(), "Result", "StablabError", "__version__"}
+    assert all(getattr(stablab, name) for name in dir(stablab))
+
+
+def test_the_commands_and_their_flags():
+    function = "dtype at integer set reference framework device grad cotangent seed json"
+    search = f"{function} range shape data inputs samples budget"
+    sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
+    gate = "timeout fail_on max_ulp junit markdown"
+    released = {
+        "list": "op json",
+        "eval": f"target {function} libraries shape",
+        "sweep": f"target {sweep} timeout out no_plot",
+        "compare": f"targets {sweep} {gate} fail_if_worse out no_plot",
+        "explain": f"target {search} libraries",
+        "hunt": f"target {search} libraries",
+        "fix": f"target {search} write",
+        "run": "files dtype samples seed jobs cluster timeout out no_plot json",
+        "check": f"named {sweep} {gate} baseline update_baseline",
+        "report": "results out",
+        "audit": "factory dtype mode device seed fail_on out no_plot json",
+    }
+    found = {c.name: set(c.callback.__signature__.parameters) for c in app.registered_commands}
+    assert found == {name: set(words.split()) for name, words in released.items()}
+
+
+def test_no_grad_is_a_keyword_as_it_is_a_flag():
+    rows = stablab.sweep("exp:direct", no_grad=True, **QUICK).results
+    assert [row.quantity for row in rows] == ["value"]
+    with pytest.raises(stablab.StablabError, match="both grad and no_grad"):
+        stablab.sweep("exp:direct", no_grad=True, grad=True)
+
+
+def test_files_are_written_only_with_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stablab.sweep("exp:direct", **QUICK)
+    assert not list(tmp_path.iterdir())
+    result = stablab.sweep("exp:direct", out="a", **QUICK)
+    stablab.compare("softplus", out=tmp_path / "b", no_plot=True, **QUICK)
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*")}
+    assert written == {"a/result.json", "a/float16.png", "b/result.json"}
+    assert json.loads((tmp_path / "a/result.json").read_text()) == result.to_dict()
+
+
+@pytest.mark.parametrize("name", ["sweep", "explain", "hunt", "fix"])
+def test_a_refused_format_is_skipped_unless_it_was_asked_for(name):
+    command, options = getattr(stablab, name), {"at": {"x": 3}, "grad": False}
+    result = command(picky, **options)
+    assert [row.dtype for row in result.results] == ["bfloat16", "float32", "float64"]
+    assert result.notes[0].startswith("float16 is skipped")
+    with pytest.raises(stablab.StablabError, match="does not run in float16"):
+        command(picky, dtype="float16,float32", **options)
+
+
+@pytest.mark.parametrize("name", ["evaluate", "explain", "hunt", "fix"])
+def test_an_option_that_only_a_sweep_has_is_refused(name):
+    with pytest.raises(stablab.StablabError, match="vary belongs to sweep"):
+        getattr(stablab, name)("clip", vary={"hi": [1, 2]})
+
+
+def test_one_note_covers_every_promoted_format():
+    result = stablab.evaluate(lambda x: x.astype(np.float64), at={"x": 1}, grad=False)
+    (note,) = result.notes
+    assert note.endswith("float64, judged unrounded, for inputs in float16, bfloat16, float32")
