@@ -152,6 +152,7 @@ FUNCTIONS = {
         x.index_select(1, i),
         x.take(i),
         F.embedding(i, y),
+        F.embedding(i, y, padding_idx=1),
         F.one_hot(i, 4) * x,
     ),
     "scatters": lambda x, y, i: (
@@ -409,6 +410,7 @@ def test_a_custom_function_has_its_forwards_derivative():
         (lambda x: x.index_put((x > 0,), x[x > 0].log()), [-1.0, 2.0, 3.0]),
         (lambda x: x.masked_select(x > 1).sum() + x[x.nonzero()].sum(), [0.0, 2.0, 0.5]),
         (lambda x: x * (int(x.argmin()) - 1) * (-x.argmax()).item(), [1.0, 5.0, -3.0]),
+        (lambda x: x.tensor_split((x > 0).sum()[None])[0].sum(), [1.0, -5.0, -3.0]),
         (lambda x: x * sum((x > 0).tolist()), [1.0, -5.0, -3.0]),
     ],
 )
@@ -470,6 +472,15 @@ def test_an_escape_is_an_error_even_if_it_is_caught_or_unseen():
             ADAPTER.trace(function, {"x": np.ones(2)})
 
 
+def test_the_result_of_an_operation_that_also_writes_is_no_constant():
+    def function(x):
+        statistics = x.new_zeros(1), x.new_ones(1)
+        return torch._native_batch_norm_legit(x, None, None, *statistics, True, 0.1, 1e-5)[0]
+
+    with pytest.raises(TraceError, match="batch_norm_legit"):
+        ADAPTER.trace(function, {"x": np.array([[1.0], [2.0]])})
+
+
 def test_harmless_escapes_are_allowed():
     def function(x):
         assert f"{x.sum():.1f} {x}"
@@ -524,6 +535,12 @@ def test_run_measures_the_real_autograd():
     computed = ADAPTER.run(lambda x: torch.where(x > 0, x, x.exp()), x, [np.ones(1)])
     assert computed.values[0] == 12
     assert np.isnan(computed.gradients["x"])
+
+
+def test_the_callers_inference_mode_hides_no_gradient():
+    with torch.inference_mode():
+        computed = ADAPTER.run(torch.square, {"x": np.array([3.0])}, [np.ones(1)])
+    assert computed.gradients == {"x": 6}
 
 
 def test_no_backward_differs_from_a_zero_gradient():

@@ -34,6 +34,7 @@ class TorchAdapter:
     def __init__(self, device: str = "cpu") -> None:
         self.device = device_named(device)
 
+    @torch.inference_mode(False)
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         """The callable for one format: modules in it are copied, cast and moved to the device."""
         if isinstance(function, torch.nn.Module):
@@ -54,6 +55,7 @@ class TorchAdapter:
                 return partial(ready[0], *ready[1:split], **keywords)
         return function
 
+    @torch.inference_mode(False)  # the caller's would hide every gradient
     def run(
         self,
         function: Callable[..., Any],
@@ -81,17 +83,18 @@ class TorchAdapter:
             computed.gradients = {}
         return computed
 
+    @torch.inference_mode(False)
     def trace(
         self,
         function: Callable[..., Any],
         arguments: Mapping[str, Array],
         answers: Sequence[Array] = (),
     ) -> Trace:
-        could_turn_off = _compiler_is_loaded()
+        could_turn_off = compiler_is_loaded()
         try:
             return self._trace(function, arguments, answers)
         except USER_EXCEPTIONS:
-            if could_turn_off or not _compiler_is_loaded():
+            if could_turn_off or not compiler_is_loaded():
                 raise
         return self._trace(function, arguments, answers)  # the function itself loaded it
 
@@ -225,12 +228,12 @@ def _threads_for(size: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _compiler_is_loaded() -> bool:
+def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
 def uncompiled() -> AbstractContextManager[Any]:
     """`torch.compile` is traced as the Python that it was given, and stays compiled for `run`."""
-    if _compiler_is_loaded():
+    if compiler_is_loaded():
         return torch.compiler.set_stance("force_eager")
     return nullcontext()

@@ -80,6 +80,13 @@ class Calls(TorchFunctionMode):
             self.recording.store(returned, b.eq(labels, np.arange(num_classes)))
         return returned
 
+    def _split(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`tensor_split` would read a tensor of places without a trace."""
+        places = kwargs.pop("tensor_indices_or_sections", args[1] if len(args) > 1 else None)
+        if not isinstance(places, Tensor):
+            return func(*args, **kwargs)
+        return func(args[0], self._leave(Tensor.tolist, places), *args[2:], **kwargs)
+
     def _detach(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         (base,) = tensors_in([*args, *kwargs.values()])
         with self.recording.state(paused=True):
@@ -171,6 +178,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], Calls._truth),
     **dict.fromkeys([Tensor.__repr__, Tensor.__format__], Calls._print),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], Calls._subscript),
+    **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], Calls._split),
     _DATA.__set__: Calls._set_data,
     F.one_hot: Calls._one_hot,
 }

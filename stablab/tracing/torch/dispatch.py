@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stablab.graph import build as b
 from stablab.graph.formulas import all_of
 from stablab.graph.node import Node, as_boolean, constant
+from stablab.tracing.torch import aten
 from stablab.tracing.torch.memory import address
 from stablab.tracing.torch.recording import Recording, in_custom_forward
 from stablab.tracing.torch.rules import DECOMPOSED, RULES, attempt
@@ -17,24 +17,17 @@ from stablab.tracing.torch.rules.indexing import MOVES, fills_a_mask, moved, wra
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array, to_tensor
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # The argument with the masks, in operations whose shapes depend on a mask's values.
 _MASK_AT = {"index": 1, "index_put": 1, "masked_select": 1, "masked_scatter": 1, "nonzero": 0}
+_NO_FORMULA = "because there is no formula for it"
 _RANDOM = "because it is random (for dropout, call .eval() on the module)"
 
 
-class Operations(TorchDispatchMode):
-    supports_higher_order_operators = True  # to refuse them clearly
-
+class Operations(aten.AtenMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
         self.subscript: Node | None = None  # of the `select` that comes next
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -42,7 +35,7 @@ class Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.recording.paused:
             return func(*args, **kwargs)
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if aten.is_higher_order(func):
             raise self.recording.fail(f"because it uses the operator {func.name()}")
         name = func.overloadpacket.__name__
         if func.namespace == "prims" and hasattr(func, "impl_aten"):
@@ -52,17 +45,16 @@ class Operations(TorchDispatchMode):
         with self.recording.state(paused=True, operation=f"{func.namespace}.{name}"):
             if func.namespace == "aten" and name in _SPECIAL:
                 return _SPECIAL[name](self, func, *args, **kwargs)
-            return self._record(func, name.removesuffix("_"), list(args), kwargs)
+            return self._record(func, list(args), kwargs)
 
     def _follow(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         with self.recording.state(paused=False), self:
             return function(*args, **kwargs)
 
-    def _record(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _record(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         recording, schema = self.recording, func._schema
-        if func.namespace != "aten":
-            name = ""
-        if func.is_view or torch.Tag.inplace_view in func.tags or name in _UNDECLARED_VIEWS:
+        name = aten.name_of(func) if func.namespace == "aten" else ""
+        if aten.is_view(func):
             return self._view(func, name, args, kwargs)
         if name in _MASK_AT and not (name == "index_put" and fills_a_mask(*args[:3])):
             args[_MASK_AT[name]] = self._settled(args[_MASK_AT[name]], name == "nonzero")
@@ -71,15 +63,16 @@ class Operations(TorchDispatchMode):
         operands = recording.nodes(args)
         settings = {key: recording.nodes(value) for key, value in options.items()}
         known = [x for x in _flat([*operands, *settings.values()]) if isinstance(x, Node)]
-        written = self._written(func, args, kwargs)
+        written = aten.written_by(func, args, kwargs)
         results: Any = self._decomposed(name, func, args, options) if name in DECOMPOSED else None
 
         returned = func(*args, **kwargs)
 
-        outputs = written or tensors_in(returned)
+        made = aten.made_by(returned, written)
+        outputs = made or written
         if not outputs and returned is not None and any(map(recording.varies, known)):
             raise recording.fail()
-        if name in _UNINITIALISED:  # any value that is not overwritten shows
+        if name in aten.UNINITIALISED:  # any value that is not overwritten shows
             results = np.nan if returned.is_floating_point() else 0
             returned.fill_(results)
         elif torch.Tag.nondeterministic_seeded in func.tags and name not in RULES:
@@ -91,14 +84,11 @@ class Operations(TorchDispatchMode):
         elif name in RULES:
             results = _by_rule(name, func, operands, settings, outputs[0])
         elif results is None:
-            results = "because there is no formula for it"
-        recording.store(outputs, results, in_place=bool(written))
+            results = _NO_FORMULA
+        recording.store(outputs, results, in_place=not made)
+        if made:
+            recording.store(written, _NO_FORMULA, in_place=True)
         return returned
-
-    def _written(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
-        names = [x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
-        return tensors_in([given.get(name) for name in names if name != "noise"])
 
     def _decomposed(self, name: str, func: Any, args: list[Any], options: Any) -> list[Node]:
         from torch._decomp import decomposition_table

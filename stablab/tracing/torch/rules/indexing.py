@@ -10,7 +10,7 @@ import torch
 
 from stablab.formats import Array
 from stablab.graph import build as b
-from stablab.graph.node import BOOL, Node, Operand, as_nodes, constant
+from stablab.graph.node import BOOL, Node, Operand, apply, as_nodes, constant
 from stablab.tracing.torch.rules.common import Rule, fixed, scaled
 
 # These only copy their tensors' elements, or zero, so running them on positions says where to.
@@ -158,6 +158,13 @@ def _on_axis(x: Node, dim: int, index: Node) -> Node:
     return _subscripted(x if x.ndim else _row(x), [*[None] * (dim % max(x.ndim, 1)), index])
 
 
+def _embedding(table: Node, index: Node, padding: int = -1, *_: Any) -> Node:
+    """PyTorch documents that the row at `padding` gets no gradient."""
+    if padding >= 0:
+        table = b.where(b.eq(b.positions(table, 0), padding), apply("detach", table), table)
+    return pick(table, _on_axis(table, 0, index))
+
+
 def _index_reduce(
     x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
 ) -> Node:
@@ -214,7 +221,7 @@ RULES: dict[str, Rule] = {
     "index": lambda x, indices: pick(x, _subscripted(x, indices)),
     "index_put": _index_put,
     "index_select": lambda x, dim, index: pick(x, _on_axis(x, dim, index)),
-    "embedding": lambda table, index, *_: pick(table, _on_axis(table, 0, index)),
+    "embedding": _embedding,
     "index_copy": _index_reduce,
     "index_fill": _index_reduce,
     "index_reduce": _index_reduce,
