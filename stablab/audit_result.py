@@ -19,21 +19,19 @@ class ModuleRow(Struct, kw_only=True):
     mode: Mode
     verdict: Verdict
     max_abs: Number | None  # of the result that is nearest to overflow, in either pass
-    headroom: Number | None
-    held_in: str | None  # that result's own format
+    headroom: Number | None  # in that result's own format, which may be wider than `dtype`
     nonfinite: int  # elements born here
     local_error: Number | None
-    gradient_error: Number | None
-    max_activation: float | None  # these six are of results held in `dtype`
+    max_value: float | None  # these six are of results held in `dtype`
     max_gradient: float | None
-    typical_activation: float | None
-    typical_gradient: float | None
-    activation_underflow: float | None
+    median_value: float | None
+    median_gradient: float | None
+    value_underflow: float | None
     gradient_underflow: float | None
     loss_scale: float | None  # that would save this module's gradients
     kinds: list[str] = []
-    phase: Literal["forward", "backward"] | None = None  # of the finding
-    finding: str | None = None
+    quantity: Literal["value", "gradient"] | None = None  # that goes wrong
+    explanation: str | None = None
     blame: list[Blame] = []
 
 
@@ -58,22 +56,21 @@ class Run(Struct, kw_only=True):
     loss_scale: float | None
     scaled_underflow: float | None  # the share that is still lost at that scale
     advice: Advice | None = None
-    rows: list[ModuleRow]
+    results: list[ModuleRow]
 
 
 class Suspect(Struct, kw_only=True):
     module: str
     dtype: str
     inputs: dict[str, str]  # the file of each argument, whole
-    command: str
+    reproduce: str  # the command that examines it
 
 
 class Audit(Document, kw_only=True):
     command: str = "audit"
     name: str
     environment: dict[str, str]
-    reference: str = "float64"
-    certified: bool = False
+    certified: bool = False  # the reference is float64
     results: list[ModuleRow]  # for each format and module, its worse mode
     runs: list[Run]
     suspects: list[Suspect] = field(default_factory=list)

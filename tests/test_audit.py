@@ -7,15 +7,19 @@ import random
 import shlex
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from rich.console import Console
 
 import stablab
+from stablab.audit_result import Suspect
 from stablab.cli import main
+from stablab.report.audit.terminal import show
 from stablab.report.index import write_index
 
 torch = pytest.importorskip("torch")
@@ -91,13 +95,23 @@ def test_the_advice_works_when_a_user_follows_it(name, autocast):
     assert output.dtype == torch.float16
     assert (output - expected).abs().max() < 0.03 * expected.abs().max()
     assert all(p.grad.isfinite().all() for p in model.parameters())
+    again = stablab.audit(model, x, dtype="float16", mode="autocast" if autocast else "cast")
+    assert not failing(again)
+
+
+def test_a_fault_in_the_model_itself_is_named_by_its_class():
+    console = Console(width=1000)
+    with console.capture() as printed:
+        show(half(models.RMSNorm(widen=False), 200 * noise(4, 16)), console)
+    assert "first failure in RMSNorm.forward" in printed.get()
+    assert ".float()" in printed.get() and "keep_in_float32" not in printed.get()
 
 
 def test_advice_that_does_not_help_is_not_verified():
     slope_at_zero = Apply(lambda x: (x - x.detach()).square().sum(-1).sqrt())
     result = half(nn.Sequential(nn.Linear(16, 16), slope_at_zero), noise(4, 16))
     row, advice = rows(result)["1"], result.runs[0].advice
-    assert (row.verdict, row.phase, row.kinds) == ("unstable", "backward", ["nan-gradient"])
+    assert (row.verdict, row.quantity, row.kinds) == ("unstable", "gradient", ["nan-gradient"])
     assert (advice.verified, advice.still_failing) == (False, ["1"])
 
 
@@ -208,6 +222,58 @@ def test_dropout_is_no_error_and_nothing_of_the_users_changes():
     assert (np.random.get_state()[1] == states[2]).all()
 
 
+def test_tensors_inside_an_object_are_copied_and_cast():
+    batch = SimpleNamespace(x=noise(4, 16))
+    result = half(nn.Sequential(Apply(lambda b: b.x.mul_(2)), nn.Linear(16, 4)), batch)
+    assert result.verdict == "stable"
+    assert rows(result)["0"].max_value == 2 * float(noise(4, 16).abs().max())
+    assert torch.equal(batch.x, noise(4, 16))
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_the_callers_modes_hide_nothing(context):
+    with context():
+        result = half(models.backward_only)
+    assert result.results == planted("backward_only").runs[0].results
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_carries_no_format_into_the_next_run():
+    model = torch.jit.script(nn.Sequential(nn.Linear(16, 16), nn.GELU()))
+    assert stablab.audit(model, noise(4, 16)).verdict == "stable"
+
+
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Tanh()])
+def test_a_nan_from_outside_pytorch_is_a_failure(after):
+    def outside(x):
+        return torch.from_numpy(np.where(x.detach().numpy() > 0, math.nan, 1))
+
+    assert failing(half(nn.Sequential(Apply(outside), after), noise(4, 16)))
+
+
+def test_what_only_the_watching_breaks_is_not_the_models_failure():
+    def shy(x):
+        assert not torch._C._len_torch_dispatch_stack()
+        return x * 2
+
+    with pytest.raises(stablab.StablabError, match="cannot watch 1"):
+        half(nn.Sequential(nn.Tanh(), Apply(shy)), noise(4, 16))
+
+
+def test_a_higher_order_operator_is_one_operation():
+    cond = Apply(lambda x: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    result = half(nn.Sequential(Apply(torch.detach), cond), noise(4, 16))
+    assert result.verdict == "stable" and any("unknown: cond" in note for note in result.notes)
+
+
+def test_the_docs_list_every_key():
+    docs = (FILE.parents[1] / "docs/audit.md").read_text()
+    document = planted("rmsnorm").to_dict()
+    run = document["runs"][0]
+    keys = {*document, *run, *run["advice"], *run["results"][0], *Suspect.__struct_fields__}
+    assert [key for key in keys if f"`{key}`" not in docs] == []
+
+
 def test_checkpointing_changes_no_finding():
     model, x = models.backward_only()
     row = rows(half(models.Checkpointed(model), x))["inner.suspect"]
@@ -233,7 +299,7 @@ def test_the_document_the_gate_and_the_printed_command(run):
     assert keys <= document["results"][0].keys()
     (suspect,) = document["suspects"]
     assert (np.load(suspect["inputs"]["x"]) == models.rmsnorm()[1].half().numpy()).all()
-    code, out, _ = run(suspect["command"].removeprefix("stablab "))
+    code, out, _ = run(suspect["reproduce"].removeprefix("stablab "))
     assert code == 0 and "UNSTABLE" in out and "y.pow(2)" in out
 
     gate = "--dtype fp16 --mode cast --no-plot --fail-on"
@@ -248,7 +314,7 @@ def test_a_large_input_is_cut_down_for_its_command(run):
     model, x = models.attention()
     (suspect,) = half(model, x, out="found").suspects
     assert np.load("found/float16/x.part.npy").size < np.load(suspect.inputs["x"]).size == x.numel()
-    code, out, _ = run(suspect.command.removeprefix("stablab "))
+    code, out, _ = run(suspect.reproduce.removeprefix("stablab "))
     assert code == 0 and "UNSTABLE" in out
 
 
@@ -279,6 +345,7 @@ def test_the_page_takes_audits_alone_or_with_sweeps(run):
         (lambda: 1 / 0, {}, "raised ZeroDivisionError"),
         (lambda: (nn.Linear(3, 3), torch.ones(4)), {}, "on its example inputs"),
         (lambda: (Apply(torch.argmax), torch.ones(4)), {}, "no floating-point tensor"),
+        (lambda: (nn.Tanh(), torch.zeros(4) / 0), {}, "an example input holds NaN"),
         (nn.ReLU(), {}, "needs its example inputs"),
         (models.rmsnorm, {"mode": "amp"}, "unknown mode"),
         (models.rmsnorm, {"mode": "autocast", "dtype": "float32"}, "not float32"),

@@ -31,7 +31,6 @@ def _widened(model: Model, judged: Judged) -> Setting:
     """The setting with every suspect kept, or with more kept around one that already is."""
     setting = judged.setting
     keep, wide = dict.fromkeys(setting.keep), set(setting.wide)
-    input_gradients = setting.input_gradients
     for name, finding in judged.suspects.items():
         holder = next((outer for outer in setting.keep if is_within(name, outer)), None)
         if holder is None:
@@ -40,9 +39,11 @@ def _widened(model: Model, judged: Judged) -> Setting:
             # The gradient does not fit, so the tensor that it belongs to must stay wide.
             keep[finding.receiver] = None
             wide.add(finding.receiver)
-        elif finding.site.backward and finding.site.operation == "_to_copy":
-            input_gradients = False  # it is an example input's that does not fit, and none needs it
-        elif finding.site.operation == "_to_copy" and holder not in wide:
+        elif (
+            finding.site.operation == "_to_copy"
+            and not finding.site.backward
+            and holder not in wide
+        ):
             wide.add(holder)  # its result does not fit, so whatever takes it must be kept too
             if finding.receiver is not None:
                 keep[finding.receiver] = None
@@ -50,4 +51,4 @@ def _widened(model: Model, judged: Judged) -> Setting:
             keep[holder.rpartition(".")[0]] = None
     names = outermost(keep) if setting.autocast else with_tied(model.module, keep)
     stay_wide = tuple(name for name in names if name in wide)
-    return replace(setting, keep=tuple(names), wide=stay_wide, input_gradients=input_gradients)
+    return replace(setting, keep=tuple(names), wide=stay_wide)

@@ -1,5 +1,6 @@
 """An audit from start to end: the model, each format and mode, the advice and the suspects."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from stablab.errors import StablabError, unknown
 from stablab.formats import Format
 from stablab.study import Study
 from stablab.tracing.torch.watch import model as watching
-from stablab.tracing.torch.watch.model import Model, Setting
+from stablab.tracing.torch.watch.model import Model
 from stablab.version import VERSION
 
 DEFAULT_FORMATS = "float16,bfloat16"
@@ -33,9 +34,10 @@ def audit(
     progress: Callable[[float, str], None],
 ) -> Audit:
     asked = Study.of("", dtype=dtype or DEFAULT_FORMATS, device=device, seed=seed)
-    settings = _settings(asked.dtype, mode)
+    ways = _ways(asked.dtype, mode)
     name, module, inputs = _subject(target, inputs, asked.seed)
-    model = Model(module, watching.as_arguments(inputs), asked.device, asked.seed)
+    model = Model(module, inputs, asked.device, asked.seed)
+    settings = [model.setting(fmt, autocast) for fmt, autocast in ways]
     runs: list[Judged] = []
     for done, setting in enumerate(settings):
         what = f"{setting.format.name}, {MODES[setting.autocast]}"
@@ -63,22 +65,23 @@ def audit(
     return result
 
 
-def _settings(formats: Sequence[Format], mode: str | Sequence[str] | None) -> list[Setting]:
+def _ways(formats: Sequence[Format], mode: str | Sequence[str] | None) -> list[tuple[Format, bool]]:
+    """Each run's format, and whether it is under autocast."""
     listed = [mode] if isinstance(mode, str) else mode or MODES
     modes = [name.strip().lower() for item in listed for name in str(item).split(",")]
     for name in modes:
         if name not in MODES:
             raise unknown("mode", name, MODES)
-    settings = [
-        Setting(fmt, autocast=name == "autocast")
+    ways = [
+        (fmt, name == "autocast")
         for fmt in formats
         for name in MODES
         if name in modes and (name == "cast" or fmt.precision < 24)
     ]
     for fmt in formats:
-        if not any(setting.format is fmt for setting in settings):
+        if not any(own is fmt for own, _ in ways):
             raise StablabError(f"autocast takes float16 or bfloat16, not {fmt.name}")
-    return settings
+    return ways
 
 
 def _subject(target: Any, inputs: Any, seed: int) -> tuple[str, Any, Any]:
@@ -120,14 +123,14 @@ def _notes(model: Model, runs: Sequence[Judged]) -> Iterator[str]:
             "among them pow, exp, sum and softmax"
         )
     if unchecked := sorted({name for judged in runs for name in judged.unchecked}):
-        yield f"these have no float64 version, so their error is unknown: {', '.join(unchecked)}"
+        yield f"these did not run in float64, so their error is unknown: {', '.join(unchecked)}"
+    if raised := [r.run for r in runs if any("error" in row.kinds for row in r.run.results)]:
+        where = "; ".join(f"{run.dtype}, {run.mode}" for run in raised)
+        yield f"the modules after the one that raised have no rows ({where})"
     for judged in runs:
-        run, where = judged.run, f"{judged.run.dtype}, {judged.run.mode}"
-        error = float(run.output_error or 0)
-        if any("error" in row.kinds for row in run.rows):
-            yield f"in {where}, the model raised, so the modules after that have no rows"
-        elif run.verdict != "unstable" and error > tolerance(judged.setting.format):
-            yield (
-                f"in {where}, no module is to blame, yet the outputs are off by "
-                f"{error:.2g} of their largest value"
+        run, error = judged.run, float(judged.run.output_error or 0)
+        if run.verdict != "unstable" and error > tolerance(judged.setting.format):
+            harm = (
+                f"off by {error:.2g} of their largest value" if error < math.inf else "not finite"
             )
+            yield f"in {run.dtype}, {run.mode}, no module is to blame, yet the outputs are {harm}"

@@ -5,12 +5,11 @@ float64 than rounding its inputs explains; or if it passes on a NaN, an inf or a
 underflows whole, and the model's outputs or gradients suffer. Lesser trouble is `inaccurate`.
 """
 
-import linecache
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from stablab.analysis.rows import located
 from stablab.formats import FORMATS, Format
 from stablab.result import VERDICTS, Blame, Verdict
 from stablab.tracing.torch.watch.records import Activity, Event, Handover, Mishap, Site, Watched
@@ -20,7 +19,7 @@ _INACCURATE = 10  # times eps
 _NO_DIGIT_RIGHT = 0.25
 _FEW_STEPS = 8  # subnormals: a result below this has lost nearly all its digits
 # How PyTorch and oneDNN say that this device cannot run an operation in this format.
-_NO_KERNEL = ("not implemented for", "could not create a primitive")
+_NO_KERNEL = ("not implemented for", "Unsupported dtype", "could not create a primitive")
 _KINDS: dict[Mishap, str] = {
     "overflow": "overflow",
     "constant": "underflow",
@@ -126,12 +125,7 @@ def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | Non
         return finding(verdict, text, small if small in causes else "rounding", "invalid")
 
     text = f"it passes on a {what} that is off by {_percent(handover.error)} of its largest value"
-    cause: Mishap = next((m for m in ("overflow", "constant") if m in causes), "rounding")
-    if cause == "rounding" and "underflow" in causes:
-        drift = causes.get("rounding")
-        cause = (
-            "underflow" if not drift or causes["underflow"].site.step < drift.site.step else cause
-        )
+    cause = _cause_of_error(causes)
     # An overflow is no rounding error, however sensitive the module is.
     error = handover.weighty if cause == "overflow" else handover.unexplained
     if error > tolerance(fmt) and not (backward and cause == "underflow"):  # a loss scale mends it
@@ -145,6 +139,15 @@ def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | Non
         text = f"a row of small results is off by {_percent(handover.error)} of its largest value"
         return finding("inaccurate", text, "rounding")
     return None
+
+
+def _cause_of_error(causes: dict[Mishap, Event]) -> Mishap:
+    """An overflow, or else a constant that vanished, or else what came first."""
+    if "overflow" in causes or "constant" in causes:
+        return "overflow" if "overflow" in causes else "constant"
+    underflow, drift = causes.get("underflow"), causes.get("rounding")
+    first = underflow and (not drift or underflow.site.step < drift.site.step)
+    return "underflow" if first else "rounding"
 
 
 def _percent(share: float) -> str:
@@ -171,22 +174,10 @@ def described(finding: Finding) -> tuple[str, list[Blame]]:
     text, blame = finding.text, []
     for event in finding.events:
         origin = event.site.origin
-        line = linecache.getline(origin.file, origin.line).rstrip() if origin else ""
-        if origin is None or not line:
+        file, source, columns = located(origin) if origin else ("", "", None)
+        if origin and source:
+            kind = _KINDS[event.mishap]
+            blame.append(Blame(file, origin.line, source, kind, columns, _detail(event)))
+        else:
             text += f"; {_detail(event)}"
-            continue
-        source, columns = line.lstrip(), None
-        if origin.columns:
-            indent = len(line) - len(source)
-            start, end = (len(line.encode()[:n].decode(errors="ignore")) for n in origin.columns)
-            columns = start - indent, end - indent
-        kind = _KINDS[event.mishap]
-        blame.append(Blame(_short(origin.file), origin.line, source, kind, columns, _detail(event)))
     return text, blame
-
-
-def _short(file: str) -> str:
-    path = Path(file)
-    if "site-packages" in path.parts:
-        return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stablab.analysis.audit import underflow
 from stablab.analysis.audit.findings import (
@@ -19,9 +19,10 @@ from stablab.audit_result import Mode, ModuleRow, Run
 from stablab.formats import FORMATS, Format
 from stablab.result import VERDICTS, plain
 from stablab.tracing.torch.watch.model import Model, Setting
+from stablab.tracing.torch.watch.precision import is_within
 from stablab.tracing.torch.watch.records import Activity, Watched
 
-_MOST = 0.5  # of a module's gradients: a warning, if all are tiny and a loss scale saves so many
+_WORTH_A_LOSS_SCALE = 0.5  # the share of a module's gradients, all tiny, that one would save
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def judge(model: Model, setting: Setting) -> Judged:
     if needs_probing(watched, fmt):
         watched = model.watch(setting, tolerance(fmt), NUDGE * fmt.eps)
     found = {a.name: chief_finding(a, watched, fmt) for a in watched.activities}
+    if setting.input_gradients and any(_is_an_inputs(f, setting) for f in found.values() if f):
+        return judge(model, replace(setting, input_gradients=False))
     room = underflow.room(
         max((_peak(a, True, fmt) or 0 for a in watched.activities), default=0), fmt
     )
@@ -56,6 +59,14 @@ def judge(model: Model, setting: Setting) -> Judged:
     return Judged(setting, _run(watched, rows, fmt, mode, room), dict(suspects), watched.unchecked)
 
 
+def _is_an_inputs(finding: Finding, setting: Setting) -> bool:
+    """A kept module cannot round an example input's gradient to the format. Nothing needs it."""
+    site = finding.site
+    kept = any(is_within(site.call.module, outer) for outer in setting.keep)
+    rounding_back = kept and site.backward and site.operation == "_to_copy"
+    return rounding_back and "overflow" in finding.kinds and finding.receiver is None
+
+
 def _failures_in_order(rows: Sequence[ModuleRow], order: Sequence[str]) -> list[ModuleRow]:
     """Failing rows trade places, so that the first of them is the first failure to happen.
 
@@ -69,10 +80,10 @@ def _failures_in_order(rows: Sequence[ModuleRow], order: Sequence[str]) -> list[
 def merged(runs: Sequence[Judged]) -> list[ModuleRow]:
     """One format's rows: each module's worse mode, or else its first."""
     worst: dict[str, ModuleRow] = {}
-    for row in (row for judged in runs for row in judged.run.rows):
+    for row in (row for judged in runs for row in judged.run.results):
         if VERDICTS.index(row.verdict) > VERDICTS.index(worst.setdefault(row.module, row).verdict):
             worst[row.module] = row
-    order = [r.module for judged in runs for r in judged.run.rows if r.verdict == "unstable"]
+    order = [r.module for judged in runs for r in judged.run.results if r.verdict == "unstable"]
     return _failures_in_order(list(worst.values()), order)
 
 
@@ -85,13 +96,11 @@ def _row(
 ) -> ModuleRow:
     peaks = [(size, FORMATS[dtype]) for (_, dtype), (size, _) in activity.peaks.items()]
     size, held = max(peaks, key=lambda peak: peak[0] / peak[1].max, default=(None, None))
-    activations, gradients = activity.exponents
+    values, gradients = activity.exponents
     shift = underflow.saving_shift(gradients, fmt, room)
-
-    def error(backward: bool) -> float | None:
-        own = [h for h in activity.handovers if h.site.backward == backward]
-        return max((math.inf if h.nonfinite else h.error for h in own), default=None)
-
+    errors = [
+        math.inf if h.nonfinite else h.error for h in activity.handovers if not h.site.backward
+    ]
     row = ModuleRow(
         module=activity.name,
         type=activity.kind,
@@ -100,15 +109,13 @@ def _row(
         verdict="stable",
         max_abs=size,
         headroom=plain(held and (held.max / size if size else math.inf)),
-        held_in=held.name if held else None,
         nonfinite=sum(event.count for event in counted_births(activity)),
-        local_error=plain(error(backward=False)),
-        gradient_error=plain(error(backward=True)),
-        max_activation=_peak(activity, False, fmt),
+        local_error=plain(max(errors, default=None)),
+        max_value=_peak(activity, False, fmt),
         max_gradient=_peak(activity, True, fmt),
-        typical_activation=underflow.median(activations),
-        typical_gradient=underflow.median(gradients),
-        activation_underflow=underflow.share_lost(activations, fmt),
+        median_value=underflow.median(values),
+        median_gradient=underflow.median(gradients),
+        value_underflow=underflow.share_lost(values, fmt),
         gradient_underflow=underflow.share_lost(gradients, fmt),
         loss_scale=2.0**shift if gradients else None,
     )
@@ -116,14 +123,14 @@ def _row(
     saved = lost - (underflow.share_lost(gradients, fmt, shift) or 0)
     if finding:
         row.verdict, row.kinds = finding.verdict, finding.kinds
-        row.phase = "backward" if finding.site.backward else "forward"
-        row.finding, row.blame = described(finding)
+        row.quantity = "gradient" if finding.site.backward else "value"
+        row.explanation, row.blame = described(finding)
     elif held and size and size > held.max:
-        row.verdict, row.kinds = "inaccurate", ["overflow"]
-        row.finding = f"in float64 it reaches {size:.3g}; a failure elsewhere hides that"
-    elif saved > _MOST and (row.max_gradient or 0) < fmt.smallest_normal:
-        row.verdict, row.kinds, row.phase = "inaccurate", ["underflow"], "backward"
-        row.finding = f"{lost:.0%} of its gradients round to zero without a loss scale"
+        row.verdict, row.kinds, row.quantity = "inaccurate", ["overflow"], "value"
+        row.explanation = f"in float64 it reaches {size:.3g}; a failure elsewhere hides that"
+    elif saved > _WORTH_A_LOSS_SCALE and (row.max_gradient or 0) < fmt.smallest_normal:
+        row.verdict, row.kinds, row.quantity = "inaccurate", ["underflow"], "gradient"
+        row.explanation = f"{lost:.0%} of its gradients round to zero without a loss scale"
     return row
 
 
@@ -140,5 +147,5 @@ def _run(watched: Watched, rows: list[ModuleRow], fmt: Format, mode: Mode, room:
         gradient_underflow=underflow.share_lost(gradients, fmt),
         loss_scale=2.0**shift if gradients else None,
         scaled_underflow=underflow.share_lost(gradients, fmt, shift),
-        rows=rows,
+        results=rows,
     )

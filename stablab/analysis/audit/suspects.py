@@ -76,7 +76,7 @@ def save_suspect(model: Model, judged: Judged, folder: Path) -> Suspect:
     if harmless:
         words += ["--samples", str(max(_SWEPT_ELEMENTS // max(_size(part), 64), 16))]
     inputs = {key: str(file) for key, file in files.items()}
-    return Suspect(module=name, dtype=fmt.name, inputs=inputs, command=shlex.join(words))
+    return Suspect(module=name, dtype=fmt.name, inputs=inputs, reproduce=shlex.join(words))
 
 
 def _size(arrays: dict[str, Array]) -> int:

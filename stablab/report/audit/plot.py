@@ -74,7 +74,7 @@ def _named(answer: words.Answer) -> dict[int, str]:
     ):
         if all(abs(place - other) >= len(rows) / _MOST_NAMES for other in chosen):
             chosen.append(place)
-    names = {place: wording.printable(words.name(rows[place].module)) for place in sorted(chosen)}
+    names = {place: wording.printable(words.name(rows[place])) for place in sorted(chosen)}
     return {
         n: s if len(s) <= _LONGEST_NAME else f"…{s[1 - _LONGEST_NAME :]}" for n, s in names.items()
     }
@@ -85,8 +85,8 @@ def _scale(answer: words.Answer) -> Scale:
     sizes = [
         size
         for run in answer.runs
-        for r in run.rows
-        for size in (r.max_activation, r.max_gradient, r.typical_activation, r.typical_gradient)
+        for r in run.results
+        for size in (r.max_value, r.max_gradient, r.median_value, r.median_gradient)
         if size
     ]
     return Scale(np.geomspace(min([*sizes, fmt.smallest_subnormal]), max([*sizes, fmt.max]), 9))
@@ -110,9 +110,9 @@ def _panel(ax: Axes, run: Run, modules: Sequence[str], y: Scale) -> None:
         ax.axhline(float(y(limit)), color="#555555", linestyle=":", linewidth=0.9)
         ax.text(1.01, float(y(limit)), label, transform=ax.get_yaxis_transform(), size=8, va=side)
     depth = {module: place for place, module in enumerate(modules)}
-    rows = [row for row in run.rows if row.module in depth]
-    forward = [(r.module, r.typical_activation, r.max_activation) for r in rows]
-    backward = [(r.module, r.typical_gradient, r.max_gradient) for r in rows]
+    rows = [row for row in run.results if row.module in depth]
+    forward = [(r.module, r.median_value, r.max_value) for r in rows]
+    backward = [(r.module, r.median_gradient, r.max_gradient) for r in rows]
     for ranges, shift, colour, marker in (
         (forward, -0.15, _FORWARD, "o"),
         (backward, 0.15, _BACKWARD, "s"),

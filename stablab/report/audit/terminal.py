@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
 from rich.console import Console, RenderableType
 from rich.text import Text
 
@@ -10,13 +9,12 @@ from stablab.audit_result import Audit
 from stablab.report import wording
 from stablab.report.audit import words
 from stablab.report.audit.words import Answer
-from stablab.report.terminal import STYLES, blame, columns, emit, indented, text
-from stablab.result import VERDICTS, Blame, Verdict
+from stablab.report.terminal import STYLES, blame, columns, emit, indented, labelled, text
+from stablab.result import VERDICTS, Verdict
 
 _SHOWN_ROWS = 8
 _NEAR_OVERFLOW = 100  # headroom: a stable module with less is worth showing
 _LONGEST_CODE = 400
-_LONGEST_SOURCE = 74
 
 
 def show(audit: Audit, console: Console) -> None:
@@ -47,7 +45,7 @@ def _parts(audit: Audit) -> Iterator[RenderableType]:
             text((run.dtype, "bold")),
             text(run.mode),
             text(_verdict(run.verdict)),
-            text(words.times(min(map(words.headroom, run.rows), default=None))),
+            text(words.times(min(map(words.headroom, run.results), default=None))),
             text(words.ending(run)),
             text(words.share(run.gradient_underflow)),
         )
@@ -57,10 +55,7 @@ def _parts(audit: Audit) -> Iterator[RenderableType]:
         yield from _modules(answer)
     if audit.notes:
         yield ""
-    for note in audit.notes:
-        table = columns(2, gap=1)
-        table.add_row(text(("note:", "cyan")), text(note))
-        yield table
+    yield from (labelled("note", "cyan", note) for note in audit.notes)
     for answer in sorted(answers, key=lambda a: VERDICTS.index(a.chief.verdict) if a.chief else 0):
         yield ""
         yield from _answer(answer)
@@ -84,7 +79,7 @@ def _modules(answer: Answer) -> Iterator[RenderableType]:
     )
     for row in (row for row in answer.rows if row.module in shown):
         table.add_row(
-            text(f"  {words.name(row.module)}"),
+            text(f"  {words.name(row)}"),
             text(_verdict(row.verdict)),
             text(words.number(row.max_abs)),
             text(words.times(row.headroom)),
@@ -99,22 +94,14 @@ def _modules(answer: Answer) -> Iterator[RenderableType]:
         yield text((f"  and {', '.join(counts)}", "dim"))
 
 
-def _windowed(entry: Blame) -> Blame:
-    """A long line loses its start, so that the marks under it do not wrap."""
-    start, end = entry.columns or (0, 0)
-    if (cut := min(start, end - _LONGEST_SOURCE + 8)) <= 1 or end <= _LONGEST_SOURCE:
-        return entry
-    return replace(entry, source=f"…{entry.source[cut:]}", columns=(start - cut + 1, end - cut + 1))
-
-
 def _answer(answer: Answer) -> Iterator[RenderableType]:
     row = answer.chief
     yield text(
         (f"{answer.dtype}: ", "bold"), (answer.headline, STYLES[row.verdict if row else "stable"])
     )
     if row is not None:
-        yield indented(text(f"{row.type}: {row.finding}"))
-        yield from blame([_windowed(entry) for entry in row.blame])
+        yield indented(text(f"{row.type}: {row.explanation}"))
+        yield from blame(row.blame)
     if answer.command:
         yield ""
         yield text("  Examine it with certified truth:")

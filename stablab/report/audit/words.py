@@ -16,8 +16,9 @@ _HEADLINES = {
 }
 
 
-def name(module: str) -> str:
-    return module or "(model)"
+def name(row: ModuleRow) -> str:
+    """The model itself has none in `named_modules()`."""
+    return row.module or f"{row.type}.forward"
 
 
 def number(value: Number | None) -> str:
@@ -48,7 +49,7 @@ def folded(modules: Sequence[str]) -> list[str]:
     groups: dict[tuple[str, str], list[str]] = {}
     for module in modules:
         found = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", module)
-        head, index, tail = found.groups() if found else (name(module), "", "")
+        head, index, tail = found.groups() if found else (module or "the model", "", "")
         groups.setdefault((head, tail), []).append(index)
     return [
         f"{head}{{{','.join(indices)}}}{tail}" if len(indices) > 1 else f"{head}{indices[0]}{tail}"
@@ -91,9 +92,10 @@ class Answer:
         modes = [
             run.mode
             for run in self.runs
-            if any((r.module, r.verdict) == (row.module, row.verdict) for r in run.rows)
+            if any((r.module, r.verdict) == (row.module, row.verdict) for r in run.results)
         ]
-        return f"{_HEADLINES[row.verdict]} {name(row.module)} ({' and '.join(modes)})"
+        where = "module " * row.module.isdigit() + name(row)
+        return f"{_HEADLINES[row.verdict]} {where} ({' and '.join(modes)})"
 
     @property
     def advice(self) -> list[tuple[str, str | None]]:
@@ -120,6 +122,15 @@ class Answer:
 def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
     advice, modes = runs[0].advice, " and ".join(run.mode for run in runs)
     assert advice is not None
+    if advice.keep == [""]:
+        if not advice.verified:
+            return f"It goes wrong in float32 too ({modes}). Change the code.", None
+        return (
+            f"Keeping submodules in float32 is not enough ({modes}): the model's own forward "
+            "needs it. Widen the operands of the step that fails with .float(), or move that "
+            "step into a submodule. Then audit again.",
+            None,
+        )
     kept = ", ".join(folded(advice.keep))
     if not advice.verified:
         failing = ", ".join(folded(advice.still_failing)) or "the model"
@@ -129,8 +140,6 @@ def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
             None,
         )
     error = max(float(run.advice.output_error or 0) for run in runs if run.advice)
-    if advice.keep == [""]:
-        kept = "the whole model"
     wide = f", wide={advice.wide!r}" if advice.wide else ""
     autocast = ", autocast=True" * (runs[0].mode == "autocast")
     return (
@@ -146,7 +155,7 @@ def answers(audit: Audit) -> list[Answer]:
             dtype,
             [run for run in audit.runs if run.dtype == dtype],
             [row for row in audit.results if row.dtype == dtype],
-            next((s.command for s in audit.suspects if s.dtype == dtype), None),
+            next((s.reproduce for s in audit.suspects if s.dtype == dtype), None),
         )
         for dtype in dict.fromkeys(run.dtype for run in audit.runs)
     ]

@@ -5,28 +5,23 @@ from collections.abc import Sequence
 
 import torch
 
-from stablab.formats import FORMATS, Format
+from stablab.formats import Format
 from stablab.tracing.torch.watch import masks
 from stablab.tracing.torch.watch.records import Activity, Call, Event, Handover, Mishap, Site
 from stablab.tracing.torch.watch.shadows import (
+    FORMAT_OF,
     LOCAL,
     WHOLE,
     Shadow,
     flat,
+    largest,
     row_errors,
     seen_as,
     sizes,
 )
 
-FORMAT_OF: dict[torch.dtype, Format] = {getattr(torch, name): f for name, f in FORMATS.items()}
 _DRIFT = 10  # times eps: the first operation past it is named if the module's result is wrong
 _NUDGES_ALLOWED = 3
-
-
-def largest(tensor: torch.Tensor) -> float:
-    """NaN or inf if any element is."""
-    low, high = torch.aminmax(tensor)
-    return float(torch.maximum(-low, high))
 
 
 class Ledger:

@@ -1,10 +1,9 @@
 """A user's model with its example inputs. Only ever copies of them are run."""
 
 import copy
-import dataclasses
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -12,20 +11,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from stablab.errors import StablabError
 from stablab.formats import FLOAT32, Format
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
-from stablab.tracing.torch.adapter import device_named, uncompiled
-from stablab.tracing.torch.watch import masks, precision
+from stablab.tracing.torch.adapter import compiler_is_loaded, device_named, uncompiled
+from stablab.tracing.torch.watch import precision
+from stablab.tracing.torch.watch.arguments import (
+    Arguments,
+    as_arguments,
+    copied,
+    floats_in,
+    is_mask,
+    loss_in,
+    tensors_within,
+)
 from stablab.tracing.torch.watch.attribution import Attribution
-from stablab.tracing.torch.watch.ledger import Ledger, largest
-from stablab.tracing.torch.watch.observer import Observer, is_float
+from stablab.tracing.torch.watch.ledger import Ledger
+from stablab.tracing.torch.watch.observer import Observer
 from stablab.tracing.torch.watch.records import Call, Ending, Watched
-from stablab.tracing.torch.watch.shadows import Lanes, row_errors
+from stablab.tracing.torch.watch.shadows import Lanes, is_float, largest, row_errors
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 VERSION = str(torch.__version__)
 
 
@@ -64,14 +71,22 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Model:
-    def __init__(self, module: torch.nn.Module, arguments: Arguments, device: str, seed: int):
-        self.module, self.arguments, self.seed = module, arguments, seed
+    def __init__(self, module: torch.nn.Module, inputs: Any, device: str, seed: int) -> None:
+        self.module, self.arguments, self.seed = module, as_arguments(inputs), seed
         self.device = device_named(device)
         self.has_loss = False
         self.no_backward: str | None = None  # why
         if any(map(torch.nn.parameter.is_lazy, chain(module.parameters(), module.buffers()))):
             raise StablabError("the model has lazy parameters: run it once before the audit")
+        could_turn_off = compiler_is_loaded()
         self._rehearse()
+        if compiler_is_loaded() and not could_turn_off:  # the model loaded it; later runs differ
+            self._rehearse()
+
+    def setting(self, fmt: Format, autocast: bool) -> Setting:
+        """What the user has kept in float32 stays so."""
+        kept = precision.kept_in(self.module)
+        return Setting(fmt, autocast, tuple(kept), tuple(n for n in kept if kept[n].wide))
 
     def _rehearse(self) -> None:
         """In float32, to tell a model that a format breaks from one that never runs."""
@@ -86,27 +101,42 @@ class Model:
                 ) from error
             if not floats_in(returned):
                 raise StablabError("the model returned no floating-point tensor")
-            self.has_loss = _loss_in(returned) is not None
+            if any(x.isnan().any() for x in floats_in(returned)):
+                self._refuse_given_nan()
+            self.has_loss = loss_in(returned) is not None
             try:
                 if not self._backward(returned, leaves):
                     self.no_backward = "no output depends on anything that takes a gradient"
             except USER_EXCEPTIONS as error:
                 self.no_backward = f"in float32 it raised {describe(error)}"
 
+    def _refuse_given_nan(self) -> None:
+        """No module would be blamed for it, and it would hide every later failure."""
+        given = [("an example input", x) for x in floats_in(self.arguments)]
+        for name, x in chain(given, self.module.named_parameters(), self.module.named_buffers()):
+            if is_float(x) and (x.isnan() | x.isposinf()).any():
+                raise StablabError(f"{name} holds NaN or inf, so the model gives NaN in float32")
+
+    @torch.inference_mode(False)
     def copy_of(self, module: torch.nn.Module) -> torch.nn.Module:
         # Results that a module keeps, as weight_norm does, cannot be copied with their history.
         memo: dict[int, Any] = {
             id(x): x.detach().clone()
             for inner in module.modules()
-            for x in tree_leaves([*vars(inner).values()])
-            if isinstance(x, torch.Tensor) and not x.is_leaf
+            for x in tensors_within(vars(inner))
+            if not x.is_leaf
         }
         memo |= {id(p.grad): None for p in module.parameters() if p.grad is not None}
         try:
-            return copy.deepcopy(module, memo)
+            twin = copy.deepcopy(module, memo)
         except USER_EXCEPTIONS as error:
             raise StablabError(f"cannot copy the model to cast it: {describe(error)}") from error
+        for weight in twin.parameters():
+            if not weight.is_leaf:  # TorchScript's copies lead back to the originals
+                weight.detach_().requires_grad_()
+        return twin
 
+    @torch.inference_mode(False)
     def _prepare(self, setting: Setting) -> tuple[torch.nn.Module, Arguments, list[torch.Tensor]]:
         """A copy of the model and of its inputs, and the tensors that take gradients."""
         module = self.copy_of(self.module).to(self.device)
@@ -123,11 +153,19 @@ class Model:
             return tensor.clone()  # which the model may write to
 
         with torch.enable_grad():
-            return module, tree_map_only(torch.Tensor, prepared, self.arguments), leaves
+            return module, copied(self.arguments, prepared), leaves
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with seeded(self.seed), torch.enable_grad(), uncompiled():
+        """Alike whatever the caller has turned on, and whatever ran before."""
+        with (
+            seeded(self.seed),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.device.type, enabled=False),
+            torch.jit.optimized_execution(False),  # copies share graphs made for another format
+            uncompiled(),
+        ):
             yield
 
     def _forward(self, module: torch.nn.Module, arguments: Arguments, setting: Setting) -> Any:
@@ -139,7 +177,7 @@ class Model:
         self, returned: Any, leaves: Sequence[torch.Tensor], observer: Observer | None = None
     ) -> list[torch.Tensor]:
         """From the loss, or else from a random direction of unit length in each output."""
-        loss = _loss_in(returned)
+        loss = loss_in(returned)
         ends = [x for x in (floats_in(returned) if loss is None else [loss]) if x.requires_grad]
         if self.no_backward or not ends or not leaves:
             return []
@@ -167,7 +205,7 @@ class Model:
         originals = dict(chain(self.module.named_parameters(), self.module.named_buffers()))
         for name, tensor in chain(module.named_parameters(), module.named_buffers()):
             observer.give(tensor, originals.get(name, tensor), weights=True)
-        for new, old in zip(tree_leaves(arguments), tree_leaves(self.arguments), strict=True):
+        for new, old in zip(tensors_within(arguments), tensors_within(self.arguments), strict=True):
             observer.give(new, old, weights=False)
         try:
             with self._running():
@@ -178,6 +216,11 @@ class Model:
                 gradients = self._backward(returned, leaves, observer)
         except USER_EXCEPTIONS as error:
             site = attribution.site_of(error)
+            if not ledger.repaired and self._unwatched(setting, []) is not None:
+                where = site.call.module or type(module).__name__
+                raise StablabError(
+                    f"cannot watch {where}: it raises only while watched, with {describe(error)}"
+                ) from error
             ledger.activity(site.call)
             raised = site, describe(error)
             return Watched(list(ledger.activities.values()), None, raised, observer.unchecked)
@@ -186,12 +229,13 @@ class Model:
         ending: Ending | None = _ending(outputs, gradients, references)
         if ledger.repaired:
             del module, leaves, returned, gradients
-            ending = self._unrepaired(setting, references)
+            ending = self._unwatched(setting, references)
         return Watched(list(ledger.activities.values()), ending, None, observer.unchecked)
 
-    def _unrepaired(
+    def _unwatched(
         self, setting: Setting, references: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> Ending | None:
+        """None if the model raises."""
         module, arguments, leaves = self._prepare(setting)
         with self._running(), suppress(*USER_EXCEPTIONS):  # it may well refuse its own NaN
             returned = self._forward(module, arguments, setting)
@@ -219,13 +263,6 @@ class Model:
         return tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), seen[-1])
 
 
-def as_arguments(inputs: Any) -> Arguments:
-    """A tuple or list is passed by position, a mapping by name, and anything else as it is."""
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
-
-
 def _ending(
     outputs: Sequence[torch.Tensor],
     gradients: Sequence[torch.Tensor],
@@ -237,35 +274,9 @@ def _ending(
         scale = float(reference.masked_fill(masked, 0).abs().max())
         return float(row_errors(output, reference, masked, least_scale=scale).max())
 
-    errors = [error(x, *pair) for x, pair in zip(outputs, references, strict=True)]
+    errors = [error(x, *pair) for x, pair in zip(outputs, references, strict=False)]
     finite = all(math.isfinite(largest(x)) for x in filter(is_float, gradients))
     return Ending(max(errors, default=0.0), finite)
-
-
-def floats_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in floats_in(item)]
-    return [value] if is_float(value) else []
-
-
-def _loss_in(returned: Any) -> torch.Tensor | None:
-    """What is named `loss`, or else a first output that is one number."""
-    is_mapping = isinstance(returned, Mapping)
-    named = returned.get("loss") if is_mapping else getattr(returned, "loss", None)
-    found = floats_in(named) or floats_in(returned)
-    return found[0] if found and found[0].numel() == 1 else None
-
-
-def is_mask(tensor: torch.Tensor) -> bool:
-    """Nobody differentiates one, and its gradient may well overflow."""
-    if not is_float(tensor):
-        return False
-    ones_and_zeros = bool(((tensor == 0) | (tensor == 1)).all() and tensor.any())
-    return ones_and_zeros or bool(masks.constant_of(tensor, given=True))
 
 
 def call_factory(factory: Callable[[], Any], label: str, seed: int) -> Any:

@@ -7,18 +7,24 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from stablab.tracing.torch.tensors import is_plain, tensors_in
+from stablab.tracing.torch import aten
 from stablab.tracing.torch.watch import masks
 from stablab.tracing.torch.watch.attribution import Attribution
-from stablab.tracing.torch.watch.ledger import FORMAT_OF, Ledger, largest
+from stablab.tracing.torch.watch.ledger import Ledger
 from stablab.tracing.torch.watch.records import Event, Site
-from stablab.tracing.torch.watch.shadows import WHOLE, Lanes, Shadow, flat, seen_as
+from stablab.tracing.torch.watch.shadows import (
+    FORMAT_OF,
+    WHOLE,
+    Lanes,
+    Shadow,
+    flat,
+    is_float,
+    largest,
+    seen_as,
+)
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # The operand that picks a side of a jump. Shadows follow the real choice, as they do for
 # comparisons and indices, or a value that rounds across a kink would look like an error.
 _DECIDED_BY = {
@@ -32,16 +38,13 @@ _DECIDED_BY = {
 _LARGE_WEIGHT = 2**18  # elements: its gradient gets no shadow while it is finite, to save memory
 
 
-def is_float(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.dtype in FORMAT_OF
-        and is_plain(value)
-        and value.numel() > 0
-    )
+def _is_random(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if any(argument.name == "dropout_p" for argument in func._schema.arguments):  # attention
+        return bool(aten.by_name(func, args, kwargs).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in func.tags
 
 
-class Observer(TorchDispatchMode):
+class Observer(aten.AtenMode):
     def __init__(self, attribution: Attribution, ledger: Ledger, lanes: Lanes) -> None:
         super().__init__()
         self.attribution, self.ledger, self.lanes = attribution, ledger, lanes
@@ -49,10 +52,6 @@ class Observer(TorchDispatchMode):
         self._shadows: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
         self._unmet: set[Shadow] = set()  # given to the model, and not yet used by it
         self._large_shapes: set[tuple[int, ...]] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def give(self, tensor: torch.Tensor, original: torch.Tensor, weights: bool) -> None:
         """`tensor` is `original`, cast."""
@@ -73,6 +72,9 @@ class Observer(TorchDispatchMode):
 
     def take(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Ends a tensor's journey. Returns it in float64, and where it is a mask."""
+        if tensor.untyped_storage() not in self._shadows and tensor.isnan().any():
+            site = self.attribution.site("code outside PyTorch")
+            self._record(tensor, [tensor] * self.lanes.count, site, [], [])
         shadow = self._shadow(tensor)
         self.ledger.hand_over(tensor, shadow, None)
         whole = seen_as(tensor, shadow.lanes[WHOLE]) if shadow.lanes else tensor
@@ -85,11 +87,11 @@ class Observer(TorchDispatchMode):
         self.ledger.hand_over(tensor, self._shadow(tensor), None)
 
     def _shadow(self, tensor: torch.Tensor) -> Shadow:
+        """A NaN that no watched operation made counts as born in the first one to pass it on."""
         shadow = self._shadows.get(tensor.untyped_storage())
         if shadow is None or shadow.dtype != tensor.dtype:
             shadow = self._shadows[tensor.untyped_storage()] = Shadow(tensor.dtype, [])
             shadow.masks = masks.constant_of(tensor, given=True)
-            shadow.nonfinite = not shadow.masks and not math.isfinite(largest(tensor))
         return shadow
 
     def _meet(self, tensor: torch.Tensor, shadow: Shadow, site: Site) -> None:
@@ -112,11 +114,11 @@ class Observer(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = func.overloadpacket.__name__.removesuffix("_")
-        site = self.attribution.site(name)
-        if func.is_view or torch.Tag.inplace_view in func.tags or name in _UNDECLARED_VIEWS:
+        opaque = aten.is_higher_order(func)
+        site = self.attribution.site(func.name() if opaque else aten.name_of(func))
+        if not opaque and aten.is_view(func):
             return func(*args, **kwargs)
-        if name in _UNINITIALISED:  # whatever the memory held is no finding
+        if site.operation in aten.UNINITIALISED:  # whatever the memory held is no finding
             made = func(*args, **kwargs)
             return made.zero_() if is_float(made) else made
         given = tree_leaves((args, kwargs))
@@ -126,23 +128,18 @@ class Observer(TorchDispatchMode):
                 self._meet(tensor, shadow, site)
             if not shadow.belongs_to(site.call):
                 self.ledger.hand_over(tensor, shadow, site.call)
-        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
-        written = [
-            tensor
-            for argument in func._schema.arguments
-            if argument.alias_info and argument.alias_info.is_write
-            for tensor in tensors_in(named.get(argument.name))
-        ]
-        random = torch.Tag.nondeterministic_seeded in func.tags
-        if random and any(a.name == "dropout_p" for a in func._schema.arguments):
-            random = bool(named.get("dropout_p"))  # attention
+        if opaque:
+            self.unchecked.add(site.operation)
+        written = [] if opaque else aten.written_by(func, args, kwargs)
 
         def shadowed() -> list[list[torch.Tensor]] | None:
-            return None if random else self._in_float64(func, site, args, kwargs, written)
+            if opaque or _is_random(func, args, kwargs):
+                return None
+            return self._in_float64(func, site, args, kwargs, written)
 
-        early = shadowed() if any(map(is_float, written)) else None
+        early = shadowed() if any(map(is_float, written)) else None  # before they are overwritten
         returned = func(*args, **kwargs)
-        results = written or tensors_in(returned)
+        results = [*written, *aten.made_by(returned, written)]
         if not any(map(is_float, results)) or self._passes_weights(site, operands, results):
             return returned
         if not written and self._is_large_gradient(site, results):
@@ -221,7 +218,8 @@ class Observer(TorchDispatchMode):
             except (RuntimeError, TypeError):
                 self.unchecked.add(site.operation)
                 return None
-            found.append([widened(x) for x in written] or tensors_in(returned))
+            updated = [widened(x) for x in written]
+            found.append([*updated, *aten.made_by(returned, updated)])
         return found
 
     def _record(
@@ -241,7 +239,7 @@ class Observer(TorchDispatchMode):
         for operand in operands:
             if operand.weights or operand.belongs_to(site.call):
                 for mishap, event in operand.causes.items():
-                    if event.site.step < shadow.causes.get(mishap, event).site.step + 1:
+                    if event.site.step <= shadow.causes.get(mishap, event).site.step:
                         shadow.causes[mishap] = event
         self.ledger.made(tensor, [seen_as(tensor, x) for x in shadow.lanes], shadow, site, scalars)
         if old is not None and tensor.numel() < len(shadow.lanes[0]):  # the rest is as it was

@@ -44,6 +44,12 @@ def with_tied(model: torch.nn.Module, names: Iterable[str]) -> list[str]:
         kept |= dict.fromkeys(more)
 
 
+def kept_in(model: torch.nn.Module) -> dict[str, Any]:
+    """The `forward` of each module that `convert` has kept, with `wide` as an attribute."""
+    forwards = {name: vars(module).get("forward") for name, module in model.named_modules()}
+    return {name: f for name, f in forwards.items() if getattr(f, "func", None) is _in_float32}
+
+
 def convert(
     model: torch.nn.Module, fmt: Format, autocast: bool, keep: Iterable[str], wide: Collection[str]
 ) -> None:
@@ -52,6 +58,8 @@ def convert(
     for name in chain(names, wide):
         if name not in modules:
             raise unknown("module", name, modules)
+    for name, earlier in kept_in(model).items():  # this call replaces an earlier one
+        modules[name].forward = earlier.args[0]
     dtype = getattr(torch, fmt.name)
     names = outermost(names) if autocast else with_tied(model, names)
     kept = {inner for name in names for inner in modules[name].modules()}
@@ -60,7 +68,8 @@ def convert(
         module._apply(partial(cast, dtype=own), recurse=False)
     for name in names:
         forward, back = modules[name].forward, None if autocast or name in wide else dtype
-        modules[name].forward = update_wrapper(partial(_in_float32, forward, back), forward)
+        wrapper: Any = update_wrapper(partial(_in_float32, forward, back), forward)
+        modules[name].forward, wrapper.wide = wrapper, name in wide
 
 
 def _in_float32(

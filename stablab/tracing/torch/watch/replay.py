@@ -17,9 +17,9 @@ import torch
 
 from stablab.formats import Array
 from stablab.tracing.source import is_users
-from stablab.tracing.torch.watch.model import Arguments, floats_in, is_mask
-from stablab.tracing.torch.watch.observer import is_float
+from stablab.tracing.torch.watch.arguments import Arguments, floats_in, is_mask
 from stablab.tracing.torch.watch.precision import cast
+from stablab.tracing.torch.watch.shadows import is_float
 
 
 class Replay(torch.nn.Module):
@@ -59,8 +59,8 @@ def cut_out(module: torch.nn.Module, arguments: Arguments) -> tuple[Replay, dict
     return Replay(module, given | dict.fromkeys(keys), free), arrays
 
 
-def as_tensors(arrays: dict[str, Array]) -> Arguments:
-    return tuple(torch.from_numpy(x.copy()) for x in arrays.values()), {}
+def as_tensors(arrays: dict[str, Array]) -> list[torch.Tensor]:
+    return [torch.from_numpy(x.copy()) for x in arrays.values()]
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -10,10 +10,23 @@ from typing import Any
 
 import torch
 
+from stablab.formats import FORMATS, Format
+from stablab.tracing.torch.tensors import is_plain
 from stablab.tracing.torch.watch.records import Call, Event, Mishap, Site
 
+FORMAT_OF: dict[torch.dtype, Format] = {getattr(torch, name): f for name, f in FORMATS.items()}
 WHOLE, LOCAL = 0, 1
 _SHORTEST_ROW = 8  # a shorter one may be small throughout by chance
+
+
+def is_float(value: Any) -> bool:
+    """Whether it can have a shadow."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dtype in FORMAT_OF
+        and is_plain(value)
+        and value.numel() > 0
+    )
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,6 +94,12 @@ class Lanes:
         for lane, value in zip(lanes, values, strict=True):
             seen_as(tensor, lane).copy_(value)
         return lanes
+
+
+def largest(tensor: torch.Tensor) -> float:
+    """NaN or inf if any element is."""
+    low, high = torch.aminmax(tensor)
+    return float(torch.maximum(-low, high))
 
 
 def sizes(values: torch.Tensor, ignored: torch.Tensor | None = None) -> torch.Tensor:
