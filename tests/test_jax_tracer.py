@@ -156,6 +156,18 @@ def test_constants_are_as_written(name, dtype):
     assert in_float64(traced(function, 0.5, dtype), x=0.0)[0] == at_zero
 
 
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_may_start_from_a_python_number(dtype, reverse):
+    def discounted(x):
+        return lax.scan(lambda total, r: (0.9 * total + r, total), 0.1, x, reverse=reverse)
+
+    order = slice(None, None, -1 if reverse else 1)
+    last, before, gradient = in_float64(traced(discounted, [0, 0], dtype), x=[1, 2][order])
+    assert list(before[order]) == [0.1, 0.9 * 0.1 + 1]
+    assert (last, list(gradient[order])) == (0.9 * (0.9 * 0.1 + 1) + 2, [1.9, 1])
+
+
 def test_an_upcast_constant_is_as_written_in_float64():
     assert in_float64(traced(upcast, 0.5), x=0.0)[0] == 1e-12 * 0.999
 
@@ -216,6 +228,7 @@ DEFINED = {
     "hypot at a tie": (lambda x: jnp.hypot(x, 2), lambda x: mpmath.hypot(x, 2), 2.0),
     "log10": (jnp.log10, mpmath.log10, 3.0),
     "sinc": (jnp.sinc, mpmath.sincpi, 0.25),
+    "lax.round": (lambda x: lax.round(x) * x, lambda x: -3 * x, -2.5),
     "copysign": (lambda x: jnp.copysign(x, -x), lambda x: -x, 3.0),
 }
 
@@ -326,6 +339,7 @@ def called_back(x):
         (lambda x: special.polygamma(x.astype(int), x), "polygamma"),
         (lambda x: jnp.nextafter(x, 2), "nextafter"),
         (lambda x: jnp.frexp(x), "jnp.frexp"),
+        (lambda x: jnp.abs(x + 1j), "complex128"),
         (lambda x: math.exp(x), "conversion"),
         (lambda x: np.asarray(x), "conversion"),
         (jax.grad(lambda x: special.ndtri(x)), "derivative"),

@@ -139,6 +139,9 @@ WITHOUT_CONDITIONS = [
     v = np.arange(5.0); v *= x; v, sum(x[i] * i for i in np.arange(3)), np.array([1, 2, 3])[k]
     np.vectorize(math.erf)(x), np.apply_along_axis(lambda v: np.outer(v, v[1:]), 1, t)
     x * (np.array([200], np.uint8) * np.uint8(2)), np.linspace(0, 1, 5, dtype=x.dtype) * x
+    logsumexp(m, 1, p), logsumexp(m, 1, None, True), np.gradient(m, axis=1), np.clip(x, None, None)
+    np.compress(condition=[1, 0, 1], a=x), math.isclose(s, 1, rel_tol=0.3), round(s, 2)
+    np.fill_diagonal(m, x); v = np.outer(x, y[:2]); np.fill_diagonal(v, p[:2], wrap=True); m, v
     import numpy as inner; from math import log; inner.array([log(s), s])
     v = np.linalg.inv(2 * np.eye(5)); {"first": v @ x, "second": (s, 1.0)}
     """.strip().splitlines(),
@@ -156,6 +159,7 @@ WITH_CONDITIONS = """
     np.concatenate([x[x > 0], x[~(x > 0)]]) * y
     np.vectorize(lambda v: math.sqrt(v) if v > 0 else 0.0)(x)
     np.bincount(k + 3, x[:3], 6), max(s, 1e-12) * x, sorted(x)[1]
+    x[np.nonzero([s > 1, 1])].sum()
     np.piecewise(x, [x < 0, x >= 0], [lambda v: -v, np.exp])
 """.strip().splitlines()
 
@@ -366,6 +370,27 @@ def test_a_count_stays_exact_where_the_format_cannot_hold_it(case):
     assert emulate(trace.outputs, {})[0][0, -1] == 2048
 
 
+@pytest.mark.parametrize(
+    ("case", "x", "expected"),
+    [
+        ("((x - x.mean()) / (x.std() + 0.25))[0]", [3, 3], [2, -2]),
+        ("np.linalg.norm(x, 3) + x[0]", [0, 0], [1, 0]),
+        ("np.linalg.norm(x, 0.5)", [0, -2], [0, -1]),
+    ],
+)
+def test_a_norm_or_deviation_of_zero_has_the_finite_gradient_that_pytorch_gives(case, x, expected):
+    batch = {"x": np.array([x], float)}
+    trace = ADAPTER.trace(function_from(case), at(batch, 0))
+    gradient = differentiate(trace.outputs, [constant(1.0)], [trace.inputs["x"]], AUTOGRAD)
+    np.testing.assert_allclose(emulate(gradient, batch)[0][0], expected)
+
+
+def test_huber_is_infinite_for_a_negative_width():
+    batch = {"x": np.array([[-1.0, 1.0, 4.0]])}
+    trace = ADAPTER.trace(function_from("sp.huber(x, 3.0)"), at(batch, 0))
+    assert emulate(trace.outputs, batch)[0].tolist() == [[np.inf, 2.5, 4.5]]
+
+
 def test_nodes_point_at_the_users_expression_and_keep_what_it_returned():
     def function(x):
         y = np.exp(x) + 1
@@ -397,6 +422,8 @@ def test_nodes_point_at_the_users_expression_and_keep_what_it_returned():
         ("v = np.hanning(5); v += x; v", "a write"),
         ("np.fromiter(x, float)", "plain float"),
         ("import statistics; statistics.fmean(x)", "statistics.fmean"),
+        ("np.take(x, [9], None, None, 'clip')", "np.take with these arguments"),
+        ("np.maximum.at(x, [0], s); x", "trace np.maximum.at at"),
         ("{s: 1}[s]", "key"),
         ("np.ravel(m.T, order='K')", "memory layout"),
     ],

@@ -90,6 +90,10 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     return x if target == x.shape else Node("reshape", (x,), target, x.dtype)
 
 
+def flatten(x: Node) -> Node:
+    return reshape(x, [x.size])
+
+
 def rearrange(move: Callable[..., Any], *operands: Operand) -> Node:
     """Any operation that only moves elements, given as the NumPy function that does it.
 
@@ -186,20 +190,32 @@ def axes_of(x: Node, axes: Axes) -> tuple[int, ...]:
     return tuple(sorted({int(axis) % x.ndim for axis in listed})) if x.ndim else ()
 
 
+def reduced_shape(x: Node, axes: Axes, keepdims: bool = False) -> Shape:
+    chosen = axes_of(x, axes)
+    return tuple(
+        1 if i in chosen else n for i, n in enumerate(x.shape) if keepdims or i not in chosen
+    )
+
+
+def as_lanes(x: Node, axes: Axes) -> Node:
+    """`axes` moved to the end, and joined into one."""
+    chosen = axes_of(x, axes)
+    length = math.prod(x.shape[axis] for axis in chosen)
+    return reshape(moveaxis(x, chosen, range(-len(chosen), 0)), (*reduced_shape(x, chosen), length))
+
+
 _OF_NO_ELEMENTS = {"sum": 0, "prod": 1, "max": -math.inf, "logsumexp": -math.inf}
 
 
 def reduce(op: str, x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
     """A reduction over any axes: sum, prod, max, argmax or logsumexp."""
     chosen = axes_of(x, axes)
-    kept = [n for axis, n in enumerate(x.shape) if axis not in chosen]
-    shape = [1 if axis in chosen else n for axis, n in enumerate(x.shape)] if keepdims else kept
+    shape = reduced_shape(x, chosen, keepdims)
     if x.size == 0:
         return constant(np.full(shape, _OF_NO_ELEMENTS[op]), as_number(x).dtype)
     if len(chosen) == 1:
         return reshape(along(op, x, chosen[0]), shape)
-    lanes = reshape(moveaxis(x, chosen, range(-len(chosen), 0)), (*kept, -1))
-    return reshape(along(op, lanes), shape)
+    return reshape(along(op, as_lanes(x, chosen)), shape)
 
 
 def total(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:

@@ -12,6 +12,9 @@ from stablab.graph import build as b
 from stablab.graph.build import Axes
 from stablab.graph.node import Node, Operand, apply, as_nodes, as_number, promote
 
+BITS = 53  # integers travel as float64 in the truth
+PLACE_VALUES = np.append(2 ** np.arange(BITS), -(2**BITS))
+
 
 def count(x: Node, axes: Axes) -> int:
     return math.prod(x.shape[axis] for axis in b.axes_of(x, axes))
@@ -25,6 +28,20 @@ def mean(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
 def variance(x: Node, axes: Axes = None, keepdims: bool = False, ddof: float = 0) -> Node:
     squares = b.square(x - mean(x, axes, keepdims=True))
     return b.reduce("sum", squares, axes, keepdims) / max(count(x, axes) - ddof, 0)
+
+
+def root(squares: Node) -> Node:
+    """The root in a norm or a deviation, which PyTorch's autograd takes to be flat at zero."""
+    return apply("sqrt", squares, flat_at_zero=True)
+
+
+def running(op: str, x: Node, axis: int) -> Node:
+    """The running results of an associative primitive, by doubling the reach of each element."""
+    reach = 1
+    while reach < x.shape[axis]:
+        later = apply(op, b.part(x, slice(-reach), axis), b.part(x, slice(reach, None), axis))
+        x, reach = b.concatenate([b.part(x, slice(reach), axis), later], axis), 2 * reach
+    return x
 
 
 def smallest(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
@@ -50,8 +67,9 @@ def norm(x: Node, order: float = 2, axes: Axes = None, keepdims: bool = False) -
     if order == 1:
         return b.total(abs(x), axes, keepdims)
     if order == 2:
-        return apply("sqrt", b.total(b.square(x), axes, keepdims), flat_at_zero=True)
-    return b.total(abs(x) ** order, axes, keepdims) ** (1 / b.number(order, x))
+        return root(b.total(b.square(x), axes, keepdims))
+    powers = apply("pow", abs(x), order, flat_at_zero=True)
+    return apply("pow", b.total(powers, axes, keepdims), 1 / b.number(order, x), flat_at_zero=True)
 
 
 def contract(
@@ -126,6 +144,42 @@ def isfinite(x: Node) -> Node:
     return b.where(apply("isnan", x), False, ~apply("isinf", x))
 
 
+def xor(p: Node, q: Node) -> Node:
+    return (p | q) & ~(p & q)
+
+
+def bits(x: Node) -> Node:
+    """Two's complement along a new last axis, to be weighted with `PLACE_VALUES`."""
+    halved = b.floor(b.expand_dims(b.cast(x, np.float64), -1) * 0.5 ** np.arange(BITS + 1))
+    return halved > 2 * b.floor(halved * 0.5)
+
+
+def ignoring_nan(op: str, x: Node, y: Node) -> Node:
+    return b.where(apply("isnan", x), y, b.where(apply("isnan", y), x, apply(op, x, y)))
+
+
+def nan_to_num(x: Node, nan: Node, high: Node, low: Node) -> Node:
+    finite = b.where(apply("isinf", x), b.where(x > 0, high, low), x)
+    return b.where(apply("isnan", x), nan, finite)
+
+
+def frexp(x: Node) -> tuple[Node, Node]:
+    wide = b.cast(x, np.float64)
+    size = b.where(b.eq(wide, 0), 0.5, abs(wide))
+    guess = b.floor(apply("log2", size)) + 1
+    exponent = b.where(size < apply("exp2", guess - 1), guess - 1, guess)  # log2 may round up
+    return wide / apply("exp2", exponent - 1) / 2, exponent
+
+
+def logaddexp2(x: Node, y: Node) -> Node:
+    unit = b.log(b.number(2, x))
+    return apply("logaddexp", x * unit, y * unit) / unit
+
+
+def celu(x: Node, alpha: Operand) -> Node:
+    return b.where(x > 0, x, b.expm1(x / alpha) * alpha)
+
+
 def sinc(x: Node) -> Node:
     zero = b.eq(x, 0)
     angle = b.pi(x) * b.where(zero, 1, x)
@@ -145,6 +199,10 @@ def xlogy(x: Operand, y: Operand, logarithm: str = "log") -> Node:
     weight, inside = as_nodes([x, y])
     outside = b.eq(weight, 0) & (inside <= (0 if logarithm == "log" else -1))
     return weight * apply(logarithm, b.where(outside, 1, inside))
+
+
+def entr(x: Node) -> Node:
+    return b.where(x < 0, -math.inf, -xlogy(x, x))
 
 
 def gamma(x: Node) -> Node:

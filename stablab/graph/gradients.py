@@ -16,6 +16,7 @@ from stablab.formats import Shape
 from stablab.graph import build as b
 from stablab.graph import special
 from stablab.graph.build import cos, eq, exp, log, number, sigmoid, sin, sqrt, square, where
+from stablab.graph.indexing import senders, wrapped
 from stablab.graph.node import Node, along, apply, ordered, scalar_value, stamp
 
 Rule: TypeAlias = Callable[..., Node | Sequence[Node | None] | None]
@@ -32,15 +33,19 @@ def _pow(g: Node, y: Node, x: Node, power: Node) -> tuple[Node, Node]:
     less_one = power - 1
     if fixed is not None and np.isfinite(fixed) and Fraction(fixed - 1) == Fraction(fixed) - 1:
         less_one = number(fixed - 1, y)
-    to_base = g * (power * x**less_one)
+    to_base = _flattened(y, g * (power * x**less_one))
     return (
         to_base if fixed else _only(~eq(power, 0), to_base),
         _only(~(eq(x, 0) & (power >= 0)), g * (y * log(x))),
     )
 
 
-def _sqrt(g: Node, y: Node, x: Node) -> Node:
-    return _only(x > 0, g / (2 * y)) if y.params.get("flat_at_zero") else g / (2 * y)
+def _flattened(y: Node, slope: Node) -> Node:
+    """Inside a norm, PyTorch gives 0 for the infinite slope of a root at zero.
+
+    The truth does not: `Simplifier` drops the mark.
+    """
+    return _only(y.args[0] > 0, slope) if y.params.get("flat_at_zero") else slope
 
 
 def _shared_at_ties(g: Node, loser: Node, winner: Node) -> tuple[Node, Node]:
@@ -76,19 +81,16 @@ def _take(g: Node, y: Node, *args: Node) -> list[Node | None]:
     cotangents: list[Node | None] = []
     start = 0
     for arg in args:
-        places = np.flatnonzero((index >= start) & (index < start + arg.size))
-        sources = index[places] - start
+        table = senders(index - start, arg.size)
         start += arg.size
-        if not len(places):
+        if (table < 0).all():
             cotangents.append(None)
             continue
-        order = np.argsort(sources, kind="stable")
-        places, sources = places[order], sources[order]
-        copy = np.arange(len(sources)) - np.searchsorted(sources, sources)
-        table = np.full((arg.size, copy.max() + 1), y.size)  # y.size points at `nothing`
-        table[sources, copy] = places
+        table[table < 0] = y.size  # which points at `nothing`
         copies = Node("take", (g, b.nothing(g)), table.shape, g.dtype, {"index": table})
-        cotangents.append(b.reshape(copies if copy.max() == 0 else b.total(copies, -1), arg.shape))
+        cotangents.append(
+            b.reshape(b.total(copies, -1) if table.shape[1] > 1 else copies, arg.shape)
+        )
     return cotangents
 
 
@@ -96,7 +98,7 @@ def _gather(g: Node, y: Node, x: Node, indices: Node) -> tuple[Node, None]:
     axis = y.params["axis"]
     length = x.shape[axis]
     picks, weights = (b.expand_dims(b.moveaxis(v, axis, -1), -2) for v in (indices, g))
-    hit = eq(where(picks < 0, picks + length, picks), np.arange(length)[:, None])
+    hit = eq(wrapped(picks, length), np.arange(length)[:, None])
     return b.moveaxis(b.total(_only(hit, weights), -1), -1, axis), None
 
 
@@ -185,7 +187,7 @@ AUTOGRAD: dict[str, Rule] = {
     "abs": lambda g, y, x: g * b.sign(x),
     "sign": lambda g, y, x: None,
     "square": lambda g, y, x: g * (2 * x),
-    "sqrt": _sqrt,
+    "sqrt": lambda g, y, x: _flattened(y, g / (2 * y)),
     "rsqrt": lambda g, y, x: -0.5 * g * y**3,
     "cbrt": lambda g, y, x: g / (3 * square(y)),
     "hypot": lambda g, y, p, q: (g * (p / y), g * (q / y)),
@@ -253,7 +255,6 @@ AUTOGRAD: dict[str, Rule] = {
 EXACT: dict[str, Rule] = {
     **AUTOGRAD,
     "abs": lambda g, y, x: where(x < 0, -g, g),
-    "sqrt": lambda g, y, x: g / (2 * y),
     "maximum": lambda g, y, p, q: _either(q < p, g),
     "minimum": lambda g, y, p, q: _either(p < q, g),
     "expm1": lambda g, y, x: g * exp(x),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array, convert
-from stablab.graph.special_kernels import SPECIAL
+from stablab.graph.special_kernels import SPECIAL, from_scipy
 from stablab.graph.symmetric import matrix_power
 
 
@@ -46,18 +46,7 @@ def _fused(kernel: Callable[..., Any]) -> Callable[..., Array]:
 
 
 def _special(name: str) -> Callable[..., Array]:
-    def kernel(*arrays: Array, **params: Any) -> Any:
-        import scipy.special  # slow to import, and most graphs do without
-
-        return getattr(scipy.special, name)(*arrays, **params)
-
-    return _fused(kernel)
-
-
-def _polygamma(x: Array, order: int) -> Any:
-    import scipy.special
-
-    return scipy.special.polygamma(order, x)
+    return _fused(from_scipy(name))
 
 
 def _shifted(x: Array, axis: int) -> tuple[Array, Array]:
@@ -143,7 +132,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "ndtri": _map(_special("ndtri")),
     "log_ndtr": _map(_special("log_ndtr")),
     "lgamma": _map(_special("gammaln")),
-    "polygamma": _map(_fused(_polygamma)),  # `order` 0 is digamma
+    "polygamma": _map(_special("polygamma")),  # `order` 0 is digamma
     "i0e": _map(_special("i0e")),
     "i1e": _map(_special("i1e")),
     **{op: _map(_fused(kernel), arity) for op, (kernel, arity) in SPECIAL.items()},

@@ -36,7 +36,8 @@ class Simplifier:
         for node in ordered(outputs, stop=self._done.__contains__):
             args = tuple(self._done[arg] for arg in node.args)
             dtype = REAL if node.is_float else node.dtype
-            self._done[node] = self._make(Node(node.op, args, node.shape, dtype, node.params))
+            params = {k: v for k, v in node.params.items() if k != "flat_at_zero"}  # autograd's
+            self._done[node] = self._make(Node(node.op, args, node.shape, dtype, params))
         return [self._done[node] for node in outputs]
 
     def _make(self, node: Node) -> Node:

@@ -15,7 +15,7 @@ Kernel: TypeAlias = Callable[..., Any]
 _STEP = 2.0**-11  # near the fifth root of float64's epsilon
 
 
-def _scipy(name: str, part: int | None = None, positive: bool = False) -> Kernel:
+def from_scipy(name: str, part: int | None = None, positive: bool = False) -> Kernel:
     def kernel(*arrays: Array, **order: int) -> Any:
         import scipy.special  # slow to import, and most graphs do without
 
@@ -37,29 +37,29 @@ def _slope(kernel: Kernel, edge: float = 0) -> Kernel:
 
 def _tail_slope(name: str) -> Kernel:
     """From the smaller tail, whose differences keep their digits."""
-    lower, upper = _scipy(name), _scipy(f"{name}c")
+    lower, upper = from_scipy(name), from_scipy(f"{name}c")
     return lambda *xs: np.where(lower(*xs) < 0.5, _slope(lower)(*xs), -_slope(upper)(*xs))
 
 
 SPECIAL: dict[str, tuple[Kernel, int]] = {
-    "besselj": (_scipy("jv"), 1),
-    "bessely": (_scipy("yv"), 1),
-    "besselke": (_scipy("kve"), 1),  # eˣK(x)
-    "airy": (lambda x, order: _scipy("airy", order)(x), 1),  # Ai, or with `order` 1 its derivative
-    "exp1": (_scipy("exp1"), 1),
-    "expi": (_scipy("expi", positive=True), 1),
-    "si": (_scipy("sici", 0), 1),
-    "ci": (_scipy("sici", 1, positive=True), 1),
-    "fresnels": (_scipy("fresnel", 0), 1),
-    "fresnelc": (_scipy("fresnel", 1), 1),
-    "dawsn": (_scipy("dawsn"), 1),
-    "spence": (_scipy("spence"), 1),
-    "gammainc": (_scipy("gammainc"), 2),
-    "gammaincc": (_scipy("gammaincc"), 2),
-    "betainc": (_scipy("betainc"), 3),
-    "zeta": (_scipy("zeta"), 2),
+    "besselj": (from_scipy("jv"), 1),
+    "bessely": (from_scipy("yv"), 1),
+    "besselke": (from_scipy("kve"), 1),  # eˣK(x)
+    "airy": (lambda x, order: from_scipy("airy", order)(x), 1),  # Ai; with `order` 1, Ai′
+    "exp1": (from_scipy("exp1"), 1),
+    "expi": (from_scipy("expi", positive=True), 1),
+    "si": (from_scipy("sici", 0), 1),
+    "ci": (from_scipy("sici", 1, positive=True), 1),
+    "fresnels": (from_scipy("fresnel", 0), 1),
+    "fresnelc": (from_scipy("fresnel", 1), 1),
+    "dawsn": (from_scipy("dawsn"), 1),
+    "spence": (from_scipy("spence"), 1),
+    "gammainc": (from_scipy("gammainc"), 2),
+    "gammaincc": (from_scipy("gammaincc"), 2),
+    "betainc": (from_scipy("betainc"), 3),
+    "zeta": (from_scipy("zeta"), 2),
     "gammainc_slope": (_tail_slope("gammainc"), 2),
     "betainc_slope": (_tail_slope("betainc"), 3),
-    "zeta_slope": (_slope(_scipy("zeta"), edge=1), 2),
+    "zeta_slope": (_slope(from_scipy("zeta"), edge=1), 2),
     "unknown": (lambda x: x * np.nan, 1),
 }

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from stablab.errors import StablabError
 from stablab.tracing.adapter import Adapter
-from stablab.tracing.source import is_users
+from stablab.tracing.source import content_of, is_users, names_in
 
 _BY_PACKAGE = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy", "scipy": "numpy"}
 _EXTRAS = ("torch", "jax")
@@ -96,35 +96,21 @@ def _referenced(value: Any, seen: set[int]) -> Iterator[Any]:
     elif inspect.ismethod(value):
         inner = [value.__func__, value.__self__]
     elif isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
-        names = list(_names(value.__code__))
+        names = names_in(value.__code__)
         inner = [value.__globals__[name] for name in names if name in value.__globals__]
         inner += [
             sys.modules.get(name) or ModuleType(name)
             for name in names
             if name.partition(".")[0] in _PREFERENCE
         ]
-        inner += [*_closure(value), *value.__annotations__.values(), *(value.__defaults__ or ())]
+        inner += map(content_of, value.__closure__ or ())
+        inner += [*value.__annotations__.values(), *(value.__defaults__ or ())]
     elif isinstance(value, type):
         inner = [sys.modules.get(base.__module__) for base in value.__mro__]
     elif callable(value) and not isinstance(value, FunctionType):
         inner = [inspect.getattr_static(value, name, None) for name in ("__call__", "__wrapped__")]
     for item in inner:
         yield from _referenced(item, seen)
-
-
-def _closure(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def instance_of(module_class: type) -> Any:

@@ -1,4 +1,4 @@
-"""Finding the user's own line among the frames of a call."""
+"""The user's own code: which files hold it, what it mentions, and where it stands now."""
 
 import itertools
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any
 
 from stablab.graph.node import Origin
@@ -53,6 +53,20 @@ def current_origin(call: str = "") -> Origin | None:
 @cache
 def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
     return list(code.co_positions())
+
+
+@cache
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that code mentions, with those of the functions inside it."""
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def content_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
 
 
 @contextmanager

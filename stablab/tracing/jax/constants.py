@@ -13,7 +13,8 @@ import numpy as np
 
 from stablab.formats import FLOAT32, Array, convert
 from stablab.graph.node import Node, Origin
-from stablab.tracing.jax.origins import Site, untraceable
+from stablab.tracing.jax.origins import Site
+from stablab.tracing.refusal import untraceable
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,9 @@ from jax._src.scipy import special as inner_special
 from jax.scipy import special
 
 from stablab.graph import build as b
-from stablab.graph import formulas
+from stablab.graph import formulas, linalg
 from stablab.graph import special as rarer
 from stablab.graph.node import Node, along, apply
-from stablab.tracing.jax import linalg
 from stablab.tracing.jax.origins import code_of
 from stablab.tracing.jax.special import expn
 
@@ -84,17 +83,8 @@ def _gelu(x: Any, approximate: bool) -> Meaning:
     return Meaning(_gelu_tanh if approximate else lambda v: v * formulas.ndtr(v), (x,), False)
 
 
-def _logaddexp2(x: Node, y: Node) -> Node:
-    ln2 = b.log(b.number(2, x))
-    return apply("logaddexp", x * ln2, y * ln2) / ln2
-
-
 def _normal_log_density(x: Node) -> Node:
     return -(b.square(x) + b.log(2 * b.pi(x))) / 2
-
-
-def _celu(x: Node, alpha: Node) -> Node:
-    return b.where(x > 0, x, alpha * b.expm1(x / alpha))
 
 
 def _bessel_orders(z: Any, v: int, n_iter: int) -> Meaning:
@@ -114,9 +104,9 @@ _READERS: dict[Any, Any] = {
     jnp.signbit: _pointwise(lambda x: x < 0),
     jnp.ldexp: _pointwise(lambda x, power: x * apply("exp2", power), 2),
     lax_other.logaddexp: _pointwise("logaddexp", 2),
-    lax_other.logaddexp2: _pointwise(_logaddexp2, 2),
+    lax_other.logaddexp2: _pointwise(formulas.logaddexp2, 2),
     jax.nn.softplus: _pointwise("softplus"),
-    jax.nn.celu: _pointwise(_celu, 2),
+    jax.nn.celu: _pointwise(formulas.celu, 2),
     jax.nn.gelu: _gelu,
     jax.nn.softmax: _lanes("softmax"),
     jax.nn.log_softmax: _lanes("log_softmax"),

@@ -16,10 +16,10 @@ from stablab.graph.node import BOOL, INT, Node, Origin, argument, constant, stam
 from stablab.tracing.adapter import MAX_NODES, Condition, Trace
 from stablab.tracing.jax.constants import Use
 from stablab.tracing.jax.definitions import IRRATIONALS
-from stablab.tracing.jax.origins import Site, locate, untraceable
+from stablab.tracing.jax.origins import Site, locate
 from stablab.tracing.jax.recording import Recording
 from stablab.tracing.jax.rules import RULES, select
-from stablab.tracing.jax.special import Unsupported
+from stablab.tracing.refusal import Unsupported, untraceable
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A custom derivative is
 # left behind: the truth is the derivative of the forward.
@@ -55,9 +55,7 @@ class Interpreter:
     def results(self, arguments: Mapping[str, Array]) -> list[Value]:
         avals = self.recording.jaxpr.in_avals
         self.inputs = {
-            name: argument(
-                name, aval.shape, aval.dtype if format_of(aval.dtype) or aval.dtype == BOOL else INT
-            )
+            name: argument(name, aval.shape, _kind(aval.dtype))
             for name, aval in zip(arguments, avals, strict=True)
         }
         results = self._call(self.recording.jaxpr, list(self.inputs.values()))
@@ -133,21 +131,41 @@ class Interpreter:
         args = self._as_written(args, name, site, origin)
         if failure := next((x for x in args if isinstance(x, TraceError)), None):
             return [failure] * len(avals)
+        if name == "scan":
+            return self._scan(args, avals, frames, origin, **eqn.params)
         try:
             return self._build(eqn, args, avals, origin)
         except Unsupported as reason:
             if avals and not eqn.effects and all(map(_is_whole_constant, args)):
                 results = _evaluate(eqn, args)
                 return [self._constant(y, aval) for y, aval in zip(results, avals, strict=True)]
-            return [untraceable(f"`{name}`{reason}", origin)] * len(avals)
+            return [untraceable(reason.after(f"`{name}`"), origin)] * len(avals)
+
+    def _scan(
+        self, args: list[Value], avals: list[Any], frames: Site, origin: Origin | None, **loop: Any
+    ) -> list[Value]:
+        """Unrolled. It is met only where the function could not be recorded with `jit` off."""
+        start, count = loop["num_consts"], loop["num_carry"]
+        fixed, carry, stacked = args[:start], args[start : start + count], args[start + count :]
+        rows = {}
+        for i in range(loop["length"])[:: -1 if loop["reverse"] else 1]:
+            row = [stamp(b.index(_node(x, origin), i), origin) for x in stacked]
+            results = self._call(loop["jaxpr"], [*fixed, *carry, *row], frames)
+            carry, rows[i] = results[:count], results[count:]
+        columns = [
+            [_node(rows[i][k], origin) for i in sorted(rows)] for k in range(len(avals) - count)
+        ]
+        return [*carry, *(stamp(b.stack(column), origin) for column in columns)]
 
     def _build(
         self, eqn: Any, args: list[Any], avals: list[Any], origin: Origin | None
     ) -> list[Value]:
         kinds = [_kind(aval.dtype) for aval in avals]
         rule = RULES.get(eqn.primitive.name)
-        if not rule or any(k is None for k in kinds) or any(isinstance(x, _Bits) for x in args):
+        if not rule or any(isinstance(x, _Bits) for x in args):
             raise Unsupported
+        if any(kind is None for kind in kinds):
+            raise Unsupported(f"to {avals[0].dtype}")
         built = rule(*args, **eqn.params, out=avals[0])
         nodes = [
             b.broadcast_to(b.cast(node, kind), aval.shape)
@@ -169,11 +187,11 @@ def _kind(dtype: Any) -> Any:
     return INT if dtype.kind in "iu" and dtype != np.uint64 else None
 
 
-def _node(value: Value) -> Node:
+def _node(value: Value, origin: Origin | None = None) -> Node:
     if isinstance(value, TraceError):
         raise value
     if isinstance(value, _Bits):
-        raise untraceable("an output of random bits or keys", None)
+        raise untraceable("random bits or keys as values", origin)
     return value
 
 

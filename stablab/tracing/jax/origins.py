@@ -3,7 +3,6 @@
 import inspect
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypeAlias
 
@@ -12,7 +11,6 @@ import jax.scipy.special
 import jax.scipy.stats
 from jax._src.source_info_util import Traceback
 
-from stablab.errors import TraceError
 from stablab.graph.node import Origin
 from stablab.tracing.source import is_outside, is_users
 
@@ -57,12 +55,3 @@ def locate(frames: Site) -> tuple[Site, Origin | None]:
     call = next((names[inner] for inner, _ in frames[: users[0]][::-1] if inner in names), "")
     columns = (start, end) if line == last_line and start >= 0 else None
     return tuple(frames[i] for i in users), Origin(code.co_filename, line, columns, call)
-
-
-def untraceable(what: str, origin: Origin | None) -> TraceError:
-    if origin and origin.call and origin.call.rpartition(".")[2] not in what:
-        what = f"{what} in {origin.call}"
-    place = f" at {Path(origin.file).name}:{origin.line}" if origin else ""
-    return TraceError(
-        f"cannot trace {what}{place}. Pass --reference with a formula for the same function."
-    )

@@ -26,8 +26,9 @@ from stablab.formats import Array, format_of
 from stablab.graph import build as b
 from stablab.graph.node import Node
 from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS, Meaning
-from stablab.tracing.jax.origins import Site, code_of, locate, untraceable
+from stablab.tracing.jax.origins import Site, code_of, locate
 from stablab.tracing.jax.running import outputs_of
+from stablab.tracing.refusal import untraceable
 from stablab.tracing.source import current_origin, is_users, profiling
 
 MAX_QUESTIONS = 100
@@ -65,8 +66,9 @@ class _Unanswered(BaseException):  # passes through the user's `except Exception
 def record(
     function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
 ) -> Recording:
-    # With `jit` off, Python numbers reach a jitted function as they are, and have no `.dtype`.
-    with suppress(AttributeError), jax.disable_jit():
+    # With `jit` off, Python numbers reach a jitted function as they are, and have no `.dtype`;
+    # and a scan's first carry, if it is one, is not promoted to the type of the later ones.
+    with suppress(AttributeError, TypeError), jax.disable_jit():
         return _record(function, arguments, answers)
     return _record(function, arguments, answers)
 

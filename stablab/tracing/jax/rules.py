@@ -14,15 +14,16 @@ import numpy as np
 from jax.lax import RoundingMethod
 
 from stablab.graph import build as b
-from stablab.graph import formulas
+from stablab.graph import formulas, linalg
+from stablab.graph.indexing import pad, windows
 from stablab.graph.node import BOOL, Node, along, apply, constant
-from stablab.tracing.jax import indexing, linalg, special
-from stablab.tracing.jax.special import Unsupported
+from stablab.tracing.jax import indexing, special
+from stablab.tracing.refusal import Unsupported
 
 Rule = Callable[..., Node | Sequence[Node]]
 
 
-def _plain(formula: str | Callable[..., Node]) -> Rule:
+def _plain(formula: str | Rule) -> Rule:
     function = partial(apply, formula) if isinstance(formula, str) else formula
     return lambda *args, **_: function(*args)
 
@@ -30,7 +31,7 @@ def _plain(formula: str | Callable[..., Node]) -> Rule:
 def _logic(formula: Callable[..., Node]) -> Rule:
     def rule(*args: Node, **_: Any) -> Node:
         if args[0].dtype != BOOL:
-            raise Unsupported(" on the bits of integers")
+            raise Unsupported("on the bits of integers")
         return formula(*args)
 
     return rule
@@ -107,15 +108,6 @@ def _cumulative(scan: Callable[[Node, int], Node]) -> Rule:
     return rule
 
 
-def _running(op: str, x: Node, axis: int) -> Node:
-    """A running maximum or the like, by doubling the reach of each element."""
-    length, reach = x.shape[axis], 1
-    while reach < length:
-        later = apply(op, b.part(x, slice(-reach), axis), b.part(x, slice(reach, None), axis))
-        x, reach = b.concatenate([b.part(x, slice(reach), axis), later], axis), 2 * reach
-    return x
-
-
 def _sort(*args: Node, dimension: int, num_keys: int, **_: Any) -> list[Node]:
     if len(args) == 1:
         return [along("sort", args[0], dimension)]
@@ -144,12 +136,12 @@ def _dot_general(x: Node, y: Node, *, dimension_numbers: Any, out: Any, **_: Any
 
 def _convolve(x: Node, kernel: Node, *, dimension_numbers: Any, **params: Any) -> Node:
     if params["batch_group_count"] != 1:
-        raise Unsupported(" with batch groups")
+        raise Unsupported("with batch groups")
     x_axes, kernel_axes, out_axes = dimension_numbers
     x, kernel = _transpose(x, permutation=x_axes), _transpose(kernel, permutation=kernel_axes)
     groups, taps = params["feature_group_count"], kernel.shape[2:]
     geometry = (params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
-    patches = indexing.windows(x, 0, taps, *geometry)
+    patches = windows(x, 0, taps, *geometry)
     places = patches.shape[2 : x.ndim]
     patches = b.reshape(patches, (x.shape[0], groups, -1, math.prod(places), math.prod(taps)))
     filters = b.reshape(kernel, (groups, -1, kernel.shape[1], math.prod(taps)))
@@ -161,10 +153,20 @@ def _convolve(x: Node, kernel: Node, *, dimension_numbers: Any, **params: Any) -
 def _pooling(reduce: Callable[..., Node], fill: float) -> Rule:
     def rule(x: Node, **params: Any) -> Node:
         names = "window_dimensions window_strides padding base_dilation window_dilation"
-        patches = indexing.windows(x, fill, *(params[name] for name in names.split()))
+        patches = windows(x, fill, *(params[name] for name in names.split()))
         return reduce(patches, range(x.ndim, 2 * x.ndim))
 
     return rule
+
+
+def _triangular_solve(a: Node, y: Node, *, lower: bool, transpose_a: bool, **params: Any) -> Node:
+    return linalg.solve_triangular(
+        linalg.transposed(a) if transpose_a else a,
+        y,
+        lower=lower != transpose_a,
+        unit_diagonal=params["unit_diagonal"],
+        left=params["left_side"],
+    )
 
 
 _SAME_NAME = (
@@ -211,7 +213,7 @@ RULES: dict[str, Rule] = {
     "is_finite": _plain(formulas.isfinite),
     "and": _logic(lambda x, y: x & y),
     "or": _logic(lambda x, y: x | y),
-    "xor": _logic(lambda x, y: b.where(x, ~y, y)),
+    "xor": _logic(formulas.xor),
     "not": _logic(lambda x: ~x),
     "select_n": _plain(select),
     "iota": _iota,
@@ -227,7 +229,7 @@ RULES: dict[str, Rule] = {
     "unstack": _unstack,
     "stack": lambda *args, axis, **_: b.stack(args, axis),
     "concatenate": lambda *args, dimension, **_: b.concatenate(args, dimension),
-    "pad": indexing.pad,
+    "pad": lambda x, fill, padding_config, **_: pad(x, fill, padding_config),
     "gather": indexing.gather,
     "dynamic_slice": indexing.dynamic_slice,
     "dynamic_update_slice": indexing.dynamic_update_slice,
@@ -247,9 +249,9 @@ RULES: dict[str, Rule] = {
     "argmin": _reduction(lambda x, axes: b.reduce("argmax", -x, axes)),
     "cumsum": _cumulative(partial(along, "cumsum")),
     "cumprod": _cumulative(partial(along, "cumprod")),
-    "cummax": _cumulative(partial(_running, "maximum")),
-    "cummin": _cumulative(partial(_running, "minimum")),
-    "cumlogsumexp": _cumulative(partial(_running, "logaddexp")),
+    "cummax": _cumulative(partial(formulas.running, "maximum")),
+    "cummin": _cumulative(partial(formulas.running, "minimum")),
+    "cumlogsumexp": _cumulative(partial(formulas.running, "logaddexp")),
     "reduce_window_sum": _pooling(partial(b.reduce, "sum"), 0),
     "reduce_window_max": _pooling(partial(b.reduce, "max"), -math.inf),
     "reduce_window_min": _pooling(formulas.smallest, math.inf),
@@ -257,7 +259,7 @@ RULES: dict[str, Rule] = {
     "top_k": _top_k,
     "dot_general": _dot_general,
     "conv_general_dilated": _convolve,
-    "cholesky": linalg.cholesky,
-    "lu": linalg.lu,
-    "triangular_solve": linalg.triangular_solve,
+    "cholesky": _plain(linalg.cholesky),
+    "lu": _plain(linalg.lu),
+    "triangular_solve": _triangular_solve,
 }

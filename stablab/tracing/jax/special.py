@@ -8,14 +8,11 @@ from fractions import Fraction
 from stablab.graph import build as b
 from stablab.graph import special
 from stablab.graph.node import Node, apply, scalar_value
+from stablab.tracing.refusal import Unsupported
 
 MAX_ORDER = 200  # a closed form has about this many terms
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-
-
-class Unsupported(Exception):
-    """The graph cannot say this. The message, if any, follows the primitive's name."""
 
 
 def _fixed(node: Node) -> Fraction | None:
@@ -37,7 +34,7 @@ def _fixed(node: Node) -> Fraction | None:
 def _whole(node: Node, least: int, what: str = "a fixed whole number") -> int:
     order = _fixed(node)
     if order is None or order.denominator != 1 or not least <= order <= MAX_ORDER:
-        raise Unsupported(f" of an order that is not {what}")
+        raise Unsupported(f"of an order that is not {what}")
     return int(order)
 
 

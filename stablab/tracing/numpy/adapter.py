@@ -124,4 +124,4 @@ class NumpyAdapter:
                 raise
         if state.refusal is not None:
             raise state.refusal
-        return Trace(inputs, outputs, state.conditions, state.observed)
+        return Trace(inputs, outputs, state.questions.conditions, state.observed)

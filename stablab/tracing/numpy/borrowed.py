@@ -8,9 +8,10 @@ import numpy as np
 
 from stablab.errors import TraceError
 from stablab.tracing.numpy.dispatch import ANY_OTHER, Function, handles
-from stablab.tracing.numpy.recording import Unsupported, recording
-from stablab.tracing.numpy.standins import BUILTINS, stand_in
+from stablab.tracing.numpy.recording import recording
+from stablab.tracing.numpy.standins import BUILTINS, ModuleStandIn, stand_in
 from stablab.tracing.numpy.values import tracers
+from stablab.tracing.refusal import Unsupported
 
 
 class _Globals(dict[str, Any]):
@@ -22,9 +23,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         x = self.real[name] if name in self.real else BUILTINS[name]
-        if x is np._core.numeric:  # type: ignore[attr-defined]
-            x = np
-        found = stand_in(x)
+        found = ModuleStandIn(x) if x is np._core.numeric else stand_in(x)  # type: ignore[attr-defined]
         self[name] = _rebound(x) if found is x and type(x) is FunctionType else found
         return self[name]
 

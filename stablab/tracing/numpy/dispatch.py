@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.tracing.numpy.recording import ACTIVE, Unsupported, recording
+from stablab.tracing.numpy.recording import ACTIVE, recording
 from stablab.tracing.numpy.values import Traced, concrete, dtype_of, known, lift, tracers, wrap
+from stablab.tracing.refusal import Unsupported
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -48,7 +49,7 @@ def by_rule(rule: Function) -> Function:
         try:
             return wrap(rule(dtype, *args, **kwargs), value)
         except (TypeError, ValueError) as error:  # NumPy took these arguments, so the lack is ours
-            raise Unsupported("these arguments") from error
+            raise Unsupported("with these arguments") from error
 
     return handler
 
@@ -77,7 +78,7 @@ def dispatch(
             given = {key: x for key, x in kwargs.items() if x is not _NOT_GIVEN}
             return _with_out(handler, function, args, given)
         except Unsupported as lack:
-            what = f"{name} with {lack}" if lack.args else name
+            what = lack.after(call or name)
         return _on_known_values(what, function, args, kwargs)
 
 
@@ -86,14 +87,27 @@ def _with_out(handler: Function, function: Function, args: Sequence[Any], kwargs
     if isinstance(out, tuple) and len(out) == 1:
         out = out[0]
     if out is None:
-        return handler(function, *args, **kwargs)
-    if not isinstance(out, Traced):
-        raise Unsupported("a write into an array that the trace does not follow")
+        return _handle(handler, function, args, kwargs)
+    target = writable(out)
     chosen = kwargs.get("where", True) if isinstance(function, np.ufunc) else True
-    result = handler(function, *args, **kwargs)
-    target: Any = out
+    result = _handle(handler, function, args, kwargs)
     target[...] = result if chosen is True else np.where(chosen, result, target)
     return out
+
+
+def _handle(handler: Function, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
+    try:
+        return handler(function, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise Unsupported("with these arguments") from error  # the handler does not take them
+
+
+def writable(x: Any) -> Any:
+    if not isinstance(x, Traced):
+        raise Unsupported("with a write into an array that the trace does not follow")
+    return x
 
 
 def _on_known_values(

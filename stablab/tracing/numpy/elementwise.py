@@ -12,7 +12,6 @@ from stablab.graph import formulas as f
 from stablab.graph.node import BOOL, INT, REAL, Node, apply, constant, scalar_value
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
 from stablab.tracing.numpy.masks import on_selections
-from stablab.tracing.numpy.recording import PLACE_VALUES, Unsupported, bits
 from stablab.tracing.numpy.values import (
     PYTHON_NUMBERS,
     concrete,
@@ -21,6 +20,7 @@ from stablab.tracing.numpy.values import (
     known,
     lift,
 )
+from stablab.tracing.refusal import Unsupported
 
 Formula = Callable[..., Any]
 
@@ -35,15 +35,13 @@ def wide(formula: Formula) -> Formula:
     return lambda *xs: formula(*(b.cast(x, REAL) if x.is_float else x for x in xs))
 
 
-def _xor(p: Node, q: Node) -> Node:
-    return (p | q) & ~(p & q)
-
-
 def _bitwise(logic: Formula) -> Formula:
     def formula(x: Node, y: Node) -> Node:
         if x.dtype == BOOL:
             return logic(x, y)
-        return b.reduce("sum", b.where(logic(bits(x), bits(y)), constant(PLACE_VALUES), 0), -1)
+        return b.reduce(
+            "sum", b.where(logic(f.bits(x), f.bits(y)), constant(f.PLACE_VALUES), 0), -1
+        )
 
     return formula
 
@@ -60,24 +58,6 @@ def _power_of_two(n: Node) -> Node:
     if fixed is not None and abs(fixed) < 1000:
         return constant(2.0**fixed)
     return apply("exp2", b.cast(n, REAL))
-
-
-def _frexp(x: Node) -> tuple[Node, Node]:
-    size = b.where(b.eq(x, 0), 0.5, abs(x))
-    guess = b.floor(apply("log2", size)) + 1
-    exponent = b.where(size < apply("exp2", guess - 1), guess - 1, guess)  # log2 may round up
-    return x / apply("exp2", exponent - 1) / 2, exponent
-
-
-def _ignoring_nan(op: str) -> Formula:
-    return lambda x, y: b.where(
-        apply("isnan", x), y, b.where(apply("isnan", y), x, apply(op, x, y))
-    )
-
-
-def _logaddexp2(x: Node, y: Node) -> Node:
-    scale = b.log(b.number(2, x))
-    return apply("logaddexp", x * scale, y * scale) / scale
 
 
 def _power(x: Node, y: Node) -> Node:
@@ -117,12 +97,12 @@ NUMPY: dict[str, Formula] = {
     "fmod": wide(f.fmod),
     "divmod": wide(lambda x, y: (b.floor(x / y), f.remainder(x, y))),
     "modf": lambda x: (x - b.truncate(x), b.truncate(x)),
-    "frexp": wide(_frexp),
+    "frexp": f.frexp,
     "copysign": f.copysign,
     "heaviside": lambda x, at_zero: b.where(b.eq(x, 0), at_zero, b.cast(x > 0, x.dtype)),
-    "fmax": _ignoring_nan("maximum"),
-    "fmin": _ignoring_nan("minimum"),
-    "logaddexp2": wide(_logaddexp2),
+    "fmax": partial(f.ignoring_nan, "maximum"),
+    "fmin": partial(f.ignoring_nan, "minimum"),
+    "logaddexp2": wide(f.logaddexp2),
     **dict.fromkeys(["deg2rad", "radians"], wide(lambda x: x * (b.pi(x) / 180))),
     **dict.fromkeys(["rad2deg", "degrees"], wide(lambda x: x * (180 / b.pi(x)))),
     "sinc": f.sinc,
@@ -134,10 +114,10 @@ NUMPY: dict[str, Formula] = {
     "isfinite": f.isfinite,
     "isposinf": lambda x: apply("isinf", x) & (x > 0),
     "isneginf": lambda x: apply("isinf", x) & (x < 0),
-    "logical_xor": _xor,
+    "logical_xor": f.xor,
     "bitwise_and": _bitwise_and,
     "bitwise_or": _bitwise(Node.__or__),
-    "bitwise_xor": _bitwise(_xor),
+    "bitwise_xor": _bitwise(f.xor),
     "invert": lambda x: ~x if x.dtype == BOOL else -x - 1,
     "left_shift": lambda x, n: x * _power_of_two(n),
     "right_shift": lambda x, n: b.floor(x / _power_of_two(n)),
@@ -157,7 +137,7 @@ def _common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
 def ufunc_handler(formula: Formula) -> Function:
     def build(result: np.dtype[Any], *operands: Any, **options: Any) -> Any:
         if options.keys() - {"dtype", "casting", "order", "subok"}:
-            raise Unsupported(", ".join(f"{key}=" for key in options))
+            raise Unsupported("with " + ", ".join(f"{key}=" for key in options))
         dtype = _common_dtype(operands) if result == BOOL else result
         return formula(*(lift(x, dtype) for x in operands))
 
@@ -247,12 +227,8 @@ def _nan_to_num(
         if not np.issubdtype(dtype, np.floating):  # NumPy leaves bfloat16 as it is, too
             return node
         largest = float(np.finfo(dtype).max)
-        undefined, high, low = (
-            lift(usual if fill is None else fill, dtype)
-            for fill, usual in zip(fills, (0, largest, -largest), strict=True)
-        )
-        finite = b.where(apply("isinf", node), b.where(node > 0, high, low), node)
-        return b.where(apply("isnan", node), undefined, finite)
+        pairs = zip(fills, (0, largest, -largest), strict=True)
+        return f.nan_to_num(node, *(lift(usual if v is None else v, dtype) for v, usual in pairs))
 
     result = by_rule(build)(function, x, True, nan, posinf, neginf)
     if copy or not isinstance(x, np.ndarray):

@@ -9,10 +9,11 @@ import numpy as np
 
 from stablab.formats import Array
 from stablab.graph import build as b
+from stablab.graph.indexing import pick, pick_or, senders, wrapped
 from stablab.graph.node import BOOL, INT, Node, constant
 from stablab.tracing.numpy import masks
-from stablab.tracing.numpy.dispatch import Function, handles, rule
-from stablab.tracing.numpy.recording import Unsupported, recording
+from stablab.tracing.numpy.dispatch import Function, handles, rule, writable
+from stablab.tracing.numpy.recording import recording
 from stablab.tracing.numpy.values import (
     Traced,
     concrete,
@@ -23,6 +24,7 @@ from stablab.tracing.numpy.values import (
     pack,
     wrap,
 )
+from stablab.tracing.refusal import Unsupported
 
 
 @dataclass
@@ -33,20 +35,14 @@ class Choices:
     which: Node  # with a last axis of length 1
 
     def read(self, x: Node) -> Node:
-        candidates = b.rearrange(lambda a: a.ravel()[self.table], x)
-        return b.reshape(b.gather(candidates, self.which, -1), self.table.shape[:-1])
+        return b.reshape(b.gather(pick(x, self.table), self.which, -1), self.table.shape[:-1])
 
     def arrivals(self, x: Node, values: Node) -> tuple[Node, Node]:
         """For each element of `x`, in order: the values that may be sent to it, and which are."""
-        length, targets = self.table.shape[-1], self.table.ravel()
-        order = np.argsort(targets, kind="stable")
-        turn = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
-        senders = np.full((x.size, turn.max() + 1), -1)
-        senders[targets[order], turn] = order
-        senders = senders.reshape((*x.shape, -1))
-        chosen = b.eq(_wrapped(self.which, length), np.arange(length))
-        sent = b.rearrange(lambda a, no: np.append(a, no)[senders], chosen, constant(False))
-        return b.rearrange(lambda a: a.ravel()[senders // length], values), sent
+        length = self.table.shape[-1]
+        sources = senders(self.table.ravel(), x.size).reshape((*x.shape, -1))
+        chosen = b.eq(wrapped(self.which, length), np.arange(length))
+        return pick(values, sources // length), pick_or(chosen, sources, constant(False))
 
     def write(self, x: Node, values: Node) -> Node:
         offered, sent = self.arrivals(x, values)
@@ -54,10 +50,6 @@ class Choices:
         if sent.shape[-1] > 1:
             offered = b.gather(offered, last, -1)
         return b.where(b.reshape(last, x.shape) >= 0, b.reshape(offered, x.shape), x)
-
-
-def _wrapped(index: Node, length: int) -> Node:
-    return b.where(index < 0, index + length, index)
 
 
 def _is_dynamic(item: Any) -> bool:
@@ -90,7 +82,7 @@ def _dynamic_axes(items: tuple[Any, ...], ndim: int) -> dict[int, int]:
 
 def _real_key(items: tuple[Any, ...], x: Node) -> tuple[Any, ...]:
     key = list(concrete(items))
-    if recording().diverged:  # the test that kept an index in range may have been overruled
+    if recording().questions.diverged:  # an overruled test may have kept the index in range
         for place, axis in _dynamic_axes(items, x.ndim).items():
             key[place] = np.clip(key[place], -x.shape[axis], x.shape[axis] - 1)
     return tuple(key)
@@ -107,16 +99,12 @@ def _choices(items: tuple[Any, ...], x: Node) -> Choices:
         shape = (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
         counting = np.arange(index.size).reshape((-1,) + (1,) * (x.ndim - 1 - axis))
         key = (*at_zero[:place], numbered(index.shape), *at_zero[place + 1 :])
-        spread = _picked(index, np.asarray(np.broadcast_to(counting, shape)[key])[..., None])
-        which = spread if which is None else which * length + _wrapped(spread, length)
+        spread = pick(index, np.asarray(np.broadcast_to(counting, shape)[key])[..., None])
+        which = spread if which is None else which * length + wrapped(spread, length)
         steps = np.arange(length) * math.prod(x.shape[axis + 1 :])
         offsets = (offsets[:, None] + steps).ravel()
     assert which is not None
     return Choices(first[..., None] + offsets, which)
-
-
-def _picked(x: Node, positions: Array) -> Node:
-    return b.rearrange(lambda a: a.ravel()[positions], x)
 
 
 def _is_lazy_mask(key: Any, x: Traced) -> bool:
@@ -184,12 +172,6 @@ def _at(function: Any, x: Any, key: Any, *operands: Any) -> None:
     x.overwrite(signs[function.__self__](old, b.reduce("sum", b.where(sent, offered, 0), -1)))
 
 
-def _writable(x: Any) -> Any:
-    if not isinstance(x, Traced):
-        raise Unsupported("a write into an array that the trace does not follow")
-    return x
-
-
 @handles("take")
 def _take(function: Function, a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Any:
     x = pack(a).ravel() if axis is None else pack(a)
@@ -208,31 +190,37 @@ def _take_along_axis(dtype: Any, arr: Any, indices: Any, axis: Any = -1) -> Node
     x, index = lift(arr), lift(indices)
     if not recording().admit(index):
         return b.rearrange(lambda a: np.take_along_axis(a, known(indices), axis), x)
-    return b.gather(b.reshape(x, [x.size]), index, 0) if axis is None else b.gather(x, index, axis)
+    return b.gather(b.flatten(x), index, 0) if axis is None else b.gather(x, index, axis)
 
 
 @handles("put_along_axis")
 def _put_along_axis(function: Function, arr: Any, indices: Any, values: Any, axis: Any) -> None:
     if axis is None:
-        raise Unsupported("axis=None")
+        raise Unsupported("with axis=None")
     key: list[Any] = list(np.indices(arr.shape, sparse=True))
     key[axis] = indices
-    _writable(arr)[tuple(key)] = values
+    writable(arr)[tuple(key)] = values
 
 
 @handles("copyto")
 def _copyto(function: Function, dst: Any, src: Any, casting: Any = None, where: Any = True) -> None:
-    _writable(dst)[...] = src if where is True else np.where(where, src, dst)
+    writable(dst)[...] = src if where is True else np.where(where, src, dst)
 
 
 @handles("fill_diagonal")
-def _fill_diagonal(function: Function, a: Any, val: Any) -> None:
-    _writable(a)[(np.arange(min(a.shape)),) * a.ndim] = val
+def _fill_diagonal(function: Function, a: Any, val: Any, wrap: bool = False) -> None:
+    def filled(array: Array, values: Array) -> Array:
+        function(array, values, wrap)
+        return array
+
+    node = b.rearrange(filled, writable(a).node, lift(val, a.kind))
+    filled(a.value, concrete(val))
+    a.overwrite(node)
 
 
 @handles("nonzero flatnonzero argwhere")
 def _nonzero(function: Function, a: Any) -> Any:
-    return function(known(a if a.kind == BOOL else a != 0))
+    return function(known(pack(a).astype(bool)))
 
 
 @handles("choose")

@@ -30,7 +30,7 @@ def select(x: Traced, mask: Traced) -> Traced:
 
 
 def agree(chosen: Selection, mask: Traced, rank: int) -> bool:
-    formula = recording().formula
+    formula = recording().questions.formula
     return chosen.rank == rank and formula(chosen.mask.node) == formula(mask.node)
 
 

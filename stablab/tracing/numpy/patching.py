@@ -8,24 +8,18 @@ import builtins
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from threading import RLock
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from stablab.tracing.numpy.recording import ACTIVE, Recording
 from stablab.tracing.numpy.standins import BUILTINS, stand_in
 from stablab.tracing.numpy.values import Traced
-from stablab.tracing.source import is_users
+from stablab.tracing.source import content_of, is_users, names_in
 
 _ONE_AT_A_TIME = RLock()
 _LONGEST_CONTAINER = 100  # longer ones hold data, not functions
-
-
-@cache
-def _names(code: CodeType) -> frozenset[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 def _is_users_module(module: Any) -> bool:
@@ -58,7 +52,7 @@ class _Patches:
         elif issubclass(kind, partial):
             self._all([x.func, x.args, x.keywords], names)
         elif kind is MethodType:
-            mentioned = _names(x.__code__) if hasattr(x, "__code__") else names
+            mentioned = names_in(x.__code__) if hasattr(x, "__code__") else names
             self._all([x.__func__, x.__self__], mentioned)
         elif kind is property:
             self.visit(x.fget)
@@ -82,23 +76,23 @@ class _Patches:
             for member in members:
                 self.visit(member)
                 if type(own) is dict and type(member) is FunctionType:
-                    self._namespace(own, _names(member.__code__))
+                    self._namespace(own, names_in(member.__code__))
 
     def _function(self, function: FunctionType) -> None:
         self.visit(vars(function).get("__wrapped__"))
         if not is_users(function.__code__.co_filename):
             for cell in function.__closure__ or ():  # a wrapper, around the user's own perhaps
-                if callable(content := _content(cell)):
+                if callable(content := content_of(cell)):
                     self.visit(content)
             return
-        names, namespace = _names(function.__code__), function.__globals__
+        names, namespace = names_in(function.__code__), function.__globals__
         self._state.casts_by_dtype |= "type" in names
         for name in (names & BUILTINS.keys()) - namespace.keys():
             namespace[name] = stand_in(BUILTINS[name])
             self._undo.callback(namespace.pop, name, None)
         self._namespace(namespace, names)
         for cell in function.__closure__ or ():
-            self._replace(_content(cell), partial(setattr, cell, "cell_contents"), names)
+            self._replace(content_of(cell), partial(setattr, cell, "cell_contents"), names)
         self.visit(function.__kwdefaults__, names)
         if defaults := function.__defaults__:
             self._all(defaults, names)
@@ -123,7 +117,7 @@ class _Patches:
         """Cover a library function that is itself the target, with only its settings bound."""
         inner = getattr(wrapper, "__wrapped__", None)
         for cell in getattr(wrapper, "__closure__", None) or ():
-            if inner is not None and _content(cell) is inner:
+            if inner is not None and content_of(cell) is inner:
                 cell.cell_contents = _with_stand_in(inner)
                 self._undo.callback(setattr, cell, "cell_contents", inner)
 
@@ -142,7 +136,7 @@ class _Patches:
             code = sys._getframe(1).f_code
             if not is_users(code.co_filename):
                 return module
-            self.visit(module, _names(code))
+            self.visit(module, names_in(code))
             return stand_in(module)
 
         builtins.__import__ = importing
@@ -155,13 +149,6 @@ def _is_users_class(kind: type) -> bool:
     return kind.__module__ != "builtins" and any(
         type(x) is FunctionType and is_users(x.__code__.co_filename) for x in members
     )
-
-
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not yet assigned
-        return None
 
 
 def _with_stand_in(function: Any) -> Any:

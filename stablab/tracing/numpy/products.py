@@ -7,11 +7,12 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
+from stablab.graph.indexing import pick_or
 from stablab.graph.node import Node, apply
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
-from stablab.tracing.numpy.recording import Unsupported
 from stablab.tracing.numpy.shapes import move_one
 from stablab.tracing.numpy.values import concrete, lift
+from stablab.tracing.refusal import Unsupported
 
 
 @rule("matmul linalg.matmul")
@@ -42,7 +43,7 @@ def _inner(result: Any, first: Any, second: Any) -> Node:
 
 @rule("vdot")
 def _vdot(result: Any, x: Any, y: Any) -> Node:
-    return f.matmul(*(b.reshape(lift(v, result), [-1]) for v in (x, y)))
+    return f.matmul(*(b.flatten(lift(v, result)) for v in (x, y)))
 
 
 @rule("vecdot linalg.vecdot")
@@ -66,7 +67,7 @@ def _tensordot(result: Any, x: Any, y: Any, axes: Any = 2) -> Node:
 @handles("einsum")
 def _einsum(function: Function, subscripts: Any, *operands: Any, **options: Any) -> Any:
     if not isinstance(subscripts, str):
-        raise Unsupported("lists of axes")
+        raise Unsupported("with lists of axes")
     if len(operands) == 1:
         value = concrete(operands[0])
         if np.may_share_memory(function(subscripts, value, **options), value):
@@ -83,9 +84,8 @@ def _cross(result: Any, first: Any, second: Any, *, axis: Any = None) -> Node:
     axis = -1 if axis is None else axis
     x, y = (b.moveaxis(lift(v, result), axis, -1) for v in (first, second))
     if x.shape[-1] == y.shape[-1] == 2:
-        return b.index(x, (..., 0)) * b.index(y, (..., 1)) - b.index(x, (..., 1)) * b.index(
-            y, (..., 0)
-        )
+        x0, x1, y0, y1 = (b.index(v, (..., i)) for v in (x, y) for i in (0, 1))
+        return x0 * y1 - x1 * y0
     return b.moveaxis(f.cross(x, y), -1, axis)
 
 
@@ -105,11 +105,11 @@ def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool
         # With no axis NumPy takes a dot product, which squares half precision in float32.
         squares = b.square(b.widen(node) if axis is None else node)
         total = b.cast(b.reduce("sum", squares, axes, keepdims), result)
-        return apply("sqrt", total, flat_at_zero=True)
+        return f.root(total)
     if len(axes) == 1:
         return f.norm(node, ord, axes, keepdims)
     if ord == "nuc" or abs(ord) == 2:
-        raise Unsupported(f"ord={ord!r} on a matrix")
+        raise Unsupported(f"with ord={ord!r} on a matrix")
     sums = b.reduce("sum", abs(node), axes[abs(ord) == math.inf], keepdims=True)
     return f.norm(sums, math.copysign(math.inf, ord), axes, keepdims)
 
@@ -123,13 +123,13 @@ def _vector_norm(
 
 @rule("convolve")
 def _convolve(result: Any, a: Any, v: Any, mode: str = "full") -> Node:
-    x, y = (b.reshape(lift(w, result), [-1]) for w in (a, v))
+    x, y = (b.flatten(lift(w, result)) for w in (a, v))
     x, y = (x, y) if x.size >= y.size else (y, x)
     length = len(np.convolve(np.ones(x.size), np.ones(y.size), mode))  # type: ignore[call-overload]
     start = (x.size + y.size - 1 - length) // 2
     lags = np.arange(start, start + length)[:, None] - np.arange(y.size)
     places = np.where((lags >= 0) & (lags < x.size), lags, -1)
-    return f.matmul(b.rearrange(lambda w, zero: np.append(w, zero)[places], x, 0), y)
+    return f.matmul(pick_or(x, places, b.number(0, x)), y)
 
 
 @rule("correlate")
@@ -143,7 +143,7 @@ def _correlate(result: Any, a: Any, v: Any, mode: str = "valid") -> Node:
 @rule("interp")
 def _interp(result: Any, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Node:
     at, knots, heights = (lift(v, result) for v in (x, xp, fp))
-    flat = b.reshape(at, [at.size])
+    flat = b.flatten(at)
     passed = b.reduce("sum", knots <= b.expand_dims(flat, -1), -1)
     piece = apply("clip", passed - 1, 0, knots.size - 2)
     x0, x1, y0, y1 = (b.gather(v, piece + k, 0) for v in (knots, heights) for k in (0, 1))

@@ -14,8 +14,8 @@ from stablab.graph.build import Axes
 from stablab.graph.node import BOOL, REAL, Node, along, apply, constant
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, public_name, rule
 from stablab.tracing.numpy.masks import selection_of
-from stablab.tracing.numpy.recording import Unsupported
 from stablab.tracing.numpy.values import known, lift, pack, wrap
+from stablab.tracing.refusal import Unsupported
 
 _HALF = np.dtype(np.float16)
 
@@ -44,7 +44,7 @@ def _fold(
 ) -> Node:
     reduction, join, neutral = _FOLDS[ufunc]
     if out is not None:
-        raise Unsupported("out given by position")
+        raise Unsupported("with out given by position")
     x = lift(a, result)
     if where is not True:
         if math.isinf(neutral) and not x.is_float:
@@ -116,7 +116,7 @@ _MASKABLE: dict[str, Function] = {
     "all": _without_dtype("np.logical_and"),
     "mean": _mean,
     "var": _var,
-    "std": lambda *args, **kwargs: b.sqrt(_var(*args, **kwargs)),
+    "std": lambda *args, **kwargs: f.root(_var(*args, **kwargs)),
 }
 
 
@@ -194,14 +194,12 @@ def _average(
 
 
 def _lanes(x: Node, axis: int | None) -> tuple[Node, int]:
-    return (b.reshape(x, [x.size]), 0) if axis is None or not x.ndim else (x, axis)
+    return (b.flatten(x), 0) if axis is None or not x.ndim else (x, axis)
 
 
 def _sorted_lanes(x: Node, axis: Axes, keepdims: bool) -> Node:
-    axes = b.axes_of(x, axis)
-    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-    lanes = b.reshape(b.moveaxis(x, axes, range(-len(axes), 0)), (*shape, f.count(x, axis)))
-    return along("sort", lanes)
+    lanes = b.as_lanes(x, axis)
+    return along("sort", b.reshape(lanes, (*b.reduced_shape(x, axis, keepdims), lanes.shape[-1])))
 
 
 @rule("median")
@@ -291,7 +289,7 @@ def _reduce(function: Any, array: Any, **options: Any) -> Any:
         if name in _FOLDS:
             return _fold(name, result, a, axis, keepdims=keepdims, **rest)
         if rest.keys() - {"dtype"} or (keepdims and axis is None):
-            raise Unsupported("these arguments")
+            raise Unsupported("with these arguments")
         last = _steps(function.__self__, a.ravel() if axis is None else a, axis or 0, result)[-1]
         return np.expand_dims(last, axis) if keepdims else last
 

@@ -13,7 +13,7 @@ from stablab.graph.node import REAL, Node, apply
 from stablab.tracing.numpy import shapes
 from stablab.tracing.numpy.dispatch import Function, handles, rule
 from stablab.tracing.numpy.elementwise import NUMPY, Formula
-from stablab.tracing.numpy.recording import Unsupported, recording
+from stablab.tracing.numpy.recording import recording
 from stablab.tracing.numpy.values import (
     PYTHON_NUMBERS,
     Traced,
@@ -24,6 +24,7 @@ from stablab.tracing.numpy.values import (
     lift,
     wrap,
 )
+from stablab.tracing.refusal import Unsupported
 
 _AS_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs floor
 ceil trunc fmod modf frexp copysign degrees radians isnan isinf isfinite"""
@@ -118,7 +119,7 @@ def _cast(function: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or isinstance(args[0], str):
         raise Unsupported
     x = args[0]
-    if function is int and recording().diverged and not np.isfinite(concrete(x)):
+    if function is int and recording().questions.diverged and not np.isfinite(concrete(x)):
         return wrap(b.reshape(lift(x, int), ()), 0)  # the test for this has been overruled
     if has_tracers(x):
         return shapes.convert(function, x)

@@ -10,7 +10,6 @@ from stablab.graph import build as b
 from stablab.graph.node import Node, constant
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles
 from stablab.tracing.numpy.masks import on_selections
-from stablab.tracing.numpy.recording import Unsupported
 from stablab.tracing.numpy.values import (
     Traced,
     concrete,
@@ -21,6 +20,7 @@ from stablab.tracing.numpy.values import (
     lift,
     wrap,
 )
+from stablab.tracing.refusal import Unsupported
 
 
 def _move(call: Function, operands: Any, *, fills_zeros: bool = False) -> Any:
@@ -58,17 +58,15 @@ def _first(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 
 @handles(
     "reshape ravel transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims flip "
-    "fliplr flipud roll rot90 tile repeat broadcast_to diagonal delete resize compress split "
+    "fliplr flipud roll rot90 tile repeat broadcast_to diagonal delete resize split "
     "array_split hsplit vsplit dsplit unstack real diag diagflat tril triu linalg.diagonal "
     "linalg.matrix_transpose lib.stride_tricks.sliding_window_view"
 )
 def move_one(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if function is np.compress:
-        return _move(lambda a: function(known(args[0]), a, *args[2:], **kwargs), [args[1]])
     x, rest = _first(function, args, kwargs)
     rest, options = known((rest, kwargs))
     if any(isinstance(v, str) and v in "AK" for v in (*rest, *options.values())):
-        raise Unsupported("an order that depends on the memory layout")
+        raise Unsupported("with an order that depends on the memory layout")
     zeros = function in (np.diag, np.diagflat, np.tril, np.triu)
     return _move(lambda a: function(a, *rest, **options), [x], fills_zeros=zeros)
 
@@ -95,6 +93,11 @@ def _broadcast(function: Function, *arrays: Any, **kwargs: Any) -> Any:
     )
 
 
+@handles("compress")
+def _compress(function: Function, condition: Any, a: Any, axis: Any = None) -> Any:
+    return _move(lambda x: function(known(condition), x, axis), [a])
+
+
 @handles("append")
 def _append(function: Function, arr: Any, values: Any, axis: Any = None) -> Any:
     return _move(lambda old, new: function(old, new, axis), [arr, values])
@@ -113,7 +116,7 @@ def _pad(function: Function, array: Any, pad_width: Any, mode: Any = "constant",
         fill = kw.get("constant_values", 0)
         return _move(lambda a, v: function(a, width, constant_values=v), [array, fill])
     if mode not in ("edge", "reflect", "symmetric", "wrap") or kw:
-        raise Unsupported(f"mode={mode!r}")
+        raise Unsupported(f"with mode={mode!r}")
     return _move(lambda a: function(a, width, mode), [array])
 
 
@@ -176,7 +179,7 @@ def _sequence(function: Function, /, *args: Any, dtype: Any = None, **kwargs: An
     args, kwargs = known((args, kwargs))
     value, wide = function(*args, dtype=dtype, **kwargs), function(*args, **kwargs)
     if not isinstance(value, np.ndarray):
-        raise Unsupported("retstep=")
+        raise Unsupported("with retstep=")
     if format_of(value.dtype) and wide.shape == value.shape:
         return wrap(constant(wide, value.dtype), value)  # float16 cannot count past 2048
     return fixed(value)

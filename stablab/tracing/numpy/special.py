@@ -20,9 +20,15 @@ def _relative_entropy(x: Node, y: Node) -> Node:
     return b.where(inside, p * b.log(p / q), b.where(b.eq(x, 0) & (y >= 0), 0.0, math.inf))
 
 
-def _away_from_zero(x: Node, formula: Formula, at_zero: Any) -> Node:
+def _exprel(x: Node) -> Node:
     zero = b.eq(x, 0)
-    return b.where(zero, at_zero, formula(b.where(zero, 1, x)))
+    safe = b.where(zero, 1, x)
+    return b.where(zero, 1 + x / 2, b.expm1(safe) / safe)
+
+
+def _huber(delta: Node, r: Node) -> Node:
+    loss = b.where(abs(r) <= delta, b.square(r) / 2, delta * (abs(r) - delta / 2))
+    return b.where(delta < 0, math.inf, loss)
 
 
 _PRIMITIVES = primitives(
@@ -45,15 +51,15 @@ _FORMULAS: dict[str, Formula] = {
     ),
     "xlogy": f.xlogy,
     "xlog1py": lambda x, y: f.xlogy(x, y, "log1p"),
-    "entr": lambda x: b.where(x < 0, -math.inf, -f.xlogy(x, x)),
+    "entr": f.entr,
     "rel_entr": _relative_entropy,
     "kl_div": lambda x, y: _relative_entropy(x, y) - x + y,
     "i0": lambda x: f.bessel(x, 0),
     "i1": lambda x: f.bessel(x, 1),
     "exp10": lambda x: b.number(10, x) ** x,
     "cosm1": lambda x: -2 * b.square(b.sin(x / 2)),
-    "exprel": lambda x: _away_from_zero(x, lambda v: b.expm1(v) / v, 1 + x / 2),
-    "huber": lambda d, r: b.where(abs(r) <= d, b.square(r) / 2, d * (abs(r) - d / 2)),
+    "exprel": _exprel,
+    "huber": _huber,
 }
 
 
@@ -70,21 +76,29 @@ def _polygamma(dtype: Any, n: Any, x: Any) -> Node:
 
 @rule("logsumexp", "scipy.special.")
 def _logsumexp(
-    result: Any, a: Any, axis: Axes = None, keepdims: bool = False, **options: Any
+    result: Any,
+    a: Any,
+    axis: Axes = None,
+    b: Any = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
 ) -> Any:
-    x, weights = lift(a, result), options.pop("b", None)
-    signed = options.pop("return_sign", False)
-    if weights is None:
-        size = b.reduce("logsumexp", x, axis, keepdims)
-        return (size, b.number(1, x)) if signed else size
-    w = lift(weights, result)
+    weights = None if b is None else lift(b, result)
+    size, sign = _log_total(lift(a, result), weights, axis, keepdims, return_sign)
+    return (size, sign) if return_sign else size
+
+
+def _log_total(
+    x: Node, w: Node | None, axis: Axes, keepdims: bool, signed: bool
+) -> tuple[Node, Node]:
+    if w is None:
+        return b.reduce("logsumexp", x, axis, keepdims), b.number(1, x)
     # Any shift is right. SciPy's passes over terms of no weight, which must then not overflow.
     weighty = b.where(b.eq(w, 0), -math.inf, x)
     top = apply("detach", b.reduce("max", weighty, axis, keepdims=True))
     x = b.where(b.eq(w, 0) & (x > top), top, x)
     total = b.reduce("sum", w * b.exp(x - top), axis, keepdims)
-    size = b.log(abs(total) if signed else total) + b.reshape(top, total.shape)
-    return (size, b.sign(total)) if signed else size
+    return b.log(abs(total) if signed else total) + b.reshape(top, total.shape), b.sign(total)
 
 
 def _normalised(op: str, result: Any, x: Any, axis: Axes = None) -> Node:
@@ -92,10 +106,10 @@ def _normalised(op: str, result: Any, x: Any, axis: Axes = None) -> Node:
     axes = b.axes_of(node, axis)
     if len(axes) == 1:
         return along(op, node, axes[0])
-    ends = range(-len(axes), 0)
-    moved = b.moveaxis(node, axes, ends)
-    lanes = b.reshape(moved, (*moved.shape[: node.ndim - len(axes)], f.count(node, axes)))
-    return b.moveaxis(b.reshape(along(op, lanes), moved.shape), ends, axes)
+    shape = (*b.reduced_shape(node, axes), *(node.shape[i] for i in axes))
+    return b.moveaxis(
+        b.reshape(along(op, b.as_lanes(node, axes)), shape), range(-len(axes), 0), axes
+    )
 
 
 for _name in ("softmax", "log_softmax"):

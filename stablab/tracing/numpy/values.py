@@ -12,8 +12,10 @@ from numpy.typing import DTypeLike
 
 from stablab.formats import Array, format_of
 from stablab.graph import build as b
+from stablab.graph.indexing import pick
 from stablab.graph.node import BOOL, INT, REAL, Node, constant
-from stablab.tracing.numpy.recording import Unsupported, recording
+from stablab.tracing.numpy.recording import recording
+from stablab.tracing.refusal import Unsupported
 
 PYTHON_NUMBERS = (bool, int, float)
 
@@ -61,7 +63,7 @@ class Traced:
         view = self.view_of
         if view and view.seen is not view.root._node:
             view.seen = view.root._node
-            self._node = b.rearrange(lambda a: a.ravel()[view.positions], view.seen)
+            self._node = pick(view.seen, view.positions)
         return self._node
 
     @property
@@ -88,7 +90,7 @@ class Traced:
         """Follow a write that has been made to the concrete value."""
         if view := self.view_of:
             root = view.root
-            flat = b.assign(b.reshape(root._node, [root._node.size]), view.positions, node)
+            flat = b.assign(b.flatten(root._node), view.positions, node)
             root.overwrite(b.reshape(flat, root._node.shape))
         else:
             self._node = _observe(node, self._value)
@@ -116,7 +118,7 @@ def graph_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if kind.kind in "iu":
         return INT
     if kind != BOOL and not format_of(kind):
-        raise Unsupported(f"{kind} values")
+        raise Unsupported(f"with {kind} values")
     return kind
 
 
@@ -190,8 +192,7 @@ def known(x: Any, use: str = "a float where a fixed number is needed") -> Any:
             return value
         if traced.node.is_float:
             state.refuse(use)
-        ask = state.ask if traced.node.dtype == BOOL else state.ask_integers
-        answer = ask(traced.node, np.asarray(value))
+        answer = state.questions.ask(traced.node, np.asarray(value))
         if type(value) in PYTHON_NUMBERS:
             return answer.item()
         return answer if isinstance(value, np.ndarray) else answer[()]
@@ -214,7 +215,7 @@ def lift(x: Any, dtype: DTypeLike | None = None) -> Node:
     elif type(x) is int:
         node = constant(float(x), INT if kind is None else kind)
     elif isinstance(x, np.ma.MaskedArray):
-        raise Unsupported("a masked array")
+        raise Unsupported("with a masked array")
     else:
         own = dtype_of(x)
         written = not isinstance(x, np.ndarray | np.generic) and kind and format_of(kind)

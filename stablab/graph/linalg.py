@@ -1,7 +1,5 @@
 """Factorisations and solves, by elimination on the last two axes."""
 
-from typing import Any
-
 import numpy as np
 
 from stablab.graph import build as b
@@ -16,20 +14,21 @@ def _column(x: Node, k: int) -> Node:
     return b.part(x, slice(k, k + 1), -1)
 
 
-def _transposed(x: Node) -> Node:
+def transposed(x: Node) -> Node:
     return b.moveaxis(x, -1, -2)
 
 
-def cholesky(x: Node, **_: Any) -> Node:
+def cholesky(x: Node) -> Node:
+    """The lower factor, from the lower triangle."""
     rows, columns = b.positions(x, -2), []
     for k in range(x.shape[-1]):
         column = _column(x, k)
         columns.append(b.where(rows >= k, column / b.sqrt(_row(column, k)), 0))
-        x = x - columns[-1] * _transposed(columns[-1])
+        x = x - columns[-1] * transposed(columns[-1])
     return b.concatenate(columns, -1)
 
 
-def lu(x: Node, **_: Any) -> list[Node]:
+def lu(x: Node) -> list[Node]:
     """Both factors in one matrix, each step's pivot, and the order of the rows."""
     rows, columns = b.positions(x, -2), b.positions(x, -1)
     order, pivots = b.broadcast_to(rows, (*x.shape[:-1], 1)), []
@@ -44,7 +43,14 @@ def lu(x: Node, **_: Any) -> list[Node]:
     return [x, *(b.index(v, (..., 0)) for v in (b.concatenate(pivots, -2), order))]
 
 
-def _substitute(a: Node, y: Node, lower: bool, unit_diagonal: bool) -> Node:
+def solve_triangular(
+    a: Node, y: Node, *, lower: bool, unit_diagonal: bool = False, left: bool = True
+) -> Node:
+    """The x of a·x = y; or, if not `left`, of x·a = y."""
+    if not left:
+        a, y = transposed(a), transposed(y)
+        return transposed(solve_triangular(a, y, lower=not lower, unit_diagonal=unit_diagonal))
+    y = b.broadcast_to(y, (*np.broadcast_shapes(a.shape[:-2], y.shape[:-2]), *y.shape[-2:]))
     rows = [_row(y, i) for i in range(y.shape[-2])]
     order = range(len(rows)) if lower else range(len(rows))[::-1]
     for done, i in enumerate(order):
@@ -55,18 +61,9 @@ def _substitute(a: Node, y: Node, lower: bool, unit_diagonal: bool) -> Node:
     return b.concatenate(rows, -2)
 
 
-def triangular_solve(
-    a: Node, y: Node, *, left_side: bool, lower: bool, transpose_a: bool, **params: Any
-) -> Node:
-    if transpose_a == left_side:
-        a, lower = _transposed(a), not lower
-    solved = _substitute(a, y if left_side else _transposed(y), lower, params["unit_diagonal"])
-    return solved if left_side else _transposed(solved)
-
-
 def solve(a: Node, y: Node) -> Node:
     factors, _, order = lu(a)
     batch = np.broadcast_shapes(a.shape[:-2], y.shape[:-2])
     swapped = b.gather(b.broadcast_to(y, (*batch, *y.shape[-2:])), b.expand_dims(order, -1), -2)
-    halfway = _substitute(factors, swapped, lower=True, unit_diagonal=True)
-    return _substitute(factors, halfway, lower=False, unit_diagonal=False)
+    halfway = solve_triangular(factors, swapped, lower=True, unit_diagonal=True)
+    return solve_triangular(factors, halfway, lower=False)
