@@ -132,6 +132,27 @@ def test_a_hidden_overflow_is_a_warning_until_its_gradient_is_nan():
     assert failing(half(*models.hidden_overflow(148.0))) == ["suspect"]
 
 
+@pytest.mark.parametrize("width", [16, 512])  # a large weight's shadows take a short cut
+def test_a_weight_that_the_format_cannot_hold(width, tmp_path):
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width), nn.LayerNorm(width))
+    nn.init.constant_(model[1].weight[0, :1], 1e5)
+    result = stablab.audit(model, noise(2, width) / 100, dtype="float16", out=tmp_path)
+    assert [run.first_failure for run in result.runs] == ["1", "1"]
+    assert rows(result)["1"].max_abs == 1e5
+    assert not result.suspects  # `explain` would take the inf as given, and find nothing
+
+
+def test_a_write_to_part_of_a_tensor_keeps_the_rest_of_its_history():
+    def filled(x):
+        out = x.new_zeros(8, 16)
+        out[:4] = x * x
+        out[4:] = x
+        return out
+
+    row = rows(half(Apply(filled), torch.full((4, 16), 300.0)))[""]
+    assert (row.verdict, row.max_abs, row.nonfinite) == ("unstable", 300**2, 64)
+
+
 def test_an_inf_that_the_next_module_absorbs_is_a_warning():
     result = half(nn.Sequential(Apply(lambda x: x * 1e5), nn.Tanh()), noise(4, 16))
     assert [row.verdict for row in result.results] == ["inaccurate", "stable"]

@@ -197,6 +197,16 @@ FUNCTIONS = {
         torch.logit(x.sigmoid(), 0.3),
         torch.linspace(0, 1, 4, dtype=x.dtype) * torch.arange(0.5, 2.5, 0.5, dtype=x.dtype),
     ),
+    "rarer": lambda x, y, i: (
+        F.glu(x) * F.hardswish(y[:, :2]) * F.rrelu(y[:, 2:]),
+        torch.logaddexp2(x, y) + torch.special.entr(x.abs()) + torch.mvlgamma(x.abs() + 1, 2),
+        torch.special.legendre_polynomial_p(x.detach(), 3),
+        torch.nan_to_num(x.detach().log(), 2.0) + x.detach().sqrt().nanmedian(),
+        torch.bucketize(x, y[0].sort().values),
+        x.masked_scatter(torch.eye(3, 4, dtype=torch.bool), y),
+        F.group_norm(x, 2, y[0], y[1]),
+        F.cosine_similarity(x, y),
+    ),
     "products": lambda x, y, i: (
         torch.einsum("ij,kj->ik", x, y),
         F.linear(x, y, y[:, 0]),

@@ -37,6 +37,8 @@ module = Suspect(*load(Path(__file__).with_name("module.pickle")))
 def save_suspect(model: Model, judged: Judged, folder: Path) -> Suspect:
     """Raises `StablabError`, with the reason, for a call that cannot be saved."""
     name, finding = next(iter(judged.suspects.items()))
+    if any(event.site.operation == "cast" for event in finding.events):
+        raise StablabError("the format cannot hold a weight or an input, so no formula is at fault")
     arguments = model.arguments_of(finding.site.call, judged.setting)
     if arguments is None:
         raise StablabError("its inputs could not be caught")
