@@ -13,7 +13,10 @@ import pytest
 
 import stablab
 from stablab.analysis.fixing import moves
+from stablab.analysis.fixing.patching import overwrite
+from stablab.analysis.fixing.reading import Reading, Scope
 from stablab.analysis.fixing.rules import Rewrite
+from stablab.analysis.fixing.widening import widenings
 from stablab.cli import main
 
 BUGS = Path(__file__).parent / "bugs"
@@ -217,7 +220,45 @@ def test_a_fix_that_holds_only_in_the_ranges_says_so():
 
     ranges = {"rate": (0, 0.1), "years": (1, 30)}
     result = stablab.fix(growth, dtype="float32", range=ranges, **QUICK)
-    assert result.fix.assumes == ["the arguments stay in the ranges that were studied"]
+    assert result.fix.assumes == [
+        "the arguments stay in the ranges that were studied",
+        "the arguments come from numpy; --framework names another",  # `**` took any library's
+    ]
+
+
+def test_a_fix_that_holds_only_for_some_settings_says_so():
+    def floored(x, floor=2.0, sign=1.0):
+        return sign * np.log(np.exp(x) + floor)
+
+    result = stablab.fix(floored, dtype="float32", **QUICK)
+    with pytest.raises(ValueError, match="math domain"):
+        defined_by(result, "floored")(1.0, floor=0.0)
+    (assumption,) = result.fix.assumes
+    assert "floor=0.0" in assumption
+
+
+def test_a_function_that_is_widened_already_is_not_widened_twice():
+    def gap(x):
+        wide = x.astype(np.float32)
+        return (np.cumsum(wide * wide * wide)[-1] - np.sum(wide) ** 3 / 4).astype(x.dtype)
+
+    result = stablab.fix(gap, dtype="float32", range={"x": (1, 1000)}, shape={"x": 2}, **QUICK)
+    assert result.fix.source.count("astype") == 2
+    assert "float32" not in result.fix.source
+
+
+def test_widening_the_whole_replaces_the_widening_of_a_part():
+    text = """def f(x):
+    wide_x = x.astype(np.float32) if x.dtype == 'float16' else x
+    return np.mean(wide_x * 3).astype(x.dtype) - x
+"""
+    scope = Scope("numpy", {"np": "numpy"}, {}, frozenset(), frozenset())
+    *_, whole = widenings(Reading(text, scope), (), "float64")
+    assert whole.text.splitlines()[1:] == [
+        "    dtype = x.dtype",
+        "    x = x.astype(np.float64)",
+        "    return (np.mean(x * 3) - x).astype(dtype)",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -271,6 +312,72 @@ def test_write_edits_only_the_function_and_its_imports(file, capsys):
     assert stablab.sweep(f"{file}:log_cosh", dtype="float32", grad=False).verdict == "stable"
 
 
+AWKWARD = """# coding: latin-1\r
+import numpy as np\r
+\f
+def make():\r
+    def softplus(x):\r
+        '''Größe,
+at the margin\r
+        '''\r
+# old = 3\r
+        global last\r
+        last = 2 * x; calls = 1\r
+        unset = None if x is not None else never\r
+        e = np.exp(last)  # may be huge\r
+        one = 1; assert calls\r
+        return np.log(\r
+            one + e  # never zero\r
+        )\r
+    return softplus\r
+    never = 0\r
+softplus = make()"""
+
+
+def test_write_loses_nothing_of_an_awkward_file(tmp_path):
+    real, link, twin = (tmp_path / f"{name}.py" for name in ("real", "link", "twin"))
+    real.write_bytes(AWKWARD.encode("latin-1"))
+    link.symlink_to(real)
+    twin.hardlink_to(real)
+    stablab.fix(f"{link}:softplus", dtype="float32", write=True, **QUICK)
+    head = AWKWARD.partition("        e = ")[0]
+    middle = [
+        "# may be huge",
+        "one = 1; assert calls",
+        "# never zero",
+        "return np.logaddexp(last, 0)",
+    ]
+    tail = AWKWARD[AWKWARD.index("    return softplus") :]
+    expected = head + "".join(f"        {line}\r\n" for line in middle) + tail
+    assert twin.read_bytes().decode("latin-1") == expected
+    assert link.is_symlink()
+
+
+def test_an_assignment_to_a_global_is_never_pruned():
+    text = "def f(x):\n    global last\n    last = x\n    spare = x\n    return x\n"
+    reading = Reading(text, Scope("numpy", {}, {}, frozenset(), frozenset()))
+    assert [ast.unparse(x) for x in reading.unused] == ["spare = x"]
+
+
+def test_write_keeps_a_file_that_was_edited_meanwhile(file):
+    with pytest.raises(stablab.StablabError, match="changed while"):
+        overwrite(str(file), "as it was read\n", "fixed\n")
+    assert file.read_text(encoding="utf-8") == USERS_FILE
+
+
+def test_a_fix_that_leaves_the_worst_verdict_is_partial_and_says_what_next(tmp_path, capsys):
+    path = tmp_path / "pair.py"
+    body = "return np.exp(x) - 1, np.arcsinh(x + 1e-3) - np.arcsinh(x)"
+    path.write_text(f"import numpy as np\ndef pair(x):\n    {body}\n")
+    flags = ["--dtype", "float64", "--range", "x=1e-4:1", "--budget", "1e-9"]  # single steps only
+    code, out, _ = command(capsys, f"{path}:pair", *flags)
+    words = " ".join(out.split())
+    assert code == 0
+    assert "partly fixed" in words
+    assert "Inaccurate float64 value 1, at x = " in words
+    assert "`stablab hunt`" in words
+
+
 def test_a_stable_function_is_left_alone(file, capsys):
     code, out, _ = command(capsys, f"{file}:double", "--dtype", "float32", "--write", "--json")
     document = json.loads(out)
@@ -287,6 +394,7 @@ def test_with_no_fix_it_exits_1_and_gives_the_safe_range(file, capsys):
     code, out, _ = command(capsys, *study)
     assert code == 1
     assert "no verified fix" in out
+    assert "keep the inputs in the safe range below" in out
     assert "Safe range" in out
 
 

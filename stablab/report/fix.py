@@ -24,20 +24,40 @@ def show(result: Result, console: Console) -> None:
         formats = _listed(list(dict.fromkeys(row.dtype for row in result.results)))
         emit([text((target, "bold"), "  ", ("stable", "green"), f" in {formats}")], console)
         emit([text("A sweep and a hunt found nothing to fix.")], console)
+        show_notes(result, console)
     else:
         why = next((n for n in result.notes if n.startswith(_NO_FIX)), "nothing could be judged")
         emit([text((target, "bold"), "  ", ("no verified fix", "bold red"))], console)
-        emit([indented(text(f"{why.removeprefix(_NO_FIX)}.")), ""], console)
+        facts = columns(2)
+        facts.add_row(text(("Why", "bold")), text(why.removeprefix(_NO_FIX)))
+        facts.add_row(text(("Next", "bold")), text(_without_a_fix(result.results)))
+        emit(["", facts, ""], console)
         others = [note for note in result.notes if note != why]
         hunting.show(replace(result, notes=others), console)
 
 
+def _at_fault(rows: Sequence[Row]) -> str:
+    """The verdict that a fix is to be rid of."""
+    return "unstable" if any(row.verdict == "unstable" for row in rows) else "inaccurate"
+
+
+def _without_a_fix(rows: Sequence[Row]) -> str:
+    failing = [row for row in rows if row.verdict == _at_fault(rows)]
+    if not failing:
+        return "give a --range in which the function is defined"
+    ranged = all(map(hunting.has_safe_range, failing))
+    return (
+        f"{'keep the inputs in the safe range below, or ' * ranged}run fix again with the "
+        "--range that you need. To rewrite it yourself, see each step with `stablab explain`"
+    )
+
+
 def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableType]:
-    whole = not any(row.verdict == "unstable" for row in fix.results)
-    outcome = ("fixed", "bold green") if whole else ("partly fixed", "bold yellow")
+    left = [row for row in fix.results if row.verdict == _at_fault(before)]
+    outcome = ("partly fixed", "bold yellow") if left else ("fixed", "bold green")
     yield text((target, "bold"), "  ", outcome, " by widening" * fix.widened)
     yield ""
-    for number, line in enumerate(fix.diff.splitlines()):
+    for number, line in enumerate(fix.diff.removesuffix("\n").split("\n")):
         style = "bold" if number < 2 else _DIFF_STYLES.get(line[:1], "")
         yield Text(wording.printable(line), style, no_wrap=True)
     yield ""
@@ -49,11 +69,15 @@ def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableT
     if fix.assumes:
         facts.add_row(text(("Assumes", "bold yellow")), text("; ".join(fix.assumes)))
     facts.add_row(text(("Verified", "bold")), text(_evidence(fix)))
-    for row in fix.results:
-        if row.verdict == "unstable" and row.witness:
+    for row in left:
+        if row.witness:
             at = (f"{k} = {wording.values(x, row.dtype)}" for k, x in row.witness.inputs.items())
             still = f"{row.dtype} {wording.quantity(row, before)}, at {', '.join(at)}"
-            facts.add_row(text(("Unstable", "bold red")), text(still))
+            facts.add_row(text((row.verdict.capitalize(), "bold red")), text(still))
+    if left:
+        when = "" if fix.written else "with this change made, "
+        advice = f"{when}`stablab hunt` with the same flags gives the range that is safe"
+        facts.add_row(text(("Next", "bold")), text(advice))
     yield facts
     if fix.written:
         yield ""

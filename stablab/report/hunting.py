@@ -46,7 +46,8 @@ def _safe_ranges(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Rendera
         for dtype, in_format in groupby(own, lambda row: row.dtype):
             for place, row in enumerate(in_format):
                 label = wording.quantity(row, rows) + "*" * row.simulated
-                proof = ("  proven", "green") if row.proven and row.verdict != "undecided" else ""
+                proven = row.proven and has_safe_range(row) and row.verdict != "undecided"
+                proof = ("  proven", "green") if proven else ""
                 table.add_row(text(dtype * (place == 0)), text(label), text(safe_range(row), proof))
         if len(names) > 1:
             yield text(f" {names[target]}")
@@ -62,9 +63,13 @@ def _safe_ranges(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Rendera
     yield ""
 
 
+def has_safe_range(row: Row) -> bool:
+    return bool(row.safe_range and all(row.safe_range.values()))
+
+
 def safe_range(row: Row) -> str:
     """Such as "x ≤ 11.086"; arguments with one range share a phrase."""
-    if not row.safe_range or not all(row.safe_range.values()):
+    if not (row.safe_range and has_safe_range(row)):
         return "none found"
     sharing: dict[tuple[tuple[float, float], ...], list[str]] = {}
     for name, intervals in row.safe_range.items():

@@ -10,6 +10,7 @@ from fractions import Fraction
 from itertools import count
 
 from stablab.analysis.fixing import spellings
+from stablab.analysis.fixing.patching import lines_of
 from stablab.analysis.fixing.reading import Reading, Scope, Site
 from stablab.analysis.fixing.template import DoesNotApply, build
 from stablab.analysis.fixing.terms import Axis, Term, is_scalar
@@ -53,14 +54,14 @@ def apply(reading: Reading, edit: Edit) -> str:
         )
     if _meaning(result) is None:
         raise DoesNotApply
-    return _renamed(_pruned(result, reading), printer.preferred, printer.aliases)
+    return renamed(pruned(result, reading), printer.preferred, printer.aliases)
 
 
 class Text:
     """From the syntax tree's lines and UTF-8 columns to places in a string."""
 
     def __init__(self, text: str) -> None:
-        self.lines = re.findall(r"[^\n]*\n|[^\n]+", text)
+        self.lines = lines_of(text)
 
     def place(self, line: int, column: int = 0) -> int:
         within = len(self.lines[line - 1].encode()[:column].decode()) if column else 0
@@ -97,12 +98,12 @@ def _meaning(text: str) -> str | None:
         return None
 
 
-def _pruned(text: str, before: Reading) -> str:
+def pruned(text: str, before: Reading) -> str:
     """Without the assignments that the edit left unused."""
     idle = {ast.dump(statement) for statement in before.unused}
     while True:
-        reading, lines = Reading(text, before.scope), Text(text).lines
-        dead = [s for s in reading.unused if ast.dump(s) not in idle]
+        reading, lines = Reading(text, before.scope), lines_of(text)
+        dead = [s for s in reading.unused if ast.dump(s) not in idle and _is_alone(s, lines)]
         if not dead:
             return text
         gone = {n for s in dead for n in range(s.lineno, (s.end_lineno or 0) + 1)}
@@ -111,13 +112,20 @@ def _pruned(text: str, before: Reading) -> str:
             raise DoesNotApply
 
 
+def _is_alone(statement: ast.stmt, lines: Sequence[str]) -> bool:
+    """Whether no other code shares its lines."""
+    before = lines[statement.lineno - 1].encode()[: statement.col_offset]
+    after = lines[(statement.end_lineno or 0) - 1].encode()[statement.end_col_offset :]
+    return not (before.strip() or after.partition(b"#")[0].strip())
+
+
 def _words(text: str) -> set[str]:
     trees = list(ast.walk(ast.parse(text)))
     names = {x.id for x in trees if isinstance(x, ast.Name)}
     return names | {x.arg for x in trees if isinstance(x, ast.arg)}
 
 
-def _renamed(text: str, preferred: dict[str, str], aliases: dict[str, str]) -> str:
+def renamed(text: str, preferred: dict[str, str], aliases: dict[str, str]) -> str:
     """With plain names where pruning has freed them, and without copies that are not needed."""
     for name, plain in preferred.items():
         if plain not in _words(text):

@@ -1,15 +1,18 @@
 """A fix from end to end: find the faults, search for rewrites, and verify the best."""
 
+import ast
 import difflib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from stablab.analysis import rows
 from stablab.analysis.fixing.court import ORIGINAL, Court, Inputs
+from stablab.analysis.fixing.patching import lines_of, overwrite, with_comments
 from stablab.analysis.fixing.search import Candidate, Search, faults
 from stablab.analysis.fixing.source import NoSource, Source
 from stablab.analysis.fixing.verify import FIXED, Verification, Verifier
@@ -20,7 +23,7 @@ from stablab.analysis.tally import Key, Tally
 from stablab.analysis.verdict import INACCURATE
 from stablab.errors import StablabError
 from stablab.formats import FORMATS, Format
-from stablab.result import VERDICTS, Fix, Result, Row
+from stablab.result import Fix, Result, Row
 from stablab.study import Study, TargetSpec
 from stablab.truth.ladder import size_of
 
@@ -65,7 +68,6 @@ class _Fixer:
         self.target = lab.setup.targets[0]
         self.bench = lab.bench(lab.formats[0], lab.length)
         self.verifier = Verifier(self.court, self._hunt_rewrite)
-        self._swept: dict[Format, dict[Key, Tally]] = {}
 
     def in_time(self) -> bool:
         spent = (time.monotonic() - self.started) / self.budget
@@ -82,17 +84,15 @@ class _Fixer:
                 raise StablabError(f"--write cannot edit {self.target.label}: {why}") from error
         if write and source:
             source.check_writable()
-        failures, ordinary = self._first_look()
-        if failures:
-            faulty_rows = self._worst_swept()
-        else:
-            hunted = self._hunt(self.lab.setup.study.target[0], self.budget / 3, brief=True)
+        failures, ordinary, faulty_rows = self._first_look()
+        if not failures:
+            hunted = self._hunt_original(brief=True)
             failures = self.court.witnesses(hunted.results, FORMATS)
             faulty_rows = hunted.results
             if not failures:
                 return msgspec.structs.replace(hunted, command="fix", fix=None)
         if source is None:
-            return self._no_fix(why)
+            return self._no_fix(why, failures)
         setup = self.lab.setup
         arguments = {name: spec.integer for name, spec in setup.specs.items()}
         framework = self.bench.subjects[ORIGINAL].adapter.name
@@ -100,21 +100,21 @@ class _Fixer:
         try:
             source.module(source.text, scope)
         except NoSource as error:
-            return self._no_fix(str(error))
+            return self._no_fix(str(error), failures)
         blamed = {entry.source for row in faulty_rows for entry in row.blame}
         search = Search(self.court, source, scope, blamed, self.in_time)
         faulty = {inputs.bench for inputs in failures}
         search.learn([*failures, *(x for x in ordinary if x.bench in faulty)])
         best = self._best(search) if faults(search.known, INACCURATE) else None
         if best is None:
-            return self._no_fix(self._why_none(search))
+            return self._no_fix(self._why_none(search), [*failures, *search.screen])
         return self._result(search, *best, write)
 
-    def _first_look(self) -> tuple[list[Inputs], list[Inputs]]:
-        """Failing inputs, and ordinary ones."""
-        failures, ordinary = [], []
+    def _first_look(self) -> tuple[list[Inputs], list[Inputs], list[Row]]:
+        """Failing inputs; ordinary ones; and each format's worst row, for its blame."""
+        failures, ordinary, worst_rows = [], [], []
         for fmt in self.lab.formats:
-            tallies = self._swept[fmt] = {}
+            tallies: dict[Key, Tally] = {}
             for inputs in self.court.fresh(fmt, _FIRST_SHARE):
                 self.in_time()
                 hearing = self.court.hear(inputs)
@@ -123,22 +123,17 @@ class _Fixer:
                     failures.append(hearing.failures(ORIGINAL, _FAILURES))
                 for key, part in hearing.tallies().items():
                     tallies.setdefault(key, Tally()).merge(part)
-        return failures, ordinary
+            key, worst = max(tallies.items(), key=lambda item: item[1].level)
+            if worst.level:
+                worst_rows.append(self._row(fmt, key, worst))
+        return failures, ordinary, worst_rows
 
-    def _swept_row(self, fmt: Format, key: Key) -> Row:
-        found = self._swept[fmt][key]
+    def _row(self, fmt: Format, key: Key, found: Tally) -> Row:
         return rows.row(
             *key,
             replace(found, findings={0: found.witness}),
             lambda finding: self.lab.certifier(fmt, finding.length, finding.settings),
         )
-
-    def _worst_swept(self) -> list[Row]:
-        """Each format's worst row, for its blame."""
-        worst = {
-            fmt: max(x.items(), key=lambda item: item[1].level) for fmt, x in self._swept.items()
-        }
-        return [self._swept_row(fmt, key) for fmt, (key, found) in worst.items() if found.level]
 
     def _best(self, search: Search) -> tuple[Candidate, Verification] | None:
         """Search, verify the leader, and let what it got wrong guide the next search."""
@@ -182,13 +177,16 @@ class _Fixer:
             search.run()
         return None
 
-    def _hunt(self, target: TargetSpec, budget: float, brief: bool, **changes: Any) -> Result:
-        """Over the ranges of the sweep, which a hunt would otherwise widen."""
+    def _hunt_options(self) -> dict[str, Any]:
+        """With the ranges of the sweep, which a hunt would otherwise widen."""
         setup = self.lab.setup
         own = {k: (d.low, d.high) for k, d in self.bench.domains.items() if not setup.is_given(k)}
         ranges = setup.study.range if self.target.op else own
-        options = {**self.options, "range": ranges, "samples": None, **changes}
-        return hunt(target, options, budget, brief=brief)
+        return {**self.options, "range": ranges, "samples": None}
+
+    def _hunt_original(self, brief: bool, known: Sequence[Inputs] = ()) -> Result:
+        target, tried = self.lab.setup.study.target[0], [(x.bench, x.batch) for x in known]
+        return hunt(target, self._hunt_options(), self.budget / 3, brief=brief, known=tried)
 
     def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Row]:
         setup = self.lab.setup
@@ -196,30 +194,35 @@ class _Fixer:
         reference = setup.study.reference or (self.target.op and self.target.op.name)
         framework = self.bench.subjects[ORIGINAL].adapter.name
         changes = {"reference": reference, "framework": framework, "samples": 256}
-        return self._hunt(function, budget, brief=True, **changes).results
+        return hunt(function, self._hunt_options() | changes, budget, brief=True).results
 
     def _why_none(self, search: Search) -> str:
         tried = [x for x in search.candidates.values() if x.levels and x is not search.root]
         rejected = [x for x in tried if x.rejected]
-        why = f"none of {len(tried)} rewrites mends it" if tried else "no rule applies to it"
+        why = f"no rewrite mends it, of {len(tried)} tried" if tried else "no rule applies to it"
         if rejected:
             nearest = min(rejected, key=search.rank)
             rules = ", ".join(dict.fromkeys(step.rule for step in nearest.steps))
             why += f". The nearest ({rules}) was refused: {nearest.rejected}"
         return why if self.in_time() else f"{why}. The budget of {self.budget:g} s ran out"
 
-    def _no_fix(self, why: str) -> Result:
-        hunted = self._hunt(self.lab.setup.study.target[0], self.budget / 3, brief=False)
-        found = {(row.dtype, row.wrt, row.output): row for row in hunted.results}
-        for fmt, tallies in self._swept.items():  # the hunt may miss what the sweep came upon
-            for key, swept in tallies.items():
-                name = fmt.name, key[1].wrt, None if key[1].is_gradient else key[1].place
-                if name in found and swept.level > VERDICTS.index(found[name].verdict):
-                    found[name] = self._swept_row(fmt, key)
+    def _no_fix(self, why: str, known: Sequence[Inputs]) -> Result:
+        """The hunt is told the `known` inputs, so that its safe range leaves out their failures."""
+        hunted = self._hunt_original(brief=False, known=known)
         notes = [f"no verified fix: {why}", *hunted.notes]
-        return msgspec.structs.replace(
-            hunted, command="fix", fix=None, notes=notes, results=list(found.values())
-        )
+        return msgspec.structs.replace(hunted, command="fix", fix=None, notes=notes)
+
+    def _assumptions(
+        self, search: Search, candidate: Candidate, found: Verification
+    ) -> Iterator[str]:
+        sameness, function = self.verifier.sameness, found.rewrite.function
+        yield from dict.fromkeys(step.assumes for step in candidate.steps if step.assumes)
+        if not sameness.holds_everywhere(function):
+            yield "the arguments stay in the ranges that were studied"
+        for name, value in sameness.settings_that_matter(function):
+            yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
+        if _has_only_operators(search.root.text) and not _has_only_operators(candidate.text):
+            yield f"the arguments come from {search.scope.framework}; --framework names another"
 
     def _result(
         self, search: Search, candidate: Candidate, found: Verification, write: bool
@@ -229,27 +232,22 @@ class _Fixer:
         after = [
             msgspec.structs.replace(row, reproduce=None) for row in self.verifier.rows(found, FIXED)
         ]
-        whole, file = (
-            source.edited(candidate.text, search.scope),
-            self.target.label.rpartition(":")[0],
-        )
+        text = with_comments(source.text, candidate.text)
         if self.target.op or not source.editable:
-            old, new, file = source.text, candidate.text, self.target.label
+            old, new, file = source.text, text, self.target.label
         else:
-            old, new = source.whole, whole
-        diff = difflib.unified_diff(old.splitlines(True), new.splitlines(True), file, file)
-        assumes = [step.assumes for step in candidate.steps if step.assumes]
-        if not sameness.holds_everywhere(found.rewrite.function):
-            assumes.append("the arguments stay in the ranges that were studied")
+            old, new, file = source.whole, source.edited(text, search.scope), _shown(source.file)
+        diff = difflib.unified_diff(lines_of(old), lines_of(new), file, file)
+        assumes = list(self._assumptions(search, candidate, found))
         if write:
-            source.write(whole)
+            overwrite(source.file, old, new)
         return Result(
             command="fix",
             environment=self.lab.environment(),
             results=before,
             notes=list(self.lab.notes),
             fix=Fix(
-                source=candidate.module,
+                source=source.module(text, search.scope),
                 diff="".join(diff),
                 rules=list(dict.fromkeys(step.rule for step in candidate.steps)),
                 widened=candidate.widened,
@@ -261,3 +259,13 @@ class _Fixer:
                 written=source.file if write else None,
             ),
         )
+
+
+def _has_only_operators(text: str) -> bool:
+    """Such a function takes the arrays of any library."""
+    return not any(isinstance(x, ast.Call) for x in ast.walk(ast.parse(text)))
+
+
+def _shown(file: str) -> str:
+    path, here = Path(file), Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -77,6 +77,9 @@ class Reading:
             self._names[name] = self._leaf(name, name in scope.settings)
         self.arguments = {k: x for k, x in self._names.items() if not is_scalar(x)}
         self._block(function.body)
+        declared = (x for x in ast.walk(function) if isinstance(x, ast.Global | ast.Nonlocal))
+        outer = {name for x in declared for name in x.names}
+        self.unused = {x for x in self.unused if outer.isdisjoint(_changed(x))}
 
     def _leaf(self, name: str, is_setting: bool) -> Term:
         known = {"value": self.scope.numbers[name]} if name in self.scope.numbers else {}

@@ -1,5 +1,6 @@
 """Whether two functions are the same in exact arithmetic, by the certified truth of both."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,7 @@ from stablab.truth.ladder import Batch, Goal, size_of, subset
 TOLERANCE, _NUDGE = 2.0**-46, 2.0**-50
 _GOAL = Goal(FLOAT64, tolerance=1, max_bits=1280)
 _EXTREME_ELEMENTS, _FEWEST_POINTS, _BENIGN_POINTS = 192, 8, 8
+_MOST_WORDS = 4
 
 
 def disagree(old: list[Exact], nudged: list[Exact], new: list[Exact]) -> Array | None:
@@ -45,8 +47,27 @@ def disagree(old: list[Exact], nudged: list[Exact], new: list[Exact]) -> Array |
     return np.any(differs, axis=0) if compared else None
 
 
+def _other_values(value: Any, words: list[str]) -> list[Any]:
+    """For a setting. `words` are the strings in the function's code."""
+    match value:
+        case bool():
+            return [not value]
+        case str():
+            return [x for x in words if x != value][:_MOST_WORDS]
+        case int() | float() if value:
+            return (
+                [0 * value, value + 1]
+                if isinstance(value, int)
+                else [0.0, value / 1000, value * 10]
+            )
+        case int() | float():
+            return [value + 1]
+    return []
+
+
 @dataclass
 class _Sample:
+    settings: Mapping[str, Any]
     examples: Batch
     batch: Batch
     truth: list[Exact]
@@ -83,6 +104,19 @@ class Sameness:
         }
         return self._agrees(function, self._sample("everywhere", domains))
 
+    def settings_that_matter(self, function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+        """Each setting with another value of which it is another function, and that value."""
+        bench, own = self.bench, inspect.unwrap(self.original.target.function)
+        defaults = {k: p.default for k, p in inspect.signature(own).parameters.items()}
+        words = [x for x in own.__code__.co_consts if isinstance(x, str) and x.isidentifier()]
+        for name, value in {**defaults, **bench.settings}.items():
+            for other in [] if name in bench.domains else _other_values(value, words):
+                settings = {**bench.settings, name: other}
+                sample = self._sample(f"{name}={other!r}", bench.domains, settings=settings)
+                if not self._agrees(function, sample):
+                    yield name, other
+                    break
+
     def _other_shapes(self) -> Iterator[tuple[str, dict[str, Domain]]]:
         domains = self.bench.domains
         unused = next(
@@ -102,21 +136,28 @@ class Sameness:
             },
         )
 
-    def _formula(self, function: Callable[..., Any], examples: Batch) -> Formula:
+    def _formula(
+        self, function: Callable[..., Any], examples: Batch, settings: Mapping[str, Any]
+    ) -> Formula:
         adapter, fmt = self.original.adapter, self.bench.fmt
         bound = Signature(Target("", function)).bind(
-            adapter.prepare(function, fmt.dtype), list(examples), self.bench.settings
+            adapter.prepare(function, fmt.dtype), list(examples), settings
         )
         with warnings.catch_warnings(action="ignore"):  # about shapes that the user never chose
             return Formula(bound, adapter, fmt, examples)
 
     def _sample(
-        self, name: str, domains: Mapping[str, Domain], known: Batch | None = None
+        self,
+        name: str,
+        domains: Mapping[str, Domain],
+        known: Batch | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> _Sample | None:
         """None where the original does not take such arguments."""
         if name not in self._samples:
             self._samples[name] = None
             bench, size = self.bench, sum(math.prod(d.shape) for d in domains.values())
+            settings = settings or bench.settings
             count = max(_EXTREME_ELEMENTS // size, _FEWEST_POINTS)
             parts: list[Batch] = [
                 families.benign(bench.fmt, domains, _BENIGN_POINTS),
@@ -129,20 +170,21 @@ class Sameness:
             batch = bench.setup.typed(batch, bench.fmt)
             examples = subset(batch, slice(min(size_of(batch), _BENIGN_POINTS)))
             try:
-                formula = self._formula(self.original.target.function, examples)
+                formula = self._formula(self.original.target.function, examples, settings)
                 moved = {k: x if domains[k].integer else x * (1 - _NUDGE) for k, x in batch.items()}
                 truth, nudged = formula.values(batch, _GOAL), formula.values(moved, _GOAL)
             except StablabError:
                 return None
             if any((y.state == KNOWN).any() for y in truth):
-                self._samples[name] = _Sample(examples, batch, truth, nudged)
+                self._samples[name] = _Sample(settings, examples, batch, truth, nudged)
         return self._samples[name]
 
     def _agrees(self, function: Callable[..., Any], sample: _Sample | None) -> bool:
         if sample is None:
             return self._samples.get("own") is not None
         try:
-            truth = self._formula(function, sample.examples).values(sample.batch, _GOAL)
+            formula = self._formula(function, sample.examples, sample.settings)
+            truth = formula.values(sample.batch, _GOAL)
         except StablabError:
             return False
         if [y.near.shape for y in truth] != [y.near.shape for y in sample.truth]:

@@ -159,7 +159,8 @@ class Search:
         wider = [name for name, bits in (("float32", 24), ("float64", 53)) if min(failing) < bits]
         if failing == {FLOAT16.precision}:  # leaves every bit as it was in the other formats
             wider.insert(1, "float32_from_float16")
-        algebra = sorted((x for x in self._pool if not x.widened), key=_promise)
+        gains = (x for x in self._pool if not x.widened and x.badness < self.root.badness)
+        algebra = sorted(gains, key=_promise)
         for wide in wider:
             for parent in (self.root, *algebra[:2]):
                 widened = (x for x in self.finalists() if x.widened and not x.new_failures)

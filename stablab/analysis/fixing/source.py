@@ -1,4 +1,4 @@
-"""A function's text in its file, the module that a new text makes, and writing that text back."""
+"""A function's text in its file, and the module or the file that a new text makes."""
 
 import ast
 import inspect
@@ -6,19 +6,16 @@ import linecache
 import math
 import os
 import re
-import shutil
 import sys
-import tempfile
-import textwrap
-import tokenize
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from stablab.analysis.fixing.editing import Text
+from stablab.analysis.fixing.patching import lines_of, patched
 from stablab.analysis.fixing.reading import Scope, imported
 from stablab.analysis.fixing.spellings import LIBRARIES, MODULES
 from stablab.errors import StablabError
@@ -43,7 +40,7 @@ class Source:
             raise NoSource("it belongs to a library. Call it from a function, and fix that")
         linecache.checkcache(self.file)
         self.whole = "".join(linecache.getlines(self.file, own.__globals__))
-        self.lines, self.tree = Text(self.whole).lines, ast.parse(self.whole)
+        self.lines, self.tree = lines_of(self.whole), ast.parse(self.whole)
         self.definition = self._definition()
         self.first, self.last = _first_line(self.definition), self.definition.end_lineno or 0
         self.indent = re.match(r"[ \t]*", self.lines[self.first - 1])[0]  # type: ignore[index]
@@ -56,7 +53,10 @@ class Source:
         else:
             self.name = self.definition.name
             self.text = self._dedented(self.first, self.last, self.indent)
-        self.outer = {**own.__globals__, **inspect.getclosurevars(own).nonlocals}
+        self.outer = dict(own.__globals__)
+        for name, cell in zip(own.__code__.co_freevars, own.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it was never assigned
+                self.outer[name] = cell.cell_contents
 
     def _definition(self) -> ast.FunctionDef | ast.Lambda:
         code = self.function.__code__
@@ -142,7 +142,8 @@ class Source:
     def edited(self, text: str, scope: Scope) -> str:
         """The whole file, with the new text and the imports that it needs."""
         lines = list(self.lines)
-        lines[self.first - 1 : self.last] = [textwrap.indent(text, self.indent)]
+        own = slice(self.first - 1, self.last)
+        lines[own] = [patched(lines[own], self.text, text, lambda line: self.indent + line)]
         head = [x for x in self.tree.body if (x.end_lineno or 0) < self.first]
         imports = [x for x in head if _is_import(x) and getattr(x, "module", "") != "__future__"]
         opening = [x for x in head if _is_import(x)] or head[: bool(ast.get_docstring(self.tree))]
@@ -166,28 +167,11 @@ class Source:
         if not (Path(self.file).is_file() and os.access(self.file, os.W_OK)):
             raise StablabError(f"--write cannot edit {self.file}: it is not a writable file")
 
-    def write(self, whole: str) -> None:
-        """Replace the file in one step, keeping its encoding, line endings and permissions."""
-        path = Path(self.file).resolve()
-        try:
-            with tokenize.open(path) as file:
-                now, encoding, endings = file.read(), file.encoding, file.newlines
-            if now.rstrip("\n") != self.whole.rstrip("\n"):
-                raise StablabError(f"{self.file} changed while the fix was sought, so it is kept")
-            ending = endings if isinstance(endings, str) else "\n"
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".stablab-") as folder:
-                draft = Path(folder, path.name)
-                draft.write_text(whole, encoding, newline=ending)
-                shutil.copymode(path, draft)
-                draft.replace(path)
-        except OSError as error:
-            raise StablabError(f"cannot write {self.file}: {error.strerror}") from error
-
 
 def load(module: str, name: str) -> Callable[..., Any]:
     """Run a module's text, in a way that lets blame quote its lines."""
     file = f"<fix {next(_numbers)}>"
-    linecache.cache[file] = (len(module), None, Text(module).lines, file)
+    linecache.cache[file] = (len(module), None, lines_of(module), file)
     namespace: dict[str, Any] = {"__name__": "__fix__"}
     exec(compile(module, file, "exec", dont_inherit=True), namespace)
     return namespace[name]

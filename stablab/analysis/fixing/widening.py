@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from stablab.analysis.fixing import spellings
-from stablab.analysis.fixing.editing import Edit, apply, module_name
+from stablab.analysis.fixing.editing import Edit, Text, apply, module_name, pruned, put, renamed
 from stablab.analysis.fixing.moves import Move, distances
 from stablab.analysis.fixing.reading import Reading, Site
 from stablab.analysis.fixing.template import DoesNotApply
@@ -22,7 +22,9 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
     if f"to_{wide}" not in spellings.TEMPLATES[reading.scope.framework] or reading.on_numbers:
         return
     label = wide.replace("_from_", ", from ") + " only" * ("_" in wide)
-    distance = distances(reading, blamed)
+    distance, casts = distances(reading, blamed), _casts(reading)
+    with suppress(DoesNotApply):
+        yield Move(f"widen its casts to {label}", _recast(reading, wide))
     steps = [
         site
         for site in reading.sites
@@ -30,6 +32,7 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
         and not is_scalar(site.term)
         and not isinstance(site.tree, ast.Name | ast.Tuple)
         and site.term.op not in _TESTS
+        and site not in casts
     ]
     parts = []
     for last in steps:
@@ -46,7 +49,65 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
         with suppress(DoesNotApply):
             yield Move(f"widen a part to {label}", _part(reading, last, part, wide))
     with suppress(DoesNotApply):
-        yield Move(f"widen the function to {label}", _whole(reading, wide))
+        yield Move(f"widen the function to {label}", _whole(_uncast(reading), wide))
+
+
+def _operand(tree: ast.AST) -> ast.expr | None:
+    """What a cast to float32, to float64 or back to some `dtype` is applied to."""
+    match tree:
+        case ast.Call(ast.Attribute(array, "float" | "double"), []):
+            return array
+        case ast.Call(ast.Attribute(array, "astype" | "to"), [dtype]):
+            return array if re.search(r"(float(32|64)\)?|dtype)$", ast.unparse(dtype)) else None
+        case ast.IfExp(_, body, array) if inner := _operand(body):
+            return array if ast.dump(inner) == ast.dump(array) else None
+    return None
+
+
+def _widens(cast: Site) -> bool:
+    return not ast.unparse(cast.tree).endswith("dtype)")
+
+
+def _casts(reading: Reading) -> dict[Site, Site]:
+    """Each cast between floats that the function has already, with its operand."""
+    found, settings, integers = {}, reading.scope.settings, reading.scope.integers
+    for site in reading.sites:
+        operand = reading.at.get(_operand(site.tree))  # type: ignore[arg-type]
+        if operand is None or operand.term.op in _TESTS:
+            continue
+        outer = site.parent and site.parent.tree
+        is_a_branch = isinstance(outer, ast.IfExp) and _operand(outer)
+        is_asked_for = any(ast.unparse(x) in settings for x in getattr(site.tree, "args", ()))
+        if not (is_a_branch or is_asked_for or ast.unparse(operand.tree) in integers):
+            found[site] = operand
+    return found
+
+
+def _recast(reading: Reading, wide: str) -> str:
+    """The function's own widenings, taken further."""
+    casts = {site: operand for site, operand in _casts(reading).items() if _widens(site)}
+    changes = {
+        site: reading.make(f"to_{wide}", operand.term)
+        for site, operand in casts.items()
+        if not any(_within(site.parent, outer) for outer in casts)
+    }
+    if not changes:
+        raise DoesNotApply
+    return apply(reading, Edit(changes))
+
+
+def _uncast(reading: Reading) -> Reading:
+    """Without the function's own widenings, which widening all of it makes redundant."""
+    if not any(map(_widens, _casts(reading))):
+        return reading
+    plain = reading
+    while casts := _casts(plain):
+        site, operand = next(iter(casts.items()))
+        source = ast.get_source_segment(plain.text, operand.tree) or ""
+        plain = Reading(put(plain.text, *Text(plain.text).span(site.tree), source), reading.scope)
+    text = re.sub(r"(?m)^[ \t]*(\w+) = \1\n", "", pruned(plain.text, reading))
+    copies = dict(re.findall(r"(?m)^\s*(wide\w*) = (\w+)$", text))
+    return Reading(renamed(text, {}, copies), reading.scope)
 
 
 def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
@@ -66,6 +127,8 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     if like is None or not entries:
         raise DoesNotApply
     narrow = make("cast", last.term, make("dtype", like))
+    if last.parent in _casts(reading) and not _widens(last.parent):  # that will round it
+        narrow = last.term
     inner = [x for x in entries if _within(x, last)]
     widened = {x.term: make(f"to_{wide}", x.term) for x in entries}
     names = {
@@ -96,5 +159,6 @@ def _whole(reading: Reading, wide: str) -> str:
     lines = [f"{name} = {floats[0]}.dtype"]
     lines += [f"{x} = " + re.sub(r"\bA\b", x, template) for x in floats]
     dtype = make.raw("name", key=object(), name=name, scalar=False)
-    changes = {site: make("cast", site.term, dtype) for site in reading.returns}
+    casts = _casts(reading)  # one that ends the function is replaced
+    changes = {site: make("cast", casts.get(site, site).term, dtype) for site in reading.returns}
     return apply(reading, Edit(changes, preamble=lines))
