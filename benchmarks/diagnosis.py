@@ -15,9 +15,15 @@ from pathlib import Path
 import numpy as np
 
 import stablab
+from stablab.analysis.search.hunt import hunt
 from stablab.result import VERDICTS
 
 BUGS = Path(__file__).resolve().parents[1] / "tests" / "bugs"
+
+
+def brief_hunt(target, budget, **options):
+    """For the verdicts alone: nothing is shrunk, and no safe range is sought."""
+    return hunt(target, options, budget, brief=True)
 
 
 def measured(command, case, function, **options):
@@ -53,8 +59,8 @@ def main():
         before, times = totals.sum(axis=0), []
         for seed in seeds:
             options = {"seed": seed, "budget": arguments.budget}
-            bad, took = measured(stablab.hunt, case, "bad", brief=True, **options)
-            good, _ = measured(stablab.hunt, case, "good", brief=True, **options)
+            bad, took = measured(brief_hunt, case, "bad", **options)
+            good, _ = measured(brief_hunt, case, "good", **options)
             told, _ = measured(stablab.explain, case, "bad", **options)
             totals[seed] += [
                 bad.verdict != "undecided"

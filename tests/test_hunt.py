@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stablab
+from stablab.analysis.search.hunt import hunt
 from stablab.analysis.search.shrink import simplicity
 from stablab.cli import main
 from stablab.formats import FLOAT16, FLOAT32, FLOAT64
@@ -84,6 +85,30 @@ def test_the_safe_range_of_a_vector_holds_at_its_corner():
     assert row.proven is False
 
 
+def test_a_failure_only_on_long_rows_leaves_no_safe_range():
+    def running_mean(x):
+        return np.cumsum(x)[-1] / len(x)  # 2048 + 1 is 2048 in float16
+
+    row = hunted(running_mean, "float16", range={"x": (1, 2)})
+    assert (row.verdict, row.safe_range) == ("unstable", {"x": []})
+
+
+def test_a_safe_range_withstands_another_hunt():
+    def logit_gap(p, q):
+        return np.log(p / (1 - p)) - np.log(q / (1 - q))
+
+    row = hunted(logit_gap, "float32", range={"p": (0, 1), "q": (0, 1)})
+    inside = {name: only for name, (only,) in row.safe_range.items()}
+    again = hunt(logit_gap, {"dtype": "float32", "range": inside, "seed": 1}, AMPLE, brief=True)
+    assert (row.verdict, row_of(again).verdict) == ("unstable", "inaccurate")
+
+
+def test_numbers_too_small_to_count_as_unstable_are_no_safe_range():
+    row = hunted(lambda x: np.exp(x) - 1, "bfloat16", range={"x": (-1, 1)})
+    (_, below), (above, _) = row.safe_range["x"]
+    assert below < -(2.0**-9) and above > 2.0**-9  # nearer to 0, exp(x) rounds to 1
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_needle_at_one_point_is_found(seed):
     options = {"dtype": "float64", "range": {"x": (2, 1e4)}, "grad": False, "seed": seed}
@@ -100,7 +125,7 @@ def test_a_needle_along_a_curve_is_found(seed):
     ranges = {"x": (3.3, 900), "y": (0.0007, 0.23)}
     options = {"dtype": "float64", "range": ranges, "grad": False, "seed": seed}
     assert stablab.sweep(near_a_curve, **options).verdict != "unstable"
-    row = row_of(stablab.hunt(near_a_curve, budget=AMPLE, brief=True, **options))
+    row = row_of(hunt(near_a_curve, options, AMPLE, brief=True))
     assert row.verdict == "unstable"
     assert math.prod(row.witness.inputs.values()) == pytest.approx(1, abs=1e-6)
 
@@ -109,9 +134,11 @@ def test_a_needle_along_a_curve_is_found(seed):
 def test_a_reported_bug_is_found_and_its_correction_is_not_accused(name):
     case = CASES[name]
     options = {"dtype": case["dtype"], "range": case["ranges"], "shape": case["shapes"]}
-    options |= {"grad": None if case["wrt"] else False, "budget": AMPLE, "brief": True}
+    options |= {"grad": None if case["wrt"] else False}
     bad, good = (
-        row_of(stablab.hunt(f"{TESTS}/bugs/{name}.py:{which}", **options), case["quantity"])
+        row_of(
+            hunt(f"{TESTS}/bugs/{name}.py:{which}", options, AMPLE, brief=True), case["quantity"]
+        )
         for which in ("bad", "good")
     )
     assert at_least(bad.verdict, case["verdict"])
@@ -138,7 +165,7 @@ def test_a_spent_budget_proves_nothing_and_says_so():
     assert "budget" in result.notes[-1]
 
 
-@pytest.mark.parametrize("budget", [0, -1, "soon", math.nan])
+@pytest.mark.parametrize("budget", [0, -1, "soon", math.nan, True])
 def test_a_bad_budget_is_named(budget):
     with pytest.raises(stablab.StablabError, match="budget must be a positive number"):
         stablab.hunt(softplus, budget=budget)

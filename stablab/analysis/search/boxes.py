@@ -18,8 +18,11 @@ from stablab.truth.ladder import Batch, size_of, subset
 
 # How far inside the known failures each attempt stays, since the last one was not far enough.
 _CAUTION = (1, 1, 0.7, 0.3, 0.1, 1e-3)
+_ROUNDING_MARGIN = 0.5
 _SAMPLES, _NUMBERS = 384, 2**15
 _FLOORS = 24
+_PASSES = 3  # over the rows, since the search in one's box can refute another's
+_NEAREST = 32  # failures that are moved into a box
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,19 @@ class Box:
     top: float = np.inf
 
 
-def safe_box(
-    survey: Survey, key: Key, searched: set[Box], in_time: Callable[[], bool]
-) -> dict[str, list[tuple[float, float]]]:
-    """Empty lists unless some box has withstood a search. `searched` is shared by all rows."""
-    box: Box | None = Box()
-    if survey.tallies[key].level != STABLE:
-        box = _withstanding(survey, key, searched, in_time)
-    if box is None:
+def safe_boxes(survey: Survey, in_time: Callable[[], bool]) -> dict[Key, Box | None]:
+    """For each row, a box that has withstood a search, if there is one."""
+    found: dict[Key, Box | None] = dict.fromkeys(survey.history.outcomes, Box())
+    searched: set[Box] = set()
+    for key in [*found] * _PASSES:
+        if (box := found[key]) and not _holds(survey, key, box):
+            found[key] = _withstanding(survey, key, searched, in_time)
+    return found
+
+
+def intervals(survey: Survey, key: Key, box: Box | None) -> dict[str, list[tuple[float, float]]]:
+    """For each argument; empty if a failure is known in the box by now."""
+    if box is None or not _holds(survey, key, box):
         return {name: [] for name in survey.space.names}
     space = Space(survey.bench, box.floor, box.top)
     floor = float(space.fmt.round(box.floor))
@@ -46,6 +54,14 @@ def safe_box(
         name: [(max(a, low), min(b, high)) for a, b in sides if max(a, low) <= min(b, high)]
         for name, (low, high) in zip(space.names, space.fmt.round(space.ends).tolist(), strict=True)
     }
+
+
+def _holds(survey: Survey, key: Key, box: Box) -> bool:
+    """Whether no input with the row's verdict is known inside."""
+    if (level := survey.tallies[key].level) not in (INACCURATE, UNSTABLE):
+        return level == STABLE
+    smallest, largest, fails, _ = _sizes(survey, key)
+    return not (fails & (smallest >= box.floor) & (largest <= box.top)).any()
 
 
 def _withstanding(
@@ -57,12 +73,11 @@ def _withstanding(
     for caution in _CAUTION:
         if (box := _widest(survey, key, caution)) is None:
             return None
-        if box not in searched and not _search(survey, key, box, in_time):
-            if not in_time():
-                return None
-            continue
-        searched.add(box)
-        return box
+        if _search(survey, key, box, in_time, in_full=box not in searched):
+            searched.add(box)
+            return box
+        if not in_time():
+            return None
     return None
 
 
@@ -81,15 +96,18 @@ def _widest(survey: Survey, key: Key, caution: float) -> Box | None:
     # Each argument's range must meet the box.
     least_top = np.where(ends[:, 0] * np.sign(ends[:, 1]) > 0, np.abs(ends).min(axis=1), 0).max()
     most_floor = np.abs(ends).max(axis=1).min()
-    failing = np.maximum(smallest[fails], fmt.smallest_subnormal) / caution
+    # Overflow begins at an edge. Failures by rounding thin out, so the rarest lie further in.
+    margin = caution * np.where(survey.history.outcome(key).finite, _ROUNDING_MARGIN, 1)
+    with np.errstate(over="ignore"):
+        failing = (np.maximum(smallest, fmt.smallest_subnormal) / margin)[fails]
     powers = np.unique(np.floor(np.log10(failing[failing < most_floor])) + 1)
     powers = powers[
         np.unique(np.linspace(0, len(powers) - 1, _FLOORS * bool(len(powers))).astype(int))
     ]
     best, most = None, 0
     for floor in (0.0, *(float(fmt.round(float(f"1e{n:.0f}"))) for n in powers)):
-        limit = largest[fails & (smallest >= floor)].min(initial=np.inf)
-        top = _round_below(fmt.step(limit, -1) * caution) if limit < np.inf else np.inf
+        limit = (largest * margin)[fails][failing >= floor].min(initial=np.inf)
+        top = _round_below(np.nextafter(limit, 0)) if limit < np.inf else np.inf
         top = float(fmt.round(top))
         count = int((passes & (smallest >= floor) & (largest <= top)).sum())
         if (
@@ -105,24 +123,46 @@ def _round_below(x: Array) -> float:
     return float(Context(prec=1, rounding=ROUND_FLOOR).create_decimal(float(x)))
 
 
-def _search(survey: Survey, key: Key, box: Box, in_time: Callable[[], bool]) -> bool:
+def _moved_inside(survey: Survey, key: Key, box: Box, space: Space, count: int) -> Batch:
+    """The failures nearest to the box, scaled into it. Scaling keeps what cancels."""
+    smallest, largest, fails, _ = _sizes(survey, key)
+    rng, points = survey.rng, survey.history.points()
+    with np.errstate(all="ignore"):
+        factors = np.where(largest > box.top, box.top / largest, box.floor / smallest)
+        failing = np.flatnonzero(fails & np.isfinite(np.log(factors)))
+        if not len(failing):
+            return subset(points, slice(0))
+        nearest = failing[np.argsort(np.abs(np.log(factors[failing])), kind="stable")[:_NEAREST]]
+        picks = rng.choice(nearest, count)
+        binades = np.exp2(rng.uniform(-4, 5, count))
+        inward = np.exp2(binades * np.sign(factors[picks] - 1))
+        parents = subset(points, picks)
+        numbers = space.numbers(parents) * (factors[picks] * inward)[:, None]
+    return space.placed(parents, space.fit(numbers))
+
+
+def _search(survey: Survey, key: Key, box: Box, in_time: Callable[[], bool], in_full: bool) -> bool:
     """Whether a whole search inside the box found no failure of this row."""
     space, inside = Space(survey.bench, box.floor, box.top), History()
 
     def is_clean() -> bool:
-        smallest, largest, fails, _ = _sizes(survey, key)
-        return in_time() and not (fails & (smallest >= box.floor) & (largest <= box.top)).any()
+        return in_time() and _holds(survey, key, box)
 
     def examine(batch: Batch) -> None:
-        inside.add(batch, {key: survey.examine(batch)[key]})
+        if size_of(batch) and (outcome := survey.examine(batch).get(key)):
+            inside.add(batch, {key: outcome})
 
     if not in_time():
         return False
+    count = min(_SAMPLES, max(_NUMBERS // space.size, 16))
+    examine(_moved_inside(survey, key, box, space, count))
+    if not (in_full and is_clean()):
+        return is_clean()
     domains = {
         name: replace(survey.bench.domains[name], low=low, high=high)
         for name, (low, high) in zip(space.names, space.ends, strict=True)
     }
-    count, known = min(_SAMPLES, max(_NUMBERS // space.size, 16)), survey.history.points()
+    known = survey.history.points()
     drawn = families.draw(survey.rng, space.fmt, domains, count, survey.bench.formula.constants)
     others = subset(known, survey.rng.integers(size_of(known), size=count))
     examine(space.placed(others, space.fit(space.numbers(drawn))))

@@ -1,18 +1,15 @@
 """A search's budget. The work is counted, so that a seed fixes it; the clock only cuts it short."""
 
-import math
 import time
 
 from stablab.errors import StablabError
+from stablab.inputs.literals import number_or_nan
 
 DEFAULT_BUDGET = 10.0
 
 
 def seconds(budget: float | str | None) -> float:
-    try:
-        number = DEFAULT_BUDGET if budget is None else float(budget)
-    except (TypeError, ValueError):
-        number = math.nan
+    number = DEFAULT_BUDGET if budget is None else number_or_nan(budget)
     if not number > 0:
         raise StablabError(f"budget must be a positive number of seconds, not {budget!r}")
     return number

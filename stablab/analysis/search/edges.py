@@ -11,10 +11,11 @@ import numpy as np
 from stablab.analysis.search.survey import Survey
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
-from stablab.formats import Array
+from stablab.formats import FLOAT16, Array
 from stablab.inputs.families import Numbers
 
 _MOST_INTERVALS = 6
+_FORGIVEN = 1024
 _ROUNDS, _QUIET_ROUNDS = 40, 3
 # Inputs tried in a round: in the gap at an edge, behind the edge, and anywhere at all.
 _ACROSS, _INWARD, _ANYWHERE = 63, 128, 256
@@ -52,8 +53,9 @@ def _runs(survey: Survey, key: Key) -> list[Run]:
     widths = ordinals[stops].astype(float) - ordinals[starts]
     whole = float(np.diff(fmt.ordinal(space.ends[0]).astype(float))[0])
     least = min(2.0 ** (fmt.precision + (-3 if survey.tried_every_value else 1)), whole / 32)
-    # Subnormal inputs are never called unstable, which does not make them a range to use.
-    normal = np.maximum(-ordinals[starts], ordinals[stops]) > fmt.ordinal(fmt.smallest_normal)
+    # The verdict forgives errors of a few smallest normals, which makes no range to use there.
+    tiny = fmt.smallest_normal * (1 if fmt == FLOAT16 else _FORGIVEN)
+    normal = np.maximum(-ordinals[starts], ordinals[stops]) > fmt.ordinal(tiny)
     wide = np.flatnonzero((widths >= least) & (normal | (widths == whole)))
 
     def beyond(end: int, step: int) -> int:

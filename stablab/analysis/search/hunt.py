@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeAlias
 
 from stablab.analysis import rows
+from stablab.analysis.bench import Bench
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.search import boxes, edges
 from stablab.analysis.search.clock import Clock, seconds
@@ -16,12 +18,17 @@ from stablab.analysis.tally import Finding, Key
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.result import Example, Result, Row
 from stablab.study import Study, TargetSpec
+from stablab.truth.ladder import Batch
 
 Ranges: TypeAlias = dict[str, list[tuple[float, float]]]
 
 _FIRST_SAMPLES = 1024
 # Of the time that is left when each stage begins, what it may use.
 _SEARCH_SHARE, _SHRINK_SHARE = 0.7, 0.7
+_ONE_BENCH = (
+    "longer rows or other settings fail too, and the safe range is not for them. "
+    "Ask for theirs with --shape or --set"
+)
 
 
 def study_of(target: TargetSpec, options: dict[str, Any]) -> Study:
@@ -46,15 +53,25 @@ def hunt(
     budget: float | str | None,
     progress: Progress | None = None,
     brief: bool = False,
+    known: Sequence[tuple[Bench, Batch]] = (),
 ) -> Result:
+    """`known` has inputs that the caller has come upon, to be judged too."""
     allowed = seconds(budget)
     search = Hunt(Lab(_over_full_range(study_of(target, options))), allowed, progress)
     search.find(1 if brief else _SEARCH_SHARE)
+    for survey, (bench, batch) in product(search.surveys, known):
+        if survey.fmt == bench.fmt:
+            survey.include(batch, bench.length, bench.settings)
     if brief:
         return search.result("hunt", search.row)
-    search.shrink(_SHRINK_SHARE)
-    ranges = search.safe_ranges()
-    search.shrink(1)  # what the search for ranges has found besides
+
+    def shrink(share: float) -> None:
+        for survey, x in search.shrink(share):  # it may lie beyond every failure known so far
+            survey.include(x.point, x.length, x.settings)
+
+    shrink(_SHRINK_SHARE)
+    search.seek_safe_ranges()
+    shrink(1)  # what the search for ranges has found besides
 
     def row(survey: Survey, key: Key) -> Row:
         found = search.row(survey, key)
@@ -63,7 +80,7 @@ def hunt(
             Example(x.verdict, x.kinds, x.witness, x.reproduce, x.blame) for x in each
         ]
         found.kinds = list(dict.fromkeys(kind for x in (*each, found) for kind in x.kinds))
-        found.safe_range, found.proven = ranges[survey, key], survey.tried_every_value
+        found.safe_range, found.proven = search.safe_range(survey, key), survey.tried_every_value
         return found
 
     return search.result("hunt", row)
@@ -74,6 +91,7 @@ class Hunt:
         self.lab, self._report = lab, progress or (lambda done, what: None)
         self.surveys = [Survey(lab, fmt) for fmt in lab.formats]
         self._shrunk: dict[tuple[Survey, Key], list[Finding]] = {}
+        self._boxes: dict[Survey, dict[Key, boxes.Box | None]] = {}
         self._clock, self._stages = Clock(allowed), 0
         self._cut_short: dict[str, dict[str, None]] = {}
 
@@ -93,7 +111,9 @@ class Hunt:
         for survey, clock in self._in_turn("the search", share):
             survey.search(clock)
 
-    def shrink(self, share: float, **limits: int) -> None:
+    def shrink(self, share: float, **limits: int) -> list[tuple[Survey, Finding]]:
+        """The failures that this call has shrunk."""
+        new = []
         for survey, clock in self._in_turn("shrinking", share):
             for key, found in survey.tallies.items():
                 known = self._shrunk.get((survey, key), [])
@@ -101,22 +121,28 @@ class Hunt:
                     x.level for x in known
                 ):
                     self._shrunk[survey, key] = simplest_failures(survey, key, clock, **limits)
+                    new += [(survey, x) for x in self._shrunk[survey, key]]
+        return new
 
-    def safe_ranges(self) -> dict[tuple[Survey, Key], Ranges]:
-        ranges: dict[tuple[Survey, Key], Ranges] = {}
+    def seek_safe_ranges(self) -> None:
         for survey, clock in self._in_turn("finding the safe range", 1):
-            searched: set[boxes.Box] = set()
             if survey.of_one_number and survey.history.batches:
                 edges.sharpen(survey, clock)
-            for key in list(survey.tallies):
-                names = survey.space.names
-                if not names or key not in survey.history.outcomes:
-                    ranges[survey, key] = {name: [] for name in names}
-                elif survey.of_one_number:
-                    ranges[survey, key] = {names[0]: edges.safe_intervals(survey, key)}
-                else:
-                    ranges[survey, key] = boxes.safe_box(survey, key, searched, clock)
-        return ranges
+            elif survey.space.names:
+                self._boxes[survey] = boxes.safe_boxes(survey, clock)
+
+    def safe_range(self, survey: Survey, key: Key) -> Ranges:
+        """By everything that has been judged."""
+        names, level = survey.space.names, survey.tallies[key].level
+        if not names or key not in survey.history.outcomes:
+            return {name: [] for name in names}
+        if survey.worst_elsewhere.get(key) == level:
+            if not (survey.history.outcome(key).level == level).any():
+                return {name: [] for name in names}  # the size of the numbers is not the cause
+            self.lab.notes[_ONE_BENCH] = None
+        if survey.of_one_number:
+            return {names[0]: edges.safe_intervals(survey, key)}
+        return boxes.intervals(survey, key, self._boxes[survey].get(key))
 
     def failures(self, survey: Survey, key: Key) -> list[Finding]:
         """As they were found, where there was no time to shrink them."""

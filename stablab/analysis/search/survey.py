@@ -1,6 +1,7 @@
 """The search for failures in one format, and everything that it has judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from stablab.analysis.search.explore import Explorer
 from stablab.analysis.search.space import Space
 from stablab.analysis.search.trials import History, Outcome
 from stablab.analysis.tally import Finding, Key, Tally, tally
+from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.analysis.witness import Certifier
 from stablab.formats import FORMATS, Array, Format
 from stablab.truth.ladder import Batch, size_of, subset
@@ -30,6 +32,7 @@ class Survey:
         others = [name for name in self.bench.domains if name not in self.space.names]
         self.of_one_number = self.space.size == 1 and all(k in lab.setup.study.at for k in others)
         self.tried_every_value = False
+        self.worst_elsewhere: dict[Key, int] = {}  # on long rows, or with other settings
 
     def certifier(self, finding: Finding) -> Certifier:
         return self.lab.certifier(self.fmt, finding.length, finding.settings)
@@ -46,10 +49,18 @@ class Survey:
                 certifier.confirm(subset(batch, sample), [x[sample] for x in truth], of_gradients)
         for key, part in tally(bench, batch, judged, []).items():
             self.tallies.setdefault(key, Tally()).merge(part)
+            if bench is not self.bench and part.level in (INACCURATE, UNSTABLE):
+                self.worst_elsewhere[key] = max(part.level, self.worst_elsewhere.get(key, 0))
         outcomes = {(j.subject, j.quantity): Outcome.of(j) for j in judged.judgements}
         if bench is self.bench:
             self.history.add(batch, outcomes)
         return outcomes
+
+    def include(self, batch: Batch, length: int | None, settings: Mapping[str, Any]) -> None:
+        """Inputs that were judged outside this search, which the safe range must allow for."""
+        bench = self.lab.bench(self.fmt, length, settings)
+        if size_of(batch) and not (self.tried_every_value and bench is self.bench):
+            self.examine(batch, bench)
 
     def examine_numbers(self, numbers: Array) -> None:
         """For a function of one number."""
