@@ -460,7 +460,11 @@ def test_masked_writes_and_varying_subscripts_need_no_conditions():
 def test_what_cannot_be_traced_is_named_with_its_line(function, operation):
     with pytest.raises(TraceError) as caught:
         ADAPTER.trace(function, {"x": np.array([1.0, 2.0])})
-    for part in (operation, f"{__file__}:{function.__code__.co_firstlineno}", "--reference"):
+    for part in (
+        operation,
+        f"test_torch_tracer.py:{function.__code__.co_firstlineno}",
+        "--reference",
+    ):
         assert part in str(caught.value)
 
 

@@ -119,11 +119,11 @@ class TorchAdapter:
             ):
                 returned = function(*tensors)
         except USER_EXCEPTIONS:
-            recording.check([condition.node for condition in recording.conditions])
+            recording.check()
             raise
         outputs = [_output(recording, leaf) for leaf in leaves(returned)]
-        recording.check([*outputs, *(condition.node for condition in recording.conditions)])
-        return Trace(inputs, outputs, recording.conditions, recording.observed)
+        recording.check(outputs)
+        return Trace(inputs, outputs, recording.questions.conditions, recording.observed)
 
     def _is_opaque(
         self, function: Callable[..., Any], batch: Mapping[str, Array], computed: Computed

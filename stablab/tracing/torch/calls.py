@@ -107,7 +107,7 @@ class Calls(TorchFunctionMode):
         with self.recording.state(paused=True):
             real = np.full(tensor.shape, func(tensor))
             test = as_boolean(self.recording.memory.read(tensor))
-            return bool(self.recording.ask(test, real).item())
+            return bool(self.recording.questions.ask(test, real).item())
 
     def _leave(self, func: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.recording.state(paused=True):

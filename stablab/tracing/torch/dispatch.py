@@ -8,12 +8,13 @@ import torch
 
 from stablab.graph import build as b
 from stablab.graph.formulas import all_of
+from stablab.graph.indexing import wrapped
 from stablab.graph.node import Node, as_boolean, constant
 from stablab.tracing.torch import aten
 from stablab.tracing.torch.memory import address
 from stablab.tracing.torch.recording import Recording, in_custom_forward
 from stablab.tracing.torch.rules import DECOMPOSED, RULES, attempt
-from stablab.tracing.torch.rules.indexing import MOVES, fills_a_mask, moved, wrapped
+from stablab.tracing.torch.rules.indexing import MOVES, fills_a_mask, moved
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array, to_tensor
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -126,7 +127,7 @@ class Operations(aten.AtenMode):
         if index is None or not (any_dtype or index.dtype in (torch.bool, torch.uint8)):
             return index
         test = as_boolean(self.recording.memory.read(index))
-        return to_tensor(self.recording.ask(test, to_array(index != 0)), index.device)
+        return to_tensor(self.recording.questions.ask(test, to_array(index != 0)), index.device)
 
     def _item(self, func: Any, tensor: torch.Tensor) -> Any:
         node = self.recording.memory.read(tensor)
@@ -139,11 +140,13 @@ class Operations(aten.AtenMode):
         if first.shape != second.shape:
             return False
         same = all_of(b.eq(*self.recording.nodes([first, second])))
-        return bool(self.recording.ask(same, np.array(func(first, second))))
+        return bool(self.recording.questions.ask(same, np.array(func(first, second))))
 
     def _allclose(self, func: Any, *args: Any, **kwargs: Any) -> bool:
         close = self._follow(torch.ops.aten.isclose.default, args, kwargs)
-        return bool(self.recording.ask(all_of(self.recording.nodes(close)), to_array(close.all())))
+        return bool(
+            self.recording.questions.ask(all_of(self.recording.nodes(close)), to_array(close.all()))
+        )
 
     def _fresh(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
         """The number in `x[key] = 1e-12` arrives as a tensor, already rounded."""

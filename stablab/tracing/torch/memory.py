@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from stablab.formats import Array
-from stablab.graph import build as b
+from stablab.graph.indexing import pick, put
 from stablab.graph.node import Node, apply, constant
-from stablab.tracing.torch.rules.indexing import pick, put
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array
 
 
@@ -27,7 +26,7 @@ class Contents:
         places = self.order[offsets]
         if self.node.op == "const" and not self.node.is_float:
             return constant(self.node.params["value"].ravel()[places], self.node.dtype)
-        return b.rearrange(lambda a: a.ravel()[places], self.node)
+        return pick(self.node, places)
 
     def flat(self) -> Node:
         return self.at(np.arange(len(self.order)))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -10,14 +11,13 @@ import torch
 from stablab.errors import TraceError
 from stablab.formats import Array
 from stablab.graph import build as b
-from stablab.graph.formulas import remainder
-from stablab.graph.node import BOOL, REAL, Node, Operand, argument, constant, ordered, stamp
-from stablab.tracing.adapter import MAX_NODES, Condition
+from stablab.graph.node import REAL, Node, Operand, argument, constant, ordered, stamp
+from stablab.tracing.adapter import MAX_NODES
+from stablab.tracing.questions import Questions
+from stablab.tracing.refusal import WAY_OUT
 from stablab.tracing.source import current_origin
 from stablab.tracing.torch.memory import Memory, detached
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array
-
-_BIT_VALUES = 2.0 ** np.arange(53)
 
 
 def in_custom_forward() -> bool:
@@ -28,7 +28,7 @@ def in_custom_forward() -> bool:
 class Recording:
     def __init__(self, answers: Sequence[Array]) -> None:
         self.memory = Memory(self.unknown)
-        self.conditions: list[Condition] = []
+        self.questions = Questions(answers, lambda x: self.varies(self.stamped(x)), self._refuse)
         self.observed: dict[Node, Array] = {}
         self.failure: TraceError | None = None  # kept in case the function catches it
         self.paused = False
@@ -37,8 +37,6 @@ class Recording:
         self.grad_enabled = True  # outside any custom forward
         self.literal: float | None = None  # the number that this call rounds into a tensor
         self.subscripts: list[torch.Tensor] = []  # this call's `i` in x[i]
-        self._answers = answers
-        self._answered: dict[Node, Array] = {}
         self._varies: dict[Node, bool] = {}
         self._unknown: dict[Node, TraceError] = {}
 
@@ -61,15 +59,15 @@ class Recording:
         if self.call and self.operation:
             name += f" ({self.operation})"
         origin = current_origin()
-        where = f" at {origin.file}:{origin.line}" if origin else ""
-        return TraceError(
-            f"cannot trace {name}{where}{' ' + why if why else ''}. "
-            "Pass --reference with a traceable version of the function."
-        )
+        where = f" at {Path(origin.file).name}:{origin.line}" if origin else ""
+        return TraceError(f"cannot trace {name}{where}{' ' + why if why else ''}. {WAY_OUT}")
 
     def fail(self, why: str = "") -> TraceError:
         self.failure = self.failure or self.error(why)
         return self.failure
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise self.fail(f"because of {what}")
 
     def unknown(self, tensor: torch.Tensor, why: str) -> Node:
         """A value without a formula. That is an error only if the result needs it."""
@@ -77,8 +75,9 @@ class Recording:
         self._unknown[node] = self.error(why)
         return node
 
-    def check(self, needed: Sequence[Node]) -> None:
-        for node in ordered(needed):
+    def check(self, outputs: Sequence[Node] = ()) -> None:
+        """Raises if these, or a condition, need a value without a formula."""
+        for node in ordered([*outputs, *(x.node for x in self.questions.conditions)]):
             if node in self._unknown:
                 raise self._unknown[node]
         if self.failure:
@@ -101,34 +100,14 @@ class Recording:
             return [self.nodes(item) for item in value]
         return self.memory.read(value) if isinstance(value, torch.Tensor) else value
 
-    def ask(self, test: Node, real: Array) -> Array:
-        """Python wants these booleans. It gets the forced answer, or else the real one."""
-        if not self.varies(test):
-            return real
-        if test not in self._answered:
-            turn = len(self.conditions)
-            answer = self._answers[turn] if turn < len(self._answers) else real
-            self._answered[test] = np.array(answer, bool).reshape(test.shape)
-            self.conditions.append(Condition(self.stamped(test), self._answered[test]))
-        return self._answered[test]
-
     def reveal(self, tensor: torch.Tensor) -> Array:
-        """A tensor's values for Python. An integer's sign and bits are conditions."""
+        """A tensor's values for Python. Integers and booleans become conditions."""
         node, real = self.memory.read(tensor), to_array(tensor)
         if not self.varies(node):
             return real
         if node.is_float:
             raise self.fail("because it takes a number that depends on the inputs out of PyTorch")
-        if node.dtype == BOOL:
-            return self.ask(node, real)
-        lanes, column = b.expand_dims(node, -1), real[..., None].astype(np.int64)
-        odd = remainder(b.floor(abs(lanes) / _BIT_VALUES), constant(2.0)) > 0
-        bits = self.ask(
-            b.concatenate([lanes < 0, odd], -1),
-            np.concatenate([column < 0, abs(column) // _BIT_VALUES % 2 > 0], -1),
-        )
-        size = bits[..., 1:] @ _BIT_VALUES
-        return np.where(bits[..., 0], -size, size).astype(real.dtype)
+        return self.questions.ask(node, real)
 
     def store(self, returned: Any, results: Any, *, in_place: bool = False) -> None:
         """Give each returned tensor its formula. `results` may be the reason that there is none."""

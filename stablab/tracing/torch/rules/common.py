@@ -6,19 +6,19 @@ from typing import Any, TypeAlias
 from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph.node import Node, Operand, constant
+from stablab.tracing.refusal import Unsupported
 
 Rule: TypeAlias = Callable[..., Any]
 
 
-class NoFormula(Exception):
-    """A rule does not cover these arguments. The message continues "cannot trace f at line"."""
-
-
 def attempt(rule: Rule, *operands: Any, **settings: Any) -> Any:
-    """A rule's results, or the reason that it has none. The real call accepted these arguments."""
+    """A rule's results, or why it has none, in words that follow "cannot trace f at line".
+
+    The real call accepted these arguments.
+    """
     try:
         return rule(*operands, **settings)
-    except NoFormula as error:
+    except Unsupported as error:
         return str(error)
     except (TypeError, ValueError, LookupError) as error:  # must not pass for the user's own
         return f"with these arguments ({type(error).__name__}: {error})"
@@ -50,5 +50,5 @@ def fixed(x: Operand, what: str) -> Array:
     """The values of an argument that decides the formula's structure."""
     node = x if isinstance(x, Node) else constant(x)
     if node.op != "const":
-        raise NoFormula(f"because {what} is not a constant")
+        raise Unsupported(f"because {what} is not a constant")
     return node.params["value"]

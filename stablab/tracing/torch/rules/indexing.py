@@ -10,6 +10,7 @@ import torch
 
 from stablab.formats import Array
 from stablab.graph import build as b
+from stablab.graph.indexing import pad, pick, put, wrapped
 from stablab.graph.node import BOOL, Node, Operand, apply, as_nodes, constant
 from stablab.tracing.torch.rules.common import Rule, fixed, scaled
 
@@ -61,55 +62,31 @@ def _integers(x: Node) -> Array:
     return x.params["value"].astype(np.int64)
 
 
-def wrapped(index: Node, length: int) -> Node:
-    if index.op == "const":
-        return constant(_integers(index) % max(length, 1))
-    return b.where(index < 0, index + length, index)
+# PyTorch's names for a reduction: the graph's, and the value that changes nothing.
+_REDUCTIONS = {
+    **dict.fromkeys(["add", "sum", "mean"], ("sum", 0.0)),
+    **dict.fromkeys(["multiply", "prod"], ("prod", 1.0)),
+    "amax": ("max", -math.inf),
+    "amin": ("min", math.inf),
+}
 
 
-def pick(x: Node, places: Node) -> Node:
-    """The elements of the flattened `x` at `places`."""
-    if places.op == "const":
-        return b.rearrange(partial(_picked, _integers(places)), x)
-    return b.reshape(b.gather(b.reshape(x, (x.size,)), _row(places), 0), places.shape)
-
-
-def _row(x: Node) -> Node:
-    return b.reshape(x, (x.size,))
-
-
-_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
-_REDUCTIONS = {"add": "sum", "multiply": "prod"}
-
-
-def put(
+def _put(
     x: Node, places: Node, values: Operand, reduce: str | None = None, include_self: bool = True
 ) -> Node:
-    """The flattened `x` with `values` at `places`. The last one wins, unless they are reduced."""
-    if places.size == 0:
-        return x
+    """`x` with `values` at `places`. The last one wins, unless they are reduced."""
     new = b.cast(as_nodes([x, values])[1], x.dtype)
-    new = b.reshape(new, new.shape[max(new.ndim - places.ndim, 0) :])
-    if places.op == "const" and reduce is None:
-        return b.reshape(b.assign(_row(x), _integers(places), new), x.shape)
-    old, new = _row(x), _row(b.broadcast_to(new, places.shape))
-    hit = b.eq(np.arange(x.size)[:, None], _row(places))
+    new = b.broadcast_to(b.reshape(new, new.shape[max(new.ndim - places.ndim, 0) :]), places.shape)
     if reduce is None:
-        last = b.reduce("max", b.where(hit, np.arange(new.size), -1), -1)
-        return b.reshape(b.where(last < 0, old, b.gather(new, last, 0)), x.shape)
-    reduce = _REDUCTIONS.get(reduce, reduce)
-    kept = constant(np.ones(x.size, bool)) if include_self else b.eq(b.total(hit, -1), 0)
-    used = b.concatenate([b.expand_dims(kept, -1), hit], -1)
-    terms = b.concatenate([b.expand_dims(old, -1), b.broadcast_to(new, hit.shape)], -1)
-    terms = b.where(used, terms, _NEUTRAL[reduce])
-    results = {
-        "sum": lambda: b.total(terms, -1),
-        "mean": lambda: b.total(terms, -1) / b.total(used, -1),
-        "prod": lambda: b.reduce("prod", terms, -1),
-        "amax": lambda: b.reduce("max", terms, -1),
-        "amin": lambda: -b.reduce("max", -terms, -1),
-    }
-    return b.reshape(results[reduce](), x.shape)
+        return put(x, places, new)
+    combine, neutral = _REDUCTIONS[reduce]
+    old = x if include_self else _put(x, places, neutral)
+    result = put(b.widen(old), places, b.widen(new), combine)
+    if reduce == "mean":
+        return result / _put(
+            constant(np.ones(x.shape), result.dtype), places, 1, "sum", include_self
+        )
+    return result
 
 
 def _subscripted(x: Node, indices: Sequence[Node | None]) -> Node:
@@ -147,7 +124,7 @@ def fills_a_mask(x: Any, indices: Sequence[Any], values: Any) -> bool:
 
 def _index_put(x: Node, indices: Sequence[Any], values: Node, accumulate: bool = False) -> Node:
     if not fills_a_mask(x, indices, values):
-        return put(x, _subscripted(x, indices), values, "sum" if accumulate else None)
+        return _put(x, _subscripted(x, indices), values, "sum" if accumulate else None)
     trailing = x.ndim - len(indices) + 1 - indices[-1].ndim
     mask = b.reshape(indices[-1], indices[-1].shape + (1,) * trailing)
     values = b.reshape(values, values.shape[max(values.ndim - trailing, 0) :])
@@ -155,7 +132,7 @@ def _index_put(x: Node, indices: Sequence[Any], values: Node, accumulate: bool =
 
 
 def _on_axis(x: Node, dim: int, index: Node) -> Node:
-    return _subscripted(x if x.ndim else _row(x), [*[None] * (dim % max(x.ndim, 1)), index])
+    return _subscripted(x if x.ndim else b.flatten(x), [*[None] * (dim % max(x.ndim, 1)), index])
 
 
 def _embedding(table: Node, index: Node, padding: int = -1, *_: Any) -> Node:
@@ -168,7 +145,7 @@ def _embedding(table: Node, index: Node, padding: int = -1, *_: Any) -> Node:
 def _index_reduce(
     x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
 ) -> Node:
-    return put(x, _on_axis(x, dim, index), values, reduce, **options)
+    return _put(x, _on_axis(x, dim, index), values, reduce, **options)
 
 
 def _corner(x: Node, like: Node, but: int | None = None) -> Node:
@@ -196,7 +173,7 @@ def _scatter(
     x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
 ) -> Node:
     values = _corner(values, index) if isinstance(values, Node) and values.ndim else values
-    return put(x, _lane_places(x, dim, index), values, reduce, **options)
+    return _put(x, _lane_places(x, dim, index), values, reduce, **options)
 
 
 def _masked_places(x: Node, mask: Node) -> tuple[Node, Node]:
@@ -207,14 +184,13 @@ def _masked_places(x: Node, mask: Node) -> tuple[Node, Node]:
 
 def _masked_scatter(x: Node, mask: Node, values: Node) -> Node:
     x, places = _masked_places(x, mask)
-    return put(x, places, b.index(_row(values), slice(places.size)))
+    return put(x, places, b.index(b.flatten(values), slice(places.size)))
 
 
 def _pad(x: Node, widths: Sequence[int], value: float = 0) -> Node:
-    def move(places: Array, fill: Array) -> Array:
-        return torch.constant_pad_nd(torch.from_numpy(places), widths, int(fill)).numpy()
-
-    return b.rearrange(move, x, constant(value, x.dtype))
+    """`widths` come in pairs, from the last axis back."""
+    ends = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)]
+    return pad(x, constant(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(ends)) + ends[::-1])
 
 
 RULES: dict[str, Rule] = {

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.build import Axes
+from stablab.graph.indexing import windows
+from stablab.graph.linalg import transposed
 from stablab.graph.node import BOOL, Node, along, apply, constant
-from stablab.tracing.torch.rules.common import NoFormula, Rule, fused, scaled
+from stablab.tracing.refusal import Unsupported
+from stablab.tracing.torch.rules.common import Rule, fused, scaled
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:
@@ -77,14 +79,14 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Node:
     if dropout_p:
-        raise NoFormula("because its dropout is random")
+        raise Unsupported("because its dropout is random")
     query, key, value = map(b.widen, (query, key, value))
     if enable_gqa:
         key, value = (
             b.rearrange(partial(np.repeat, repeats=query.shape[-3] // x.shape[-3], axis=-3), x)
             for x in (key, value)
         )
-    scores = f.matmul(query, b.moveaxis(key, -1, -2))
+    scores = f.matmul(query, transposed(key))
     scores = scores / b.sqrt(b.number(query.shape[-1], query)) if scale is None else scores * scale
     if is_causal:
         scores = b.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
@@ -107,30 +109,21 @@ def _flash_attention(
 
 def _windows(x: Node, fill: float, rank: int, *geometry: Sequence[int] | int) -> Node:
     """The last `rank` axes as windows: their positions, then one axis of their elements."""
-    kernel, stride, padding, dilation = (np.broadcast_to(sizes, rank) for sizes in geometry)
-
-    def move(places: Array, outside: Array) -> Array:
-        widths = [(0, 0)] * (x.ndim - rank) + [(n, n) for n in padding]
-        spans = tuple((kernel - 1) * dilation + 1)
-        padded = np.pad(places, widths, constant_values=outside)
-        view: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-rank, 0)))
-        steps = [slice(None, None, n) for n in (*stride, *dilation)]
-        chosen = view[(..., *steps)]
-        return chosen.reshape(*chosen.shape[:-rank], -1)
-
-    return b.rearrange(move, x, fill)
+    kernel, stride, padding, dilation = (np.broadcast_to(n, rank).tolist() for n in geometry)
+    found = windows(x, fill, kernel, stride, [(n, n) for n in padding], [1] * rank, dilation)
+    return b.as_lanes(found, range(-rank, 0))
 
 
 def _convolution(x: Node, weight: Node, bias: Node | None, *geometry: Any) -> Node:
-    stride, padding, dilation, transposed, _, groups = geometry
-    if transposed:
-        raise NoFormula("because there is no formula for a transposed convolution")
-    windows = _windows(x, 0, x.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    stride, padding, dilation, is_transposed, _, groups = geometry
+    if is_transposed:
+        raise Unsupported("because there is no formula for a transposed convolution")
+    patches = _windows(x, 0, x.ndim - 2, weight.shape[2:], stride, padding, dilation)
     per_group = weight.shape[1]
     result = f.einsum(
         "ngcpk,gock->ngop",
-        b.reshape(windows, (x.shape[0], groups, per_group, -1, windows.shape[-1])),
-        b.reshape(weight, (groups, -1, per_group, windows.shape[-1])),
+        b.reshape(patches, (x.shape[0], groups, per_group, -1, patches.shape[-1])),
+        b.reshape(weight, (groups, -1, per_group, patches.shape[-1])),
     )
     return result if bias is None else result + b.reshape(bias, (groups, -1, 1))
 
@@ -139,7 +132,7 @@ def _pool_windows(
     x: Node, fill: float, rank: int, kernel: Any, stride: Any, *rest: Any, ceil_mode: bool
 ) -> Node:
     if ceil_mode:
-        raise NoFormula("with ceil_mode")
+        raise Unsupported("with ceil_mode")
     return _windows(x, fill, rank, kernel, stride or kernel, *rest)
 
 
@@ -154,8 +147,8 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Node:
     def sums(of: Node, fill: float) -> Node:
-        windows = _pool_windows(of, fill, rank, kernel, stride, padding, 1, ceil_mode=ceil_mode)
-        return b.total(windows, -1)
+        patches = _pool_windows(of, fill, rank, kernel, stride, padding, 1, ceil_mode=ceil_mode)
+        return b.total(patches, -1)
 
     ones = constant(np.ones(x.shape[-rank:]), x.dtype)
     return sums(x, 0) / (divisor or sums(ones, count_include_pad))

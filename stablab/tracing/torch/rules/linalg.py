@@ -7,6 +7,7 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
+from stablab.graph.linalg import solve_triangular, transposed
 from stablab.graph.node import Node, Operand, along, apply, constant
 from stablab.tracing.torch.rules.common import Rule, fused, scaled
 
@@ -34,15 +35,11 @@ def _pdist(x: Node, order: float = 2) -> Node:
     return f.norm(b.index(x, first) - b.index(x, second), order, -1)
 
 
-def _transposed(x: Node) -> Node:
-    return b.moveaxis(x, -1, -2)
-
-
 def _cholesky(a: Node, upper: bool = False, check_errors: bool = False) -> list[Operand]:
     """Column by column. PyTorch's gradient is that of the factor of (A + Aᵀ)/2."""
     size = a.shape[-1]
-    rest = (a + _transposed(a)) / 2
-    read = b.where(np.tri(size, dtype=bool) ^ upper, a, _transposed(a))
+    rest = (a + transposed(a)) / 2
+    read = b.where(np.tri(size, dtype=bool) ^ upper, a, transposed(a))
     # The value comes from one triangle alone, even if the other differs.
     rest = apply("detach", read) + (rest - apply("detach", rest))
     columns, failed = [], constant(0)
@@ -58,25 +55,13 @@ def _cholesky(a: Node, upper: bool = False, check_errors: bool = False) -> list[
 def _solve_triangular(
     a: Node, rhs: Node, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Node:
-    if not left:
-        turned = _solve_triangular(_transposed(a), _transposed(rhs), not upper, True, unitriangular)
-        return _transposed(turned)
-    size = a.shape[-1]
-    rows: dict[int, Node] = {}
-    for i in reversed(range(size)) if upper else range(size):
-        row = b.index(rhs, (..., i, slice(None)))
-        if rows:
-            weights = b.index(a, (..., i, list(rows), None))
-            solved = b.rearrange(lambda *r: np.stack(np.broadcast_arrays(*r), -2), *rows.values())
-            row = row - b.total(weights * solved, -2)
-        rows[i] = row if unitriangular else row / b.index(a, (..., i, slice(i, i + 1)))
-    ordered = [rows[i] for i in range(size)]
-    return b.rearrange(lambda *r: np.stack(np.broadcast_arrays(*r), -2), *ordered)
+    return solve_triangular(a, rhs, lower=not upper, unit_diagonal=unitriangular, left=left)
 
 
 def _cholesky_solve(rhs: Node, factor: Node, upper: bool = False) -> Node:
-    lower = _transposed(factor) if upper else factor
-    return _solve_triangular(_transposed(lower), _solve_triangular(lower, rhs, False), True)
+    lower = transposed(factor) if upper else factor
+    halfway = solve_triangular(lower, rhs, lower=True)
+    return solve_triangular(transposed(lower), halfway, lower=False)
 
 
 def _slogdet(a: Node) -> tuple[Node, Node]:

@@ -16,7 +16,8 @@ from stablab.graph import formulas as f
 from stablab.graph import special
 from stablab.graph.build import number, where
 from stablab.graph.node import BOOL, Node, Operand, apply, as_boolean, as_nodes, constant
-from stablab.tracing.torch.rules.common import NoFormula, Rule, fixed, fused, is_number, scaled
+from stablab.tracing.refusal import Unsupported
+from stablab.tracing.torch.rules.common import Rule, fixed, fused, is_number, scaled
 
 _SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp exp2 expm1
     floor hypot isinf isnan le lgamma log log10 log1p log2 logaddexp lt maximum minimum neg
@@ -73,7 +74,7 @@ def _round(x: Node, decimals: int = 0) -> Node:
 def _logic(op: Callable[[Node, Node], Node], bitwise: bool = False) -> Rule:
     def rule(x: Operand, y: Operand) -> Node:
         if bitwise and any(node.dtype != BOOL for node in as_nodes([x, y])):
-            raise NoFormula("on the bits of integers")
+            raise Unsupported("on the bits of integers")
         return op(as_boolean(x), as_boolean(y))
 
     return rule
@@ -82,12 +83,8 @@ def _logic(op: Callable[[Node, Node], Node], bitwise: bool = False) -> Rule:
 _LOGIC: dict[str, Callable[[Node, Node], Node]] = {
     "and": lambda p, q: p & q,
     "or": lambda p, q: p | q,
-    "xor": lambda p, q: (p | q) & ~(p & q),
+    "xor": f.xor,
 }
-
-
-def _ignoring_nan(op: str, x: Node, y: Node) -> Node:
-    return where(apply("isnan", x), y, where(apply("isnan", y), x, apply(op, x, y)))
 
 
 def _nan_to_num(
@@ -95,22 +92,12 @@ def _nan_to_num(
 ) -> Node:
     if not (fmt := format_of(x.dtype)):
         return x
-    high = number(fmt.max if posinf is None else posinf, x)
-    ends = where(x > 0, high, -fmt.max if neginf is None else neginf)
-    return where(apply("isnan", x), nan or 0, where(apply("isinf", x), ends, x))
+    high, low = fmt.max if posinf is None else posinf, -fmt.max if neginf is None else neginf
+    return f.nan_to_num(x, *(number(value, x) for value in (nan or 0, high, low)))
 
 
 def _logit(p: Node, eps: float | None = None) -> Node:
     return f.logit(p if eps is None or eps < 0 else apply("clip", p, eps, 1 - number(eps, p)))
-
-
-def _entr(x: Node) -> Node:
-    return where(x < 0, -math.inf, -f.xlogy(x, x))
-
-
-def _logaddexp2(x: Node, y: Node) -> Node:
-    unit = b.log(number(2, x))
-    return apply("logaddexp", x * unit, y * unit) / unit
 
 
 def _mvlgamma(x: Node, p: int) -> Node:
@@ -193,7 +180,7 @@ def _rrelu(
     **_: Any,
 ) -> Node:
     if training:
-        raise NoFormula("because it is random")
+        raise Unsupported("because it is random")
     return _leaky_relu(x, (number(lower, x) + upper) / 2)
 
 
@@ -209,12 +196,6 @@ def _hardsigmoid(x: Node) -> Node:
 def _spherical_j0(x: Node) -> Node:
     safe = where(b.eq(x, 0), 1, x)
     return where(b.eq(x, 0), 1, b.sin(safe) / safe)
-
-
-def _frexp(x: Node) -> tuple[Node, Node]:
-    wide = b.cast(x, np.float64)
-    exponent = b.floor(apply("log2", where(b.eq(x, 0), 0.5, abs(wide)))) + 1
-    return wide / apply("exp2", exponent), exponent
 
 
 def _arange(*bounds: float) -> Operand:
@@ -264,8 +245,8 @@ RULES: dict[str, Rule] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
-    "fmax": partial(_ignoring_nan, "maximum"),
-    "fmin": partial(_ignoring_nan, "minimum"),
+    "fmax": partial(f.ignoring_nan, "maximum"),
+    "fmin": partial(f.ignoring_nan, "minimum"),
     "copysign": _on_nodes(f.copysign),
     "gt": lambda x, y: apply("lt", y, x),
     "ge": lambda x, y: apply("le", y, x),
@@ -278,7 +259,7 @@ RULES: dict[str, Rule] = {
     "nan_to_num": _nan_to_num,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "heaviside": lambda x, at_zero: where(b.eq(x, 0), at_zero, x > 0),
-    "frexp": _frexp,
+    "frexp": f.frexp,
     "angle": lambda x: where(x < 0, b.pi(x), 0),
     "digamma": partial(apply, "polygamma", order=0),
     "polygamma": lambda n, x: apply("polygamma", x, order=n),
@@ -306,12 +287,12 @@ RULES: dict[str, Rule] = {
             "ldexp": lambda x, n: x * apply("exp2", b.cast(n, np.float64)),
             "deg2rad": lambda x: x * (b.pi(x) / 180),
             "rad2deg": lambda x: x * (180 / b.pi(x)),
-            "logaddexp2": _logaddexp2,
+            "logaddexp2": f.logaddexp2,
             "logit": _logit,
             "sinc": f.sinc,
             "xlogy": f.xlogy,
             "special_xlog1py": partial(f.xlogy, logarithm="log1p"),
-            "special_entr": _entr,
+            "special_entr": f.entr,
             "special_spherical_bessel_j0": _spherical_j0,
             "mvlgamma": _mvlgamma,
             **{name: _on_nodes(special.FORMULAS[scipy]) for name, scipy in _AS_IN_SCIPY.items()},
@@ -325,7 +306,7 @@ RULES: dict[str, Rule] = {
             "mish": lambda x: x * apply("tanh", b.softplus(x)),
             "softplus": _softplus,
             "elu": _elu,
-            "celu": lambda x, alpha=1: where(x > 0, x, alpha * b.expm1(x / alpha)),
+            "celu": lambda x, alpha=1: f.celu(x, alpha),
             "leaky_relu": _leaky_relu,
             "_prelu_kernel": _leaky_relu,
             "rrelu_with_noise": _rrelu,

@@ -50,7 +50,7 @@ def _variance(
 
 
 def _deviation(x: Node, dim: Dims = None, **options: Any) -> Node:
-    return apply("sqrt", _variance(x, dim, **options), flat_at_zero=True)
+    return f.root(_variance(x, dim, **options))
 
 
 def _with_mean(spread: Rule) -> Rule:
@@ -72,13 +72,13 @@ def _ranks(x: Node, ranks: slice, dim: int, descending: bool = False) -> list[No
 
 
 def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> list[Node]:
-    x, dim = (b.reshape(x, (-1,)), 0) if dim is None else (_lanes(x), dim)
+    x, dim = (b.flatten(x), 0) if dim is None else (_lanes(x), dim)
     middle = (x.shape[dim] - 1) // 2
     return _ranks(x, slice(middle, middle + 1), dim)
 
 
 def _nanmedian(x: Node, dim: int | None = None, keepdim: bool = False) -> list[Node]:
-    x, dim = (b.reshape(x, (-1,)), 0) if dim is None else (_lanes(x), dim)
+    x, dim = (b.flatten(x), 0) if dim is None else (_lanes(x), dim)
     missing = apply("isnan", x)
     middle = b.cast(b.maximum(along("sum", ~missing, dim) - 1, 0) / 2, int)
     place = b.gather(along("argsort", b.where(missing, math.inf, x), dim), middle, dim)
@@ -92,19 +92,10 @@ def _mode(x: Node, dim: int = -1, keepdim: bool = False) -> Node:
     return b.gather(values, along("argmax", counts), -1)
 
 
-def _scan(op: str, x: Node, dim: int) -> Node:
-    """Running results of an associative primitive, in log₂(n) steps."""
-    x, reach = _lanes(x), 1
-    while reach < x.shape[dim]:
-        joined = apply(op, b.part(x, slice(-reach), dim), b.part(x, slice(reach, None), dim))
-        x, reach = b.concatenate([b.part(x, slice(reach), dim), joined], dim), 2 * reach
-    return x
-
-
 def _running(op: str, x: Node, dim: int) -> tuple[Node, Node]:
     x = _lanes(x)
-    values = _scan(op, x, dim)
-    return values, _scan("maximum", b.where(b.eq(values, x), b.positions(x, dim), 0), dim)
+    values = f.running(op, x, dim)
+    return values, f.running("maximum", b.where(b.eq(values, x), b.positions(x, dim), 0), dim)
 
 
 def _searchsorted(
@@ -124,7 +115,7 @@ def _histc(x: Node, bins: int = 100, low: Any = 0, high: Any = 0) -> Node:
         low, high = b.where(flat, low - 1, low), b.where(flat, high + 1, high)
     else:
         low, high = b.number(low, x), b.number(high, x)
-    row = b.reshape(x, (-1,))
+    row = b.flatten(x)
     slot = b.minimum(b.floor((row - low) * bins / (high - low)), bins - 1)
     return b.total(b.eq(slot, np.arange(bins)[:, None]) & (row <= high), -1)
 
@@ -161,7 +152,7 @@ RULES: dict[str, Rule] = {
             "prod": _over(partial(b.reduce, "prod")),
             "cumsum": _along("cumsum"),
             "cumprod": _along("cumprod"),
-            "logcumsumexp": partial(_scan, "logaddexp"),
+            "logcumsumexp": lambda x, dim: f.running("logaddexp", _lanes(x), dim),
             "histc": _histc,
             "var": _variance,
             "std": _deviation,
