@@ -8,9 +8,11 @@ from stablab.formats import FLOAT16, FLOAT32, FLOAT64
 from stablab.graph import build as b
 from stablab.graph.build import eq, exp, log, sin, sqrt, where
 from stablab.graph.formulas import norm, smallest
-from stablab.graph.node import along, apply
+from stablab.graph.node import along, apply, argument
 from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED
+from stablab.truth.ladder import Goal, enclose
 from stablab.truth.limits import MAX_NUDGED_INPUTS
+from stablab.truth.program import Program
 
 INF, NAN = np.inf, np.nan
 
@@ -172,3 +174,18 @@ def test_the_closest_answer_in_a_band():
     found = gradients(abs, [0, 0, 0, 5])
     closest = found.closest(np.array([0.25, 3, -2, 0]), FLOAT32)
     assert closest.near.tolist() == [0.25, 1, -1, 1]
+
+
+@pytest.mark.parametrize(("test", "expected"), [("isnan", [0, 0, 1, 0]), ("isinf", [1, 1, 0, 0])])
+def test_a_pole_is_infinite_and_not_nan(goal, test, expected):
+    top, bottom = [[1, -2, 0, 1]], [[0, 0, 0, 3]]
+    assert_is(values(lambda x, y: apply(test, x / y), top, bottom, **goal), expected)
+    assert_is(values(lambda x, y: x / y, top, bottom, **goal), [NAN, NAN, NAN, 1 / 3])
+    assert_is(values(lambda x, y: apply("isnan", x / y * y), top, bottom, **goal), [1, 1, 1, 0])
+
+
+def test_integers_longer_than_a_float64_keep_every_bit(goal):
+    n = argument("n", (), np.int64)
+    batch = {"n": np.array([2**53 + 1, -(2**62) - 3, -(2**63), 2**63 - 1, 6])}
+    found = enclose(Program([n - 4 * b.floor(n / 4)]), batch, Goal(**{"fmt": FLOAT32, **goal}))
+    assert found.outputs[0].near.tolist() == [1, 1, 0, 3, 2]

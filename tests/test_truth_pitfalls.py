@@ -6,6 +6,9 @@ from fractions import Fraction
 import arb_oracle
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mpmath import libmp
 from test_truth_primitives import CASES
 from truth_checks import (
     RUNGS,
@@ -28,6 +31,7 @@ from stablab.graph.formulas import mean, ndtr
 from stablab.graph.node import along, apply
 from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED
 from stablab.truth.ladder import PRECISIONS
+from stablab.truth.multiprecision import elementary
 from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program
 
@@ -75,6 +79,24 @@ def test_traps_in_mpmath(rung, function, x):
     assert not wrong(exact, truth)
 
 
+def test_a_tiny_term_added_to_a_result_with_guard_bits():
+    """mpmath rounds such a sum as if the term were below the result's last bit."""
+    _, output, batch = traced(lambda s, u: apply("zeta", s, 1.0) - u / 3, [133, 134], [2**-131] * 2)
+    rung, truth = MpIntervals(128), arb_oracle.evaluate(output, batch, 600)
+    assert is_finite(truth).all()
+    assert not misses(rung, on_rung(rung, Program([output]), batch), truth).any()
+
+
+@given(st.integers(130, 400), st.integers(130, 400), st.sampled_from([1, -1]))
+@settings(derandomize=True, deadline=None, max_examples=60)
+def test_sums_of_long_operands_round_outward(gap, depth, sign):
+    near_one = libmp.from_man_exp(2**gap - sign, -gap)
+    term = libmp.from_man_exp(sign * (2**400 + 1), -400 - depth)
+    low, high = elementary.add((near_one, near_one), (term, term), 64)
+    exact = libmp.mpf_add(near_one, term)  # with no precision, it does not round
+    assert libmp.mpf_le(low, exact) and libmp.mpf_le(exact, high)
+
+
 def test_a_rewrite_settles_what_precision_cannot():
     def function(x):
         return log(1 - sigmoid(x))
@@ -107,6 +129,13 @@ def test_the_truth_is_rounded_once():
     exact = values(lambda x: x + 2.0**-11 + 2.0**-70, [1], fmt=FLOAT16, certify=True)
     ulps = Fraction(exact.near[0] - 1) * 2**10 + Fraction(exact.offset[0])
     assert ulps == Fraction(1, 2) + Fraction(1, 2**60)
+
+
+def test_a_subnormal_is_rounded_once():
+    # At 53 bits this falls on a tie between two subnormals, and then goes down to the even one.
+    least = FLOAT64.smallest_subnormal
+    exact = values(lambda x: (x + 2.0**-70) * least, [2.5], fmt=FLOAT64, certify=True)
+    assert exact.near == 3 * least
 
 
 def test_constants_count_in_full_and_casts_do_nothing():

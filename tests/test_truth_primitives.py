@@ -218,6 +218,22 @@ def test_a_polygamma_of_high_order_reflects_exactly():
     assert not misses(rung, on_rung(rung, Program([output]), batch), truth).any()
 
 
+@pytest.mark.parametrize(("order", "x"), [(20, 1e16), (50, 5e6), (120, 400), (171, 64)])
+def test_a_polygamma_whose_factors_leave_float64s_range(order, x):
+    _, output, batch = traced(lambda x: apply("polygamma", x, order=order), [x])
+    truth = arb_oracle.evaluate(output, batch, 400)
+    assert is_finite(truth).all()
+    unreflected = Program([apply("polygamma", *output.args, order=order, core=True)])
+    for rung in RUNGS[:-1]:
+        assert not misses(rung, on_rung(rung, unreflected, batch), truth).any()
+
+
+@pytest.mark.parametrize("op", ["logsumexp", "max", "sum"])
+def test_an_infinity_does_not_hide_an_undefined_neighbour(op):
+    exact = values(lambda x: along(op, b.stack([-b.log(x), b.sqrt(x - 1)])), [0])
+    assert exact.state == UNDEFINED
+
+
 @pytest.mark.parametrize(
     ("function", "inputs", "expected"),
     [
@@ -280,6 +296,7 @@ ASSUMED = {
         )
         for n in (1, 2, 5)
     },
+    "polygamma 20": (partial(scipy.special.polygamma, 20), SPECIAL, [_spread(1e-12, 1e17)]),
 }
 
 
@@ -288,7 +305,8 @@ def test_libraries_keep_to_a_quarter_of_the_assumed_error(name):
     library, bound, families = ASSUMED[name]
     rng = np.random.default_rng(SEED)
     x = np.concatenate([draw(rng, 150) for draw in families])
-    _, output, batch = traced(CASES[name][0], x)
+    op, *order = name.split()
+    _, output, batch = traced(partial(apply, op, **({"order": int(order[0])} if order else {})), x)
     truth = arb_oracle.evaluate(output, batch, 200)
     floor = 1.0 if name in ("lgamma", "polygamma 0") else 2.0**-900  # absolute near their zeros
     with arb_oracle.precision(200):

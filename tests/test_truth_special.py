@@ -100,6 +100,17 @@ def test_gradients_match_difference_quotients_and_kernels_match_values(name):
     np.testing.assert_allclose(*emulate([output], batch), values(CASES[name], *arrays).near, 1e-6)
 
 
+@pytest.mark.parametrize("name", ["airy 0", "airy 1"])
+@pytest.mark.parametrize("bits", [96, 512])
+def test_airy_far_to_the_left(name, bits):
+    _, output, batch = traced(CASES[name], [-150, -200, -650, -1e4, -1e22, -1e300])
+    rung, truth = MpIntervals(bits), arb_oracle.evaluate(output, batch)
+    assert is_finite(truth).all()
+    found = on_rung(rung, Program([output]), batch)
+    assert not misses(rung, found, truth).any()
+    assert (rung.measure(found.parts, FLOAT64)[2] < 0.01)[:-1].all()
+
+
 @pytest.mark.parametrize("name", ["gammainc", "gammaincc", "betainc", "zeta"])
 def test_extreme_parameters_are_right_or_unresolved(name):
     pools = [[5e-324, 1.5, 1e300], [1e-300, 3, 1e300], [1e-300, 1 - 2.0**-53]]

@@ -14,6 +14,7 @@ from stablab.truth.enclosure import (
     MINUS_INFINITY,
     PERHAPS_ABSENT,
     PLUS_INFINITY,
+    POLE,
     REAL,
     UNDEFINED,
     Enclosure,
@@ -70,7 +71,7 @@ def _status_of(values: Array) -> Array:
 def trouble(*operands: Enclosure) -> Any:
     """DOUBTFUL or UNDEFINED where an operand is, else REAL."""
     worst = reduce(np.maximum, (x.statuses for x in operands))
-    return np.where(worst >= DOUBTFUL, worst, REAL)
+    return np.where(worst >= DOUBTFUL, np.minimum(worst, UNDEFINED), REAL)
 
 
 def may_be_absent(x: Enclosure) -> Any:
@@ -91,6 +92,10 @@ class Arithmetic:
     def exact(self, values: Array) -> Enclosure:
         if values.dtype == bool:
             return Enclosure((values, values))
+        if values.dtype.kind in "iu" and (np.abs(values, dtype=float) >= 2**53).any():
+            low = values % 2**32  # float64 holds each half of a long integer
+            halves = (self.exact(x.astype(np.float64)) for x in (values - low, low))
+            return self.apply("add", *halves)
         values = values.astype(np.float64, order="C", copy=False)
         finite = np.isfinite(values)
         if finite.all():
@@ -99,6 +104,9 @@ class Arithmetic:
 
     def apply(self, op: str, *operands: Enclosure, **params: int) -> Enclosure:
         inside, own = self._restrict(op, operands[-1].parts)
+        if op == "div" and own is not None:
+            nonzero = ~self.rung.order(operands[0].parts, self.zero.parts)[1]
+            own = np.where((own == UNDEFINED) & nonzero, POLE, own)
         function = self.rung.functions.get(op)
         leading = [x.parts for x in operands[:-1]]
         parts = function(*leading, inside, **params) if function else self.rung.anything(inside)
@@ -197,7 +205,7 @@ class Arithmetic:
 
     def classify(self, op: str, x: Enclosure) -> Enclosure:
         status = np.atleast_1d(x.statuses)
-        found = status == UNDEFINED if op == "isnan" else is_infinite(status)
+        found = status == UNDEFINED if op == "isnan" else is_infinite(status) | (status == POLE)
         return with_status((found, found), np.where(status == DOUBTFUL, DOUBTFUL, REAL))
 
     def logic(self, op: str, a: Enclosure, b: Enclosure | None = None) -> Enclosure:
@@ -232,7 +240,7 @@ class Arithmetic:
     def given(self, x: Enclosure, other: Enclosure) -> Enclosure:
         if other.status is None:
             return x
-        failed = np.where(is_infinite(other.status), UNDEFINED, other.status)
+        failed = np.where(is_infinite(other.status), UNDEFINED, trouble(other))
         return with_status(x.parts, np.where(failed > REAL, failed, x.statuses))
 
     def keys(self, x: Enclosure) -> Array:

@@ -19,6 +19,7 @@ PLUS_INFINITY = np.int8(1)  # exactly: a mask, or log(0) negated
 MINUS_INFINITY = np.int8(2)
 DOUBTFUL = np.int8(3)  # at this precision it may be any of these
 UNDEFINED = np.int8(4)
+POLE = np.int8(5)  # as 1/0: undefined too, having no sign, but `isinf` holds and not `isnan`
 
 
 class Enclosure(NamedTuple):

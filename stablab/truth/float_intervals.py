@@ -21,6 +21,8 @@ SPECIAL = 2.0**-40
 _FLOOR = 2.0**-960
 _HUGE = 2.0**1023
 _LOW_BITS = np.int64(2**27 - 1)
+# SciPy's polygamma is order! times a zeta. A larger factorial lifts its underflow above `_FLOOR`.
+_MAX_ORDER = 20
 
 
 def _padding(x: Array, error: float, exact: Array | None) -> Array:
@@ -204,9 +206,15 @@ def lgamma(a: Parts) -> Parts:
     )
 
 
+def _anything(like: Parts) -> Parts:
+    return np.full(like[0].shape, -np.inf), np.full(like[0].shape, np.inf)
+
+
 def polygamma(a: Parts, order: int) -> Parts:
     if order == 0:
         return _loosely(*_ends(_scipy("digamma"), a))
+    if order > _MAX_ORDER:
+        return _anything(a)
     first, last = _ends(_scipy("polygamma", order), a)
     return _down(np.minimum(first, last), SPECIAL), _up(np.maximum(first, last), SPECIAL)
 
@@ -254,7 +262,7 @@ class FloatIntervals:
         return np.array([np.pi]), np.array([np.nextafter(np.pi, 4)])
 
     def anything(self, like: Parts) -> Parts:
-        return np.full(like[0].shape, -np.inf), np.full(like[0].shape, np.inf)
+        return _anything(like)
 
     def hull(self, a: Parts, b: Parts) -> Parts:
         return np.minimum(a[0], b[0]), np.maximum(a[1], b[1])

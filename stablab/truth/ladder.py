@@ -27,6 +27,7 @@ TOLERANCE = 0.01  # ulps
 DECIMAL_TOLERANCE = 1e-24  # relative, for values that are printed
 # From this precision on, a rung that settles none of its first few points is not given more.
 _TRIAL_BITS, _TRIAL_POINTS = 2560, 12
+_SPARE_BITS = 8  # added to an estimate of the precision needed, since falling short costs a rung
 _LARGEST_NUDGE_SCALE = 16.0
 # Elements alive at once: enough to hide Python's overhead, and fewer where each is an object.
 _BLOCK, _MP_BLOCK, _LARGEST_BLOCK = 2**19, 2**16, 2**22
@@ -149,12 +150,13 @@ class _Climb:
             wanted[points[still]] = self._next_precision(missing[still])
 
     def _next_precision(self, missing: Array) -> Array | float:
+        """Enough bits to close the widest enclosure, or twice as many if it has no bound."""
         bits = self.rung.bits
-        if bits < 100:
+        if isinstance(self.rung, FloatIntervals):  # its widths say more of its range than its bits
             return 0.0
         unbounded = 0 if bits < PRECISIONS[0] else 2 * bits
         with np.errstate(divide="ignore"):
-            estimate = np.minimum(bits + np.log2(missing) + 8, self.goal.max_bits)
+            estimate = np.minimum(bits + np.log2(missing) + _SPARE_BITS, self.goal.max_bits)
         return np.where(np.isfinite(missing), estimate, min(unbounded, self.goal.max_bits))
 
     def _run(self, key: Array | slice) -> tuple[list[Enclosure], Array]:
@@ -190,16 +192,16 @@ class _Climb:
             )
         if (status := value.status) is not None and status.max() > enclosure.REAL:
             state[status == enclosure.DOUBTFUL] = UNRESOLVED
-            state[status == enclosure.UNDEFINED] = UNDEFINED
+            state[status >= enclosure.UNDEFINED] = UNDEFINED
             state[is_infinite(status)] = INFINITE
             near = np.where(state == INFINITE, np.inf, np.where(state >= UNDEFINED, np.nan, near))
             near = np.where(status == enclosure.MINUS_INFINITY, -np.inf, near)
             width = np.where(status == enclosure.DOUBTFUL, np.inf, width)
         if (still_open := state == UNRESOLVED).any():
             near = np.where(still_open, np.nan, near)
-        printed = self.goal.certify and isinstance(self.rung, MpIntervals)
-        decimals = self.rung.decimals(value.parts) if printed else None  # type: ignore[attr-defined]
-        return Exact(near, offset, state, decimals), width
+        if self.goal.certify and isinstance(self.rung, MpIntervals):
+            return Exact(near, offset, state, self.rung.decimals(value.parts)), width
+        return Exact(near, offset, state), width
 
     def _beyond(self, value: Enclosure, state: Array, near: Array) -> tuple[Array, Array]:
         """Mark what certainly rounds to infinity: half an ulp or more past the largest value."""

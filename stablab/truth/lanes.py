@@ -54,7 +54,11 @@ def _indices(arithmetic: Arithmetic, x: Enclosure, found: Array, unsure: Array) 
 
 
 def pivot(arithmetic: Arithmetic, x: Enclosure) -> Enclosure:
-    return arithmetic.exact(np.argmax(arithmetic.keys(x), axis=0, keepdims=True))
+    """Some largest element. One that may be undefined comes first, or an infinity would hide it."""
+    found = np.argmax(arithmetic.keys(x), axis=0, keepdims=True)
+    if x.status is not None:
+        found = np.where(_lane_trouble(x), np.argmax(x.status, axis=0, keepdims=True), found)
+    return arithmetic.exact(found)
 
 
 def argmax(arithmetic: Arithmetic, x: Enclosure) -> tuple[Enclosure, Array]:

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array
-from stablab.truth.arithmetic import Arithmetic, failing, is_infinite, may_be_absent
+from stablab.truth.arithmetic import Arithmetic, failing, is_infinite, may_be_absent, trouble
 from stablab.truth.enclosure import ABSENT, DOUBTFUL, REAL, UNDEFINED, Enclosure, choose
 from stablab.truth.lanes import fold
 from stablab.truth.rung import Parts, Rung
@@ -114,7 +114,7 @@ def matrix_power(
         status = np.maximum(status, DOUBTFUL)
     for x in flat:
         if x.status is not None:
-            own = np.where(is_infinite(x.status), UNDEFINED, x.status).max(axis=(0, 1))
+            own = np.where(is_infinite(x.status), UNDEFINED, trouble(x)).max(axis=(0, 1))
             status = np.where(own == DOUBTFUL, DOUBTFUL, np.maximum(status, own))
     absent = maybe = np.zeros(1, bool)
     for x in flat[1:]:

@@ -36,7 +36,7 @@ _SPECIAL = {
     enclosure.PLUS_INFINITY: Rough(mp.inf, mp.zero),
     enclosure.MINUS_INFINITY: Rough(mp.ninf, mp.zero),
     enclosure.DOUBTFUL: _UNKNOWN,
-    enclosure.UNDEFINED: Rough(mp.nan, mp.zero),
+    **dict.fromkeys([enclosure.UNDEFINED, enclosure.POLE], Rough(mp.nan, mp.zero)),
 }
 
 

@@ -1,4 +1,4 @@
-"""The second rung, and the first for float64: vectorised balls of about 106 bits."""
+"""Balls as a rung of the ladder: the first one for float64."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

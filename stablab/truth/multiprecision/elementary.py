@@ -1,8 +1,8 @@
 """Interval functions on mpmath's raw numbers, at any precision.
 
 `mpmath.iv` is not used: its elementary functions can miss the true value. Here mpmath's
-arithmetic is trusted to round in the direction asked. Any other function is evaluated with
-`GUARD` extra bits, of which it may lose half, and padded outward.
+arithmetic is trusted to round in the direction asked, but sums must go through `add` and `sub`.
+Any other function is evaluated with `GUARD` extra bits, of which it may lose half, and padded.
 """
 
 import math
@@ -20,9 +20,11 @@ ZERO, ONE, MINUS_ONE, HALF, TWO = mp.fzero, mp.fone, mp.fnone, mp.fhalf, mp.ftwo
 ANYTHING: Interval = (mp.fninf, mp.finf)
 
 GUARD = 40
+ROUGH_BITS = 30  # for widths and bounds, whose own digits hardly matter
 # mpmath hangs, or GMP aborts, on arguments with many more bits before the point than this.
 LARGEST_MAGNITUDE = 2200
-_MAX_ROOTS = 4
+_LARGEST_ANGLE = 8 * LARGEST_MAGNITUDE  # a magnitude too: reducing it takes as many bits of π
+_MAX_ROOTS = 4  # a power with no more bits after the point than this is taken by square roots
 
 
 def magnitude(x: Real) -> float:
@@ -40,17 +42,44 @@ def larger(x: Real, y: Real) -> Real:
     return x if mp.mpf_cmp(x, y) >= 0 else y
 
 
+def rounded(a: Interval, bits: int) -> Interval:
+    return mp.mpf_pos(a[0], bits, DOWN), mp.mpf_pos(a[1], bits, UP)
+
+
+def _summing(combine: Callable[..., Interval]) -> Callable[[Interval, Interval, int], Interval]:
+    """mpmath only nudges an operand by a far smaller one. That can round the wrong way if the
+    larger has more bits than the precision, so such sums are taken at its length first."""
+
+    def over(a: Interval, b: Interval, bits: int) -> Interval:
+        longest = max(a[0][3], a[1][3], b[0][3], b[1][3])
+        return combine(a, b, bits) if longest <= bits else rounded(combine(a, b, longest), bits)
+
+    return over
+
+
+add, sub = _summing(mp.mpi_add), _summing(mp.mpi_sub)
+
+
+def width_of(a: Interval, bits: int) -> Real:
+    return sub(a, a, bits)[1]
+
+
+def give_or_take(a: Interval, reach: Real, bits: int) -> Interval:
+    return add(a, (mp.mpf_neg(reach), reach), bits)
+
+
+def ratio_of(top: int, bottom: int, bits: int) -> Interval:
+    return mp.from_rational(top, bottom, bits, DOWN), mp.from_rational(top, bottom, bits, UP)
+
+
 def padded(value: Real, bits: int, absolute: bool = False) -> Interval:
     size = max(magnitude(value), 0) if absolute else magnitude(value)
     if size == -math.inf:
         return value, value
-    pad = (0, mp.MPZ_ONE, size - bits - GUARD // 2, 1)
-    longest = bits + GUARD  # mpf_add rounds reliably only with operands that fit the precision
-    value = mp.mpf_pos(value, longest, NEAREST)
-    return (
-        mp.mpf_pos(mp.mpf_sub(value, pad, longest, DOWN), bits, DOWN),
-        mp.mpf_pos(mp.mpf_add(value, pad, longest, UP), bits, UP),
-    )
+    pad = (0, mp.MPZ_ONE, int(size) - bits - GUARD // 2, 1)
+    longest = max(bits, value[3])  # as in `add`, which would slow this hot path
+    low, high = mp.mpf_sub(value, pad, longest, DOWN), mp.mpf_add(value, pad, longest, UP)
+    return rounded((low, high), bits)
 
 
 def evaluated(
@@ -86,7 +115,7 @@ def _exp(x: Real, bits: int) -> Interval:
 
 
 def extra_bits(x: Real) -> int:
-    """The bits that cancel when 1 is added to or taken from a number of this size."""
+    """The bits that cancel when 1 is added to or taken from x, and a few for the roundings."""
     return 8 + (-int(magnitude(x)) if magnitude(x) < 0 else 0)
 
 
@@ -94,8 +123,7 @@ def _expm1(x: Real, bits: int) -> Interval:
     if magnitude(x) < -bits - GUARD:
         return padded(x, bits)
     longer = bits + extra_bits(x)
-    low, high = mp.mpi_sub(_exp(x, longer), (ONE, ONE), longer)
-    return mp.mpf_pos(low, bits, DOWN), mp.mpf_pos(high, bits, UP)
+    return sub(_exp(x, longer), (ONE, ONE), bits)
 
 
 def _log(x: Real, bits: int) -> Interval:
@@ -114,8 +142,7 @@ def _log1p(x: Real, bits: int) -> Interval:
     if magnitude(x) < -bits - GUARD:
         return padded(x, bits)
     longer = bits + extra_bits(x)
-    low, high = log(mp.mpi_add((x, x), (ONE, ONE), longer), longer)
-    return mp.mpf_pos(low, bits, DOWN), mp.mpf_pos(high, bits, UP)
+    return rounded(log(add((x, x), (ONE, ONE), longer), longer), bits)
 
 
 def _atan(x: Real, bits: int) -> Interval:
@@ -131,7 +158,7 @@ def _wave(function: Callable[..., Real], at_zero: Real) -> Callable[[Interval, i
     """The slope is at most 1, so the value at one end is within the width of every other."""
 
     def over(a: Interval, bits: int) -> Interval:
-        if max(magnitude(a[0]), magnitude(a[1])) > 8 * LARGEST_MAGNITUDE:
+        if max(magnitude(a[0]), magnitude(a[1])) > _LARGEST_ANGLE:
             return MINUS_ONE, ONE
         if a[0] == ZERO:
             value = at_zero, at_zero
@@ -139,8 +166,7 @@ def _wave(function: Callable[..., Real], at_zero: Real) -> Callable[[Interval, i
             value = padded(a[0] if at_zero == ZERO else at_zero, bits)
         else:
             value = evaluated(function, a[0], bits)
-        width = mp.mpf_sub(a[1], a[0], bits, UP)
-        low, high = mp.mpi_add(value, (mp.mpf_neg(width), width), bits)
+        low, high = give_or_take(value, width_of(a, bits), bits)
         return larger(low, MINUS_ONE), smaller(high, ONE)
 
     return over
@@ -160,7 +186,7 @@ def power(a: Interval, b: Interval, bits: int) -> Interval:
         for _ in range(-exponent):
             a = mp.mpi_sqrt(a, bits + GUARD)
         whole = int(mantissa) << max(exponent, 0)
-        return mp.mpi_pow_int(a, -whole if sign else whole, bits)
+        return rounded(mp.mpi_pow_int(a, -whole if sign else whole, bits), bits)
     return exp(_mul(b, log(a, bits), bits), bits)
 
 
@@ -169,7 +195,7 @@ def _logarithm(base: int, x: Real, bits: int) -> Interval:
     _, mantissa, exponent, length = x
     odd_part = base // 2
     if mantissa == 1 == odd_part or (0 <= exponent < length and mantissa == odd_part**exponent):
-        return mp.from_int(exponent, bits, DOWN), mp.from_int(exponent, bits, UP)
+        return ratio_of(exponent, 1, bits)
     return mp.mpi_div(_log(x, bits), _log(mp.from_int(base), bits), bits)
 
 
@@ -207,8 +233,8 @@ def pi(bits: int) -> Interval:
 exp, log = rising(_exp), rising(_log)
 
 FUNCTIONS: dict[str, Callable[..., Interval]] = {
-    "add": mp.mpi_add,
-    "sub": mp.mpi_sub,
+    "add": add,
+    "sub": sub,
     "mul": _mul,
     "div": mp.mpi_div,
     "neg": mp.mpi_neg,

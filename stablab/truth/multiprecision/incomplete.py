@@ -19,23 +19,28 @@ from stablab.truth.multiprecision.elementary import (
     HALF,
     LARGEST_MAGNITUDE,
     ONE,
+    ROUGH_BITS,
     UP,
     ZERO,
     Interval,
     Real,
+    add,
     exp,
     hull,
     larger,
     log,
     magnitude,
     power,
+    ratio_of,
+    rounded,
     smaller,
+    sub,
 )
 from stablab.truth.multiprecision.special import SPECIAL_BITS, lgamma, polygamma
 
 Tails: TypeAlias = tuple[Interval, Interval]  # the shares of the integral below x and above it
 
-MAX_TERMS = 12_000
+_MAX_TERMS = 12_000
 _NONE: Interval = (ZERO, ZERO)
 _ALL: Interval = (ONE, ONE)
 _UNIT: Interval = (ZERO, ONE)
@@ -56,7 +61,7 @@ def _series(
     scale = math.lcm(*(x.denominator for x in (*top, *bottom)))
     p, dp, q, dq = (int(x * scale) for x in (*top, *bottom))
     term, error, total, total_error = 1 << (bits + GUARD), 0, 0, 0
-    for _ in range(MAX_TERMS):
+    for _ in range(_MAX_TERMS):
         if (abs(term) < 1 << GUARD // 2 and p < q) or p <= -q:
             break
         total, total_error = total + term, total_error + error
@@ -72,12 +77,12 @@ def _series(
 
 def _tails(logarithms: list[Interval], series: Interval, bits: int) -> Tails:
     """The share exp(Σ logarithms)·series, and the rest."""
-    factor = exp(reduce(lambda x, y: mp.mpi_add(x, y, bits), logarithms), bits)
+    factor = exp(reduce(lambda x, y: add(x, y, bits), logarithms), bits)
     if mp.finf in (factor[1], series[1]):
         return _UNIT, _UNIT
     low, high = mp.mpi_mul(factor, series, bits)
     share = low, smaller(high, ONE)
-    return share, mp.mpi_sub(_ALL, share, bits)
+    return share, sub(_ALL, share, bits)
 
 
 def _log_power(base: Interval, exponent: Real, bits: int) -> Interval:
@@ -101,7 +106,7 @@ def _gamma_tails(a: Real, x: Real, bits: int) -> Tails:
     density = [_log_power((x, x), a, work), mp.mpi_neg((x, x)), mp.mpi_neg(lgamma((a, a), work))]
     if point > order + 1:
         series = _series((order - 1, -one), (point, zero), work)
-        if magnitude(mp.mpi_delta(series, 30)) < -bits or point > MAX_TERMS:
+        if magnitude(mp.mpi_delta(series, ROUGH_BITS)) < -bits or point > _MAX_TERMS:
             return _tails([*density, mp.mpi_neg(log((x, x), work))], series, work)[::-1]
     series = _series((point, zero), (order + 1, one), work)
     return _tails([*density, mp.mpi_neg(log((a, a), work))], series, work)
@@ -113,7 +118,7 @@ def _beta_tails(a: Real, b: Real, x: Real, bits: int) -> Tails:
     if (work := _working_bits(bits, a, b, x)) is None:
         return _UNIT, _UNIT
     p, q, point = map(_fraction, (a, b, x))
-    below, above = (x, x), mp.mpi_sub(_ALL, (x, x), work)
+    below, above = (x, x), sub(_ALL, (x, x), work)
     # The smaller tail has no cancellation, but near its far end the other's series is far shorter.
     upper = point * (p + q + 2) > p + 1
     distance, exponent = (point, q) if upper else (1 - point, p)
@@ -121,7 +126,7 @@ def _beta_tails(a: Real, b: Real, x: Real, bits: int) -> Tails:
     logarithms = [
         _log_power(below, a, work),
         _log_power(above, b, work),
-        lgamma(mp.mpi_add((a, a), (b, b), work), work),
+        lgamma(add((a, a), (b, b), work), work),
         *(mp.mpi_neg(lgamma((y, y), work)) for y in (a, b)),
         mp.mpi_neg(log((b, b) if upper else (a, a), work)),
     ]
@@ -138,19 +143,15 @@ def _between(at: Callable[..., Tails], least: list[Real], most: list[Real], bits
     return (first[0][0], last[0][1]), (last[1][0], first[1][1])
 
 
-def _cut(a: Interval, bits: int) -> Interval:
-    return mp.mpf_pos(a[0], bits, DOWN), mp.mpf_pos(a[1], bits, UP)
-
-
 def gamma_tails(a: Interval, x: Interval, bits: int) -> Tails:
     bits = min(bits, SPECIAL_BITS)
-    a, x = _cut(a, bits), _cut(x, bits)
+    a, x = rounded(a, bits), rounded(x, bits)
     return _between(_gamma_tails, [a[1], x[0]], [a[0], x[1]], bits)
 
 
 def beta_tails(a: Interval, b: Interval, x: Interval, bits: int) -> Tails:
     bits = min(bits, SPECIAL_BITS)
-    a, b, x = _cut(a, bits), _cut(b, bits), _cut(x, bits)
+    a, b, x = rounded(a, bits), rounded(b, bits), rounded(x, bits)
     if mp.mpf_gt(x[1], ONE):
         return _UNIT, _UNIT
     return _between(_beta_tails, [a[1], b[0], x[0]], [a[0], b[1], x[1]], bits)
@@ -160,8 +161,7 @@ def beta_tails(a: Interval, b: Interval, x: Interval, bits: int) -> Tails:
 def _bernoulli_share(k: int, bits: int) -> Interval:
     """B₂ₖ/(2k)!"""
     top, bottom = mp.bernfrac(2 * k)
-    bottom *= math.factorial(2 * k)
-    return mp.from_rational(top, bottom, bits, DOWN), mp.from_rational(top, bottom, bits, UP)
+    return ratio_of(top, bottom * math.factorial(2 * k), bits)
 
 
 def zeta(s: Interval, q: Interval, bits: int) -> Interval:
@@ -169,31 +169,29 @@ def zeta(s: Interval, q: Interval, bits: int) -> Interval:
     if mp.mpf_le(s[0], ONE) or mp.mpf_le(q[0], ZERO) or mp.finf in (s[1], q[1]):
         return ANYTHING
     work = min(bits, SPECIAL_BITS) + GUARD
-    s, z, total = _cut(s, work), _cut(q, work), _NONE
-    far = mp.mpf_add(s[1], mp.from_int(work // 4), 30, UP)
+    s, z, total = rounded(s, work), rounded(q, work), _NONE
+    far = mp.mpf_add(s[1], mp.from_int(work // 4), ROUGH_BITS, UP)
     for taken in range(2 * work + 1):
         term = power(z, mp.mpi_neg(s), work)
-        integral = mp.mpi_div(mp.mpi_mul(term, z, work), mp.mpi_sub(s, _ALL, work), work)
+        integral = mp.mpi_div(mp.mpi_mul(term, z, work), sub(s, _ALL, work), work)
         if mp.mpf_ge(z[0], far):
             break
-        rest = term[0], mp.mpf_add(term[1], integral[1], work, UP)
+        rest = term[0], add(term, integral, work)[1]
         hopeless = term[1] == mp.finf or magnitude(term[1]) > magnitude(term[0]) + 1
         if hopeless or taken == 2 * work or magnitude(rest[1]) < magnitude(total[0]) - work:
-            return mp.mpi_add(total, rest, work)
-        total, z = mp.mpi_add(total, term, work), mp.mpi_add(z, _ALL, work)
-    total = mp.mpi_add(
-        mp.mpi_add(total, integral, work), mp.mpi_mul(term, (HALF, HALF), work), work
-    )
+            return add(total, rest, work)
+        total, z = add(total, term, work), add(z, _ALL, work)
+    total = add(add(total, integral, work), mp.mpi_mul(term, (HALF, HALF), work), work)
     derivative, factor = term, s
     for k in range(1, work):
         for _ in range(1 if k == 1 else 2):
             derivative = mp.mpi_div(mp.mpi_mul(derivative, factor, work), z, work)
-            factor = mp.mpi_add(factor, _ALL, work)
+            factor = add(factor, _ALL, work)
         step = mp.mpi_mul(derivative, _bernoulli_share(k, work), work)
         if max(map(magnitude, step)) < magnitude(total[1]) - work or k == work - 1:
             break
-        total = mp.mpi_add(total, step, work)
-    return mp.mpi_add(total, hull(step, _NONE), work)
+        total = add(total, step, work)
+    return add(total, hull(step, _NONE), work)
 
 
 def _slope(
@@ -217,24 +215,24 @@ def _slope(
         total: Interval, of: Callable[..., Interval], at: Interval, way: int
     ) -> Interval:
         for shift, sign in shifts:
-            combine = mp.mpi_add if sign * way > 0 else mp.mpi_sub
-            total = combine(total, of(mp.mpi_add(at, shift, bits), bits), bits)
+            combine = add if sign * way > 0 else sub
+            total = combine(total, of(add(at, shift, bits), bits), bits)
         return total
 
     def convex(at: Interval, found: Interval) -> Interval:
         if mp.mpf_le(found[0], ZERO):
             return ANYTHING
-        return with_gammas(log(_cut(found, bits), bits), lgamma, at, 1)
+        return with_gammas(log(rounded(found, bits), bits), lgamma, at, 1)
 
     here = convex(a, value)
-    known_bits = min(max(-magnitude(mp.mpi_delta(here, 30)), 8), bits)
+    known_bits = min(max(-magnitude(mp.mpi_delta(here, ROUGH_BITS)), 8), bits)
     step = mp.mpf_shift(ONE, int(magnitude(room) - known_bits // 2))
     quotients = []
     for signed in ((mp.mpf_neg(step),) * 2, (step, step)):
-        there = mp.mpi_add(a, signed, bits)
+        there = add(a, signed, bits)
         if mp.mpf_le(there[0], ZERO):
             return ANYTHING
-        rise = mp.mpi_sub(convex(there, function(there)), here, bits)
+        rise = sub(convex(there, function(there)), here, bits)
         quotients.append(mp.mpi_div(rise, signed, bits))
     rate = with_gammas(hull(*quotients), lambda at, bits: polygamma(at, bits, 0), a, -1)
     return mp.mpi_mul(value, rate, bits)
@@ -263,7 +261,7 @@ def _betainc_slope(a: Interval, b: Interval, x: Interval, bits: int) -> Interval
 
 
 def _zeta_slope(s: Interval, q: Interval, bits: int) -> Interval:
-    room = larger(mp.mpf_sub(s[0], ONE, 30, DOWN), ZERO)
+    room = larger(mp.mpf_sub(s[0], ONE, ROUGH_BITS, DOWN), ZERO)
     return _slope(lambda at: zeta(at, q, bits), s, room, [], bits)
 
 

@@ -1,4 +1,4 @@
-"""The last rung, and the authority: arrays of mpmath intervals at a chosen precision."""
+"""The authority among the rungs: arrays of mpmath intervals at a chosen precision."""
 
 import math
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 from mpmath import libmp as mp
+from mpmath import mp as context
 
 from stablab.formats import Array, Format
 from stablab.truth.multiprecision import elementary as fn
 from stablab.truth.multiprecision import incomplete, special, tabulated
-from stablab.truth.multiprecision.elementary import Interval, Real, magnitude
+from stablab.truth.multiprecision.elementary import ROUGH_BITS, Interval, Real, magnitude
 from stablab.truth.rung import Parts
 
-PRINTED_DIGITS = 22
+_PRINTED_DIGITS = 22
 _PRINTABLE_MAGNITUDE = 3_000_000  # about 1e±900000, which Python's Decimal still reads
 
 
@@ -28,9 +29,10 @@ def _point(value: float) -> Interval:
 
 
 def _to_float(x: Real) -> float:
-    if not -1080 < magnitude(x) <= 1024:
-        size = 0.0 if magnitude(x) < 0 else math.inf
-        return -size if x[0] else size
+    if not -1080 < (size := magnitude(x)) <= 1024:
+        return math.copysign(0.0 if size < 0 else math.inf, -1 if x[0] else 1)
+    if -1074 < size < -1021:  # a subnormal has fewer bits, and must not be rounded twice
+        x = mp.mpf_pos(x, int(size) + 1074, fn.NEAREST)
     return mp.to_float(x, rnd=fn.NEAREST)
 
 
@@ -81,8 +83,6 @@ class MpIntervals:
         return (_each(one, a[0]),)
 
     def keys(self, a: Parts) -> Array:
-        from mpmath import mp as context
-
         return _each(lambda x: context.make_mpf(x[1]), a[0])
 
     def measure(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
@@ -90,7 +90,7 @@ class MpIntervals:
             return int(max(size, 2 - fmt.max_exponent)) - fmt.precision
 
         def one(x: Interval) -> tuple[float, float, float]:
-            width = mp.mpf_sub(x[1], x[0], 30, fn.UP)
+            width = mp.mpf_sub(x[1], x[0], ROUGH_BITS, fn.UP)
             if magnitude(width) == math.inf:
                 return math.nan, 0.0, math.inf
             centre = _centre(x, self.bits)
@@ -112,10 +112,10 @@ class MpIntervals:
             size = _smallest_magnitude(x)
             if size < -_PRINTABLE_MAGNITUDE:
                 return "0"
-            width = magnitude(mp.mpf_sub(x[1], x[0], 30, fn.UP))
+            width = magnitude(mp.mpf_sub(x[1], x[0], ROUGH_BITS, fn.UP))
             if size > _PRINTABLE_MAGNITUDE or (size > 0 and width >= size):
                 return "-inf" if x[0][0] else "inf"
-            known = PRINTED_DIGITS if width == -math.inf else (size - min(width, size)) * 3 // 10
-            return mp.to_str(_centre(x, self.bits), int(min(max(known, 1), PRINTED_DIGITS)))
+            known = _PRINTED_DIGITS if width == -math.inf else (size - min(width, size)) * 3 // 10
+            return mp.to_str(_centre(x, self.bits), int(min(max(known, 1), _PRINTED_DIGITS)))
 
         return _each(one, a[0])

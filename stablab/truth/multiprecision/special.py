@@ -9,30 +9,35 @@ from mpmath import libmp as mp
 
 from stablab.truth.multiprecision.elementary import (
     ANYTHING,
-    DOWN,
     GUARD,
     HALF,
     NEAREST,
     ONE,
     TWO,
-    UP,
     ZERO,
     Interval,
     Real,
+    add,
     evaluated,
     exp,
     extra_bits,
+    give_or_take,
     hull,
     log,
     magnitude,
     padded,
     pi,
+    ratio_of,
     rising,
+    rounded,
+    sub,
+    width_of,
 )
 
 # Their series take seconds to minutes far beyond these, so enclosures stop narrowing here.
 SPECIAL_BITS = 1400
 _ERF_BITS = 2800
+_LEAST_MAGNITUDE = -(2**40)  # of a probability: below it, its logarithm uses up `GUARD`
 
 
 def _two_over_root_pi(bits: int) -> Interval:
@@ -45,7 +50,7 @@ def _erf(x: Real, bits: int) -> Interval:
     if x[0]:
         return mp.mpi_neg(_erf(mp.mpf_neg(x), bits))
     if magnitude(x) > 1:
-        return mp.mpi_sub((ONE, ONE), _erfc(x, bits), bits)
+        return sub((ONE, ONE), _erfc(x, bits), bits)
     return evaluated(mp.mpf_erf, x, bits)
 
 
@@ -61,12 +66,11 @@ def _square(x: Real) -> Interval:
 
 def _erfc(x: Real, bits: int) -> Interval:
     if x[0] or magnitude(x) <= 1:
-        return mp.mpi_sub((ONE, ONE), _erf(x, bits), bits)
+        return sub((ONE, ONE), _erf(x, bits), bits)
     if _is_far_tail(x, bits):
         return mp.mpi_mul(_erfcx(x, bits), exp(mp.mpi_neg(_square(x)), bits), bits)
     if bits > _ERF_BITS:
-        ends = mp.mpf_pos(x, _ERF_BITS, DOWN), mp.mpf_pos(x, _ERF_BITS, UP)
-        return _falling(_erfc)(ends, _ERF_BITS)
+        return _falling(_erfc)(rounded((x, x), _ERF_BITS), _ERF_BITS)
     # erfc falls like exp(−x²), which magnifies mpmath's rounding of x² by x².
     longer = bits + GUARD + 2 * int(magnitude(x))
     return padded(mp.mpf_erfc(x, longer, NEAREST), bits)
@@ -82,10 +86,10 @@ def _erfcx(x: Real, bits: int) -> Interval:
     ratio = mp.mpi_div(mp.mpi_neg((HALF, HALF)), _square(x), work)
     total, term, odd = (ZERO, ZERO), (ONE, ONE), 1
     while magnitude(term[0]) > -work:
-        total = mp.mpi_add(total, term, work)
+        total = add(total, term, work)
         term = mp.mpi_mul(mp.mpi_mul(term, ratio, work), _integer(odd), work)
         odd += 2
-    total = mp.mpi_add(total, hull(term, (ZERO, ZERO)), work)
+    total = add(total, hull(term, (ZERO, ZERO)), work)
     return mp.mpi_div(total, mp.mpi_mul((x, x), mp.mpi_sqrt(pi(work), work), work), bits)
 
 
@@ -99,7 +103,7 @@ def _ndtri(p: Real, bits: int) -> Interval:
         return ZERO, ZERO
     if mp.mpf_cmp(p, HALF) > 0:
         return mp.mpi_neg(_ndtri(mp.mpf_sub(ONE, p), bits))
-    if magnitude(p) < -(2**40):
+    if magnitude(p) < _LEAST_MAGNITUDE:
         return mp.fninf, ZERO
     target, bits = mp.mpf_shift(p, 1), min(bits, SPECIAL_BITS)
     longer = bits + GUARD + extra_bits(mp.mpf_sub(ONE, target, 53))
@@ -132,7 +136,7 @@ def between_ends(
 ) -> tuple[Interval, Interval]:
     """A slow special function's hull at the two ends, and the ends that were used."""
     bits = min(bits, SPECIAL_BITS)
-    ends = mp.mpf_pos(a[0], bits, DOWN), mp.mpf_pos(a[1], bits, UP)
+    ends = rounded(a, bits)
     first = at_point(ends[0], bits)
     return (first if ends[0] == ends[1] else hull(first, at_point(ends[1], bits))), ends
 
@@ -144,19 +148,18 @@ def lgamma(a: Interval, bits: int) -> Interval:
         if abs(magnitude(x)) > bits + GUARD:  # the leading term is within the padding
             leading = mp.mpi_neg(log((x, x), bits))
             if magnitude(x) > 0:
-                leading = mp.mpi_mul((x, x), mp.mpi_sub(log((x, x), bits), (ONE, ONE), bits), bits)
+                leading = mp.mpi_mul((x, x), sub(log((x, x), bits), (ONE, ONE), bits), bits)
             return padded(leading[0], bits)[0], padded(leading[1], bits)[1]
         return (
             (ZERO, ZERO) if x in (ONE, TWO) else evaluated(mp.mpf_loggamma, x, bits, absolute=True)
         )
 
-    (low, high), (first, last) = between_ends(at_point, a, bits)
+    (low, high), ends = between_ends(at_point, a, bits)
     # It is convex, with its minimum of −0.1215 at 1.4616 and a slope below 0.01 near there.
-    if mp.mpf_lt(first, mp.from_float(1.462)) and mp.mpf_gt(last, mp.from_float(1.461)):
-        width = mp.mpf_sub(last, first, bits, UP)
-        low = (
-            mp.mpf_sub(low, width, bits, DOWN) if magnitude(width) < -10 else mp.from_float(-0.122)
-        )
+    if mp.mpf_lt(ends[0], mp.from_float(1.462)) and mp.mpf_gt(ends[1], mp.from_float(1.461)):
+        width = width_of(ends, bits)
+        narrow = magnitude(width) < -10
+        low = give_or_take((low, low), width, bits)[0] if narrow else mp.from_float(-0.122)
     return low, high
 
 
@@ -169,21 +172,21 @@ def polygamma(a: Interval, bits: int, order: int) -> Interval:
         work = bits + GUARD
         z, total = (x, x), (ZERO, ZERO)
         while mp.mpf_lt(z[0], mp.from_int(work // 4 + order)):
-            total = mp.mpi_add(total, mp.mpi_pow_int(z, -order - 1, work), work)
-            z = mp.mpi_add(z, (ONE, ONE), work)
+            total = add(total, mp.mpi_pow_int(z, -order - 1, work), work)
+            z = add(z, (ONE, ONE), work)
         power = mp.mpi_pow_int(z, -order, work)
         inverse_square = mp.mpi_pow_int(z, -2, work)
-        total = mp.mpi_add(total, mp.mpi_mul(mp.mpi_div(power, z, work), (HALF, HALF), work), work)
+        total = add(total, mp.mpi_mul(mp.mpi_div(power, z, work), (HALF, HALF), work), work)
         leading = mp.mpi_div(power, _integer(order), work) if order else mp.mpi_neg(log(z, work))
-        total = mp.mpi_add(total, leading, work)
+        total = add(total, leading, work)
         smallest = magnitude(power[0]) - work
         for k in range(1, work):
             power = mp.mpi_mul(power, inverse_square, work)
             term = mp.mpi_mul(power, _series_coefficient(k, order, work), work)
             if magnitude(term[1]) < smallest:
                 break
-            total = mp.mpi_add(total, term, work)
-        total = mp.mpi_add(total, hull(term, (ZERO, ZERO)), work)
+            total = add(total, term, work)
+        total = add(total, hull(term, (ZERO, ZERO)), work)
         return mp.mpi_mul(total, _integer(math.factorial(order) * (-1) ** (order + 1)), bits)
 
     return between_ends(at_point, a, bits)[0]
@@ -197,8 +200,7 @@ def _integer(n: int) -> Interval:
 def _series_coefficient(k: int, order: int, bits: int) -> Interval:
     """B₂ₖ·(2k + order − 1)! / ((2k)!·order!)"""
     top, bottom = mp.bernfrac(2 * k)
-    top, bottom = top * math.comb(2 * k + order - 1, order), bottom * 2 * k
-    return mp.from_rational(top, bottom, bits, DOWN), mp.from_rational(top, bottom, bits, UP)
+    return ratio_of(top * math.comb(2 * k + order - 1, order), bottom * 2 * k, bits)
 
 
 def scaled_bessel(a: Interval, bits: int, order: int) -> Interval:
@@ -220,8 +222,7 @@ def scaled_bessel(a: Interval, bits: int, order: int) -> Interval:
     value, ends = between_ends(at_point, a, bits)
     if ends[0][0] == ends[1][0] and min(map(magnitude, ends)) > 1:
         return value
-    width = mp.mpf_sub(ends[1], ends[0], bits, UP)
-    return mp.mpi_add(value, (mp.mpf_neg(width), width), bits)
+    return give_or_take(value, width_of(ends, bits), bits)
 
 
 FUNCTIONS: dict[str, Callable[..., Interval]] = {

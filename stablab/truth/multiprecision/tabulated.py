@@ -16,16 +16,19 @@ from stablab.truth.multiprecision.elementary import (
     GUARD,
     LARGEST_MAGNITUDE,
     ONE,
+    ROUGH_BITS,
     UP,
     ZERO,
     Interval,
     Real,
+    add,
+    give_or_take,
     magnitude,
     padded,
+    width_of,
 )
 from stablab.truth.multiprecision.special import SPECIAL_BITS, between_ends, context_at
 
-_SLOPE_BITS = 30
 _BITS_STEP = 64  # each precision needs a context of its own, which is slow to make
 
 
@@ -53,11 +56,11 @@ class Tabulated:
         value, ends = between_ends(lambda x, bits: self.at(x, bits, **order), a, bits)
         if self.slope is None or ends[0] == ends[1]:
             return value
-        width = mp.mpf_sub(ends[1], ends[0], _SLOPE_BITS, UP)
-        reach = mp.mpf_mul(self.slope(ends, **order)[1], width, _SLOPE_BITS, UP)
+        width = width_of(ends, ROUGH_BITS)
+        reach = mp.mpf_mul(self.slope(ends, **order)[1], width, ROUGH_BITS, UP)
         if magnitude(reach) > LARGEST_MAGNITUDE:
             return ANYTHING
-        return mp.mpi_add(value, (mp.mpf_neg(reach), reach), min(bits, SPECIAL_BITS))
+        return give_or_take(value, reach, min(bits, SPECIAL_BITS))
 
 
 def _one(a: Interval, order: int = 0) -> Interval:
@@ -65,11 +68,11 @@ def _one(a: Interval, order: int = 0) -> Interval:
 
 
 def _reciprocal(a: Interval) -> Interval:
-    return mp.mpi_div((ONE, ONE), a, _SLOPE_BITS)
+    return mp.mpi_div((ONE, ONE), a, ROUGH_BITS)
 
 
 def _linear(a: Interval, order: int) -> Interval:
-    return mp.mpi_add(mp.mpi_abs(a), (ONE, ONE), _SLOPE_BITS)
+    return add(mp.mpi_abs(a), (ONE, ONE), ROUGH_BITS)
 
 
 def _bessely_slope(a: Interval, order: int) -> Interval:
@@ -79,9 +82,9 @@ def _bessely_slope(a: Interval, order: int) -> Interval:
     at m + ½ is a finite sum whose terms are below those of this binomial.
     """
     m, inverse = mp.from_int(order + 1), _reciprocal(a)
-    base = mp.mpi_add(mp.mpi_mul((m, m), inverse, _SLOPE_BITS), (ONE, ONE), _SLOPE_BITS)
-    power = mp.mpi_pow_int(base, order + 1, _SLOPE_BITS)
-    return mp.mpi_mul(power, mp.mpi_sqrt(inverse, _SLOPE_BITS), _SLOPE_BITS)
+    base = add(mp.mpi_mul((m, m), inverse, ROUGH_BITS), (ONE, ONE), ROUGH_BITS)
+    power = mp.mpi_pow_int(base, order + 1, ROUGH_BITS)
+    return mp.mpi_mul(power, mp.mpi_sqrt(inverse, ROUGH_BITS), ROUGH_BITS)
 
 
 def _is_asymptotic(context: Any, x: Any, order: int) -> bool:
@@ -89,7 +92,7 @@ def _is_asymptotic(context: Any, x: Any, order: int) -> bool:
     return x > context.prec // 2 + order**2
 
 
-def _hankel_series(context: Any, z: Any, order: int) -> Any:
+def _hankel_series(context: Any, z: Any, order: Any) -> Any:
     """√(2z/π)·eᶻK(z)."""
     return context.hyp2f0(0.5 + order, 0.5 - order, -1 / (2 * z), force_series=True)
 
@@ -152,8 +155,14 @@ def _spence(context: Any, x: Any) -> Any:
     return context.pi**2 / 6 - product - dilogarithm(x)
 
 
-def _airy(c: Any, x: Any, order: int) -> Any:
-    return c.airyai(x, order)
+def _airy(context: Any, x: Any, order: int) -> Any:
+    """Far to the left, mpmath's own spends seconds on gamma functions, as for `_fresnel`."""
+    if x > -context.prec:
+        return context.airyai(x, order)
+    phase = 2 * context.sqrt(-x) ** 3 / 3
+    wave = context.expj(phase - (2 * order + 1) * context.pi / 4)
+    hankel = wave * _hankel_series(context, -1j * phase, context.mpf(order + 1) / 3)
+    return hankel.real * context.root(-x, 4) ** (2 * order - 1) / context.sqrt(context.pi)
 
 
 def _airy_over(a: Interval, bits: int, order: int) -> Interval:
