@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from mpmath import fdot, fsum, mpf, sqrt
 
 import stablab
+from stablab import ops
 from stablab.errors import StablabError
 from stablab.formats import FORMATS
-from stablab.ops import CATALOGUE, layers, metrics, norms
+from stablab.ops import CATALOGUE, norms
 from stablab.ops.compensated import accurate_sum, product_terms
 
 
@@ -163,7 +164,8 @@ def each(cases):
 
 
 def test_every_op_of_these_families_has_a_formula():
-    assert {op.name for family in (layers, norms, metrics) for op in family.OPS} == set(FORMULAS)
+    families = ops.layers, ops.attention, norms, ops.schedules, ops.metrics
+    assert {op.name for family in families for op in family.OPS} == set(FORMULAS)
 
 
 @each(ORDINARY + EXTREME)

@@ -2,6 +2,7 @@
 
 from stablab.errors import unknown
 from stablab.ops import (
+    attention,
     categoricals,
     exponentials,
     geometry,
@@ -14,6 +15,7 @@ from stablab.ops import (
     norms,
     projections,
     scans,
+    schedules,
     sigmoids,
     training,
 )
@@ -30,11 +32,13 @@ CATALOGUE: dict[str, Op] = {
         monotonic,
         projections,
         layers,
+        attention,
         norms,
         geometry,
         matrices,
         training,
         max_norm,
+        schedules,
         metrics,
     )
     for op in family.OPS

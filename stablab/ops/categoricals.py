@@ -21,9 +21,10 @@ from stablab.ops.exponentials import (
     stable_softmax_gradient,
 )
 from stablab.ops.labels import check_labels, labels_for
-from stablab.ops.logit_sweeps import logit_offset, logit_scale
 from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import axis_from_end, clamp, format_in, marking, widened
+from stablab.ops.settings import axis_from_end
+from stablab.ops.sweeps import logit_offset, logit_scale, marking
+from stablab.ops.tools import clamp, format_in, widened
 
 Pair = tuple[Array, Array]
 

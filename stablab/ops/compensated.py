@@ -1,4 +1,4 @@
-"""Float64 sums that survive cancellation, and scaling by powers of two, which is exact."""
+"""Float64 sums of many terms that survive any ordinary cancellation."""
 
 import numpy as np
 
@@ -30,8 +30,3 @@ def accurate_sum(terms: Array) -> Array:
 def product_terms(x: Array, y: Array) -> Array:
     """Terms along the last axis whose exact sum is x·y. Factors must be below 1e300."""
     return np.concatenate(two_product(x, y), -1)
-
-
-def largest_exponent(x: Array, axis: int | tuple[int, ...], at_least: float = 0) -> Array:
-    """The e for which `np.ldexp(x, -e)` is just below 1 at its largest."""
-    return np.frexp(np.maximum(np.max(np.abs(x), axis, keepdims=True), at_least))[1]

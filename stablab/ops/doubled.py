@@ -1,4 +1,7 @@
-"""Arrays of about 106 bits, for the float64 implementations that have nothing wider to turn to."""
+"""Arrays of about 106 bits, for the float64 implementations that have nothing wider to turn to.
+
+Unlike the truth's balls they bound no error. They stay apart, so that the truth can judge them.
+"""
 
 from __future__ import annotations
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from stablab.formats import Array
-from stablab.ops.logit_sweeps import logit_offset, logit_scale, signed
 from stablab.ops.op import Argument, Implementation, Op
+from stablab.ops.sweeps import logit_offset, logit_scale, signed
 from stablab.ops.tools import widened, without_gradient
 
 

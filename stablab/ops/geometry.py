@@ -8,7 +8,8 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
 from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import exactly, marking, widened
+from stablab.ops.sweeps import marking, up_to
+from stablab.ops.tools import exactly, product, transposed, widened
 
 GUARD = 1e-10
 
@@ -67,7 +68,7 @@ def squared_distance(x: Array, y: Array) -> Array:
 
 
 def expanded_distance(x: Array, y: Array) -> Array:
-    products = (x @ np.swapaxes(y, -1, -2)).astype(x.dtype)
+    products = product(x, transposed(y))
     of_x, of_y = np.sum(np.square(x), -1), np.sum(np.square(y), -1)
     return (of_x[..., :, None] - exactly(2, x) * products) + of_y[..., None, :]
 
@@ -77,11 +78,7 @@ def stable_distance(x: Array, y: Array) -> Array:
 
 
 def _cloud(request: Request, centre: Array, spread: Array) -> Arguments:
-    return {
-        name: request.column(centre, name)
-        + request.column(spread, name) * request.rng.uniform(-1, 1, request.shape(name))
-        for name in ("x", "y")
-    }
+    return {name: request.column(centre, name) + up_to(request, name, spread) for name in "xy"}
 
 
 def _far_from_origin(request: Request) -> tuple[Arguments, Array]:

@@ -5,7 +5,6 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.labels import check_labels, labels_for
-from stablab.ops.logit_sweeps import signed
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.sigmoids import (
     LOGIT_BOUND,
@@ -14,7 +13,8 @@ from stablab.ops.sigmoids import (
     stable_sigmoid,
     stable_softplus,
 )
-from stablab.ops.tools import clamp, marking, widened
+from stablab.ops.sweeps import marking, one_among, signed
+from stablab.ops.tools import clamp, narrowed, summed_like, transposed, widened
 
 _ROWS, _FEATURES, _CLASSES = 2, 3, 5  # five classes have paths of two lengths
 
@@ -40,14 +40,7 @@ def stable_binary_cross_entropy_gradient(
 ) -> tuple[Array, Array]:
     z, t = widened(logits), widened(targets)
     slope = (1 - t) * stable_sigmoid(z) - t * stable_sigmoid(-z)
-    return _summed_like(widened(g) * slope, logits), _summed_like(-widened(g) * z, targets)
-
-
-def _summed_like(gradient: Array, x: Array) -> Array:
-    """The gradient of an argument that was broadcast, in that argument's shape and format."""
-    padded = (1,) * (gradient.ndim - x.ndim) + x.shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
-    return np.reshape(np.sum(gradient, axes), x.shape).astype(x.dtype)
+    return summed_like(widened(g) * slope, logits), summed_like(-widened(g) * z, targets)
 
 
 def _paths(x: Array, w: Array, bias: Array, labels: Array) -> tuple[Array, Array, Array]:
@@ -104,8 +97,8 @@ def stable_hsigmoid_gradient(
     slopes = np.where(bits, -stable_sigmoid(-z), stable_sigmoid(z)) * widened(g)[..., None]
     visits = _paths(x, w, bias, labels)[0][..., None, :] == np.arange(w.shape[-2])[:, None]
     of_nodes = np.sum(np.where(visits & exists[..., None, :], slopes[..., None, :], 0), -1)
-    of_x, of_w = of_nodes @ widened(w), np.swapaxes(of_nodes, -1, -2) @ widened(x)
-    return tuple(gradient.astype(x.dtype) for gradient in (of_x, of_w, np.sum(of_nodes, -2)))
+    of_x, of_w = of_nodes @ widened(w), transposed(of_nodes) @ widened(x)
+    return narrowed(x, of_x, of_w, np.sum(of_nodes, -2))
 
 
 def mse(x: Array, y: Array) -> Array:
@@ -122,16 +115,14 @@ def stable_mse(x: Array, y: Array) -> Array:
 def stable_mse_gradient(g: Array, x: Array, y: Array) -> tuple[Array, Array]:
     gaps = widened(x) - widened(y)
     slopes = gaps * (2 * widened(g) / gaps.size)
-    return _summed_like(slopes, x), _summed_like(-slopes, y)
+    return summed_like(slopes, x), summed_like(-slopes, y)
 
 
 def _with_hard_targets(sweep: Sweep) -> Sweep:
     def draw(request: Request) -> tuple[Arguments, Array]:
         arguments, places = sweep.draw(request)
-        return {
-            **arguments,
-            "targets": request.rng.integers(0, 2, request.shape("targets")),
-        }, places
+        targets = request.rng.integers(0, 2, request.shape("targets"))
+        return {**arguments, "targets": targets}, places
 
     return Sweep("logit", draw, sweep.marks)
 
@@ -153,9 +144,7 @@ def _node_logit(request: Request) -> tuple[Arguments, Array]:
 
 def _one_outlier(request: Request) -> tuple[Arguments, Array]:
     size = request.sizes(request.fmt.max**0.5 / 256, request.fmt.max**0.5 * 4)
-    x = request.rng.uniform(-0.1, 0.1, request.shape("x"))
-    x[..., :1] = 1
-    x = request.rng.permuted(x, axis=-1) * request.column(size, "x")
+    x = one_among(request, "x", 1, -0.1, 0.1) * request.column(size, "x")
     return {"x": x, "y": np.zeros(request.shape("y"))}, size
 
 

@@ -11,14 +11,12 @@ from stablab.graph import symmetric
 from stablab.ops.exact_qr import exact_q, exact_q_gradient, orthogonal_columns
 from stablab.ops.jacobi import jacobi_power, jacobi_power_gradient
 from stablab.ops.op import Argument, Arguments, Diagnostic, Implementation, Op, Request, Sweep
-from stablab.ops.tools import exactly, marking, require_number, widened, without_gradient
+from stablab.ops.settings import require_number
+from stablab.ops.sweeps import marking, up_to
+from stablab.ops.tools import exactly, transposed, widened, without_gradient
 
 CONDITION = "condition number"
 IN_FLOAT32 = "half precision is computed in float32, then rounded"
-
-
-def _transposed(x: Array) -> Array:
-    return np.swapaxes(x, -1, -2)
 
 
 def _for_lapack(x: Array) -> Array:
@@ -31,7 +29,7 @@ def _upright(function: Callable[..., Array], *matrices: Array) -> Array:
         raise StablabError(f"a must be a matrix, but has shape {shape}")
     if shape[-2] >= shape[-1]:
         return function(*matrices)
-    return _transposed(function(*map(_transposed, matrices)))
+    return transposed(function(*map(transposed, matrices)))
 
 
 def _unit_columns(x: Array) -> Array:
@@ -60,8 +58,8 @@ def householder(a: Array, gain: float = 1) -> Array:
 def _qr_gradient(g: Array, a: Array) -> Array:
     """(G − Q·K) R⁻ᵀ by substitution, where K is the upper triangle of QᵀG and its mirror image."""
     q, r = _signed_qr(a)
-    overlaps = _transposed(q) @ g
-    rest = g - q @ (np.triu(overlaps) + _transposed(np.triu(overlaps, 1)))
+    overlaps = transposed(q) @ g
+    rest = g - q @ (np.triu(overlaps) + transposed(np.triu(overlaps, 1)))
     for j in reversed(range(a.shape[-1])):
         rest[..., j] /= r[..., j, j, None]
         rest[..., :j] -= rest[..., j, None] * r[..., None, :j, j]
@@ -97,8 +95,8 @@ def stable_orthogonal_gradient(g: Array, a: Array, gain: float = 1) -> Array:
 def loss_of_orthogonality(outputs: list[Array], settings: Mapping[str, Any]) -> Array:
     """The Frobenius norm of QᵀQ − I, without the gain."""
     q = outputs[0] / settings["gain"]
-    q = q if q.shape[-2] >= q.shape[-1] else _transposed(q)
-    return np.sqrt(np.square(_transposed(q) @ q - np.eye(q.shape[-1])).reshape(len(q), -1).sum(1))
+    q = q if q.shape[-2] >= q.shape[-1] else transposed(q)
+    return np.sqrt(np.square(transposed(q) @ q - np.eye(q.shape[-1])).reshape(len(q), -1).sum(1))
 
 
 def _full_rank(arguments: Arguments, request: Request) -> Arguments:
@@ -132,17 +130,17 @@ def _ill_conditioned(request: Request) -> tuple[Arguments, Array]:
         _random_basis(request, (*leading, n, min(rows, columns))) for n in (rows, columns)
     )
     spectrum = _falling(request, request.sizes(1, 1 / request.fmt.eps), "a")
-    a = request.fmt.round(left * spectrum @ _transposed(right))
+    a = request.fmt.round(left * spectrum @ transposed(right))
     return {"a": a}, np.linalg.cond(a).reshape(request.count, -1).max(axis=1)
 
 
 def _entry_size(request: Request) -> tuple[Arguments, Array]:
     size = request.sizes(0, 1e4)
-    return {"a": request.column(size, "a") * request.rng.uniform(-1, 1, request.shape("a"))}, size
+    return {"a": up_to(request, "a", size)}, size
 
 
 def _shifted(g: Array, eps: float) -> Array:
-    return (g + _transposed(g)) / 2 + exactly(eps, g) * np.eye(g.shape[-1], dtype=g.dtype)
+    return (g + transposed(g)) / 2 + exactly(eps, g) * np.eye(g.shape[-1], dtype=g.dtype)
 
 
 def _check_square(shape: tuple[int, ...]) -> None:
@@ -168,12 +166,12 @@ def _svd(g: Array, eps: float) -> tuple[Array, Array, Array]:
 
     _check_square(g.shape)
     u, d, vt = scipy.linalg.svd(_shifted(_for_lapack(g), eps))
-    return u, d[..., None, :], _transposed(vt)
+    return u, d[..., None, :], transposed(vt)
 
 
 def svd_power(g: Array, alpha: float = -0.25, eps: float = 1e-4) -> Array:
     u, d, v = _svd(g, eps)
-    return (v * np.maximum(d, eps) ** alpha @ _transposed(u)).astype(g.dtype)
+    return (v * np.maximum(d, eps) ** alpha @ transposed(u)).astype(g.dtype)
 
 
 def svd_power_gradient(
@@ -181,12 +179,12 @@ def svd_power_gradient(
 ) -> Array:
     """The textbook's: the eigenvectors' share is divided by the gaps between eigenvalues."""
     u, d, _ = _svd(g, eps)
-    weights = _transposed(u) @ _shifted(_for_lapack(cotangent), 0) @ u
+    weights = transposed(u) @ _shifted(_for_lapack(cotangent), 0) @ u
     raised = np.maximum(d, eps)
     through_values = weights * alpha * raised ** (alpha - 1) * (d >= eps)
-    through_vectors = 2 * weights * raised**alpha / (d - _transposed(d))
+    through_vectors = 2 * weights * raised**alpha / (d - transposed(d))
     inner = np.where(np.eye(g.shape[-1], dtype=bool), through_values, through_vectors)
-    return _shifted(u @ inner @ _transposed(u), 0).astype(g.dtype)
+    return _shifted(u @ inner @ transposed(u), 0).astype(g.dtype)
 
 
 def stable_power(g: Array, alpha: float = -0.25, eps: float = 1e-4) -> Array:
@@ -203,7 +201,7 @@ def stable_power_gradient(
 def _is_semidefinite(g: Array) -> Array:
     """As far as float64 can tell."""
     values = np.linalg.eigvalsh(g)
-    return (g == _transposed(g)).all(axis=(-1, -2)) & (values[..., 0] >= -1e-15 * values[..., -1])
+    return (g == transposed(g)).all(axis=(-1, -2)) & (values[..., 0] >= -1e-15 * values[..., -1])
 
 
 def _semidefinite(arguments: Arguments, request: Request) -> Arguments:
@@ -212,7 +210,7 @@ def _semidefinite(arguments: Arguments, request: Request) -> Arguments:
     _check_square(g.shape[1:])
     size = g.shape[-1]
     largest = np.maximum(np.max(np.abs(g), (-1, -2), keepdims=True), fmt.smallest_subnormal)
-    gram = fmt.round(_shifted(g / largest @ _transposed(g) / size, 0))
+    gram = fmt.round(_shifted(g / largest @ transposed(g) / size, 0))
     padded = gram + np.eye(size) * size * fmt.ulp(gram)
     gram = np.where(_is_semidefinite(gram)[..., None, None], gram, padded)
     return {"g": np.where(_is_semidefinite(g)[..., None, None], g, gram)}
@@ -220,7 +218,7 @@ def _semidefinite(arguments: Arguments, request: Request) -> Arguments:
 
 def _with_spectrum(request: Request, spectrum: Array) -> Array:
     basis = _random_basis(request, request.shape("g"))
-    return request.fmt.round(_shifted(basis * spectrum @ _transposed(basis), 0))
+    return request.fmt.round(_shifted(basis * spectrum @ transposed(basis), 0))
 
 
 def _condition(g: Array, request: Request) -> Array:
@@ -235,7 +233,7 @@ def _wide_spectrum(request: Request) -> tuple[Arguments, Array]:
     largest = request.column(condition * request.settings["eps"], "g")
     full = _with_spectrum(request, largest * _falling(request, condition, "g"))
     factor = request.rng.integers(-15, 16, request.shape("g"))[..., :1]
-    single = factor * _transposed(factor) * np.exp2(np.floor(np.log2(largest / 225)))
+    single = factor * transposed(factor) * np.exp2(np.floor(np.log2(largest / 225)))
     chosen = np.where(request.column(request.signs(), "g") > 0, full, single)
     g = _semidefinite({"g": chosen}, request)["g"]
     return {"g": g}, _condition(g, request)

@@ -5,7 +5,9 @@ import numpy as np
 from stablab.formats import Array
 from stablab.ops.doubled import Doubled
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import axis_from_end, exactly, require_number, widened
+from stablab.ops.settings import axis_from_end, require_number
+from stablab.ops.sweeps import marking, up_to
+from stablab.ops.tools import exactly, widened
 
 
 def _decay_at(n: int, decay: float, like: Array) -> Array:
@@ -97,7 +99,7 @@ def stable_max_norm_gradient(
 
 
 def _steady_norms(request: Request, size: Array, spread: Array) -> Arguments:
-    noise = request.column(spread, "norms") * request.rng.uniform(-1, 1, request.shape("norms"))
+    noise = up_to(request, "norms", spread)
     return {"norms": request.column(size, "norms") * (1 + noise)}
 
 
@@ -127,7 +129,7 @@ OPS = [
         },
         [
             Sweep("relative spread of norms", _norm_spread),
-            Sweep("size of norms", _norm_size, lambda fmt, settings: {"eps": settings["eps"]}),
+            Sweep("size of norms", _norm_size, marking(setting="eps")),
         ],
         long_rows=(32,),  # past the warm-up of the decay
     ),

@@ -6,7 +6,8 @@ from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.scans import log_space_cumprod
-from stablab.ops.tools import axis_from_end, clamp, widened
+from stablab.ops.settings import axis_from_end
+from stablab.ops.tools import clamp, widened
 from stablab.truth.double_double.error_free import two_product, two_sum
 
 _SMALLEST_DIVISOR = 1e-10

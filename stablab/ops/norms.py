@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array, Format
-from stablab.ops.compensated import largest_exponent
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.scans import cumsum
-from stablab.ops.tools import exactly, marking, require_number, widened
+from stablab.ops.scans import sum_of_others
+from stablab.ops.settings import require_number
+from stablab.ops.sweeps import marking, one_among
+from stablab.ops.tools import exactly, largest_exponent, narrowed, widened
 
 
 def _mean(x: Array, axis: int) -> Array:
@@ -43,15 +44,10 @@ def stable_l2_normalize(x: Array, eps: float = 1e-12, axis: int = -1) -> Array:
     return (scaled / np.sqrt(np.maximum(squares, floor))).astype(x.dtype)
 
 
-def _others(x: Array, axis: int) -> Array:
-    """For each element, the sum of the others, with no subtraction."""
-    return cumsum(x, axis, exclusive=True) + cumsum(x, axis, exclusive=True, reverse=True)
-
-
 def _direction_gradient(g: Array, x: Array, guard: Array | float, axis: int) -> Array:
     """Of x/√(Σx² + guard). Each element's own terms cancel, so they are left out."""
     square = np.sum(x * x, axis, keepdims=True) + guard
-    return (g * (_others(x * x, axis) + guard) - x * _others(g * x, axis)) / square**1.5
+    return (g * (sum_of_others(x * x, axis) + guard) - x * sum_of_others(g * x, axis)) / square**1.5
 
 
 def stable_l2_normalize_gradient(g: Array, x: Array, eps: float = 1e-12, axis: int = -1) -> Array:
@@ -225,16 +221,12 @@ def stable_batch_renorm(
 ) -> tuple[Array, ...]:
     batch = widened(mean), widened(variance)
     state = widened(avg_mean), widened(avg_std), widened(weight)
-    return tuple(
-        y.astype(mean.dtype) for y in batch_renorm(*batch, *state, eps, decay, rmin, rmax, dmax)
-    )
+    return narrowed(mean, *batch_renorm(*batch, *state, eps, decay, rmin, rmax, dmax))
 
 
 def _whole_row(request: Request) -> tuple[Arguments, Array]:
     size = request.sizes(request.fmt.smallest_subnormal**0.6, request.fmt.max**0.6)
-    unit = request.rng.uniform(-1, 1, request.shape("x"))
-    unit[..., 0] = 1
-    return {"x": request.rng.permuted(unit, axis=-1) * request.column(size, "x")}, size
+    return {"x": one_among(request, "x", 1, -1, 1) * request.column(size, "x")}, size
 
 
 def _offset_row(request: Request) -> tuple[Arguments, Array]:
@@ -349,7 +341,7 @@ OPS = [
             ),
         },
         [
-            Sweep("first variance", _first_batch, lambda fmt, settings: {"eps": settings["eps"]}),
+            Sweep("first variance", _first_batch, marking(setting="eps")),
             Sweep("steps taken", _after_steps),
         ],
         long_rows=(),

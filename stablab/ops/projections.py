@@ -9,7 +9,8 @@ from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.scans import stable_cumsum
-from stablab.ops.tools import clamp, marking, widened
+from stablab.ops.sweeps import marking, one_among
+from stablab.ops.tools import clamp, widened
 
 # Probability bounds that half precision cannot hold: they round to 0 and 1.
 UNREPRESENTABLE = {"lo": 1e-10, "hi": 1 - 1e-7}
@@ -87,19 +88,17 @@ def _common_offset(request: Request) -> tuple[Arguments, Array]:
 
 def _one_masked(request: Request) -> tuple[Arguments, Array]:
     depth = request.sizes(1, 64 / request.fmt.eps)
-    scores = request.rng.uniform(0, 1, request.shape("x"))
-    scores[..., :1] = -request.column(depth, "x")
-    return {"x": request.rng.permuted(scores, axis=-1)}, depth
+    return {"x": one_among(request, "x", -request.column(depth, "x"), 0, 1)}, depth
 
 
-def _past(bound: str) -> Callable[[Request], tuple[Arguments, Array]]:
+def _past(bound: str, axis: str, **settings: float) -> Sweep:
     def draw(request: Request) -> tuple[Arguments, Array]:
         edge = float(np.clip(request.settings[bound], -request.fmt.max, request.fmt.max))
         gaps = request.sizes(float(request.fmt.ulp(edge)) / 4, max(abs(edge), 1)) * request.signs()
         x = request.fmt.round(np.clip(edge + gaps, -request.fmt.max, request.fmt.max))
         return {"x": request.column(x, "x")}, x - edge
 
-    return draw
+    return Sweep(axis, draw, lambda fmt, settings: {"clip bound": 0}, settings)
 
 
 OPS = [
@@ -135,20 +134,10 @@ OPS = [
             ),
         },
         [
-            Sweep("x − hi", _past("hi"), lambda fmt, settings: {"clip bound": 0}),
-            Sweep("x − lo", _past("lo"), lambda fmt, settings: {"clip bound": 0}),
-            Sweep(
-                "x − hi (hi near 1)",
-                _past("hi"),
-                lambda fmt, settings: {"clip bound": 0},
-                UNREPRESENTABLE,
-            ),
-            Sweep(
-                "x − lo (lo near 0)",
-                _past("lo"),
-                lambda fmt, settings: {"clip bound": 0},
-                UNREPRESENTABLE,
-            ),
+            _past("hi", "x − hi"),
+            _past("lo", "x − lo"),
+            _past("hi", "x − hi (hi near 1)", **UNREPRESENTABLE),
+            _past("lo", "x − lo (lo near 0)", **UNREPRESENTABLE),
         ],
     ),
 ]

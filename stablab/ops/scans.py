@@ -7,7 +7,8 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import clamp, format_in, marking, widened
+from stablab.ops.sweeps import marking, one_among
+from stablab.ops.tools import clamp, format_in, widened
 from stablab.truth.double_double.error_free import two_sum
 
 _NO_EXPONENT = -1e9  # the exponent of a zero, far below any product's
@@ -40,6 +41,11 @@ def cumsum_gradient(
     g: Array, x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False
 ) -> Array:
     return cumsum(g, axis, exclusive, not reverse)
+
+
+def sum_of_others(x: Array, axis: int) -> Array:
+    """For each element, the sum of the others, with no subtraction."""
+    return cumsum(x, axis, exclusive=True) + cumsum(x, axis, exclusive=True, reverse=True)
 
 
 def _compensated(lanes: Array) -> Array:
@@ -153,10 +159,15 @@ def stable_cumprod_gradient(
     return (np.flip(result, axis) if reverse else result).astype(x.dtype)
 
 
-def _positive_row(request: Request) -> tuple[Arguments, Array]:
-    lowest = request.column(np.resize([0, 0.5, 0.9, 0.999], request.count), "x")
-    terms = request.rng.uniform(lowest, 1, request.shape("x"))
-    return {"x": terms}, np.full(request.count, request.shapes["x"][-1])
+def _long_rows(*lowest: float) -> Callable[[Request], tuple[Arguments, Array]]:
+    """Rows take turns to be uniform from each of these up to 1."""
+
+    def draw(request: Request) -> tuple[Arguments, Array]:
+        low = request.column(np.resize(lowest, request.count), "x")
+        rows = request.rng.uniform(low, 1, request.shape("x"))
+        return {"x": rows}, np.full(request.count, request.shapes["x"][-1])
+
+    return draw
 
 
 def _cancelling_ends(request: Request) -> tuple[Arguments, Array]:
@@ -168,21 +179,12 @@ def _cancelling_ends(request: Request) -> tuple[Arguments, Array]:
 
 def _one_small_factor(request: Request) -> tuple[Arguments, Array]:
     size = request.sizes(0, 1) * (request.rng.random(request.count) > 0.05)
-    factors = request.rng.uniform(0.5, 1, request.shape("x"))
-    factors[..., :1] = request.column(size, "x")
-    return {"x": request.rng.permuted(factors, axis=-1)}, size
+    return {"x": one_among(request, "x", request.column(size, "x"), 0.5, 1)}, size
 
 
 def _all_factors(request: Request) -> tuple[Arguments, Array]:
     size = request.sizes(request.fmt.smallest_subnormal**0.25, 4)
     return {"x": request.column(size, "x") * request.rng.uniform(0.9, 1, request.shape("x"))}, size
-
-
-def _decaying_row(request: Request) -> tuple[Arguments, Array]:
-    length = request.shapes["x"][-1]
-    lowest = request.column(np.resize([0.5, 0.9, 0.99, 0.999], request.count), "x")
-    factors = request.rng.uniform(lowest, 1, request.shape("x"))
-    return {"x": factors}, np.full(request.count, length)
 
 
 OPS = [
@@ -200,7 +202,7 @@ OPS = [
             ),
         },
         [
-            Sweep("row length", _positive_row, lengths=(16, 64, 256, 1024, 4096)),
+            Sweep("row length", _long_rows(0, 0.5, 0.9, 0.999), lengths=(16, 64, 256, 1024, 4096)),
             Sweep("cancelling pair", _cancelling_ends, marking("1 + x rounds to x")),
         ],
     ),
@@ -226,7 +228,7 @@ OPS = [
         [
             Sweep("smallest factor", _one_small_factor, marking("smallest normal")),
             Sweep("size of all factors", _all_factors, lambda fmt, settings: {"upper clip": 1}),
-            Sweep("row length", _decaying_row, lengths=(16, 64, 256, 1024)),
+            Sweep("row length", _long_rows(0.5, 0.9, 0.99, 0.999), lengths=(16, 64, 256, 1024)),
         ],
         long_rows=(),
     ),

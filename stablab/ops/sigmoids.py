@@ -3,8 +3,8 @@
 import numpy as np
 
 from stablab.formats import Array
-from stablab.ops.logit_sweeps import signed
 from stablab.ops.op import Argument, Implementation, Op
+from stablab.ops.sweeps import signed
 from stablab.ops.tools import clamp
 
 LOGIT_BOUND = 40.0

@@ -1,15 +1,8 @@
-"""Small pieces that the catalogue's functions and sweeps share."""
-
-import math
-from collections.abc import Callable, Mapping
-from numbers import Real
-from typing import Any
+"""Array helpers that the catalogue's functions share."""
 
 import numpy as np
 
-from stablab.errors import StablabError
 from stablab.formats import Array, Format, format_of
-from stablab.inputs.families import cliffs
 
 
 def exactly(value: float, like: Array) -> Array:
@@ -32,28 +25,31 @@ def widened(x: Array) -> Array:
     return x.astype(np.float64)
 
 
+def narrowed(like: Array, *arrays: Array) -> tuple[Array, ...]:
+    return tuple(x.astype(like.dtype) for x in arrays)
+
+
+def transposed(x: Array) -> Array:
+    return np.swapaxes(x, -1, -2)
+
+
+def product(x: Array, y: Array) -> Array:
+    """`@` that stays in the format; NumPy's own turns bfloat16 into float32."""
+    return (x @ y).astype(x.dtype)
+
+
 def clamp(x: Array, low: float, high: float) -> Array:
     """`np.clip` that stays in the format; NumPy's own turns bfloat16 into float32."""
     return np.maximum(np.minimum(x, exactly(high, x)), exactly(low, x))
 
 
-def marking(*names: str) -> Callable[[Format, Mapping[str, Any]], dict[str, float]]:
-    """Marks for a sweep's plot: these cliffs of the format."""
-    return lambda fmt, settings: {name: cliffs(fmt)[name] for name in names}
+def summed_like(gradient: Array, x: Array) -> Array:
+    """The gradient of an argument that was broadcast, in that argument's shape and format."""
+    padded = (1,) * (gradient.ndim - x.ndim) + x.shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return np.reshape(np.sum(gradient, axes), x.shape).astype(x.dtype)
 
 
-def require_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    """Refuse a setting that is not a finite number from `low` to `high`."""
-    if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
-        limits = [(low, f" at least {low:g}"), (high, f" at most {high:g}")]
-        wanted = " and".join(text for limit, text in limits if math.isfinite(limit))
-        raise StablabError(
-            f"{name} must be a finite number{wanted and ',' + wanted}, not {value!r}"
-        )
-
-
-def axis_from_end(axis: object, ndim: int) -> int:
-    """The `axis` setting as a negative number, which stays right when a batch axis is added."""
-    if not isinstance(axis, int) or not -ndim <= axis < ndim:
-        raise StablabError(f"axis must be an integer from {-ndim} to {ndim - 1}, not {axis!r}")
-    return axis % ndim - ndim
+def largest_exponent(x: Array, axis: int | tuple[int, ...], at_least: float = 0) -> Array:
+    """The e for which `np.ldexp(x, -e)` is just below 1 at its largest."""
+    return np.frexp(np.maximum(np.max(np.abs(x), axis, keepdims=True), at_least))[1]

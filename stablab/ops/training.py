@@ -1,15 +1,16 @@
 """Optimizer steps, and what becomes of them when they are added to the weights."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from stablab.errors import StablabError
-from stablab.formats import Array, Format
+from stablab.formats import Array
 from stablab.ops.compensated import accurate_sum
 from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
-from stablab.ops.tools import exactly, marking, require_number, widened
+from stablab.ops.settings import require_number
+from stablab.ops.sweeps import marking
+from stablab.ops.tools import exactly, narrowed, transposed, widened
 
 LAST_STEP = 100_000  # beyond float16's range, as real runs are
 
@@ -44,10 +45,6 @@ def _format_power(beta: float, step: Array, like: Array) -> Array:
 def _bias(beta: float, step: Array, like: Array) -> Array:
     """1 − βᵗ in float64, without the cancellation of the first steps."""
     return -np.expm1(_beside(step, like) * (np.log(beta) if beta else -np.inf))
-
-
-def _narrowed(like: Array, *arrays: Array) -> tuple[Array, ...]:
-    return tuple(x.astype(like.dtype) for x in arrays)
 
 
 def _amsgrad_with(power: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
@@ -96,7 +93,7 @@ def stable_amsgrad(
     new_m = _average(widened(m), widened(grad), beta1)
     new_v = _average(widened(v), np.square(widened(grad)), beta2)
     delta = -rate * (new_m / (np.maximum(root, np.sqrt(widened(vhat))) + eps))
-    return _narrowed(grad, delta, new_m, new_v, np.maximum(widened(vhat), new_v))
+    return narrowed(grad, delta, new_m, new_v, np.maximum(widened(vhat), new_v))
 
 
 def stable_amsgrad_gradient(
@@ -121,7 +118,7 @@ def stable_amsgrad_gradient(
     to_v = of_v + np.where(is_fresh, to_vhat, 0)
     through_v = np.where(grad == 0, 0, 2 * (1 - beta2) * to_v * widened(grad))
     to_grad = (1 - beta1) * to_m + through_v
-    return _narrowed(grad, to_grad, beta1 * to_m, beta2 * to_v, np.where(is_fresh, 0, to_vhat))
+    return narrowed(grad, to_grad, beta1 * to_m, beta2 * to_v, np.where(is_fresh, 0, to_vhat))
 
 
 def _adamax_with(power: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
@@ -156,7 +153,7 @@ def stable_adamax(
     wide = widened(grad)
     new_m, new_u = _average(widened(m), wide, beta1), np.maximum(beta2 * widened(u), np.abs(wide))
     delta = -lr / _bias(beta1, step, grad) * (new_m / (new_u + eps))
-    return _narrowed(grad, delta, new_m, new_u)
+    return narrowed(grad, delta, new_m, new_u)
 
 
 def _reachable_moment(arguments: Arguments, bound: Array, **state: Array) -> Arguments:
@@ -228,7 +225,7 @@ def kahan_updates(var: Array, updates: Array) -> Array:
 
 
 def stable_updates(var: Array, updates: Array) -> Array:
-    return accurate_sum(np.swapaxes(widened(_in_turn(var, updates)), -1, -2)).astype(var.dtype)
+    return accurate_sum(transposed(widened(_in_turn(var, updates)))).astype(var.dtype)
 
 
 def updates_gradient(g: Array, var: Array, updates: Array) -> tuple[Array, Array]:
@@ -249,10 +246,6 @@ def _update_size(request: Request) -> tuple[Arguments, Array]:
 def _many_updates(request: Request) -> tuple[Arguments, Array]:
     share = request.fmt.eps * np.resize([1 / 4, 1 / 16, 1, 8], request.count)
     return _steady_updates(request, share), np.full(request.count, request.shapes["updates"][-2])
-
-
-def _with_eps(*cliffs: str) -> Callable[[Format, Mapping[str, Any]], dict[str, float]]:
-    return lambda fmt, settings: {**marking(*cliffs)(fmt, settings), "eps": settings["eps"]}
 
 
 SIZES = Argument(range=(0, 1e4))
@@ -279,7 +272,7 @@ OPS = [
             Sweep(
                 "size of gradient",
                 _gradient_size,
-                _with_eps("square underflows", "square overflows"),
+                marking("square underflows", "square overflows", setting="eps"),
             ),
             Sweep("step", _step_count),
         ],
@@ -302,7 +295,7 @@ OPS = [
             "stable": Implementation(stable_adamax, "expm1 for 1 − β₁ᵗ; widens to float64"),
         },
         [
-            Sweep("size of gradient", _gradient_size, _with_eps("smallest normal")),
+            Sweep("size of gradient", _gradient_size, marking("smallest normal", setting="eps")),
             Sweep("step", _step_count),
         ],
         long_rows=(),

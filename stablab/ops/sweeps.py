@@ -1,19 +1,41 @@
-"""Sweeps for the ops that take logits."""
+"""Draws, marks and whole sweeps that several families use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stablab.formats import Array, Format
+from stablab.inputs.families import cliffs
 from stablab.ops.op import Arguments, Request, Sweep
-from stablab.ops.tools import marking
+
+
+def marking(
+    *names: str, setting: str | None = None
+) -> Callable[[Format, Mapping[str, Any]], dict[str, float]]:
+    """Marks for a sweep's plot: these cliffs of the format, and the value of a setting."""
+
+    def marks(fmt: Format, settings: Mapping[str, Any]) -> dict[str, float]:
+        own = {setting: settings[setting]} if setting else {}
+        return {name: cliffs(fmt)[name] for name in names} | own
+
+    return marks
+
+
+def up_to(request: Request, name: str, size: Array) -> Array:
+    """Uniform between ±size, which has a number for each input."""
+    return request.column(size, name) * request.rng.uniform(-1, 1, request.shape(name))
+
+
+def one_among(request: Request, name: str, value: Array | float, low: float, high: float) -> Array:
+    """Uniform rows, each with `value` at some place."""
+    rows = request.rng.uniform(low, high, request.shape(name))
+    rows[..., :1] = value
+    return request.rng.permuted(rows, axis=-1)
 
 
 def logit_scale(name: str = "x") -> Sweep:
     def draw(request: Request) -> tuple[Arguments, Array]:
         scale = request.sizes(0.1, 1e4)
-        unit = request.rng.uniform(-1, 1, request.shape(name))
-        unit[..., 0] = 1
-        return {name: request.rng.permuted(unit, axis=-1) * request.column(scale, name)}, scale
+        return {name: one_among(request, name, 1, -1, 1) * request.column(scale, name)}, scale
 
     return Sweep("largest logit", draw, marking("exp overflows"))
 
