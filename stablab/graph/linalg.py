@@ -28,12 +28,15 @@ def cholesky(x: Node) -> Node:
     return b.concatenate(columns, -1)
 
 
-def lu(x: Node) -> list[Node]:
-    """Both factors in one matrix, each step's pivot, and the order of the rows."""
+def lu(x: Node, choice: str = "argmax") -> list[Node]:
+    """Both factors in one matrix, each step's pivot, and the order of the rows.
+
+    Where any pivots will do, the `choice` "pivot" spares the truth from deciding ties.
+    """
     rows, columns = b.positions(x, -2), b.positions(x, -1)
     order, pivots = b.broadcast_to(rows, (*x.shape[:-1], 1)), []
     for k in range(min(x.shape[-2:])):
-        pivots.append(along("argmax", b.part(abs(_column(x, k)), slice(k, None), -2), -2) + k)
+        pivots.append(along(choice, b.part(abs(_column(x, k)), slice(k, None), -2), -2) + k)
         swap = b.where(b.eq(rows, k), pivots[-1], b.where(b.eq(rows, pivots[-1]), k, rows))
         x, order = b.gather(x, swap, -2), b.gather(order, swap, -2)
         pivot = _row(_column(x, k), k)
@@ -62,7 +65,7 @@ def solve_triangular(
 
 
 def solve(a: Node, y: Node) -> Node:
-    factors, _, order = lu(a)
+    factors, _, order = lu(a, "pivot")
     batch = np.broadcast_shapes(a.shape[:-2], y.shape[:-2])
     swapped = b.gather(b.broadcast_to(y, (*batch, *y.shape[-2:])), b.expand_dims(order, -1), -2)
     halfway = solve_triangular(factors, swapped, lower=True, unit_diagonal=True)
