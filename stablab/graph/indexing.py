@@ -14,7 +14,7 @@ from stablab.graph.emulate import emulate
 from stablab.graph.formulas import smallest
 from stablab.graph.node import Node, constant, ordered
 
-NEUTRAL = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
+_NEUTRAL = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
 
 
 def fixed_value(node: Node) -> Array | None:
@@ -59,12 +59,12 @@ def put(x: Node, places: Node, values: Node, combine: str = "set") -> Node:
         if combine == "set":
             last = b.reduce("max", b.where(hit, constant(np.arange(new.size)), -1), -1)
             return b.reshape(b.where(last < 0, old, b.gather(new, last, 0)), x.shape)
-        landed = b.where(hit, new, NEUTRAL[combine])
+        landed = b.where(hit, new, _NEUTRAL[combine])
     elif combine == "set":
         kept = np.flatnonzero(fixed >= 0)
         return b.reshape(b.assign(old, fixed[kept], b.index(new, kept)), x.shape)
     else:
-        landed = pick_or(new, senders(fixed, x.size), constant(NEUTRAL[combine], x.dtype))
+        landed = pick_or(new, senders(fixed, x.size), constant(_NEUTRAL[combine], x.dtype))
     lanes = b.concatenate([b.expand_dims(old, 1), landed], 1)
     merged = smallest(lanes, 1) if combine == "min" else b.reduce(combine, lanes, 1)
     return b.reshape(merged, x.shape)
