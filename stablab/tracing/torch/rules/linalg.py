@@ -7,8 +7,8 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
-from stablab.graph.linalg import solve_triangular, transposed
-from stablab.graph.node import Node, Operand, along, apply, constant
+from stablab.graph.linalg import cholesky, lu, solve_triangular, transposed
+from stablab.graph.node import Node, Operand, apply
 from stablab.tracing.torch.rules.common import Rule, fused, scaled
 
 
@@ -35,21 +35,21 @@ def _pdist(x: Node, order: float = 2) -> Node:
     return f.norm(b.index(x, first) - b.index(x, second), order, -1)
 
 
+def _diagonal(a: Node) -> Node:
+    return b.rearrange(lambda x: np.diagonal(x, 0, -2, -1), a)
+
+
 def _cholesky(a: Node, upper: bool = False, check_errors: bool = False) -> list[Operand]:
-    """Column by column. PyTorch's gradient is that of the factor of (A + Aᵀ)/2."""
+    """PyTorch's gradient is that of the factor of (A + Aᵀ)/2."""
     size = a.shape[-1]
     rest = (a + transposed(a)) / 2
     read = b.where(np.tri(size, dtype=bool) ^ upper, a, transposed(a))
     # The value comes from one triangle alone, even if the other differs.
     rest = apply("detach", read) + (rest - apply("detach", rest))
-    columns, failed = [], constant(0)
-    for j in range(size):
-        pivot = b.index(rest, (..., slice(j, j + 1), j))
-        column = b.where(np.arange(size) >= j, b.index(rest, (..., j)) / b.sqrt(pivot), 0)
-        rest = rest - b.expand_dims(column, -1) * b.expand_dims(column, -2)
-        failed = b.where(b.eq(failed, 0) & (pivot <= 0), j + 1, failed)
-        columns.append(column)
-    return [b.stack(columns, -2 if upper else -1), failed]
+    factor = cholesky(rest)
+    broken = apply("isnan", _diagonal(factor))
+    failed = b.where(f.any_of(broken, -1), b.reduce("argmax", broken, -1) + 1, 0)
+    return [transposed(factor) if upper else factor, failed]
 
 
 def _solve_triangular(
@@ -60,23 +60,14 @@ def _solve_triangular(
 
 def _cholesky_solve(rhs: Node, factor: Node, upper: bool = False) -> Node:
     lower = transposed(factor) if upper else factor
-    halfway = solve_triangular(lower, rhs, lower=True)
-    return solve_triangular(transposed(lower), halfway, lower=False)
+    return _solve_triangular(transposed(lower), _solve_triangular(lower, rhs, False), True)
 
 
 def _slogdet(a: Node) -> tuple[Node, Node]:
-    """Gaussian elimination, with the pivot's row exchanged for the first."""
-    pivots = []
-    while a.shape[-1]:
-        row = along("pivot", abs(b.part(a, slice(1), -1)), -2)
-        top = b.gather(a, row, -2)
-        rest = b.where(b.eq(b.positions(a, -2), row), b.part(a, slice(1), -2), a)
-        rest, pivot = b.part(rest, slice(1, None), -2), b.part(top, slice(1), -1)
-        factors = b.part(rest, slice(1), -1) / b.where(b.eq(pivot, 0), 1, pivot)
-        a = b.part(rest, slice(1, None), -1) - factors * b.part(top, slice(1, None), -1)
-        pivots.append(b.where(b.eq(row, 0), pivot, -pivot))
-    diagonal = b.concatenate(pivots, -1)
-    return b.reduce("prod", b.sign(diagonal), -1), b.total(b.log(abs(diagonal)), -1)
+    factors, pivots, _ = lu(a, "pivot")
+    diagonal = _diagonal(factors)
+    signs = b.where(b.eq(pivots, b.positions(pivots, -1)), b.sign(diagonal), -b.sign(diagonal))
+    return b.reduce("prod", signs, -1), b.total(b.log(abs(diagonal)), -1)
 
 
 RULES: dict[str, Rule] = {
