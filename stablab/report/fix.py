@@ -48,7 +48,7 @@ def _without_a_fix(rows: Sequence[Row]) -> str:
     ranged = all(map(hunting.has_safe_range, failing))
     return (
         f"{'keep the inputs in the safe range below, or ' * ranged}run fix again with the "
-        "--range that you need. To rewrite it yourself, see each step with `stablab explain`"
+        "--range that you need. `stablab explain` shows each step, for a rewrite by hand"
     )
 
 

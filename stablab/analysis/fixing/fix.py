@@ -221,7 +221,8 @@ class _Fixer:
             yield "the arguments stay in the ranges that were studied"
         for name, value in sameness.settings_that_matter(function):
             yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
-        if _has_only_operators(search.root.text) and not _has_only_operators(candidate.text):
+        was_guessed = not self.lab.setup.study.framework and _has_only_operators(search.root.text)
+        if was_guessed and not _has_only_operators(candidate.text):
             yield f"the arguments come from {search.scope.framework}; --framework names another"
 
     def _result(
