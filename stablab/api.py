@@ -64,14 +64,13 @@ def hunt(
     target: TargetSpec,
     *,
     budget: float | str | None = None,
-    brief: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
     """The simplest failing input and the safe range, from a search of at most `budget` seconds."""
     from stablab.analysis.search.hunt import hunt
 
-    return _search(partial(hunt, target, brief=brief, budget=budget, progress=progress), options)
+    return _search(partial(hunt, target, budget=budget, progress=progress), options)
 
 
 def explain(
@@ -140,8 +139,8 @@ def keep_in_float32(
     with naming_the_extra():
         from stablab.tracing.torch.watch.precision import convert
 
-    names = [keep] if isinstance(keep, str) else keep
-    convert(model, Study.of("", dtype=dtype).dtype[0], autocast, names, wide)
+    keep, wide = ([names] if isinstance(names, str) else names for names in (keep, wide))
+    convert(model, Study.of("", dtype=dtype).dtype[0], autocast, keep, wide)
     return model
 
 

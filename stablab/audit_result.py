@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
 
-from stablab.result import Blame, Document, Number, Verdict
+from stablab.result import Blame, Document, Number, Verdict, require_format
 
 Mode: TypeAlias = Literal["cast", "autocast"]
 MODES: tuple[Mode, ...] = ("cast", "autocast")
@@ -57,6 +57,9 @@ class Run(Struct, kw_only=True):
     scaled_underflow: float | None  # the share that is still lost at that scale
     advice: Advice | None = None
     results: list[ModuleRow]
+
+    def __post_init__(self) -> None:
+        require_format(self.dtype)
 
 
 class Suspect(Struct, kw_only=True):

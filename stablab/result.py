@@ -24,6 +24,10 @@ def require(holds: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
+def require_format(dtype: str) -> None:
+    require(dtype in FORMATS, f"unknown format {dtype!r}")
+
+
 def _is_numbers(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_numbers, value))
@@ -122,7 +126,7 @@ class Row(Struct, kw_only=True):
     study: str | UnsetType = UNSET  # its study's name, in a document that joins several
 
     def __post_init__(self) -> None:
-        require(self.dtype in FORMATS, f"unknown format {self.dtype!r}")
+        require_format(self.dtype)
 
 
 class Curve(Struct, kw_only=True, omit_defaults=True):

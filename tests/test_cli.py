@@ -75,6 +75,7 @@ def run(tmp_path, monkeypatch, capfd):
         ("sweep kernels.py::softpls", "Did you mean 'softplus'?"),
         ("sweep planck", "op 'planck'. `stablab list` shows"),
         ("report", "no such file or folder: stablab-results"),
+        (f"check exp --baseline {'b' * 300}", "File name too long"),
         ("sweep kernels.py", "name the function"),
         ("sweep softmax --data x=absent.npy", "absent.npy"),
         ("sweep broken.py:f", "SyntaxError"),

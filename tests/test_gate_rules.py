@@ -185,3 +185,9 @@ def test_compare_gates_only_when_asked(run):
 def test_json_names_the_studies_that_could_not_be_run(run):
     errors = json.loads(run(f"check k.py:good k.py:absent {QUICK} --json")[1])["errors"]
     assert list(errors) == ["k.py:absent"] and "unknown function" in errors["k.py:absent"]
+
+
+def test_a_baseline_that_no_file_can_be_named_is_bad_input(run):
+    Path("s.toml").write_text('[[study]]\ntarget = "k.py:good"\nbaseline = "a\\u0000"')
+    code, _, err = run("check s.toml")
+    assert code == 2 and "baseline must name a file" in err

@@ -134,3 +134,26 @@ def test_a_result_of_schema_1_still_opens_whole(tmp_path):
     kept = Path(__file__).with_name("result_schema_1.json")
     assert files.load(kept).to_dict() == json.loads(kept.read_text())
     assert stablab("report", kept, "--out", tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    "place, value, message",
+    [
+        ("curves.error.0.row", 99, "row is missing"),
+        ("curves.error.0.high", [], "differ in length"),
+        ("curves.error.0.nonfinite", [999], "outside the lists"),
+        ("results.0.dtype", "float8", "unknown format"),
+        ("results.0.witness.index", 99, "outside the lists"),
+        ("results.0.witness.exact.0", "1e", "no decimal"),
+        ("results.0.witness.inputs.x", "ten", "not numbers"),
+    ],
+)
+def test_a_result_that_contradicts_itself_is_refused(place, value, message, tmp_path, capsys):
+    part = document = json.loads(Path(__file__).with_name("result_schema_1.json").read_text())
+    *path, last = (int(key) if key.isdigit() else key for key in place.split("."))
+    for key in path:
+        part = part[key]
+    part[last] = value
+    (tmp_path / "result.json").write_text(json.dumps(document))
+    assert stablab("report", tmp_path) == 2
+    assert message in capsys.readouterr().err

@@ -12,11 +12,10 @@ from stablab.errors import StablabError, TraceError
 from stablab.formats import Array, Format, Shape
 from stablab.tracing.adapter import Adapter, Computed
 from stablab.tracing.calling import AlwaysRaises
+from stablab.tracing.refusal import WAY_OUT
 from stablab.truth.exact import KNOWN
 from stablab.truth.ladder import Batch, Goal, size_of, subset
 from stablab.truth.program import cotangent_name
-
-_WAY_OUT = "To judge it all the same, pass --reference with an op or a function that can be traced."
 
 
 class Subject:
@@ -30,12 +29,8 @@ class Subject:
         examples: Batch,
         settings: Mapping[str, Any],
     ) -> None:
-        self.target, self.adapter, self.fmt, self.examples = (
-            signature.target,
-            adapter,
-            fmt,
-            examples,
-        )
+        self.target, self.adapter = signature.target, adapter
+        self.fmt, self.examples = fmt, examples
         self.names = list(examples)
         self.wrt = [name for name, x in examples.items() if x.dtype.kind == "f"]
         function = adapter.prepare(self.target.function, fmt.dtype)
@@ -61,7 +56,7 @@ class Subject:
             formula = Formula(self.function, self.adapter, self.fmt, self.examples)
         except AlwaysRaises as error:
             _ = self.on_examples  # if it raises without the tracer too, that is the message
-            raise TraceError(f"cannot trace it: it raised {error.reason}. {_WAY_OUT}") from error
+            raise TraceError(f"cannot trace it: it raised {error.reason}. {WAY_OUT}") from error
         self._check(formula)
         return formula
 
@@ -167,7 +162,7 @@ class Subject:
         real = _arrays(self.on_examples)
         if formula.shapes != self.shapes:
             raise TraceError(
-                f"its trace has shapes {formula.shapes}, but it returns {self.shapes}. {_WAY_OUT}"
+                f"its trace has shapes {formula.shapes}, but it returns {self.shapes}. {WAY_OUT}"
             )
         tolerance = min(4 * self.fmt.eps**0.5, 0.2)
         wrong = ~_all(
@@ -188,7 +183,7 @@ class Subject:
             self.check_repeatable()  # the likelier cause, and no reference would help
             raise TraceError(
                 "its trace does not reproduce what it returns on ordinary inputs, so some value "
-                f"escaped the tracer. {_WAY_OUT}"
+                f"escaped the tracer. {WAY_OUT}"
             )
 
 

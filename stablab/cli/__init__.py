@@ -52,3 +52,8 @@ def main(args: list[str] | None = None) -> None:
     except StablabError as error:
         complain(str(error))
         sys.exit(BAD_INPUT)
+    except OSError as error:  # such as a name that is too long, or a folder that may not be read
+        if error.filename is None:
+            raise
+        complain(f"{error.filename}: {error.strerror}")
+        sys.exit(BAD_INPUT)

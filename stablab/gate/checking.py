@@ -79,7 +79,7 @@ def hear(
 
 def _baseline_of(study: SavedStudy) -> Path | None:
     path = study.controls.get("baseline")
-    if not isinstance(path, Path | None):
+    if not isinstance(path, Path | None) or "\0" in str(path):
         raise StablabError(f"baseline must name a file in {study.file}, not {path!r}")
     if path is None:
         return None

@@ -144,7 +144,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "lt": Primitive(Form.TEST, np.less, 2),
     "le": Primitive(Form.TEST, np.less_equal, 2),
     "eq": Primitive(Form.TEST, np.equal, 2),
-    "isnan": Primitive(Form.TEST, np.isnan),  # exactly: is undefined
+    "isnan": Primitive(Form.TEST, np.isnan),  # exactly: is undefined, but for a direct 1/0
     "isinf": Primitive(Form.TEST, np.isinf),
     "and": Primitive(Form.LOGIC, np.logical_and, 2),
     "or": Primitive(Form.LOGIC, np.logical_or, 2),

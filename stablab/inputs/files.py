@@ -34,6 +34,7 @@ _DAMAGE = (
     TypeError,
     AttributeError,
     RuntimeError,
+    SyntaxError,
     TokenError,
     zipfile.BadZipFile,
     zlib.error,

@@ -98,7 +98,8 @@ def _figures(before: Sequence[Row], after: Sequence[Row]) -> RenderableType:
 def _cell(row: Row) -> Text:
     explained = row.verdict == "stable" and "ill-conditioned" in row.kinds
     return text(
-        verdict(row), (f" {wording.worst_error(row)}{', ill-conditioned' * explained}", "dim")
+        verdict(row.verdict),
+        (f" {wording.worst_error(row)}{', ill-conditioned' * explained}", "dim"),
     )
 
 

@@ -71,7 +71,9 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
         (f"   {counts(outcome)}".rstrip(), "dim"),
     )
     rulings = notable(outcome)
-    lines = [(r.status, f"{subject(r, outcome)}: {r.reason}") for r in rulings[:_MOST_LINES]]
+    lines: list[tuple[str, str]] = [
+        (r.status, f"{subject(r, outcome)}: {r.reason}") for r in rulings[:_MOST_LINES]
+    ]
     if len(rulings) > _MOST_LINES:
         lines.append(("more", f"--json lists the other {len(rulings) - _MOST_LINES}"))
     if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from stablab.formats import FORMATS
 from stablab.report import wording
-from stablab.result import VERDICTS, Blame, Result, Row
+from stablab.result import VERDICTS, Blame, Result, Row, Verdict
 
 STYLES = {"stable": "green", "inaccurate": "yellow", "undecided": "magenta", "unstable": "bold red"}
 _SHOWN_ELEMENTS = 8
@@ -30,8 +30,8 @@ def text(*pieces: str | tuple[str, str]) -> Text:
     )
 
 
-def verdict(row: Row) -> tuple[str, str]:
-    return row.verdict.upper() if row.verdict == "unstable" else row.verdict, STYLES[row.verdict]
+def verdict(word: Verdict) -> tuple[str, str]:
+    return word.upper() if word == "unstable" else word, STYLES[word]
 
 
 def columns(count: int, gap: int = 2, fixed: int = 1) -> Table:
@@ -129,7 +129,7 @@ def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]
 
 def _cell(row: Row) -> Text:
     explained = row.verdict == "stable" and "ill-conditioned" in row.kinds
-    return text(verdict(row), (f" {'~' * explained}{wording.worst_error(row)}", "dim"))
+    return text(verdict(row.verdict), (f" {'~' * explained}{wording.worst_error(row)}", "dim"))
 
 
 def _ranking(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
@@ -192,7 +192,10 @@ def headline(row: Row, rows: Sequence[Row]) -> Text:
     label = wording.quantity(row, rows) + " (simulated)" * row.simulated
     kinds = ", ".join(row.kinds if row.points == 1 else row.kinds[:1])
     return text(
-        (row.target, "bold"), f"  {row.dtype}  {label}  ", verdict(row), f"  {kinds}".rstrip()
+        (row.target, "bold"),
+        f"  {row.dtype}  {label}  ",
+        verdict(row.verdict),
+        f"  {kinds}".rstrip(),
     )
 
 

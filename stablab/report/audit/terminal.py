@@ -9,8 +9,8 @@ from stablab.audit_result import Audit
 from stablab.report import wording
 from stablab.report.audit import words
 from stablab.report.audit.words import Answer
-from stablab.report.terminal import STYLES, blame, columns, emit, indented, labelled, text
-from stablab.result import VERDICTS, Verdict
+from stablab.report.terminal import STYLES, blame, columns, emit, indented, labelled, text, verdict
+from stablab.result import VERDICTS
 
 _SHOWN_ROWS = 8
 _NEAR_OVERFLOW = 100  # headroom: a stable module with less is worth showing
@@ -19,10 +19,6 @@ _LONGEST_CODE = 400
 
 def show(audit: Audit, console: Console) -> None:
     emit(_parts(audit), console)
-
-
-def _verdict(verdict: Verdict) -> tuple[str, str]:
-    return verdict.upper() if verdict == "unstable" else verdict, STYLES[verdict]
 
 
 def _headings(*names: str) -> list[Text]:
@@ -44,7 +40,7 @@ def _parts(audit: Audit) -> Iterator[RenderableType]:
         grid.add_row(
             text((run.dtype, "bold")),
             text(run.mode),
-            text(_verdict(run.verdict)),
+            text(verdict(run.verdict)),
             text(words.times(min(map(words.headroom, run.results), default=None))),
             text(words.ending(run)),
             text(words.share(run.gradient_underflow)),
@@ -80,7 +76,7 @@ def _modules(answer: Answer) -> Iterator[RenderableType]:
     for row in (row for row in answer.rows if row.module in shown):
         table.add_row(
             text(f"  {words.name(row)}"),
-            text(_verdict(row.verdict)),
+            text(verdict(row.verdict)),
             text(words.number(row.max_abs)),
             text(words.times(row.headroom)),
             text(f"{row.nonfinite:,}"),
