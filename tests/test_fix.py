@@ -335,10 +335,10 @@ softplus = make()"""
 
 
 def test_write_loses_nothing_of_an_awkward_file(tmp_path):
-    real, link, twin = (tmp_path / f"{name}.py" for name in ("real", "link", "twin"))
+    real, link = tmp_path / "real.py", tmp_path / "link.py"
     real.write_bytes(AWKWARD.encode("latin-1"))
     link.symlink_to(real)
-    twin.hardlink_to(real)
+    real.chmod(0o750)
     stablab.fix(f"{link}:softplus", dtype="float32", write=True, **QUICK)
     head = AWKWARD.partition("        e = ")[0]
     middle = [
@@ -349,8 +349,8 @@ def test_write_loses_nothing_of_an_awkward_file(tmp_path):
     ]
     tail = AWKWARD[AWKWARD.index("    return softplus") :]
     expected = head + "".join(f"        {line}\r\n" for line in middle) + tail
-    assert twin.read_bytes().decode("latin-1") == expected
-    assert link.is_symlink()
+    assert real.read_bytes().decode("latin-1") == expected
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o750
 
 
 def test_an_assignment_to_a_global_is_never_pruned():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from stablab.errors import StablabError
+from stablab.storage import write_atomically
 
 _NOT_CODE = {tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT}
 
@@ -61,7 +62,7 @@ def with_comments(old: str, new: str) -> str:
 
 
 def overwrite(file: str, old: str, new: str) -> None:
-    """In place, so that the file keeps its links, owner and permissions."""
+    """Other lines keep their bytes."""
     path = Path(file)
     try:
         data = path.read_bytes()
@@ -75,23 +76,5 @@ def overwrite(file: str, old: str, new: str) -> None:
     endings = Counter(line.removeprefix(line.rstrip("\r\n")) for line in stored)
     ending = endings.most_common(1)[0][0] or "\n"
     text = patched(stored, old, new, lambda line: line.replace("\n", ending))
-    try:
-        # Only a string literal that was printed anew can hold what the encoding lacks.
-        _write_or_restore(path, text.encode(encoding, "backslashreplace"), data)
-    except OSError as error:
-        raise StablabError(f"cannot write {file}: {error.strerror}") from error
-
-
-def _write_or_restore(path: Path, new: bytes, old: bytes) -> None:
-    """The file is not emptied first, so on a full disk the old bytes still have their room."""
-
-    def put(data: bytes) -> None:
-        with path.open("r+b") as file:
-            file.write(data)
-            file.truncate()
-
-    try:
-        put(new)
-    except BaseException:
-        put(old)
-        raise
+    # Only a string literal that was printed anew can hold what the encoding lacks.
+    write_atomically(path, text.encode(encoding, "backslashreplace"))
