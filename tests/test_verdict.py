@@ -217,3 +217,15 @@ def test_a_mask_leaves_the_finite_gradients_to_be_judged():
     assert verdict("log_softmax:log_of_softmax", "gradient", **options).verdict == "unstable"
     scaled = stablab.evaluate(lambda x, w: x * w, dtype="float32", at={"x": [1, -np.inf], "w": 2})
     assert row_of(scaled, "gradient", wrt="w").excluded == 1
+
+
+@pytest.mark.parametrize("error, expected", [(0, "inaccurate"), (1e-5, "unstable")])
+def test_a_whole_row_in_a_tail_may_lose_its_digits_but_not_be_wrong(error, expected):
+    """In float32, 1 + tanh(-15) is 0 and not 1.9e-13. Ordinary results are near 1."""
+
+    def gate(x):
+        return 1 + np.tanh(x + np.mean(x))
+
+    row = verdict(lambda x: gate(x) + error, reference=gate, at={"x": [-7, -8, -9]}, grad=False)
+    assert float(row.witness.exact[0]) == pytest.approx(2 / (1 + math.exp(30)))
+    assert row.verdict == expected

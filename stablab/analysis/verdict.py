@@ -6,9 +6,10 @@ For an element with truth y, error e and the format's eps:
     slack  ulp(y) + S
     row    the largest |y| among elements that share inputs with it, capped at max(1, |y|)
     unit   the quantity's largest |y| on fixed inputs of order 1, capped at 1
-    scale  row; but at least unit for a gradient, and unit·min(1, max|x|) for a row of one number
+    usual  row; but at least unit for a gradient, and unit·min(1, max|x|) for a value
+    scale  usual; but row for a value in a row of several numbers
 
-    unstable     NaN or inf; or e > 20·(slack + eps·scale) and e > √eps·row
+    unstable     NaN or inf; or e > 20·(slack + eps·usual) and e > √eps·row
     inaccurate   e > 10·slack; or e > scale/4 and e > 10·ulp(y)
 """
 
@@ -104,11 +105,12 @@ class Suspects:
         labels = layout.elements
         self.row = np.minimum(largest_by_group(size, labels, labels), np.maximum(size, 1))
         if comparison.is_gradient:
-            self.scale = np.maximum(self.row, unit)
+            self.scale = self.usual = np.maximum(self.row, unit)
         else:
             _, group, members = np.unique(labels, return_inverse=True, return_counts=True)
             largest_input = np.fmin(largest_by_group(inputs, layout.inputs, labels), 1)
-            self.scale = np.maximum(self.row, (members[group] == 1) * unit * largest_input)
+            self.usual = np.maximum(self.row, unit * largest_input)
+            self.scale = np.where(members[group] == 1, self.usual, self.row)
 
     def grade(self, sensitivity: Array) -> Grades:
         """With a lower bound on S, an acquittal is final and a conviction is not."""
@@ -117,7 +119,7 @@ class Suspects:
             slack = self.ulp + sensitivity[self.points]
             ratio = error / slack
             # A step that was flushed to zero costs a smallest normal, even of a normal result.
-            noise = slack + fmt.eps * self.scale + (fmt != FLOAT16) * fmt.smallest_normal
+            noise = slack + fmt.eps * self.usual + (fmt != FLOAT16) * fmt.smallest_normal
             unstable = np.fmin(error / 20 / noise, error / (fmt.eps**0.5 * self.row))
             none_right = np.fmin(4 * (error / self.scale), error / (HARMLESS_ULPS * self.ulp))
             inaccurate = np.fmax(ratio / HARMLESS_ULPS, none_right)
