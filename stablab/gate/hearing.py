@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.nearby import CLEARLY
+from stablab.analysis.replay import merged, witness_of
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.formats import FORMATS
@@ -20,7 +19,7 @@ from stablab.gate import gaps
 from stablab.gate.baseline import Entry, Recorded
 from stablab.gate.evidence import Sweep, Trial
 from stablab.gate.recording import Recorder
-from stablab.gate.records import Codec, Point, Record
+from stablab.gate.records import Codec, Record
 from stablab.gate.rules import Rules, level_of
 from stablab.outcome import SIMULATED, Ruling, Status
 from stablab.result import Row, plain
@@ -137,7 +136,7 @@ class Hearing:
         """Proof, from the sweep, of a verdict above `other`."""
         row, sweep = case.row, self.sweeps[case.row.dtype]
         levels = [n for n in (UNSTABLE, INACCURATE) if other < n <= level_of(row)]
-        point = levels and row.witness and self.codecs[row.dtype].point_of(row.witness)
+        point = levels and witness_of(self.lab, row)
         if point and Trial(self.lab, point.bench, point.batch).convict(case.key, levels[0]):
             return row
         proofs = (trial.proof(row, case.key, level) for level in levels for trial in sweep)
@@ -169,20 +168,10 @@ class Hearing:
         return Ruling("known", f"{row.verdict}, and no worse than {leader}", row)
 
     def _replayed(self, case: Case, records: Iterable[Record]) -> list[Trial]:
-        benches: dict[int, list[Point]] = {}
-        for point in map(self.codecs[case.row.dtype].read, records):
-            if point is not None:
-                benches.setdefault(id(point.bench), []).append(point)
-            elif _STALE not in self.result.notes:
-                self.result.notes.append(_STALE)
-        return [
-            Trial(
-                self.lab,
-                first.bench,
-                {k: np.concatenate([p.batch[k] for p in (first, *rest)]) for k in first.batch},
-            )
-            for first, *rest in benches.values()
-        ]
+        points = [*map(self.codecs[case.row.dtype].read, records)]
+        if not all(points) and _STALE not in self.result.notes:
+            self.result.notes.append(_STALE)
+        return [Trial(self.lab, x.bench, x.batch) for x in merged([*filter(None, points)])]
 
     def _against(self, case: Case, entry: Entry) -> Ruling:
         row, was = case.row, level_of(entry)
@@ -265,7 +254,7 @@ class Hearing:
                 continue
             recorder, level = recorders[row.dtype], level_of(row)
             entry.kinds = sorted(row.kinds)
-            entry.witnesses = [*filter(None, [recorder.witness(case.key, level, row.witness)])]
+            entry.witnesses = [*filter(None, [recorder.witness(case.key, level, row)])]
             if levels := [n for n in self.rules.failing_levels if n <= level]:
                 cancels = "cancellation" in row.kinds
                 passing = recorder.passing(case.key, sorted({INACCURATE, *levels}), cancels)

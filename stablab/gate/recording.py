@@ -8,11 +8,12 @@ import numpy as np
 
 from stablab.analysis.bench import Bench
 from stablab.analysis.nearby import scaled, spread
+from stablab.analysis.replay import Inputs, witness_of
 from stablab.analysis.tally import Key
 from stablab.formats import Array
 from stablab.gate.evidence import WELL_WITHIN, Sweep, Trial
-from stablab.gate.records import PERIODS, Codec, Point, Record, usual_cotangents
-from stablab.result import Witness
+from stablab.gate.records import PERIODS, Codec, Record, usual_cotangents
+from stablab.result import Row
 from stablab.truth.ladder import Batch, size_of, subset
 
 _EDGE_WINDOW, _MOST_EDGES = 24, 4
@@ -27,13 +28,13 @@ class Recorder:
     def __init__(self, sweep: Sweep, codec: Codec) -> None:
         self.sweep, self.codec = sweep, codec
 
-    def witness(self, key: Key, level: int, witness: Witness) -> Record | None:
-        """The witness; or if it is long, a repeating part of it that fails too."""
-        if (whole := self.codec.point_of(witness)) is None:
+    def witness(self, key: Key, level: int, row: Row) -> Record | None:
+        """The row's witness; or if it is long, a repeating part of it that fails too."""
+        if (whole := witness_of(self.sweep.lab, row)) is None:
             return None
         for period in (None, *PERIODS):
             batch = _repeating(whole.bench, whole.batch, period) if period else whole.batch
-            record = self.codec.write(Point(whole.bench, batch), with_cotangent=key[1].is_gradient)
+            record = self.codec.write(Inputs(whole.bench, batch), with_cotangent=key[1].is_gradient)
             point = record and self.codec.read(record)
             if point and Trial(self.sweep.lab, point.bench, point.batch).convict(
                 key, level, None, 1
@@ -62,7 +63,7 @@ class Recorder:
         for point, level in _first_steady(trial, key, levels, places):
             if cancels and not trial.passes_beyond_luck(key, level, np.array([point]))[0]:
                 continue
-            record = self.codec.write(Point(bench, subset(batch, slice(point, point + 1))))
+            record = self.codec.write(Inputs(bench, subset(batch, slice(point, point + 1))))
             if record and record not in chosen:
                 chosen.append(record)
                 kept[level].append(record)

@@ -7,7 +7,6 @@ Baselines outlive releases, so what a record means never changes.
 
 import hashlib
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, cast
 
@@ -16,12 +15,10 @@ import numpy as np
 from stablab.analysis.bench import Bench
 from stablab.analysis.lab import Lab
 from stablab.analysis.plan import cotangents
+from stablab.analysis.replay import Inputs
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
 from stablab.inputs import literals
-from stablab.result import Witness
-from stablab.truth.ladder import Batch
-from stablab.truth.program import cotangent_name
 
 Record: TypeAlias = dict[str, str]
 
@@ -30,19 +27,13 @@ _LONGEST = 320  # characters for one argument
 _LENGTH, _COTANGENT, _SETTING = "row length", "cotangent ", "set "
 
 
-@dataclass(frozen=True)
-class Point:
-    bench: Bench
-    batch: Batch  # of one
-
-
 class Codec:
     """Between the inputs of one format and their records."""
 
     def __init__(self, lab: Lab, fmt: Format) -> None:
         self.lab, self.fmt, self.study = lab, fmt, lab.setup.study
 
-    def write(self, point: Point, with_cotangent: bool = False) -> Record | None:
+    def write(self, point: Inputs, with_cotangent: bool = False) -> Record | None:
         """None if an argument is too long. A long cotangent gives way to the usual one."""
         bench, record = point.bench, {}
         for name in bench.domains:
@@ -96,14 +87,14 @@ class Codec:
         integer = self.lab.setup.specs[name].integer
         return values.astype(np.int64) if integer else self.fmt.round(values)
 
-    def read(self, record: Record) -> Point | None:
+    def read(self, record: Record) -> Inputs | None:
         """None if the study no longer admits this input: its arguments or ranges have changed."""
         try:
             return self._read(record)
         except (ValueError, TypeError, KeyError, OverflowError, StablabError):
             return None
 
-    def _read(self, record: Record) -> Point | None:
+    def _read(self, record: Record) -> Inputs | None:
         length = int(record[_LENGTH]) if _LENGTH in record else self.lab.length
         if _LENGTH in record and not self.lab.setup.shapes_are_free:
             return None
@@ -130,27 +121,7 @@ class Codec:
                     return None
             shape = (1, *domain.shape)
             batch[name] = np.full(shape, values) if values.ndim == 0 else values.reshape(shape)
-        return Point(bench, batch)
-
-    def point_of(self, witness: Witness) -> Point | None:
-        arrays = {name: np.array(x, float) for name, x in witness.inputs.items()}
-        single = self.lab.length is None  # its witness may be copies of the one number
-        for length in (self.lab.length, *(n for x in arrays.values() for n in x.shape)):
-            domains = self.lab.setup.domains(length)
-            if single or all(arrays[name].shape == d.shape for name, d in domains.items()):
-                break
-        else:
-            return None
-        bench = self.lab.bench(self.fmt, length, {**witness.settings, **self.study.set})
-        batch = {
-            name: self._typed(name, np.resize(arrays[name], (1, *domain.shape)))
-            for name, domain in domains.items()
-        }
-        weights = [witness.cotangent] if len(bench.shapes) == 1 else witness.cotangent
-        for place, shape in enumerate(bench.shapes):
-            own = 1.0 if witness.cotangent is None else weights[place]
-            batch[cotangent_name(place)] = np.resize(np.array(own, float), (1, *shape))
-        return Point(bench, batch)
+        return Inputs(bench, batch)
 
 
 def usual_cotangents(bench: Bench, count: int) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """The precision ladder: each rung passes on only the points that it could not settle."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -62,6 +62,10 @@ def nudge_name(argument: str) -> str:
 
 def subset(batch: Batch, points: Array | slice) -> dict[str, Array]:
     return {name: values[points] for name, values in batch.items()}
+
+
+def joined(batches: Sequence[Batch]) -> dict[str, Array]:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def size_of(batch: Batch) -> int:

@@ -1,6 +1,6 @@
 """Judging rewritten functions beside the original, on the same inputs and against its truth."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -13,7 +13,8 @@ from stablab.analysis.judge import judge
 from stablab.analysis.lab import Lab
 from stablab.analysis.nearby import CLEARLY, neighbours, spread
 from stablab.analysis.plan import draw, plan
-from stablab.analysis.search.trials import Outcome, joined
+from stablab.analysis.replay import Inputs, witness_of
+from stablab.analysis.search.trials import Outcome
 from stablab.analysis.subject import Subject
 from stablab.analysis.tally import Finding, Key, Tally, tally
 from stablab.analysis.targets import Target
@@ -22,8 +23,7 @@ from stablab.analysis.witness import Certifier
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
 from stablab.result import Row
-from stablab.truth.ladder import Batch, size_of, subset
-from stablab.truth.program import cotangent_name
+from stablab.truth.ladder import size_of
 
 ORIGINAL = 0  # its place among a hearing's subjects
 
@@ -31,21 +31,6 @@ _MOST_SUSPECTS = 24
 _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
 
 Levels: TypeAlias = dict[tuple[Format, Quantity], int]
-
-
-@dataclass
-class Inputs:
-    bench: Bench
-    batch: Batch
-
-    def some(self, points: Array) -> "Inputs":
-        return Inputs(self.bench, subset(self.batch, points))
-
-
-def merged(parts: Sequence[Inputs]) -> list[Inputs]:
-    """One batch for each bench."""
-    benches = dict.fromkeys(part.bench for part in parts if size_of(part.batch))
-    return [Inputs(b, joined([x.batch for x in parts if x.bench is b])) for b in benches]
 
 
 class Hearing:
@@ -179,18 +164,10 @@ class Court:
         shared.bench = beside(shared.bench, [subject] if subject else [])
         return shared
 
-    def witnesses(self, rows: Sequence[Row], formats: Mapping[str, Format]) -> list[Inputs]:
+    def witnesses(self, rows: Sequence[Row]) -> list[Inputs]:
         """The failing inputs of another command's result."""
-        found = []
-        for row in rows:
-            if row.witness is None or row.verdict not in ("inaccurate", "unstable"):
-                continue
-            for length in (self.lab.length, *self.lab.long_rows):
-                bench = self.lab.bench(formats[row.dtype], length)
-                if (batch := _batch_of(bench, row)) is not None:
-                    found.append(Inputs(bench, batch))
-                    break
-        return found
+        failing = (row for row in rows if row.verdict in ("inaccurate", "unstable"))
+        return [inputs for row in failing if (inputs := witness_of(self.lab, row))]
 
 
 def beside(bench: Bench, subjects: Sequence[Subject]) -> Bench:
@@ -198,21 +175,3 @@ def beside(bench: Bench, subjects: Sequence[Subject]) -> Bench:
     together = copy(bench)
     together.subjects = [bench.subjects[ORIGINAL], *subjects]
     return together
-
-
-def _batch_of(bench: Bench, row: Row) -> Batch | None:
-    assert row.witness is not None
-    given, shapes = dict(row.witness.inputs), {k: d.shape for k, d in bench.domains.items()}
-    if any(quantity.is_gradient for quantity in bench.quantities):
-        weights = row.witness.cotangent
-        for place, shape in enumerate(bench.shapes):
-            own = weights if weights is None or len(bench.shapes) == 1 else weights[place]
-            given[cotangent_name(place)] = np.ones(shape) if own is None else own
-            shapes[cotangent_name(place)] = shape
-    arrays = {name: np.array(x, float) for name, x in given.items()}
-    if bench.length is None:
-        arrays = {name: x.ravel()[:1] for name, x in arrays.items()}
-    if any(x.size != np.prod(shapes[name]) for name, x in arrays.items()):
-        return None
-    batch = {name: x.reshape(1, *shapes[name]) for name, x in arrays.items()}
-    return batch | bench.setup.typed(batch, bench.fmt)

@@ -11,18 +11,19 @@ from typing import Any
 import msgspec
 
 from stablab.analysis import rows
-from stablab.analysis.fixing.court import ORIGINAL, Court, Inputs
+from stablab.analysis.fixing.court import ORIGINAL, Court
 from stablab.analysis.fixing.patching import lines_of, overwrite, with_comments
 from stablab.analysis.fixing.search import Candidate, Search, faults
 from stablab.analysis.fixing.source import NoSource, Source
 from stablab.analysis.fixing.verify import FIXED, Verification, Verifier
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.nearby import spread
+from stablab.analysis.replay import Inputs
 from stablab.analysis.search.hunt import hunt, seconds
 from stablab.analysis.tally import Key, Tally
 from stablab.analysis.verdict import INACCURATE
 from stablab.errors import StablabError
-from stablab.formats import FORMATS, Format
+from stablab.formats import Format
 from stablab.result import Fix, Result, Row
 from stablab.study import Study, TargetSpec
 from stablab.truth.ladder import size_of
@@ -87,7 +88,7 @@ class _Fixer:
         failures, ordinary, faulty_rows = self._first_look()
         if not failures:
             hunted = self._hunt_original(brief=True)
-            failures = self.court.witnesses(hunted.results, FORMATS)
+            failures = self.court.witnesses(hunted.results)
             faulty_rows = hunted.results
             if not failures:
                 return msgspec.structs.replace(hunted, command="fix", fix=None)

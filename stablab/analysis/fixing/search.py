@@ -7,10 +7,8 @@ from itertools import islice
 from stablab.analysis.fixing.court import (
     ORIGINAL,
     Court,
-    Inputs,
     Levels,
     Rewritten,
-    merged,
     worst,
 )
 from stablab.analysis.fixing.moves import Move, moves
@@ -18,6 +16,7 @@ from stablab.analysis.fixing.reading import Reading, Scope
 from stablab.analysis.fixing.source import Source, load
 from stablab.analysis.fixing.widening import widenings
 from stablab.analysis.nearby import spread
+from stablab.analysis.replay import Inputs, merged
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError
 from stablab.formats import FLOAT16

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from stablab.analysis import rows
-from stablab.analysis.fixing.court import ORIGINAL, Court, Inputs, Levels, Rewritten, merged, worst
+from stablab.analysis.fixing.court import ORIGINAL, Court, Levels, Rewritten, worst
 from stablab.analysis.fixing.sameness import Sameness
+from stablab.analysis.replay import Inputs, merged
 from stablab.analysis.tally import Finding, Key, Tally
 from stablab.analysis.witness import Certifier
 from stablab.errors import StablabError
@@ -76,7 +77,7 @@ class Verifier:
             found.other_formats.append(fmt.name)
         if not found.objection:
             hunted = self.hunt(found.rewrite.function)
-            for inputs in merged(self.court.witnesses(hunted, FORMATS)):
+            for inputs in merged(self.court.witnesses(hunted)):
                 self._hear(found, inputs)
 
     def _hear(self, found: Verification, inputs: Inputs) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 
 from stablab.analysis.search.guide import hot_spots
 from stablab.analysis.search.space import Space
-from stablab.analysis.search.trials import History, joined
+from stablab.analysis.search.trials import History
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.graph.node import Node
-from stablab.truth.ladder import Batch, size_of, subset
+from stablab.truth.ladder import Batch, joined, size_of, subset
 
 Examine: TypeAlias = Callable[[Batch], object]  # judges a batch, and adds it to the history
 

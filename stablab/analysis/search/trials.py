@@ -10,7 +10,7 @@ from stablab.analysis.judge import Judgement, judge
 from stablab.analysis.tally import Finding, Key, tally
 from stablab.analysis.verdict import HARMLESS_ULPS, STABLE, UNDECIDED, UNSTABLE
 from stablab.formats import Array
-from stablab.truth.ladder import Batch, size_of, subset
+from stablab.truth.ladder import Batch, joined, size_of, subset
 
 EXCLUDED = -1  # a level: the point has no exact result in range
 
@@ -62,10 +62,6 @@ class History:
             Outcome(*map(np.concatenate, zip(*(vars(x).values() for x in parts), strict=True)))
         ]
         return parts[0]
-
-
-def joined(batches: list[Batch]) -> dict[str, Array]:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def narrowed(bench: Bench, key: Key) -> Bench:
