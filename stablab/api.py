@@ -14,10 +14,10 @@ from stablab.analysis.lab import Lab, Progress
 from stablab.audit_result import Audit
 from stablab.errors import StablabError
 from stablab.formats import FORMATS, Format
+from stablab.isolation import within
 from stablab.result import Result
 from stablab.study import Study, TargetSpec
 from stablab.tracing.frameworks import naming_the_extra
-from stablab.worker import within
 
 _Folder: TypeAlias = str | Path | None
 _Document = TypeVar("_Document", Result, Audit)
@@ -81,7 +81,7 @@ def explain(
     **options: Any,
 ) -> Result:
     """Which line loses the accuracy, and how: `at` an input, or at the simplest that fails."""
-    from stablab.analysis.explain import explain
+    from stablab.analysis.search.explain import explain
 
     return _search(partial(explain, target, budget=budget, progress=progress), options)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from stablab import api
 from stablab.analysis.lab import Progress
+from stablab.isolation import Isolation, within
 from stablab.result import Result
 from stablab.studyfile import CONTROL_KEYS, SavedStudy
-from stablab.worker import Worker, within
 
 
 def overridden(study: SavedStudy, flags: Mapping[str, Any]) -> SavedStudy:
@@ -25,11 +25,11 @@ def overridden(study: SavedStudy, flags: Mapping[str, Any]) -> SavedStudy:
 
 
 def measure(
-    study: SavedStudy, progress: Progress | None = None, worker: Worker | None = None
+    study: SavedStudy, progress: Progress | None = None, isolation: Isolation | None = None
 ) -> Result:
-    """With a `worker`, a study that hangs or crashes is only an error."""
+    """In `isolation`, a study that hangs or crashes is only an error."""
     work, timeout = partial(_measure, study), study.controls.get("timeout")
-    return worker.call(work, timeout, progress) if worker else within(timeout, work, progress)
+    return isolation.call(work, timeout, progress) if isolation else within(timeout, work, progress)
 
 
 def _measure(study: SavedStudy, progress: Progress | None) -> Result:

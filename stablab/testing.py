@@ -9,11 +9,11 @@ from typing import Any
 from stablab.analysis.lab import Progress
 from stablab.gate.hearing import Hearing
 from stablab.gate.rules import Rules
+from stablab.isolation import within
 from stablab.outcome import Outcome
 from stablab.report import gate, wording
 from stablab.result import Result
 from stablab.study import Study, TargetSpec
-from stablab.worker import within
 
 # A status and a line for each call, until the pytest plugin takes them.
 summaries: deque[tuple[str, str]] = deque(maxlen=1000)

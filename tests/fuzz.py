@@ -26,8 +26,8 @@ from unittest import mock
 import numpy as np
 
 from stablab.cli import flags, main
+from stablab.isolation import Isolation
 from stablab.studyfile import CONTROL_KEYS, OPTION_KEYS
-from stablab.worker import Worker
 
 HANG_SECONDS = 60
 QUICK = "--dtype float16 --samples 8"
@@ -297,7 +297,7 @@ def outcomes(reader, numbers):
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
-        mock.patch.object(Worker, "call", in_this_process),
+        mock.patch.object(Isolation, "call", in_this_process),
     ):
         prepare()
         kept = {path: path.read_bytes() for path in map(Path, ("k.py", "base.json"))}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stablab.cli import main
-from stablab.worker import Worker
+from stablab.isolation import Isolation
 
 QUICK = "--dtype float16 --samples 64"
 SOFTPLUS = {
@@ -34,7 +34,9 @@ def rulings(document):
 def runner(folder, monkeypatch, capfd):
     """Studies run in this process, which saves starting another for each command."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(Worker, "call", lambda _, work, timeout, progress: work(progress=progress))
+    monkeypatch.setattr(
+        Isolation, "call", lambda _, work, timeout, progress: work(progress=progress)
+    )
     for name in ("GITHUB_ACTIONS", "GITHUB_WORKSPACE", "FORCE_COLOR", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     write_kernels(**SOFTPLUS)

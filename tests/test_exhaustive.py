@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stablab
-from stablab.analysis import checkpoint
 from stablab.analysis.bins import Bins
+from stablab.analysis.dispatch import checkpoint
 from stablab.studyfile import read_studies
 
 EVERY = {"exhaustive": True, "grad": False, "jobs": 1}
@@ -193,7 +193,7 @@ def test_a_run_goes_on_where_it_cannot_be_saved(target, cache, monkeypatch):
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_killed_run_resumes(target, cache):
     script = (
-        "import sys, time, stablab, stablab.analysis.checkpoint as c; c.SAVE_EVERY = 0\n"
+        "import sys, time, stablab, stablab.analysis.dispatch.checkpoint as c; c.SAVE_EVERY = 0\n"
         f"stablab.sweep(sys.argv[1], dtype='half', **{EVERY}, "
         "progress=lambda done, _: done and time.sleep(60))"
     )

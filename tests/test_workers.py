@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import stablab
-from stablab.analysis import dispatch, workers
+from stablab.analysis.dispatch import dispatch, workers
 from stablab.analysis.lab import Lab
 
 QUICK = {"dtype": "float16,float32", "samples": 300}

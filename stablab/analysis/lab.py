@@ -13,12 +13,12 @@ import numpy as np
 from stablab.analysis import notes, rows, samples, shaping
 from stablab.analysis.bench import Bench, NothingToJudge
 from stablab.analysis.curves import curves
-from stablab.analysis.dispatch import forks_formats, surveyed
+from stablab.analysis.dispatch.dispatch import forks_formats, surveyed
+from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.exhaustive import why_too_many
 from stablab.analysis.judge import Judged, judge
 from stablab.analysis.plan import Chunk, draw, plan
 from stablab.analysis.setup import Setup
-from stablab.analysis.survey import Survey
 from stablab.analysis.tally import Finding, Key, Tally, tally
 from stablab.analysis.targets import Target
 from stablab.analysis.witness import Certifier

@@ -8,7 +8,9 @@ import numpy as np
 
 from stablab.analysis import regions
 from stablab.analysis.bench import Bench, Quantity
-from stablab.analysis.blame import Culprit, Failure, culprits
+from stablab.analysis.blame.blame import culprits
+from stablab.analysis.blame.causes import Culprit
+from stablab.analysis.blame.evidence import Failure
 from stablab.analysis.tally import Finding, Tally
 from stablab.analysis.verdict import HARMLESS_ULPS, INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness

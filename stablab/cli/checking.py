@@ -46,19 +46,19 @@ def check(
       stablab check --baseline stablab-baseline.json --junit stability.xml
     """
     from stablab.gate.checking import Gate
+    from stablab.isolation import Isolation
     from stablab.outcome import gate_document
     from stablab.report import gate as report
     from stablab.report.terminal import emit
     from stablab.result import joined
     from stablab.saved import overridden
-    from stablab.worker import Worker
 
     gate = Gate([overridden(study, overrides) for study in _studies(named)], update_baseline)
     outcomes, screen = [], console(stderr=json)
-    with Worker() as worker:
+    with Isolation() as isolation:
         for study in gate.studies:
             with working() as progress:
-                outcomes.append(outcome := gate.judge(study, worker, "check", progress))
+                outcomes.append(outcome := gate.judge(study, isolation, "check", progress))
             emit(report.study(outcome), screen)
             if outcome.error is not None:
                 complain(
@@ -78,17 +78,17 @@ def gate_on_first(
     targets: list[str], options: dict[str, Any], out: Path | None, no_plot: bool, json: bool
 ) -> NoReturn:
     from stablab.gate.checking import Gate
+    from stablab.isolation import Isolation
     from stablab.outcome import gate_document
     from stablab.report import gate as report
     from stablab.report.terminal import emit
     from stablab.saved import overridden
     from stablab.studyfile import SavedStudy
-    from stablab.worker import Worker
 
     junit, markdown = options.pop("junit"), options.pop("markdown")
     study = overridden(SavedStudy(" vs ".join(targets), tuple(targets)), options)
-    with Worker() as worker, working() as progress:
-        outcome = Gate([study]).judge(study, worker, "compare", progress)
+    with Isolation() as isolation, working() as progress:
+        outcome = Gate([study]).judge(study, isolation, "compare", progress)
     if outcome.result is None:
         complain(outcome.error or "")
     else:

@@ -26,23 +26,23 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
     Example:
       stablab run experiments/exponentials.toml --out results
     """
+    from stablab.isolation import Isolation
     from stablab.report.files import folder_names, save
     from stablab.report.index import write_index
     from stablab.report.terminal import show, text
     from stablab.result import Result, joined
     from stablab.saved import measure, overridden
     from stablab.studyfile import read_studies
-    from stablab.worker import Worker
 
     studies = [overridden(study, overrides) for study in read_studies(files)]
     finished: list[Result] = []
     errors: dict[str, str] = {}
-    with Worker() as worker:
+    with Isolation() as isolation:
         for study, name in zip(studies, folder_names(s.name for s in studies), strict=True):
             folder = (out or RESULTS) / name
             try:
                 with working() as progress:
-                    result = measure(study, progress, worker)
+                    result = measure(study, progress, isolation)
                 save(result, folder, plot=not (no_plot or study.controls.get("no_plot")))
             except StablabError as error:
                 errors[study.name] = str(error)

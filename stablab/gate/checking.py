@@ -11,10 +11,10 @@ from stablab.gate import baseline
 from stablab.gate.baseline import Recorded
 from stablab.gate.hearing import Hearing
 from stablab.gate.rules import Rules
+from stablab.isolation import Isolation
 from stablab.outcome import Outcome
 from stablab.study import Study
 from stablab.studyfile import SavedStudy
-from stablab.worker import Worker
 
 
 class Gate:
@@ -32,13 +32,17 @@ class Gate:
             raise StablabError("--update-baseline needs --baseline FILE, or a baseline key")
 
     def judge(
-        self, study: SavedStudy, worker: Worker, command: str, progress: Progress | None = None
+        self,
+        study: SavedStudy,
+        isolation: Isolation,
+        command: str,
+        progress: Progress | None = None,
     ) -> Outcome:
         started, path = time.monotonic(), _baseline_of(study)
         before = self.baselines[path].get(study.name) if path else None
         work = partial(hear, study, before, self.update and path is not None, command)
         try:
-            outcome, recorded = worker.call(work, study.controls.get("timeout"), progress)
+            outcome, recorded = isolation.call(work, study.controls.get("timeout"), progress)
         except StablabError as error:
             outcome, recorded = Outcome(name=study.name, error=str(error)), None
         if path and recorded:

@@ -7,8 +7,8 @@ from decimal import ROUND_FLOOR, Context
 import numpy as np
 
 from stablab.analysis.search.explore import Explorer
+from stablab.analysis.search.per_format import FormatSearch
 from stablab.analysis.search.space import Space
-from stablab.analysis.search.survey import Survey
 from stablab.analysis.search.trials import History
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNSTABLE
@@ -33,21 +33,23 @@ class Box:
     top: float = np.inf
 
 
-def safe_boxes(survey: Survey, in_time: Callable[[], bool]) -> dict[Key, Box | None]:
+def safe_boxes(in_format: FormatSearch, in_time: Callable[[], bool]) -> dict[Key, Box | None]:
     """For each row, a box that has withstood a search, if there is one."""
-    found: dict[Key, Box | None] = dict.fromkeys(survey.history.outcomes, Box())
+    found: dict[Key, Box | None] = dict.fromkeys(in_format.history.outcomes, Box())
     searched: set[Box] = set()
     for key in [*found] * _PASSES:
-        if (box := found[key]) and not _holds(survey, key, box):
-            found[key] = _withstanding(survey, key, searched, in_time)
+        if (box := found[key]) and not _holds(in_format, key, box):
+            found[key] = _withstanding(in_format, key, searched, in_time)
     return found
 
 
-def intervals(survey: Survey, key: Key, box: Box | None) -> dict[str, list[tuple[float, float]]]:
+def intervals(
+    in_format: FormatSearch, key: Key, box: Box | None
+) -> dict[str, list[tuple[float, float]]]:
     """For each argument; empty if a failure is known in the box by now."""
-    if box is None or not _holds(survey, key, box):
-        return {name: [] for name in survey.space.names}
-    space = Space(survey.bench, box.floor, box.top)
+    if box is None or not _holds(in_format, key, box):
+        return {name: [] for name in in_format.space.names}
+    space = Space(in_format.bench, box.floor, box.top)
     floor = float(space.fmt.round(box.floor))
     sides = [(-np.inf, -floor), (floor, np.inf)] if floor else [(-np.inf, np.inf)]
     return {
@@ -56,24 +58,24 @@ def intervals(survey: Survey, key: Key, box: Box | None) -> dict[str, list[tuple
     }
 
 
-def _holds(survey: Survey, key: Key, box: Box) -> bool:
+def _holds(in_format: FormatSearch, key: Key, box: Box) -> bool:
     """Whether no input with the row's verdict is known inside."""
-    if (level := survey.tallies[key].level) not in (INACCURATE, UNSTABLE):
+    if (level := in_format.tallies[key].level) not in (INACCURATE, UNSTABLE):
         return level == STABLE
-    smallest, largest, fails, _ = _sizes(survey, key)
+    smallest, largest, fails, _ = _sizes(in_format, key)
     return not (fails & (smallest >= box.floor) & (largest <= box.top)).any()
 
 
 def _withstanding(
-    survey: Survey, key: Key, searched: set[Box], in_time: Callable[[], bool]
+    in_format: FormatSearch, key: Key, searched: set[Box], in_time: Callable[[], bool]
 ) -> Box | None:
-    found = survey.tallies[key]
+    found = in_format.tallies[key]
     if found.level not in (INACCURATE, UNSTABLE):
         return None
     for caution in _CAUTION:
-        if (box := _widest(survey, key, caution)) is None:
+        if (box := _widest(in_format, key, caution)) is None:
             return None
-        if _search(survey, key, box, in_time, in_full=box not in searched):
+        if _search(in_format, key, box, in_time, in_full=box not in searched):
             searched.add(box)
             return box
         if not in_time():
@@ -81,23 +83,23 @@ def _withstanding(
     return None
 
 
-def _sizes(survey: Survey, key: Key) -> tuple[Array, Array, Array, Array]:
+def _sizes(in_format: FormatSearch, key: Key) -> tuple[Array, Array, Array, Array]:
     """Each judged input's smallest and largest size; whether it fails, and whether it passes."""
-    sizes = np.abs(survey.space.numbers(survey.history.points()))
-    level, worst = survey.history.outcome(key).level, survey.tallies[key].level
+    sizes = np.abs(in_format.space.numbers(in_format.history.points()))
+    level, worst = in_format.history.outcome(key).level, in_format.tallies[key].level
     fails = (level == UNSTABLE) | (level == worst)
     return sizes.min(axis=1), sizes.max(axis=1), fails, ~fails & (level >= STABLE)
 
 
-def _widest(survey: Survey, key: Key, caution: float) -> Box | None:
+def _widest(in_format: FormatSearch, key: Key, caution: float) -> Box | None:
     """Of the boxes with round limits and no known failure, the one that holds most passes."""
-    smallest, largest, fails, passes = _sizes(survey, key)
-    fmt, ends = survey.fmt, survey.space.ends
+    smallest, largest, fails, passes = _sizes(in_format, key)
+    fmt, ends = in_format.fmt, in_format.space.ends
     # Each argument's range must meet the box.
     least_top = np.where(ends[:, 0] * np.sign(ends[:, 1]) > 0, np.abs(ends).min(axis=1), 0).max()
     most_floor = np.abs(ends).max(axis=1).min()
     # Overflow begins at an edge. Failures by rounding thin out, so the rarest lie further in.
-    margin = caution * np.where(survey.history.outcome(key).finite, _ROUNDING_MARGIN, 1)
+    margin = caution * np.where(in_format.history.outcome(key).finite, _ROUNDING_MARGIN, 1)
     with np.errstate(over="ignore"):
         failing = (np.maximum(smallest, fmt.smallest_subnormal) / margin)[fails]
     powers = np.unique(np.floor(np.log10(failing[failing < most_floor])) + 1)
@@ -123,10 +125,10 @@ def _round_below(x: Array) -> float:
     return float(Context(prec=1, rounding=ROUND_FLOOR).create_decimal(float(x)))
 
 
-def _moved_inside(survey: Survey, key: Key, box: Box, space: Space, count: int) -> Batch:
+def _moved_inside(in_format: FormatSearch, key: Key, box: Box, space: Space, count: int) -> Batch:
     """The failures nearest to the box, scaled into it. Scaling keeps what cancels."""
-    smallest, largest, fails, _ = _sizes(survey, key)
-    rng, points = survey.rng, survey.history.points()
+    smallest, largest, fails, _ = _sizes(in_format, key)
+    rng, points = in_format.rng, in_format.history.points()
     with np.errstate(all="ignore"):
         factors = np.where(largest > box.top, box.top / largest, box.floor / smallest)
         failing = np.flatnonzero(fails & np.isfinite(np.log(factors)))
@@ -141,32 +143,36 @@ def _moved_inside(survey: Survey, key: Key, box: Box, space: Space, count: int) 
     return space.placed(parents, space.fit(numbers))
 
 
-def _search(survey: Survey, key: Key, box: Box, in_time: Callable[[], bool], in_full: bool) -> bool:
+def _search(
+    in_format: FormatSearch, key: Key, box: Box, in_time: Callable[[], bool], in_full: bool
+) -> bool:
     """Whether a whole search inside the box found no failure of this row."""
-    space, inside = Space(survey.bench, box.floor, box.top), History()
+    space, inside = Space(in_format.bench, box.floor, box.top), History()
 
     def is_clean() -> bool:
-        return in_time() and _holds(survey, key, box)
+        return in_time() and _holds(in_format, key, box)
 
     def examine(batch: Batch) -> None:
-        if size_of(batch) and (outcome := survey.examine(batch).get(key)):
+        if size_of(batch) and (outcome := in_format.examine(batch).get(key)):
             inside.add(batch, {key: outcome})
 
     if not in_time():
         return False
     count = min(_SAMPLES, max(_NUMBERS // space.size, 16))
-    examine(_moved_inside(survey, key, box, space, count))
+    examine(_moved_inside(in_format, key, box, space, count))
     if not (in_full and is_clean()):
         return is_clean()
     domains = {
-        name: replace(survey.bench.domains[name], low=low, high=high)
+        name: replace(in_format.bench.domains[name], low=low, high=high)
         for name, (low, high) in zip(space.names, space.ends, strict=True)
     }
-    known = survey.history.points()
-    drawn = families.draw(survey.rng, space.fmt, domains, count, survey.bench.formula.constants)
-    others = subset(known, survey.rng.integers(size_of(known), size=count))
+    known = in_format.history.points()
+    drawn = families.draw(
+        in_format.rng, space.fmt, domains, count, in_format.bench.formula.constants
+    )
+    others = subset(known, in_format.rng.integers(size_of(known), size=count))
     examine(space.placed(others, space.fit(space.numbers(drawn))))
-    explorer = Explorer(space, inside, examine, survey.rng, is_clean, effort=0.25)
+    explorer = Explorer(space, inside, examine, in_format.rng, is_clean, effort=0.25)
     explorer.follow_the_error()
     explorer.follow_the_graph()
     return is_clean()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stablab.analysis.search.survey import Survey
+from stablab.analysis.search.per_format import FormatSearch
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.formats import FLOAT16, Array
@@ -32,18 +32,18 @@ class Run:
     after: int
 
 
-def safe_intervals(survey: Survey, key: Key) -> list[tuple[float, float]]:
-    ends = survey.fmt.at_ordinal([(run.first, run.last) for run in _runs(survey, key)])
+def safe_intervals(in_format: FormatSearch, key: Key) -> list[tuple[float, float]]:
+    ends = in_format.fmt.at_ordinal([(run.first, run.last) for run in _runs(in_format, key)])
     return [(float(low), float(high)) for low, high in ends]
 
 
-def _runs(survey: Survey, key: Key) -> list[Run]:
+def _runs(in_format: FormatSearch, key: Key) -> list[Run]:
     """The widest. Where failures come and go from one value to the next, none is wide enough."""
-    fmt, space = survey.fmt, survey.space
-    x = space.numbers(survey.history.points())[:, 0]
+    fmt, space = in_format.fmt, in_format.space
+    x = space.numbers(in_format.history.points())[:, 0]
     inside = (x >= space.low) & (x <= space.high)
-    level = survey.history.outcome(key).level[inside]
-    tolerated = INACCURATE if survey.tallies[key].level == UNSTABLE else STABLE
+    level = in_format.history.outcome(key).level[inside]
+    tolerated = INACCURATE if in_format.tallies[key].level == UNSTABLE else STABLE
     ordinals, place = np.unique(fmt.ordinal(x[inside]), return_inverse=True)
     unsafe = np.bincount(place, (level < STABLE) | (level > tolerated)) > 0
     # The truth is at its slowest where it stays unresolved, and no failure is known there.
@@ -52,7 +52,7 @@ def _runs(survey: Survey, key: Key) -> list[Run]:
     starts, stops = changes[::2], changes[1::2] - 1
     widths = ordinals[stops].astype(float) - ordinals[starts]
     whole = float(np.diff(fmt.ordinal(space.ends[0]).astype(float))[0])
-    least = min(2.0 ** (fmt.precision + (-3 if survey.tried_every_value else 1)), whole / 32)
+    least = min(2.0 ** (fmt.precision + (-3 if in_format.tried_every_value else 1)), whole / 32)
     # The verdict forgives errors of a few smallest normals, which makes no range to use there.
     tiny = fmt.smallest_normal * (1 if fmt == FLOAT16 else _FORGIVEN)
     normal = np.maximum(-ordinals[starts], ordinals[stops]) > fmt.ordinal(tiny)
@@ -69,18 +69,18 @@ def _runs(survey: Survey, key: Key) -> list[Run]:
     ]
 
 
-def sharpen(survey: Survey, in_time: Callable[[], bool]) -> None:
+def sharpen(in_format: FormatSearch, in_time: Callable[[], bool]) -> None:
     """Close the gap at each edge, and search each run, until no row's runs change any more."""
-    fmt, space, rng = survey.fmt, survey.space, survey.rng
-    numbers = Numbers(rng, fmt, survey.bench.domains[space.names[0]])
+    fmt, space, rng = in_format.fmt, in_format.space, in_format.rng
+    numbers = Numbers(rng, fmt, in_format.bench.domains[space.names[0]])
     ages: dict[tuple[Key, Run], int] = {}
-    for _ in range(0 if survey.tried_every_value else _ROUNDS):
-        runs = [(key, run) for key in survey.history.outcomes for run in _runs(survey, key)]
+    for _ in range(0 if in_format.tried_every_value else _ROUNDS):
+        runs = [(key, run) for key in in_format.history.outcomes for run in _runs(in_format, key)]
         ages = {entry: ages.get(entry, -1) + 1 for entry in runs}
         young = [
             (key, run)
             for (key, run), age in ages.items()
-            if age < _QUIET_ROUNDS and _has_edge(survey, run)
+            if age < _QUIET_ROUNDS and _has_edge(in_format, run)
         ]
         if not young or not in_time():
             return
@@ -89,26 +89,26 @@ def sharpen(survey: Survey, in_time: Callable[[], bool]) -> None:
         mirrored = [-end for _, run in young for end in (run.before, run.after)]
         with np.errstate(over="ignore"):
             tries = [fmt.at_ordinal(probes + mirrored), numbers.mixed((_ANYWHERE,))]
-        tries += [_round_near_misses(survey, key, run) for key, run in young]
-        survey.examine_numbers(np.unique(space.fit(np.concatenate(tries)[:, None])))
+        tries += [_round_near_misses(in_format, key, run) for key, run in young]
+        in_format.examine_numbers(np.unique(space.fit(np.concatenate(tries)[:, None])))
 
 
-def _has_edge(survey: Survey, run: Run) -> bool:
-    return [run.first, run.last] != survey.fmt.ordinal(survey.space.ends[0]).tolist()
+def _has_edge(in_format: FormatSearch, run: Run) -> bool:
+    return [run.first, run.last] != in_format.fmt.ordinal(in_format.space.ends[0]).tolist()
 
 
-def _round_near_misses(survey: Survey, key: Key, run: Run) -> Array:
+def _round_near_misses(in_format: FormatSearch, key: Key, run: Run) -> Array:
     """Neighbours of inputs in the run that came near to failing, spread over the binades."""
-    fmt, rng = survey.fmt, survey.rng
-    x = survey.space.numbers(survey.history.points())[:, 0]
-    margin = survey.history.outcome(key).margin(survey.tallies[key].level)
+    fmt, rng = in_format.fmt, in_format.rng
+    x = in_format.space.numbers(in_format.history.points())[:, 0]
+    margin = in_format.history.outcome(key).margin(in_format.tallies[key].level)
     low, high = fmt.at_ordinal([run.first, run.last])
     near = np.flatnonzero((x >= low) & (x <= high) & (margin > _NEAR_MISS))
     near = near[np.argsort(-margin[near], kind="stable")]
     leaders = np.unique(fmt.ordinal(x[near]) >> (fmt.precision - 1), return_index=True)[1]
     centres = x[near[np.sort(leaders)[:_NEAR_MISSES]]].repeat(_NEIGHBOURS)
     bits = rng.uniform(0, fmt.precision, len(centres))
-    return survey.space.step(centres, bits, rng.choice([-1, 1], len(centres)))
+    return in_format.space.step(centres, bits, rng.choice([-1, 1], len(centres)))
 
 
 def _probes(run: Run, rng: np.random.Generator) -> list[int]:

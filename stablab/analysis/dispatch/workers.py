@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import joblib
 
-from stablab.analysis.parcel import behaviour, pack, unpack
+from stablab.analysis.dispatch.parcel import behaviour, pack, unpack
+from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.plan import Chunk
-from stablab.analysis.survey import Survey
 from stablab.errors import StablabError
 from stablab.forks import follow
 from stablab.tracing.calling import USER_EXCEPTIONS, describe

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 from mpmath import mp
 
-from stablab.analysis import built_ins, guards
-from stablab.analysis.causes import Culprit, classify
-from stablab.analysis.evidence import Evidence, Failure
+from stablab.analysis.blame import built_ins, guards
+from stablab.analysis.blame.causes import Culprit, classify
+from stablab.analysis.blame.evidence import Evidence, Failure
 from stablab.analysis.subject import Subject
 from stablab.graph.node import ordered
 from stablab.graph.primitives import Form
-
-__all__ = ["Culprit", "Failure", "culprits", "weigh"]
 
 
 def culprits(subject: Subject, failure: Failure) -> list[Culprit]:

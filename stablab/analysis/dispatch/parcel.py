@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from stablab.analysis.lab import Lab
 
 _PYTHON = sys.implementation.cache_tag
-_INSTALLED = Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parents[1]
+_INSTALLED = Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)

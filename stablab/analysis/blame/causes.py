@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from mpmath import mp
 
-from stablab.analysis.trail import ADDITIVE, Step, Value
+from stablab.analysis.blame.trail import ADDITIVE, Step, Value
 from stablab.graph.node import Node, Origin
 from stablab.truth.snapshot import EXTREME, Real
 

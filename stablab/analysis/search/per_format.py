@@ -22,7 +22,7 @@ _MOST_VALUES = 2**16  # a range of no more values than this is tried in full
 _BLOCK = 4096
 
 
-class Survey:
+class FormatSearch:
     def __init__(self, lab: Lab, fmt: Format) -> None:
         self.lab, self.fmt = lab, fmt
         self.bench = lab.bench(fmt, lab.length)

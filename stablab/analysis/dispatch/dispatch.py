@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from stablab import forks
-from stablab.analysis.survey import Survey
+from stablab.analysis.dispatch.survey import Survey
 
 if TYPE_CHECKING:
     from stablab.analysis.lab import Lab
@@ -27,7 +27,7 @@ def surveyed(lab: "Lab", report: Callable[[float, str], None]) -> Iterator[Surve
     chunks, checkpoint = lab.chunks, None
     inputs = [0, *accumulate(chunk.count for chunk in chunks)]
     if lab.setup.study.exhaustive and len(chunks) > len(lab.formats):
-        from stablab.analysis.checkpoint import Checkpoint
+        from stablab.analysis.dispatch.checkpoint import Checkpoint
 
         checkpoint = Checkpoint(lab, len(chunks))
     survey = checkpoint.load() if checkpoint else Survey()
@@ -60,7 +60,7 @@ def _parts(lab: "Lab", done: int, inputs: list[int]) -> Generator[Survey, None, 
     study, end = lab.setup.study, len(lab.chunks)
     jobs = study.jobs or 1
     if study.cluster and done < end:
-        from stablab.analysis.workers import on_cluster
+        from stablab.analysis.dispatch.workers import on_cluster
 
         yield from on_cluster(lab, done, study.cluster)
         return
@@ -76,7 +76,7 @@ def _parts(lab: "Lab", done: int, inputs: list[int]) -> Generator[Survey, None, 
                 rate = spent / (inputs[done] - inputs[first])
                 jobs = _jobs_that_pay(lab, rate * (inputs[end] - inputs[done]), end - done)
     if jobs > 1 and end - done > 1:
-        from stablab.analysis.workers import locally
+        from stablab.analysis.dispatch.workers import locally
 
         for part in locally(lab, done, jobs):
             done += part.chunks

@@ -6,9 +6,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from stablab.analysis.replicas import Replica, find_replica
+from stablab.analysis.blame.replicas import Replica, find_replica
+from stablab.analysis.blame.trail import Step, Trail, Value
 from stablab.analysis.subject import Subject
-from stablab.analysis.trail import Step, Trail, Value
 from stablab.graph.node import Node, ordered
 from stablab.truth.ladder import Batch
 from stablab.truth.snapshot import Snapshots

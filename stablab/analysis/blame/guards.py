@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from stablab.analysis.causes import Culprit, number
-from stablab.analysis.evidence import Evidence
-from stablab.analysis.trail import Value
+from stablab.analysis.blame.causes import Culprit, number
+from stablab.analysis.blame.evidence import Evidence
+from stablab.analysis.blame.trail import Value
 from stablab.graph.node import Node, scalar_value
 
 _CLIPS = {"maximum", "minimum", "clip"}

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from stablab.analysis.causes import Culprit, number
-from stablab.analysis.evidence import Evidence
+from stablab.analysis.blame.causes import Culprit, number
+from stablab.analysis.blame.evidence import Evidence
+from stablab.analysis.blame.replicas import is_as_computed
 from stablab.analysis.formula import cotangents_of, in_format
-from stablab.analysis.replicas import is_as_computed
 from stablab.analysis.subject import Subject
 from stablab.errors import StablabError
 from stablab.formats import FLOAT32, FLOAT64

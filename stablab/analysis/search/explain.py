@@ -5,17 +5,17 @@ from typing import Any, Literal
 
 from mpmath import mp
 
-from stablab.analysis.blame import weigh
-from stablab.analysis.causes import Culprit, number
-from stablab.analysis.evidence import Evidence
+from stablab.analysis.blame.blame import weigh
+from stablab.analysis.blame.causes import Culprit, number
+from stablab.analysis.blame.evidence import Evidence
+from stablab.analysis.blame.trail import Value
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.rows import failure_of, located
 from stablab.analysis.search.clock import seconds
 from stablab.analysis.search.hunt import Hunt, study_of
-from stablab.analysis.search.survey import Survey
+from stablab.analysis.search.per_format import FormatSearch
 from stablab.analysis.setup import Setup
 from stablab.analysis.tally import Key
-from stablab.analysis.trail import Value
 from stablab.graph.node import Node, Origin, ordered
 from stablab.graph.primitives import Form
 from stablab.result import Result, Row, Step, plain
@@ -36,13 +36,13 @@ def explain(
     search.find(_SEARCH_SHARE)
     search.shrink(1, most=1)
 
-    def row(survey: Survey, key: Key) -> Row:
-        found = search.row(survey, key)
+    def row(in_format: FormatSearch, key: Key) -> Row:
+        found = search.row(in_format, key)
         found.steps, culprits = [], []
-        failures = search.failures(survey, key)
+        failures = search.failures(in_format, key)
         if found.verdict != "undecided" and (failures or is_given):
-            finding = failures[0] if failures else survey.tallies[key].witness
-            bench = survey.certifier(finding).bench
+            finding = failures[0] if failures else in_format.tallies[key].witness
+            bench = in_format.certifier(finding).bench
             failure = failure_of(bench, key[1], finding)
             evidence = Evidence.of(bench.subjects[key[0]], failure)
             culprits = weigh(failure, evidence) if failures else []

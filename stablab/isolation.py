@@ -30,7 +30,7 @@ _Answer = TypeVar("_Answer")
 _GRACE = 1.0  # seconds for the process to say where it is stuck, or to end by itself
 _LONGEST_TIMEOUT = 1e6
 # The lab is imported first, so that a timeout counts the study alone.
-_START = "import sys; sys.path[:] = sys.argv[2:]; import stablab.api; stablab.worker.serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; import stablab.api; stablab.isolation.serve()"
 
 
 def seconds(value: Any) -> float | None:
@@ -43,8 +43,8 @@ def seconds(value: Any) -> float | None:
     return min(number, _LONGEST_TIMEOUT)
 
 
-class Worker:
-    """Starts at the first call, and again after a call has ended it."""
+class Isolation:
+    """Its process starts at the first call, and again after a call has ended it."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -150,8 +150,8 @@ def within(
     """`work(progress=…)`: in this process, unless there is a timeout."""
     if timeout is None:
         return work(progress=progress)
-    with Worker() as worker:
-        return worker.call(work, timeout, progress)
+    with Isolation() as isolation:
+        return isolation.call(work, timeout, progress)
 
 
 def _send(pipe: IO[bytes], message: Any) -> None:

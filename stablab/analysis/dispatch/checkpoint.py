@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from stablab.analysis.parcel import behaviour, pack
-from stablab.analysis.survey import Survey
+from stablab.analysis.dispatch.parcel import behaviour, pack
+from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.tally import Key, Tally
 from stablab.errors import StablabError
 from stablab.graph.node import ordered
