@@ -8,6 +8,7 @@ from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stablab.api import audit, compare, evaluate, explain, fix, hunt, keep_in_float32, sweep
+    from stablab.audit_result import Audit
     from stablab.result import Result
     from stablab.testing import assert_stable
 
@@ -21,11 +22,13 @@ _HOMES = {
     "fix": "api",
     "hunt": "api",
     "sweep": "api",
+    "Audit": "audit_result",
     "Result": "result",
     "assert_stable": "testing",
 }
 
 __all__ = [
+    "Audit",
     "Result",
     "StablabError",
     "__version__",

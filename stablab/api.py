@@ -105,7 +105,7 @@ def fix(
 
 def audit(
     target: Any,
-    inputs: Any = None,
+    example_inputs: Any = None,
     *,
     dtype: Any = None,
     mode: str | Sequence[str] | None = None,
@@ -117,14 +117,15 @@ def audit(
 ) -> Audit:
     """Which modules of a PyTorch model break in low precision, against float64.
 
-    `target` is a factory that returns `(model, example_inputs)`, or a model with its `inputs`.
+    `target` is a factory that returns `(model, example_inputs)`, or a model with those inputs.
     With `out`, the result is saved there, and each format's chief suspect for `explain` or `sweep`.
     """
     with naming_the_extra():
         from stablab.analysis.audit.audit import audit
 
     folder = None if out is None else Path(out)
-    found = audit(target, inputs, dtype, mode, device, seed, folder, progress or (lambda *_: None))
+    report = progress or (lambda *_: None)
+    found = audit(target, example_inputs, dtype, mode, device, seed, folder, report)
     return _saved(found, out, no_plot)
 
 

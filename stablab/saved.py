@@ -33,8 +33,8 @@ def measure(
 
 
 def _measure(study: SavedStudy, progress: Progress | None) -> Result:
-    study.allow_imports()
     command = api.compare if study.command == "compare" else api.sweep
-    result = command(*study.targets, progress=progress, **study.options)
+    with study.own_imports():
+        result = command(*study.targets, progress=progress, **study.options)
     result.name = study.name
     return result

@@ -2,10 +2,8 @@
 
 import math
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +16,7 @@ from stablab.inputs.files import read_array
 TargetSpec: TypeAlias = str | Callable[..., Any]
 LENGTH = "length"  # for `vary`: the length of the rows
 FRAMEWORKS = ("numpy", "torch", "jax")
+GATE_KEYS = ("fail_on", "max_ulp", "fail_if_worse")
 MAX_SAMPLES, MAX_ELEMENTS, MAX_AXES, MAX_NUMBERS = 10**11, 2**22, 16, 10**12
 
 
@@ -55,6 +54,8 @@ class Study:
             raise StablabError("no target was given")
         options = with_grad(options)
         for key in options.keys() - _READERS.keys():
+            if key in GATE_KEYS:
+                raise StablabError(f"{key} is for a gate: `assert_stable`, or the command line")
             raise unknown("option", key, (f.name for f in fields(cls) if f.name != "target"))
         values = {key: _READERS[key](key, v) for key, v in options.items() if v is not None}
         study = cls(tuple(_callable_or_text("target", x) for x in targets), **values)
@@ -101,6 +102,11 @@ class Study:
             listed = ", ".join(f"{name} has {n}" for name, n in counts.items())
             raise StablabError(f"--data needs as many samples of each argument: {listed}")
 
+    def settings_over(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """For an input that was found earlier: the study's own, but for one that it varies."""
+        varied = {name: recorded[name] for name in self.vary if name in recorded}
+        return {**recorded, **self.set, **varied}
+
     def given_shape(self, name: str) -> Shape | None:
         """An argument's shape, if --at or --data fixes it."""
         if name in self.at:
@@ -116,12 +122,6 @@ def with_grad(options: Mapping[str, Any]) -> dict[str, Any]:
     if rest.get("grad"):
         raise StablabError("both grad and no_grad are given")
     return {**rest, "grad": False}
-
-
-def allow_imports_from(folder: Path) -> None:
-    """Modules there can then be named as targets, or imported by one."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
 
 
 def _check_size(name: str, shape: Shape) -> None:

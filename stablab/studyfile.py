@@ -3,19 +3,22 @@
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from stablab.errors import StablabError, unknown
+from stablab.imports import importing_from
 from stablab.ops import CATALOGUE
 from stablab.storage import decoded
-from stablab.study import Study, allow_imports_from, switch, with_grad
+from stablab.study import GATE_KEYS, Study, switch, with_grad
 
 MAX_BYTES = 2**24
 OPTION_KEYS = tuple(f.name for f in fields(Study) if f.name != "target")
 # For the commands that run a study, rather than for the measurement.
-CONTROL_KEYS = ("timeout", "no_plot", "fail_on", "max_ulp", "fail_if_worse", "baseline")
+CONTROL_KEYS = ("timeout", "no_plot", *GATE_KEYS, "baseline")
+_FOR_THE_RUN = ("out", "json", "junit", "markdown", "update_baseline")
 _SHARED_KEYS = (*OPTION_KEYS, "no_grad", *CONTROL_KEYS)
 
 
@@ -34,10 +37,9 @@ class SavedStudy:
     def command(self) -> str:
         return "compare" if len(self.targets) > 1 else "sweep"
 
-    def allow_imports(self) -> None:
-        """Modules beside the file can then be named as targets."""
-        if self.file:
-            allow_imports_from(self.file.resolve().parent)
+    def own_imports(self) -> AbstractContextManager[object]:
+        """Within it, modules beside the file can be named as targets."""
+        return importing_from(self.file.resolve().parent if self.file else Path.cwd())
 
 
 def default_file() -> Path:
@@ -103,6 +105,8 @@ def _parse(file: Path) -> dict[str, Any]:
 
 def _check_keys(table: Mapping[str, Any], valid: tuple[str, ...], where: str) -> None:
     for key in table:
+        if key in _FOR_THE_RUN:
+            raise StablabError(f"{key}{where} is for a whole run, so give it as a flag")
         if key not in valid:
             error = unknown("key", key.lower(), valid, where)
             raise StablabError(str(error).replace(repr(key.lower()), repr(key), 1))

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,20 +20,24 @@ summaries: deque[tuple[str, str]] = deque(maxlen=1000)
 
 
 def assert_stable(
-    target: TargetSpec,
+    target: TargetSpec | Sequence[TargetSpec],
     *,
     fail_on: str = "unstable",
     max_ulp: float | None = None,
+    fail_if_worse: bool = False,
     timeout: float | None = None,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Result:
     """Sweep, and raise AssertionError with the witness and the blamed line if the gate fails.
 
-    It also raises if the function could not be judged. The options are those of `sweep`.
+    It also raises if the function could not be judged. The options are those of `sweep`, less its
+    files. With `fail_if_worse`, it fails on a later target that is worse than the first instead.
     """
     __tracebackhide__ = True
-    rules, started = Rules.of({"fail_on": fail_on, "max_ulp": max_ulp}), time.monotonic()
-    outcome = within(timeout, partial(_hear, target, options, rules))
+    rules = Rules.of({"fail_on": fail_on, "max_ulp": max_ulp, "fail_if_worse": fail_if_worse})
+    started = time.monotonic()
+    outcome = within(timeout, partial(_hear, target, options, rules), progress)
     took = time.monotonic() - started
     summaries.append((outcome.status, f"{outcome.name}   {gate.counts(outcome)} in {took:.1f} s"))
     if faults := outcome.having("failed", "undecided"):
@@ -47,7 +51,7 @@ def assert_stable(
 
 
 def _hear(
-    target: TargetSpec, options: Mapping[str, Any], rules: Rules, progress: Progress | None
+    target: Any, options: Mapping[str, Any], rules: Rules, progress: Progress | None
 ) -> Outcome:
     hearing = Hearing(Study.of(target, **options), rules, progress=progress)
     name, _ = wording.short_names(row.target for row in hearing.result.results)

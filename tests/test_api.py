@@ -19,7 +19,13 @@ def picky(x):
 
 def test_the_public_names():
     functions = "evaluate sweep compare explain hunt fix audit keep_in_float32 assert_stable"
-    assert set(stablab.__all__) == {*functions.split(), "Result", "StablabError", "__version__"}
+    assert set(stablab.__all__) == {
+        *functions.split(),
+        "Audit",
+        "Result",
+        "StablabError",
+        "__version__",
+    }
     assert all(getattr(stablab, name) for name in dir(stablab))
 
 
@@ -36,7 +42,7 @@ def test_the_commands_and_their_flags():
         "explain": f"target {search} libraries",
         "hunt": f"target {search} libraries",
         "fix": f"target {search} write",
-        "run": "files dtype samples seed jobs cluster timeout out no_plot json",
+        "run": "files dtype samples seed device jobs cluster timeout out no_plot json",
         "check": f"named {sweep} {gate} baseline update_baseline",
         "report": "results out",
         "audit": "factory dtype mode device seed fail_on out no_plot json",
@@ -83,3 +89,18 @@ def test_one_note_covers_every_promoted_format():
     result = stablab.evaluate(lambda x: x.astype(np.float64), at={"x": 1}, grad=False)
     (note,) = result.notes
     assert note.endswith("float64, judged unrounded, for inputs in float16, bfloat16, float32")
+
+
+def test_only_assert_stable_is_a_gate():
+    pair = ["softplus:naive", "softplus:stable"]
+    assert stablab.assert_stable(pair, fail_if_worse=True, **QUICK).verdict == "unstable"
+    with pytest.raises(AssertionError, match="where softplus:stable is stable"):
+        stablab.assert_stable(pair[::-1], fail_if_worse=True, **QUICK)
+    with pytest.raises(stablab.StablabError, match="assert_stable"):
+        stablab.compare(pair, fail_if_worse=True)
+
+
+def test_a_saved_result_leaves_no_plot_of_an_earlier_one(tmp_path):
+    for dtype in ("float16", "float32"):
+        stablab.sweep("exp:direct", dtype=dtype, samples=16, out=tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"result.json", "float32.png"}

@@ -67,6 +67,7 @@ def run(tmp_path, monkeypatch, capfd):
         ("eval softmax --at x=[[1,2],[3]]", "equal length"),
         ("eval softmax", "--at x="),
         ("eval softmax --at x=[1,2] --cotangent [1,2,3]", "shape (2,)"),
+        (f"eval exp --at x=1 --cotangent {10**400}", "--cotangent must be"),
         ("eval exp --at x=1e9 --dtype float16", "cannot hold"),
         ("sweep kernels.py:product --shape a=2,3 --shape b=4", "a: (2, 3), b: (4,)"),
         ("sweep softmax --samples 0", "samples must be"),

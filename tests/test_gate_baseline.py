@@ -196,3 +196,28 @@ def test_keys_from_a_later_release_are_ignored_and_permissions_kept(check):
     FILE.chmod(0o600)
     assert [check("earlier", flags)[0] for flags in ("", "--update-baseline")] == [1, 0]
     assert FILE.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_limit_that_was_kept_at_the_update_is_not_lifted(check):
+    flags = "--at x=1 --reference r.py:f --no-grad --max-ulp"
+    write_kernels("r.py", f="x * 1")
+    for limit in (4, 1):  # kept then; or exceeded, but raised since
+        check("x + 3 / 1024", f"{flags} {limit} --update-baseline")
+        assert [check(f"x + {n} / 1024", f"{flags} 4")[0] for n in (4, 5)] == [0, 1]
+
+
+def test_every_value_of_a_varied_setting_is_guarded(check):
+    """The first overflows from 11.1 when k is 1, the second from 2.8; neither when k is 0.1."""
+
+    def checked(body, flags=""):
+        Path("v.py").write_text(
+            f"import numpy as np\ndef f(x, k=1): return np.log1p(np.exp({body}))"
+        )
+        study = "v.py:f --dtype float16 --samples 256 --vary k=0.1,1 --range x=0:20 --no-grad"
+        return check("x", f"{study} --baseline b.json {flags}")[0]
+
+    checked("x * k", "--update-baseline")
+    (row,) = json.loads(FILE.read_text())["studies"]["v.py:f"]["rows"].values()
+    assert row["witnesses"][0]["set k"] == "1"
+    assert {at["set k"] for at in row["stable_at"]} == {"0.1", "1"}
+    assert [checked("k * x"), checked("4 * x * k * k")] == [0, 1]

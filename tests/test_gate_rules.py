@@ -1,6 +1,7 @@
 """The gate's exit codes: what is worse, what is not, and what cannot be judged."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -191,3 +192,35 @@ def test_a_baseline_that_no_file_can_be_named_is_bad_input(run):
     Path("s.toml").write_text('[[study]]\ntarget = "k.py:good"\nbaseline = "a\\u0000"')
     code, _, err = run("check s.toml")
     assert code == 2 and "baseline must name a file" in err
+
+
+@pytest.fixture
+def checkouts(monkeypatch):
+    """Two folders with the same file names, of which only the new one overflows."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for folder, body in (("old", "good"), ("new", "naive")):
+        Path(folder, "parts").mkdir(parents=True)
+        write_kernels(f"{folder}/parts/deep.py", f=SOFTPLUS[body])
+        Path(folder, "shallow.py").write_text("from parts.deep import f")
+        Path(folder, "top.py").write_text("import shallow\ndef f(x): return shallow.f(x)")
+        Path(folder, "late.py").write_text("def f(x):\n  import shallow\n  return shallow.f(x)")
+        Path(folder, "s.toml").write_text(f'[[study]]\nname = "{folder}"\ntarget = "shallow:f"')
+    yield
+    for name in ("shallow", "parts", "parts.deep"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    "command, code",
+    [
+        ("compare old/top.py:f new/top.py:f --fail-if-worse --no-plot", 1),
+        ("compare new/top.py:f old/top.py:f --fail-if-worse --no-plot", 0),
+        ("compare old/late.py:f new/top.py:f --fail-if-worse --no-plot", 1),
+        ("compare old/top.py:f new/late.py:f --fail-if-worse --no-plot", 2),
+        ("check old/top.py:f new/top.py:f", 1),
+        ("check old/s.toml new/s.toml", 1),
+    ],
+)
+def test_each_folder_gets_its_own_modules(run, checkouts, command, code):
+    found, _, err = run(f"{command} {QUICK}")
+    assert found == code and ("top of the file" in err) == (code == 2)

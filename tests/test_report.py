@@ -157,3 +157,10 @@ def test_a_result_that_contradicts_itself_is_refused(place, value, message, tmp_
     (tmp_path / "result.json").write_text(json.dumps(document))
     assert stablab("report", tmp_path) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_page_of_the_users_own_is_left_alone(tmp_path):
+    shutil.copy(Path(__file__).with_name("result_schema_1.json"), tmp_path / "result.json")
+    assert [stablab("report", tmp_path) for _ in range(2)] == [0, 0]
+    (tmp_path / "index.html").write_text("mine")
+    assert (stablab("report", tmp_path), (tmp_path / "index.html").read_text()) == (2, "mine")

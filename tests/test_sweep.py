@@ -243,3 +243,12 @@ def test_a_timeout_keeps_the_line_to_blame():
 
     row = row_of(stablab.sweep(local, dtype="float16", samples=50, timeout=300))
     assert row.blame[0].source == "return np.log(1 + np.exp(x))"
+
+
+def test_a_range_is_never_ignored_in_silence():
+    with pytest.raises(stablab.StablabError, match="both --inputs and --range"):
+        stablab.sweep(softplus, inputs=lambda rng: {"x": rng.random(3)}, range={"x": (50, 60)})
+    options = {"dtype": "float32", "samples": 16, "grad": False}
+    result = stablab.sweep("monotonic_attention:stable", range={"previous": (0.5, 1)}, **options)
+    assert "previous is outside its range" in result.notes[0]  # it must sum to at most 1
+    assert not stablab.sweep("softmax:stable", range={"x": (0.5, 1)}, **options).notes

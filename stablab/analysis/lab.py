@@ -29,7 +29,7 @@ from stablab.ops.op import DEFAULT_LENGTH
 from stablab.result import Curves, Result, Row
 from stablab.study import Study
 from stablab.tracing.calling import AlwaysRaises
-from stablab.truth.ladder import size_of, subset
+from stablab.truth.ladder import Batch, size_of, subset
 from stablab.version import VERSION
 
 Progress: TypeAlias = Callable[[float, str], None]  # the share that is done, and what runs now
@@ -160,7 +160,7 @@ class Lab:
         certifier = self.certifier(chunk.fmt, chunk.length, chunk.settings)
         batch, axes = draw(certifier.bench, chunk)
         judged = judge(certifier.bench, batch)
-        self.take_notes(certifier.bench, judged)
+        self.take_notes(certifier.bench, batch, judged)
         if chunk.number % _CONFIRMED_EVERY == 0 and size_of(batch) > 1:
             size = sum(x[0].size for x in batch.values())
             rng = np.random.default_rng(self.setup.study.seed)
@@ -169,8 +169,10 @@ class Lab:
                 certifier.confirm(subset(batch, sample), [x[sample] for x in truth], of_gradients)
         return tally(certifier.bench, batch, judged, axes)
 
-    def take_notes(self, bench: Bench, judged: Judged) -> None:
-        self.notes |= dict.fromkeys(notes.on_calls(bench, judged))
+    def take_notes(self, bench: Bench, batch: Batch, judged: Judged) -> None:
+        self.notes |= dict.fromkeys(
+            [*notes.on_inputs(bench, batch), *notes.on_calls(bench, judged)]
+        )
 
     @cached_property
     def chunks(self) -> list[Chunk]:

@@ -5,6 +5,14 @@ from collections.abc import Iterable, Iterator
 from stablab.analysis.bench import Bench
 from stablab.analysis.judge import Judged
 from stablab.formats import FORMATS, format_of
+from stablab.truth.ladder import Batch
+
+
+def on_inputs(bench: Bench, batch: Batch) -> Iterator[str]:
+    if bench.setup.op is not None:
+        for name, (low, high) in bench.setup.study.range.items():
+            if batch[name].min() < low or batch[name].max() > high:
+                yield f"some of {name} is outside its range, to keep within the op's domain"
 
 
 def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:

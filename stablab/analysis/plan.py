@@ -279,7 +279,7 @@ def cotangents(bench: Bench, rng: np.random.Generator, count: int) -> dict[str, 
             arrays = [
                 np.array(x, float).reshape(shape) for x, shape in zip(each, shapes, strict=True)
             ]
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             wanted = f"shape {shapes[0]}" if len(shapes) == 1 else f"a list with shapes {shapes}"
             raise StablabError(
                 f"--cotangent must be ones, random, or {wanted}, like the output"

@@ -40,7 +40,7 @@ def witness_of(lab: Lab, row: Row) -> Inputs | None:
             break
     else:
         return None
-    bench = lab.bench(FORMATS[row.dtype], length, {**witness.settings, **lab.setup.study.set})
+    bench = lab.bench(FORMATS[row.dtype], length, lab.setup.study.settings_over(witness.settings))
     shaped = {name: np.resize(arrays[name], (1, *d.shape)) for name, d in domains.items()}
     batch = lab.setup.typed(shaped, bench.fmt)
     if any(quantity.is_gradient for quantity in bench.quantities):

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from stablab.errors import StablabError, suggestion, unknown
+from stablab.imports import importing_from, imports_of
 from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
-from stablab.study import TargetSpec, allow_imports_from
+from stablab.study import TargetSpec
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.frameworks import NotInstalled, instance_of, is_built_in, naming_the_extra
 
@@ -135,20 +136,32 @@ def _run_file(path: Path) -> ModuleType:
     path, source = path.resolve(), path.read_bytes()
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     if name not in sys.modules:
-        module = ModuleType(name)
+        module, code = ModuleType(name), compile(source, path, "exec")
         module.__file__ = str(path)
-        allow_imports_from(path.parent)
-        sys.modules[name] = module
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
+        with importing_from(path.parent) as shared:
+            _refuse_late_imports(path, code, shared)
+            sys.modules[name] = module
+            try:
+                exec(code, vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
     return sys.modules[name]
 
 
+def _refuse_late_imports(path: Path, code: CodeType, shared: set[str]) -> None:
+    """Once the file is loaded, these names lead to another folder's modules again."""
+    functions = (inner for inner in code.co_consts if isinstance(inner, CodeType) and shared)
+    if late := shared & {name for inner in functions for name in imports_of(inner, None)}:
+        raise StablabError(
+            f"{path} imports {min(late)} inside a function, where it would get another folder's "
+            "module of that name. Import it at the top of the file"
+        )
+
+
 def _import(name: str) -> ModuleType:
-    allow_imports_from(Path.cwd())
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     package = name.partition(".")[0]
     if package not in ("torch", "jax") and importlib.util.find_spec(package) is None:
         raise unknown("op or module", name, CATALOGUE)

@@ -8,7 +8,7 @@ import typer
 import stablab
 from stablab.cli import flags
 from stablab.cli.answers import default_folder, present, save
-from stablab.cli.output import working
+from stablab.cli.output import print_json, working
 
 Factory = Annotated[
     str,
@@ -45,8 +45,12 @@ def audit(
     rules, folder = Rules.of({"fail_on": fail_on}), out or default_folder([factory], "audit-")
     with working() as progress:
         result = stablab.audit(factory, out=folder, no_plot=True, progress=progress, **options)
-    present(result, json)
+    statuses = {rules.status_of(row.verdict) for row in result.results} or {"undecided"}
+    status = next((status for status in EXIT_CODES if status in statuses), "passed")
+    if json and fail_on is not None:
+        print_json({**result.to_dict(), "gate": {"status": status}})
+    else:
+        present(result, json)
     save(result, folder, no_plot, json)  # the plots, now that the answer is shown
     if fail_on is not None:
-        statuses = {rules.status_of(row.verdict) for row in result.results} or {"undecided"}
-        raise typer.Exit(next((code for s, code in EXIT_CODES.items() if s in statuses), 0))
+        raise typer.Exit(EXIT_CODES.get(status, 0))

@@ -39,11 +39,13 @@ def report(results: Results = None, *, out: Path | None) -> None:
         if not found:
             raise StablabError(f"there is no {files.RESULT_FILE} in {given}")
         paths |= dict.fromkeys(found)
+    target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
+    if not files.may_overwrite(target, page.SIGNATURE):
+        raise StablabError(f"{target} is not a stablab report, so it is kept. Choose another --out")
     documents = [files.load_any(path) for path in paths]
     audits = [found for found in documents if isinstance(found, Audit)]
     loaded = [p for found in documents if not isinstance(found, Audit) for p in by_study(found)]
     with forks.allowed(), working() as progress:
         html = page.render(loaded, progress, audits)
-    target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
     write_atomically(target, html.encode())
     wrote(target)

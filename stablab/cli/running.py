@@ -13,7 +13,7 @@ from stablab.errors import StablabError
 Files = Annotated[list[Path], typer.Argument(metavar="STUDIES.toml...", help="Study files.")]
 
 
-_OVERRIDES = ("dtype", "samples", "seed", *flags.WORKERS, "timeout")
+_OVERRIDES = ("dtype", "samples", "seed", "device", *flags.WORKERS, "timeout")
 
 
 @flags.takes(*_OVERRIDES, "no_plot", "json", out="Default: stablab-results.")

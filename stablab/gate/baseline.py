@@ -19,7 +19,7 @@ class Entry(Struct, omit_defaults=True):
 
     verdict: Verdict
     kinds: list[str] = []
-    max_ulp: Number | None = None  # only where the study limits it
+    max_ulp: Number | None = None  # only where it is over the study's limit
     witnesses: list[dict[str, str]] = []
     stable_at: list[dict[str, str]] = []
     at_worst_inaccurate_at: list[dict[str, str]] = []

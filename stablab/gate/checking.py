@@ -40,7 +40,7 @@ class Gate:
     ) -> Outcome:
         started, path = time.monotonic(), _baseline_of(study)
         before = self.baselines[path].get(study.name) if path else None
-        work = partial(hear, study, before, self.update and path is not None, command)
+        work = partial(_hear, study, before, self.update and path is not None, command)
         try:
             outcome, recorded = isolation.call(work, study.controls.get("timeout"), progress)
         except StablabError as error:
@@ -58,27 +58,27 @@ class Gate:
         return list(self._changed)
 
 
-def hear(
+def _hear(
     study: SavedStudy,
-    before: Recorded | None = None,
-    update: bool = False,
-    command: str = "check",
-    progress: Progress | None = None,
+    before: Recorded | None,
+    update: bool,
+    command: str,
+    progress: Progress | None,
 ) -> tuple[Outcome, Recorded | None]:
     """In this process."""
-    study.allow_imports()
-    rules = Rules.of(study.controls)
-    asked = Study.of(list(study.targets), **study.options)
-    hearing = Hearing(asked, rules, command, study.spellings, progress)
-    hearing.result.name = study.name
-    outcome = Outcome(name=study.name, result=hearing.result, rulings=hearing.rulings(before))
-    if not update or rules.fail_if_worse:
-        outcome.rulings += hearing.missing(before)
-        return outcome, None
-    for ruling in outcome.having("failed", "improved"):
-        ruling.status = "passed" if ruling.status == "improved" else "known"
-        ruling.reason += "; now recorded"
-    return outcome, hearing.record(before)
+    with study.own_imports():
+        rules = Rules.of(study.controls)
+        asked = Study.of(list(study.targets), **study.options)
+        hearing = Hearing(asked, rules, command, study.spellings, progress)
+        hearing.result.name = study.name
+        outcome = Outcome(name=study.name, result=hearing.result, rulings=hearing.rulings(before))
+        if not update or rules.fail_if_worse:
+            outcome.rulings += hearing.missing(before)
+            return outcome, None
+        for ruling in outcome.having("failed", "improved"):
+            ruling.status = "passed" if ruling.status == "improved" else "known"
+            ruling.reason += "; now recorded"
+        return outcome, hearing.record(before)
 
 
 def _baseline_of(study: SavedStudy) -> Path | None:

@@ -10,7 +10,7 @@ from stablab.analysis.bench import Bench
 from stablab.analysis.judge import CONFIRMED_BY_ROUND, Judgement, judge
 from stablab.analysis.lab import Lab
 from stablab.analysis.nearby import CLEARLY, NEARBY, neighbours, scaled, spread
-from stablab.analysis.plan import draw, plan
+from stablab.analysis.plan import Chunk, draw, plan
 from stablab.analysis.tally import Finding, Key, tally
 from stablab.analysis.verdict import UNSTABLE
 from stablab.formats import Array, Format
@@ -174,10 +174,19 @@ class Sweep:
         self._kept: dict[int, Trial] = {}
 
     def __iter__(self) -> Iterator[Trial]:
-        for number, chunk in enumerate(plan(self.bench, self.lab.long_rows)):
-            if (trial := self._kept.get(number)) is None:
-                bench = self.lab.bench(chunk.fmt, chunk.length, chunk.settings)
-                trial = Trial(self.lab, bench, draw(bench, chunk)[0])
-                if number < _KEPT_CHUNKS:
-                    self._kept[number] = trial
-            yield trial
+        return map(self._trial, plan(self.bench, self.lab.long_rows))
+
+    def firsts(self) -> list[Trial]:
+        """The first chunk; with --vary, the first at each value."""
+        chunks: dict[object, Chunk] = {}
+        for chunk in plan(self.bench, self.lab.long_rows):
+            chunks.setdefault(chunk.varied, chunk)
+        return [*map(self._trial, chunks.values())]
+
+    def _trial(self, chunk: Chunk) -> Trial:
+        if (trial := self._kept.get(chunk.number)) is None:
+            bench = self.lab.bench(chunk.fmt, chunk.length, chunk.settings)
+            trial = Trial(self.lab, bench, draw(bench, chunk)[0])
+            if chunk.number < _KEPT_CHUNKS:
+                self._kept[chunk.number] = trial
+        return trial

@@ -22,7 +22,7 @@ from stablab.gate.recording import Recorder
 from stablab.gate.records import Codec, Record
 from stablab.gate.rules import Rules, level_of
 from stablab.outcome import SIMULATED, Ruling, Status
-from stablab.result import Row, plain
+from stablab.result import Row
 from stablab.study import Study
 
 _WITHIN_NOISE = "but by less than twice the threshold, which may be noise"
@@ -247,9 +247,7 @@ class Hearing:
                 if before and case.name in before.rows:  # this run has nothing better to say
                     entries[case.name] = before.rows[case.name]
                 continue
-            entry = entries[case.name] = Entry(row.verdict)
-            if self.rules.max_ulp is not None and row.max_ulp is not None:
-                entry.max_ulp = plain(float(f"{float(row.max_ulp):.2g}"))
+            entry = entries[case.name] = Entry(row.verdict, max_ulp=self.rules.excess(row))
             if row.verdict == "stable" or row.witness is None:
                 continue
             recorder, level = recorders[row.dtype], level_of(row)

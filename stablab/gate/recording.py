@@ -43,14 +43,20 @@ class Recorder:
         return None
 
     @cached_property
-    def _drawn(self) -> Trial:
-        return next(iter(self.sweep))
+    def _drawn(self) -> list[Trial]:
+        return self.sweep.firsts()
 
     def passing(self, key: Key, levels: Sequence[int], cancels: bool) -> dict[int, list[Record]]:
         """Inputs that steadily pass each level: by the edges of failure, then all over."""
-        bench = self._drawn.bench
-        groups = [group for level in levels for group in self._by_edges(key, level)]
-        groups += self._all_over(key, levels[-1])
+        parts = [self._passing(drawn, key, levels, cancels) for drawn in self._drawn]
+        return {level: [record for part in parts for record in part[level]] for level in levels}
+
+    def _passing(
+        self, drawn: Trial, key: Key, levels: Sequence[int], cancels: bool
+    ) -> dict[int, list[Record]]:
+        bench = drawn.bench
+        groups = [group for level in levels for group in self._by_edges(drawn, key, level)]
+        groups += self._all_over(drawn, key, levels[-1])
         kept: dict[int, list[Record]] = {level: [] for level in levels}
         if not groups:
             return kept
@@ -71,9 +77,9 @@ class Recorder:
                 break
         return kept
 
-    def _by_edges(self, key: Key, level: int) -> list[Batch]:
+    def _by_edges(self, drawn: Trial, key: Key, level: int) -> list[Batch]:
         """For each sharp change from failing to passing, candidates ever farther from it."""
-        drawn, size = self._drawn, self._drawn.judged.signed_size
+        size = drawn.judged.signed_size
         failing = drawn.may_fail(key, level)
         order = np.flatnonzero(failing | drawn.passes(key, level))
         order = order[np.argsort(size[order], kind="stable")]
@@ -101,9 +107,9 @@ class Recorder:
             groups.append(group)
         return groups
 
-    def _all_over(self, key: Key, level: int) -> list[Batch]:
+    def _all_over(self, drawn: Trial, key: Key, level: int) -> list[Batch]:
         """Zero, order one and both ends come first; then ever finer steps between."""
-        drawn, size = self._drawn, self._drawn.judged.signed_size
+        size = drawn.judged.signed_size
         points = np.flatnonzero(drawn.passes(key, level, WELL_WITHIN))
         if not len(points):
             return []

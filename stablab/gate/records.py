@@ -46,7 +46,7 @@ class Codec:
         if bench.length != self.lab.length:
             record[_LENGTH] = str(bench.length)
         for name, value in bench.settings.items():
-            if name not in self.study.set:
+            if name not in self.study.set or name in self.study.vary:
                 record[_SETTING + name] = repr(value)
         for place, (name, usual) in enumerate(usual_cotangents(bench, 1).items()):
             own = point.batch.get(name, usual)
@@ -103,7 +103,11 @@ class Codec:
             for key, text in record.items()
             if key.startswith(_SETTING)
         }
-        bench = self.lab.bench(self.fmt, length, {**extra, **self.study.set})
+        if any(
+            name in extra and extra[name] not in steps for name, steps in self.study.vary.items()
+        ):
+            return None
+        bench = self.lab.bench(self.fmt, length, self.study.settings_over(extra))
         batch = usual_cotangents(bench, 1)
         for place, name in enumerate(list(batch)):
             if text := record.get(f"{_COTANGENT}{place}"):

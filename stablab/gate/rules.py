@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from stablab.analysis.nearby import CLEARLY
@@ -10,7 +11,7 @@ from stablab.errors import StablabError, unknown
 from stablab.gate.baseline import Entry
 from stablab.inputs.literals import number_or_nan
 from stablab.outcome import Ruling, Status
-from stablab.result import VERDICTS, Row, Verdict
+from stablab.result import VERDICTS, Number, Row, Verdict, plain
 
 _FAIL_ON = {"unstable": UNSTABLE, "inaccurate": INACCURATE}
 
@@ -49,6 +50,12 @@ class Rules:
             self.status_of(row.verdict), why if row.verdict == "undecided" else row.verdict, row
         )
 
+    def excess(self, row: Row) -> Number | None:
+        """The largest error if it is over the limit, in two digits so that it seldom changes."""
+        if self.max_ulp is None or float(row.max_ulp or 0) <= self.max_ulp:
+            return None
+        return plain(float(Context(2, ROUND_CEILING).create_decimal(str(row.max_ulp))))
+
     def with_limit(self, ruling: Ruling, before: Entry | None = None) -> Ruling:
         """An excess that a baseline knows passes until it doubles."""
         row = ruling.row
@@ -56,8 +63,7 @@ class Rules:
         if self.max_ulp is None or error <= self.max_ulp or ruling.status == "failed":
             return ruling
         reason = f"an error of {error:g} ulps is over the limit of {self.max_ulp:g}"
-        if before is not None and before.max_ulp is not None:
-            known = float(before.max_ulp)
+        if before and (known := float(before.max_ulp or 0)) > self.max_ulp:
             if error < CLEARLY * known or error == known:
                 return Ruling("known", reason, row) if ruling.status == "passed" else ruling
             reason += f"; the baseline has {known:g}"

@@ -1,12 +1,15 @@
 """Results and their pictures on disk."""
 
+import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from stablab.audit_result import Audit
+from stablab.formats import FORMATS
 from stablab.result import SCHEMA, Result
 from stablab.storage import read_document, write_atomically
 
@@ -49,9 +52,18 @@ def load_any(file: Path) -> Result | Audit:
     return load(file)
 
 
+def may_overwrite(file: Path, signature: str) -> bool:
+    """Unless someone else wrote it."""
+    if not file.is_file():
+        return not file.exists()
+    with file.open("rb") as stream:
+        return signature.encode() in stream.read(1024)
+
+
 def save(result: Result | Audit, folder: Path, plot: bool = True) -> list[Path]:
     """The result document, then a picture for each format. Returns what was written."""
     written = [folder / RESULT_FILE]
+    replaces = os.path.isfile(written[0])
     write_atomically(written[0], msgspec.json.encode(result) + b"\n")
     if plot:
         from stablab.report import plots  # matplotlib is slow to import
@@ -61,4 +73,8 @@ def save(result: Result | Audit, folder: Path, plot: bool = True) -> list[Path]:
         for dtype, png in drawn:
             written.append(folder / f"{dtype}.png")
             write_atomically(written[-1], png)
+    for picture in (folder / f"{dtype}.png" for dtype in FORMATS):
+        if replaces and picture not in written:  # it shows the earlier result
+            with suppress(OSError):
+                picture.unlink()
     return written

@@ -22,9 +22,7 @@ page with every plot, worst input and command.
 def write_index(folder: Path) -> Path | None:
     """Of every result in the folder, from this run or another. Someone's own README is left."""
     index = folder / INDEX_FILE
-    if index.exists() and not (
-        index.is_file() and index.read_text("utf-8", "replace").startswith(_SIGNATURE)
-    ):
+    if not files.may_overwrite(index, _SIGNATURE):
         return None
     results: dict[Path, Result] = {}
     for file in sorted(folder.glob(f"*/{files.RESULT_FILE}")):

@@ -12,6 +12,7 @@ from stablab.report.audit import plot, words
 from stablab.report.plots import pictures
 from stablab.result import Result
 
+SIGNATURE = "<title>stablab report</title>"
 _WORTH_WORKERS = 6  # results
 
 

@@ -217,8 +217,12 @@ def witness(row: Row) -> Iterator[RenderableType]:
 
 
 def command(row: Row) -> Iterator[RenderableType]:
-    if row.reproduce and len(row.reproduce) <= _LONGEST_COMMAND:
-        yield ""
+    if row.reproduce is None:
+        return
+    yield ""
+    if len(row.reproduce) > _LONGEST_COMMAND:
+        yield text(("  --json has the whole input, and the command that repeats it.", "dim"))
+    else:
         yield Text(f"  {wording.printable(row.reproduce)}", "cyan", no_wrap=True)
 
 

@@ -1,15 +1,12 @@
 """A study as bytes for another process, with the user's code inside as it now is in memory."""
 
-import dis
 import hashlib
 import io
 import pickle
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +15,13 @@ import cloudpickle
 from stablab import pickling
 from stablab.analysis.bench import Bench
 from stablab.errors import StablabError
+from stablab.imports import imports_of, is_own
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 
 if TYPE_CHECKING:
     from stablab.analysis.lab import Lab
 
 _PYTHON = sys.implementation.cache_tag
-_INSTALLED = Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,9 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
 
     class Pickler(pickling.Pickler):
         def reducer_override(self, item: Any) -> Any:
-            if isinstance(item, FunctionType) and _is_own(item.__code__.co_filename):
+            if isinstance(item, FunctionType) and is_own(item.__code__.co_filename):
                 code.append(item.__code__)
-                for name in _imports(item.__code__, item.__globals__.get("__package__")):
+                for name in imports_of(item.__code__, item.__globals__.get("__package__")):
                     if name in modules:
                         imported[name] = modules.pop(name)
             return super().reducer_override(item)
@@ -104,37 +101,17 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
     return file.getvalue()
 
 
-def _imports(code: CodeType, package: str | None) -> Iterator[str]:
-    """The modules that a function's own import statements name, and their parents."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for level, step in zip(steps, steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
-            base = (package or "").rsplit(".", level.argval - 1)[0] if level.argval else ""
-            parts = f"{base}.{step.argval}".strip(".").split(".")
-            yield from (".".join(parts[: n + 1]) for n in range(len(parts)))
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _imports(inner, package)
-
-
-def _is_own(filename: str) -> bool:
-    """Whether a file is the user's, which a worker cannot be expected to have."""
-    if "site-packages" in filename or "dist-packages" in filename or filename.startswith("<frozen"):
-        return False
-    return not any(map(Path(filename).resolve().is_relative_to, _INSTALLED))
-
-
 def _users_modules() -> dict[str, ModuleType]:
-    def is_own(module: ModuleType) -> bool:
+    def is_users(module: ModuleType) -> bool:
         names = vars(module)  # getattr would wake a lazy module
         if names.get("__file__") is None:  # perhaps a folder without an __init__.py
-            return any(map(_is_own, names.get("__path__") or ()))
-        return str(names["__file__"]).endswith(".py") and _is_own(str(names["__file__"]))
+            return any(map(is_own, names.get("__path__") or ()))
+        return str(names["__file__"]).endswith(".py") and is_own(str(names["__file__"]))
 
     return {
         name: module
         for name, module in list(sys.modules.items())
-        if type(module) is ModuleType and vars(module).get("__name__") == name and is_own(module)
+        if type(module) is ModuleType and vars(module).get("__name__") == name and is_users(module)
     }
 
 

@@ -41,7 +41,7 @@ class FormatSearch:
         """Judge a batch and count it. Those of the main bench enter the history."""
         bench = bench or self.bench
         judged = judge(bench, batch)
-        self.lab.take_notes(bench, judged)
+        self.lab.take_notes(bench, batch, judged)
         if not self.tallies and size_of(batch) > 1:
             certifier = self.lab.certifier(self.fmt, bench.length, bench.settings)
             sample = slice(None, None, max(size_of(batch) * max(self.space.size, 1) // 16, 1))

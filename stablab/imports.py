@@ -1,0 +1,80 @@
+"""Users' modules: telling them from installed ones, and keeping those of two folders apart."""
+
+import dis
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import CodeType, ModuleType
+
+_INSTALLED = Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parent
+
+
+def is_own(filename: str) -> bool:
+    """Whether a file is the user's, which another machine cannot be expected to have."""
+    if "site-packages" in filename or "dist-packages" in filename or filename.startswith("<frozen"):
+        return False
+    return not any(map(Path(filename).resolve().is_relative_to, _INSTALLED))
+
+
+def imports_of(code: CodeType, package: str | None) -> Iterator[str]:
+    """The modules that a function's own import statements name, and their parents."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            base = (package or "").rsplit(".", level.argval - 1)[0] if level.argval else ""
+            parts = f"{base}.{step.argval}".strip(".").split(".")
+            yield from (".".join(parts[: n + 1]) for n in range(len(parts)))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from imports_of(inner, package)
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[set[str]]:
+    """The folder's modules can be imported from now on, after the installed ones.
+
+    Within the block they also win over namesakes in the user's other folders, as when an old and
+    a new checkout are compared. It gets those names.
+    """
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    if not (shared := {name for name in _names_in(folder) if _is_elsewhere(name, folder)}):
+        yield shared
+        return
+    others = _take(shared)
+    sys.path.insert(0, str(folder))
+    try:
+        yield shared
+    finally:
+        with suppress(ValueError):  # users' code may have changed the list
+            sys.path.remove(str(folder))
+        _take(shared)
+        sys.modules.update(others)
+
+
+def _names_in(folder: Path) -> Iterator[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name if entry.is_dir() else entry.name.removesuffix(".py")
+            is_module = entry.is_dir() or name != entry.name
+            if is_module and name.isidentifier() and not name.startswith("__"):
+                yield name
+
+
+def _is_elsewhere(name: str, folder: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    if spec is None or not (spec.has_location or spec.submodule_search_locations):
+        return False
+    place = next(iter(spec.submodule_search_locations or ()), str(spec.origin))
+    return is_own(place) and Path(place).absolute().parent.resolve() != folder
+
+
+def _take(names: Collection[str]) -> dict[str, ModuleType]:
+    return {k: sys.modules.pop(k) for k in list(sys.modules) if k.partition(".")[0] in names}
