@@ -241,7 +241,7 @@ def _steps(name: str, value: Any) -> tuple[float, ...]:
     if not (isinstance(steps, list | tuple) and steps):
         raise StablabError(f"--vary {name} takes a list of numbers, not {value!r}")
     steps = [_whole(2)(name, x) if name == LENGTH else _setting(name, x) for x in steps]
-    if not all(isinstance(x, int | float) and math.isfinite(x) for x in steps):
+    if not all(isinstance(x, int | float) and abs(x) <= FLOAT64.max for x in steps):
         raise StablabError(f"--vary {name} takes a list of finite numbers, not {value!r}")
     return tuple(dict.fromkeys(steps))
 

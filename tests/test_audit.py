@@ -324,7 +324,8 @@ def test_the_document_the_gate_and_the_printed_command(run):
     assert code == 0 and "UNSTABLE" in out and "y.pow(2)" in out
 
     gate = "--dtype fp16 --mode cast --no-plot --fail-on"
-    assert run(f"audit {FILE}:rmsnorm {gate} unstable")[0] == 1
+    code, out, _ = run(f"audit {FILE}:rmsnorm {gate} unstable --json")
+    assert (code, json.loads(out)["gate"]) == (1, {"status": "failed"})
     assert run(f"audit {FILE}:hidden_overflow {gate} unstable")[0] == 0
     code, out, _ = run(f"audit {FILE}:hidden_overflow {gate} inaccurate")
     assert code == 1 and "not certified" in out

@@ -68,6 +68,8 @@ def run(tmp_path, monkeypatch, capfd):
         ("eval softmax", "--at x="),
         ("eval softmax --at x=[1,2] --cotangent [1,2,3]", "shape (2,)"),
         (f"eval exp --at x=1 --cotangent {10**400}", "--cotangent must be"),
+        (f"sweep clip --vary hi=1,{10**400}", "list of finite numbers"),
+        ("sweep kernels.py:pick --integer label --range label=inf:inf", "no integer label"),
         ("eval exp --at x=1e9 --dtype float16", "cannot hold"),
         ("sweep kernels.py:product --shape a=2,3 --shape b=4", "a: (2, 3), b: (4,)"),
         ("sweep softmax --samples 0", "samples must be"),
@@ -224,3 +226,14 @@ def test_help_gives_the_searches_own_defaults(run):
     for command, (budget, samples) in defaults.items():
         out = " ".join(run(f"{command} --help")[1].split())
         assert f"search. Default: {budget:g}." in out and f"from. Default: {samples}." in out
+
+
+def test_an_implementation_keeps_its_colour_and_a_users_function_is_blue(run, tmp_path):
+    def colours(command):
+        assert run(f"{command} --dtype float16 --samples 32 --no-grad --out o")[0] == 0
+        picture = Image.open(tmp_path / "o" / "float16.png").convert("RGB")
+        return {colour for _, colour in picture.getcolors()}
+
+    vermilion, blue, purple = (213, 94, 0), (0, 114, 178), (204, 121, 167)
+    assert colours("sweep softmax:via_logsumexp") & {vermilion, blue, purple} == {purple}
+    assert colours("sweep kernels.py:softplus") & {vermilion, blue, purple} == {blue}

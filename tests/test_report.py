@@ -164,3 +164,27 @@ def test_a_page_of_the_users_own_is_left_alone(tmp_path):
     assert [stablab("report", tmp_path) for _ in range(2)] == [0, 0]
     (tmp_path / "index.html").write_text("mine")
     assert (stablab("report", tmp_path), (tmp_path / "index.html").read_text()) == (2, "mine")
+
+
+def test_the_page_says_when_the_blamed_code_has_changed(tmp_path, monkeypatch):
+    def says_so():
+        assert stablab("report") == 0
+        return "code has changed" in Path("stablab-results/index.html").read_text()
+
+    monkeypatch.chdir(tmp_path)
+    Path("kernel.py").write_text(KERNEL)
+    assert stablab("sweep", "kernel.py:f", "--dtype=f16", "--samples=32", "--no-plot") == 0
+    Path("kernel.py").write_text(f"# moved down\n{KERNEL}")
+    assert not says_so()
+    Path("kernel.py").write_text("def f(x):\n    return x\n")
+    assert says_so()
+
+
+def test_run_finds_the_default_file_and_writes_where_sweep_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("kernel.py").write_text(KERNEL)
+    Path("stablab.toml").write_text('[[study]]\ntarget = "kernel.py:f"')
+    flags = "--dtype=f16", "--samples=8", "--no-plot"
+    assert (stablab("run", *flags), stablab("sweep", "kernel.py:f", *flags)) == (0, 0)
+    assert {path.name for path in Path("stablab-results").iterdir()} == {"kernel-f", "README.md"}
+    assert stablab("report", "--out", "page.html") == 0 and Path("page.html").is_file()

@@ -27,7 +27,7 @@ def curves(measured: Sequence[tuple[Row, Tally]], use: str, label: str = "") -> 
                 found.append(curve := _curve(place, axis, bins.at_most(_MOST_POINTS), use, label))
                 if (dtype, axis) not in marked:
                     marked.add((dtype, axis))
-                    curve.marks = {k: _short(x, 4) for k, x in merged.marks.get(axis, {}).items()}
+                    curve.marks = {k: _short(x, 6) for k, x in merged.marks.get(axis, {}).items()}
     return found
 
 

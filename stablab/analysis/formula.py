@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stablab.errors import StablabError, TraceError
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, format_of
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import Node, argument, ordered
@@ -106,6 +106,21 @@ class Formula:
         nodes = ordered([*self.root.trace.outputs, *self.root.tests])
         arrays = (np.unique(n.params["value"]) for n in nodes if n.op == "const" and n.is_float)
         return sorted({float(v) for x in arrays if len(x) <= 4 for v in x if np.isfinite(v)})[:64]
+
+    @cached_property
+    def narrowing(self) -> Node | None:
+        """The first step in the narrowest format, if that is narrower than the inputs'."""
+        moving: dict[Node, Format] = {}
+        for node in ordered(self.root.trace.outputs):
+            fmt = format_of(node.dtype)
+            if fmt and (node.op == "input" or any(arg in moving for arg in node.args)):
+                moving[node] = fmt
+        narrower = (node for node, fmt in moving.items() if fmt.precision < self.fmt.precision)
+        return min(narrower, key=lambda node: moving[node].precision, default=None)
+
+    @cached_property
+    def primitives(self) -> set[str]:
+        return {node.op for node in ordered(self.root.trace.outputs)}
 
     def values(self, batch: Batch, goal: Goal) -> list[Exact]:
         return self._enclose(batch, goal, of_gradients=False).outputs

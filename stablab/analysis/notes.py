@@ -1,6 +1,7 @@
 """What a user should know about how their function behaved, beside its verdicts."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from stablab.analysis.bench import Bench
 from stablab.analysis.judge import Judged
@@ -23,6 +24,13 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
         if returned and len(computed.raised) < len(judged.signed_size):
             names = " and ".join(sorted(dtype.name for dtype in returned))
             yield f"{label} returns {names}, judged unrounded, for inputs in {fmt.name}"
+        node = bench.formula.narrowing if subject is bench.reference else None
+        if node and node.dtype not in returned:
+            place = f" at {Path(node.origin.file).name}:{node.origin.line}" if node.origin else ""
+            yield (
+                f"{label} narrows to {node.dtype.name}{place}. If that is meant, use --dtype to "
+                f"leave out inputs in {fmt.name}"
+            )
         if computed.raised:
             reason = next(iter(computed.raised.values()))
             yield (

@@ -29,6 +29,11 @@ _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can
 _WORTH_SORTING = 2**13
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
+_CLIFFS_OF = {
+    "exp overflows": {"exp", "expm1", "sinh", "cosh", "sigmoid", "softplus", "logaddexp"}
+    | {"logsumexp", "softmax", "log_softmax"},
+    "square overflows": {"square", "mul", "pow", "hypot"},
+}
 
 
 @dataclass(frozen=True)
@@ -191,7 +196,8 @@ def _in_order(batch: dict[str, Array], axis: Array | None) -> tuple[dict[str, Ar
 
 def _marks(bench: Bench) -> dict[str, float]:
     cliffs, constants = families.cliffs(bench.fmt), bench.formula.constants
-    marks = {k: cliffs[k] for k in ("exp overflows", "square overflows", "smallest normal")}
+    met = (name for name, steps in _CLIFFS_OF.items() if steps & bench.formula.primitives)
+    marks = {name: cliffs[name] for name in (*met, "smallest normal")}
     if len(constants) <= 4:
         marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
     return marks

@@ -17,7 +17,7 @@ from stablab.analysis.targets import (
 )
 from stablab.errors import StablabError, unknown
 from stablab.formats import Array, Format
-from stablab.inputs.families import Domain
+from stablab.inputs.families import MAX_INTEGER, Domain
 from stablab.ops.op import DEFAULT_LENGTH, Argument, Request
 from stablab.study import Study
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
@@ -163,8 +163,8 @@ class Setup:
                 return f"it cannot hold {name} = {values[lost].flat[0]:g}, beyond ±{fmt.max:g}"
         for name, (low, high) in self.study.range.items():
             if self.specs[name].integer:
-                if np.ceil(low) > np.floor(high):
-                    return f"there is no integer {name} from {low:g} to {high:g}"
+                if np.ceil(max(low, -MAX_INTEGER)) > np.floor(min(high, MAX_INTEGER)):
+                    return f"there is no integer {name} from {low:g} to {high:g}, within ±2^53"
             elif fmt.inside(low, high) is None:
                 return f"it has no value of {name} from {low:g} to {high:g}"
         return None

@@ -9,7 +9,7 @@ import numpy as np
 from stablab.analysis.binding import Signature
 from stablab.analysis.formula import Formula, cotangents_of, in_format
 from stablab.errors import StablabError, TraceError
-from stablab.formats import Array, Format, Shape
+from stablab.formats import Array, Format, Shape, format_of
 from stablab.tracing.adapter import Adapter, Computed
 from stablab.tracing.calling import AlwaysRaises
 from stablab.tracing.refusal import WAY_OUT
@@ -164,7 +164,8 @@ class Subject:
             raise TraceError(
                 f"its trace has shapes {formula.shapes}, but it returns {self.shapes}. {WAY_OUT}"
             )
-        tolerance = min(4 * self.fmt.eps**0.5, 0.2)
+        narrowest = (formula.narrowing and format_of(formula.narrowing.dtype)) or self.fmt
+        tolerance = min(4 * narrowest.eps**0.5, 0.2)
         wrong = ~_all(
             _alike(x, y, tolerance)
             for x, y in zip(real, formula.emulate(self.examples, False), strict=True)

@@ -26,8 +26,7 @@ def present(result: "Result | Audit", json: bool) -> None:
 def default_folder(targets: Sequence[str], prefix: str = "") -> Path:
     from stablab.report.files import folder_name
 
-    names = (Path(target).name.replace(".py:", ":") for target in targets)
-    return RESULTS / folder_name(prefix + "-vs-".join(names))
+    return RESULTS / folder_name(prefix + " vs ".join(Path(target).name for target in targets))
 
 
 def save(result: "Result | Audit", folder: Path, no_plot: bool, json: bool) -> None:

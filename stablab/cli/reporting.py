@@ -17,7 +17,7 @@ Results = Annotated[
 ]
 
 
-@flags.takes(out="Where index.html goes. Default: beside the first result.")
+@flags.takes(out="For index.html; or a FILE.html. Default: beside the first result.")
 def report(results: Results = None, *, out: Path | None) -> None:
     """One self-contained HTML page from result files or folders.
 
@@ -39,7 +39,8 @@ def report(results: Results = None, *, out: Path | None) -> None:
         if not found:
             raise StablabError(f"there is no {files.RESULT_FILE} in {given}")
         paths |= dict.fromkeys(found)
-    target = (out or (results[0] if results[0].is_dir() else results[0].parent)) / "index.html"
+    place = out or (results[0] if results[0].is_dir() else results[0].parent)
+    target = place if place.suffix == ".html" and not place.is_dir() else place / "index.html"
     if not files.may_overwrite(target, page.SIGNATURE):
         raise StablabError(f"{target} is not a stablab report, so it is kept. Choose another --out")
     documents = [files.load_any(path) for path in paths]

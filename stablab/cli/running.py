@@ -10,14 +10,22 @@ from stablab.cli.answers import RESULTS
 from stablab.cli.output import BAD_INPUT, complain, console, print_json, working, wrote
 from stablab.errors import StablabError
 
-Files = Annotated[list[Path], typer.Argument(metavar="STUDIES.toml...", help="Study files.")]
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[STUDIES.toml]...",
+        help="Default: stablab.toml, else [tool.stablab] in pyproject.toml.",
+    ),
+]
 
 
 _OVERRIDES = ("dtype", "samples", "seed", "device", *flags.WORKERS, "timeout")
 
 
 @flags.takes(*_OVERRIDES, "no_plot", "json", out="Default: stablab-results.")
-def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any) -> None:
+def run(
+    files: Files = None, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any
+) -> None:
     """Run saved studies; write results and plots to DIR/<name>.
 
     Flags override the files. A study file runs the code that it names.
@@ -32,9 +40,9 @@ def run(files: Files, *, json: bool, out: Path | None, no_plot: bool, **override
     from stablab.report.terminal import show, text
     from stablab.result import Result, joined
     from stablab.saved import measure, overridden
-    from stablab.studyfile import read_studies
+    from stablab.studyfile import default_file, read_studies
 
-    studies = [overridden(study, overrides) for study in read_studies(files)]
+    studies = [overridden(study, overrides) for study in read_studies(files or [default_file()])]
     finished: list[Result] = []
     errors: dict[str, str] = {}
     with Isolation() as isolation:

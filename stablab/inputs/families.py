@@ -9,6 +9,7 @@ import numpy as np
 from stablab.formats import Array, Format, Shape
 
 DEFAULT_RANGE = (-1e4, 1e4)
+MAX_INTEGER = 2**53
 
 
 @dataclass(frozen=True)
@@ -250,7 +251,7 @@ def _make_alike(numbers: Numbers, values: Array, other: Array) -> None:
 
 def integers(rng: np.random.Generator, domain: Domain, count: int) -> Array:
     """Half uniform, half crowded towards the low end, where counters such as `step` are hard."""
-    low, high = math.ceil(max(domain.low, -(2**53))), math.floor(min(domain.high, 2**53))
+    low, high = math.ceil(max(domain.low, -MAX_INTEGER)), math.floor(min(domain.high, MAX_INTEGER))
     shape = (count, *domain.shape)
     crowded = low - 1 + np.exp(rng.uniform(0, math.log(high - low + 2), shape)).astype(np.int64)
     uniform = rng.integers(low, high + 1, shape)

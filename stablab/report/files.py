@@ -19,7 +19,7 @@ _BESIDE_FOLDERS = ("README.md", "index.html")  # what `run` and `report` write
 
 def folder_name(name: str) -> str:
     """One harmless path component."""
-    safe = re.sub(r"[^\w.]+", "-", name).encode()[:200].decode(errors="ignore")
+    safe = re.sub(r"[^\w.]+", "-", name.replace(".py:", ":")).encode()[:200].decode(errors="ignore")
     return safe.strip(".-") or "study"
 
 

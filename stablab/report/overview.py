@@ -1,5 +1,7 @@
 """Many results as one grid of study × target × format, for the page and the index."""
 
+import linecache
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,6 +31,19 @@ class Section:
     result: Result
     formats: list[str]
     cells: dict[str, dict[str, Cell]]  # by the target's short name, then by format
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a blamed line is gone from its file, where that can be found from here."""
+        blamed = {(entry.file, entry.source) for row in self.result.results for entry in row.blame}
+        return any(_is_gone(source, file) for file, source in blamed)
+
+
+def _is_gone(source: str, file: str) -> bool:
+    if not (file.endswith(".py") and os.path.isfile(file)):
+        return False
+    linecache.checkcache(file)
+    return source not in map(str.strip, linecache.getlines(file) or [source])
 
 
 def sections(results: Sequence[Result]) -> list[Section]:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -17,6 +18,7 @@ from PIL import Image
 
 from stablab.forks import side_by_side
 from stablab.formats import FORMATS
+from stablab.ops import CATALOGUE
 from stablab.report import wording
 from stablab.report.scale import Scale
 from stablab.result import Curve, Result, Row
@@ -26,6 +28,7 @@ _COLOURS = ("#D55E00", "#0072B2", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#
 _COLOUR_OF_STABLE = "#009E73"
 _MARKERS = "osD^vP<>"
 _BAND = 1.07, 1.25  # where NaN and inf are drawn, above the scale's 0 to 1
+_LETTER = 0.072  # inches, in a tick's label
 _LEAST_ULPS = 0.1
 _MOST_COLUMNS = 4
 _PANEL, _MARGIN = (3.2, 2.65), {"left": 0.85, "below": 0.5, "above": 0.36, "title": 0.6}  # inches
@@ -46,14 +49,26 @@ class _Look:
     lane: float  # its height in the band
 
 
+def _own_colour(target: str) -> str | None:
+    """An implementation in the catalogue has the same one in every plot."""
+    op, _, name = target.partition(":")
+    if op not in CATALOGUE or name not in CATALOGUE[op].implementations:
+        return None
+    if name == "stable":
+        return _COLOUR_OF_STABLE
+    return _COLOURS[list(CATALOGUE[op].implementations).index(name) % len(_COLOURS)]
+
+
 def _looks(result: Result) -> dict[str, _Look]:
     _, names = wording.short_names(row.target for row in result.results)
-    colours = iter(_COLOURS * len(names))
+    fixed = {target: _own_colour(target) for target in names}
+    spare = [c for c in (*_COLOURS[1:], _COLOURS[0]) if c not in fixed.values()]
+    colours = cycle(spare or _COLOURS)
     lanes = np.linspace(*_BAND[::-1], 2 * len(names) + 1)[1::2]
     return {
         target: _Look(
             name,
-            _COLOUR_OF_STABLE if target.endswith(":stable") else next(colours),
+            fixed[target] or next(colours),
             _MARKERS[place % len(_MARKERS)],
             1.1 + 1.7 * (len(names) - 1 - place) / max(len(names) - 1, 3),
             lanes[place],
@@ -191,7 +206,10 @@ def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
     left, right, bottom = -0.04, 1.04, -0.05
     ax.set(xlim=(left, right), ylim=(bottom, _BAND[1]))
     places, labels = y.ticks(0.14)
-    across, up = x.ticks(0.42 / inches), ([*places, sum(_BAND) / 2], [*labels, "NaN, inf"])
+    across, up = (
+        x.ticks(0.1 / inches, _LETTER / inches),
+        ([*places, sum(_BAND) / 2], [*labels, "NaN, inf"]),
+    )
     # Matplotlib's own ticks would take as long as all the rest of the picture.
     ax.set_axis_off()
     wide, high = 0.03 / inches, 0.02  # of a tick
@@ -207,9 +225,8 @@ def _frame(ax: Axes, x: Scale, y: Scale, x_label: str, y_label: str) -> None:
     ax.hlines(places, left, right, "#e8e8e8", linewidth=0.6, zorder=0)
     ax.axhspan(*_BAND, color="#f0f0f0", zorder=0)
     ax.text(0.5, -0.2, wording.printable(x_label), transform=ax.transAxes, ha="center", va="center")
-    ax.text(
-        -0.5 / inches, 0.42, y_label, transform=ax.transAxes, ha="center", va="center", rotation=90
-    )
+    beside = -max(0.5, 0.17 + _LETTER * max(map(len, labels), default=0)) / inches
+    ax.text(beside, 0.42, y_label, transform=ax.transAxes, ha="center", va="center", rotation=90)
 
 
 def _band(ax: Axes, x: Scale, curve: Curve, look: _Look) -> None:

@@ -46,8 +46,8 @@ class Scale:
             return bool(self.values.min() <= 0 <= self.values.max())
         return abs(x) >= self.smallest * 0.8 and -0.02 <= float(self(x)) <= 1.02
 
-    def ticks(self, spacing: float) -> tuple[list[float], list[str]]:
-        """Places at least `spacing` apart, and their labels."""
+    def ticks(self, spacing: float, letter: float = 0) -> tuple[list[float], list[str]]:
+        """Places and their labels, at least `spacing` apart if each letter is this wide."""
         distinct = np.unique(self.values)
         decades = [0.0, *(sign * 10.0**n for n in _DECADES for sign in (1, -1))]
         inside = [x for x in decades if self.covers(x)]
@@ -56,7 +56,11 @@ class Scale:
             wanted += [float(f"{x:.2g}") for x in (distinct[0], distinct[-1], np.median(distinct))]
         chosen: list[float] = []
         for x in wanted:
-            if all(abs(self(x) - self(other)) >= spacing for other in chosen):
+            gaps = (
+                abs(self(x) - self(other)) - letter * len(_label(x) + _label(other)) / 2
+                for other in chosen
+            )
+            if all(gap >= spacing for gap in gaps):
                 chosen.append(x)
         return [float(self(x)) for x in chosen], [_label(x) for x in chosen]
 

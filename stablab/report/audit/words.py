@@ -132,6 +132,8 @@ def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
             None,
         )
     kept = ", ".join(folded(advice.keep))
+    if kept[:1].isdigit():  # a Sequential's, which would read as a count
+        kept = f"module{'s' * (len(advice.keep) > 1)} {kept}"
     if not advice.verified:
         failing = ", ".join(folded(advice.still_failing)) or "the model"
         return (
