@@ -153,6 +153,8 @@ def edited(rng, document):
             parent = value
             key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
             value = parent[key]
+        if key is None:
+            break
         others = [anything(rng) for _ in range(20)]
         alike = [x for x in others if isinstance(x, type(value))]
         if isinstance(value, str):

@@ -135,6 +135,7 @@ def test_a_baseline_works_from_any_folder(check, tmp_path, monkeypatch):
     "content, message",
     [
         ('{"baseline_format": 2, "studies": []}', "newer stablab"),
+        ('{"baseline_format":1,"studies":{"s":{"seed":0,"samples":0,"rows":{}}}}', "samples"),
         ('{"schema": 1}', "not a stablab baseline"),
         ("<<<<<<< HEAD\n{}", "not a stablab baseline"),
     ],
@@ -221,3 +222,11 @@ def test_every_value_of_a_varied_setting_is_guarded(check):
     assert row["witnesses"][0]["set k"] == "1"
     assert {at["set k"] for at in row["stable_at"]} == {"0.1", "1"}
     assert [checked("k * x"), checked("4 * x * k * k")] == [0, 1]
+
+
+def test_a_witness_that_has_become_unstable_fails_though_the_sweep_misses_it(check):
+    entry = {"verdict": "inaccurate", "witnesses": [{"x": "77"}]}
+    study = {"seed": 0, "samples": 1, "rows": {"k.py:f float16 value": entry}}
+    FILE.write_text(json.dumps({"baseline_format": 1, "studies": {"k.py:f": study}}))
+    code, out, _ = check("np.where(x == 77, x * 1000 / 1000, x)", "--samples 1 --json")
+    assert (code, rulings(out)[0]["row"]["witness"]["inputs"]) == (1, {"x": 77})

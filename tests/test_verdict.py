@@ -1,6 +1,7 @@
 """Planted faults are caught, and good code is left alone."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,3 +230,28 @@ def test_a_whole_row_in_a_tail_may_lose_its_digits_but_not_be_wrong(error, expec
     row = verdict(lambda x: gate(x) + error, reference=gate, at={"x": [-7, -8, -9]}, grad=False)
     assert float(row.witness.exact[0]) == pytest.approx(2 / (1 + math.exp(30)))
     assert row.verdict == expected
+
+
+def test_a_row_with_no_digit_right_is_inaccurate_though_rounding_explains_it():
+    def centred(x):
+        return x - np.mean(x)
+
+    options = {"reference": centred, "dtype": "float16", "at": {"x": [1024] * 4}, "grad": False}
+    row = verdict(lambda x: centred(x) + 0.01, **options)
+    assert (row.verdict, row.kinds[0]) == ("inaccurate", "ill-conditioned")
+
+
+def test_one_nan_where_the_truth_is_unresolved_is_undecided():
+    def one(x):
+        return np.floor(np.sin(x) ** 2 + np.cos(x) ** 2)
+
+    options = {"reference": one, "data": {"x": np.append(np.zeros(199), 0.7)}, "grad": False}
+    row = verdict(lambda x: np.where(x > 0, np.nan, one(x)), **options)
+    assert (row.verdict, row.unresolved) == ("undecided", 1)
+
+
+def test_a_fast_rung_that_is_wrong_stops_the_sweep(monkeypatch):
+    faulty = SimpleNamespace(**{**vars(np), "exp": lambda x: np.exp(x) * 1.001})
+    monkeypatch.setattr("stablab.truth.float_intervals.np", faulty)
+    with pytest.raises(RuntimeError, match="two rungs of the truth disagree"):
+        verdict(np.exp, range={"x": (1, 2)}, samples=64, grad=False)

@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stablab.result import Number, Verdict
 from stablab.storage import read_document, write_atomically
+from stablab.study import MAX_SAMPLES
 
 # Raise it only for a change that older releases would misread, and keep reading the older ones.
 FORMAT = 1
@@ -28,8 +29,8 @@ class Entry(Struct, omit_defaults=True):
 class Recorded(Struct):
     """One study."""
 
-    seed: int
-    samples: int
+    seed: Annotated[int, Meta(ge=0)]
+    samples: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
     rows: dict[str, Entry]
 
 
