@@ -13,11 +13,16 @@ import pytest
 
 import stablab
 from stablab.analysis.fixing import moves
+from stablab.analysis.fixing.court import Court, Rewritten
 from stablab.analysis.fixing.patching import overwrite
 from stablab.analysis.fixing.reading import Reading, Scope
 from stablab.analysis.fixing.rules import Rewrite
 from stablab.analysis.fixing.widening import widenings
+from stablab.analysis.lab import Lab
+from stablab.analysis.replay import Inputs
+from stablab.analysis.verdict import UNSTABLE
 from stablab.cli import main
+from stablab.study import Study
 
 BUGS = Path(__file__).parent / "bugs"
 CASES = {case["name"]: case for case in json.loads((BUGS / "cases.json").read_text())}
@@ -243,20 +248,25 @@ def test_a_function_that_is_widened_already_is_not_widened_twice():
         return (np.cumsum(wide * wide * wide)[-1] - np.sum(wide) ** 3 / 4).astype(x.dtype)
 
     result = stablab.fix(gap, dtype="float32", range={"x": (1, 1000)}, shape={"x": 2}, **QUICK)
-    assert result.fix.source.count("astype") == 2
+    assert [result.fix.source.count(word) for word in ("float64", "astype")] == [1, 1]
     assert "float32" not in result.fix.source
 
 
-def test_widening_the_whole_replaces_the_widening_of_a_part():
-    text = """def f(x):
-    wide_x = x.astype(np.float32) if x.dtype == 'float16' else x
-    return np.mean(wide_x * 3).astype(x.dtype) - x
-"""
+@pytest.mark.parametrize(
+    ("wide", "back"),
+    [
+        ("x.astype(np.float32) if x.dtype == 'float16' else x", "x.dtype"),
+        ("np.asanyarray(x, 'float32' if x.dtype == 'float16' else None)", "np.result_type(x, 1.0)"),
+        ("np.asarray(x, np.promote_types(np.result_type(x, 1.0), np.float32))", "x.dtype"),
+    ],
+)
+def test_widening_the_whole_replaces_the_widening_of_a_part(wide, back):
+    text = f"def f(x):\n    wide_x = {wide}\n    return np.mean(wide_x * 3).astype({back}) - x\n"
     scope = Scope("numpy", {"np": "numpy"}, {}, frozenset(), frozenset())
     *_, whole = widenings(Reading(text, scope), (), "float64")
     assert whole.text.splitlines()[1:] == [
-        "    dtype = x.dtype",
-        "    x = x.astype(np.float64)",
+        "    dtype = np.result_type(x, 1.0)",
+        "    x = np.asanyarray(x, np.float64)",
         "    return (np.mean(x * 3) - x).astype(dtype)",
     ]
 
@@ -282,6 +292,60 @@ def test_verification_refuses_a_planted_bad_rule(monkeypatch, after, objection):
     result = stablab.fix(gap, dtype="float32", range={"x": (-1, 1)}, **QUICK)
     assert result.fix is None
     assert objection in result.notes[0]
+
+
+def test_textbook_cross_entropy_is_mended_down_to_the_gradient_of_its_targets():
+    torch = pytest.importorskip("torch")
+
+    def bce(logits, targets):
+        p = torch.sigmoid(logits)
+        return -(targets * torch.log(p) + (1 - targets) * torch.log(1 - p))
+
+    ranges = {"logits": (-30, 30), "targets": (0, 1)}
+    result = stablab.fix(bce, dtype="bfloat16", range=ranges, budget=600, samples=64)
+    logits = torch.tensor([-30, -(2**-10), 0, 30], dtype=torch.bfloat16, requires_grad=True)
+    targets = torch.tensor([1, 0, 1, 1], dtype=torch.bfloat16, requires_grad=True)
+    loss = defined_by(result, "bce")(logits, targets)
+    loss.sum().backward()
+    tail = math.exp(-30)
+    assert loss.tolist() == pytest.approx([30, math.log(2), math.log(2), tail], rel=0.01, abs=0)
+    assert logits.grad.tolist() == pytest.approx([-1, 0.5, -0.5, -tail], rel=0.01, abs=0)
+    assert targets.grad.tolist() == [30, 2**-10, 0, -30]
+
+
+@pytest.mark.parametrize(("worse_at", "is_real"), [(1.0, False), (9.0, True)])
+def test_a_pass_between_failures_is_luck_but_one_before_an_edge_is_not(worse_at, is_real):
+    def old(x):  # fails from 0.5 to 2, but not near 1; and beyond 10
+        return x / np.where((x > 0.5) & (x < 2) & (abs(x - 1) > 0.05) | (x > 10), 0, 1)
+
+    lab = Lab(Study.of(old, dtype="float32", reference=lambda x: x * 1, grad=False))
+    bench = lab.bench(lab.formats[0], lab.length)
+    new = Rewritten("new", lambda x: x * np.nan).on(bench)
+    hearing = Court(lab).hear(Inputs(bench, {"x": np.array([[worse_at]])}), [new])
+    known = dict.fromkeys(hearing.levels(0), UNSTABLE)
+    assert (hearing.regression(1, known) is not None) == is_real
+
+
+def test_a_geometric_mean_is_mended_for_rows_of_any_length():
+    def geo_mean(a, axis=1):
+        return np.prod(a, axis=axis) ** (1 / a.shape[axis])
+
+    study = {"dtype": "float32", "range": {"a": (0, 1e4)}, "shape": {"a": (2, 8)}}
+    fixed = defined_by(stablab.fix(geo_mean, **study, **QUICK), "geo_mean")
+    assert fixed(np.tile([2500.0, 10000.0], (1, 50))) == pytest.approx([5000], rel=1e-13)
+
+
+def test_a_spent_budget_draws_fewer_inputs_and_says_so(file):
+    result = stablab.fix(f"{file}:softplus", dtype="float32", budget=1e-9)
+    assert result.fix.fresh_inputs == 2048 // 8
+    assert "--budget" in result.notes[-1]
+
+
+def test_a_spent_budget_without_a_fix_suggests_fewer_formats(file, capsys):
+    flags = ["--dtype", "float32,float64", "--range", "x=1e-9:0.5", "--budget", "1e-9"]
+    code, out, _ = command(capsys, f"{file}:near_a_pole", *flags)
+    assert code == 1
+    assert "a larger --budget, or only the --dtype" in " ".join(out.split())
 
 
 def test_the_report_has_a_diff_rules_and_figures_in_80_columns(file, capsys, monkeypatch):

@@ -93,6 +93,14 @@ def test_a_failure_only_on_long_rows_leaves_no_safe_range():
     assert (row.verdict, row.safe_range) == ("unstable", {"x": []})
 
 
+def test_a_range_of_ordinary_numbers_is_preferred_to_one_of_tiny_numbers():
+    def kl(mu, logvar):
+        return -0.5 * (1 + logvar - mu**2 - np.exp(logvar))
+
+    (_, (low, high)) = hunted(kl, "float32").safe_range["logvar"]
+    assert low < 1 and 10 < high < math.log(FLOAT32.max)
+
+
 def test_a_safe_range_withstands_another_hunt():
     def logit_gap(p, q):
         return np.log(p / (1 - p)) - np.log(q / (1 - q))
@@ -200,5 +208,14 @@ def test_the_terminal_gives_the_range_and_the_simplest_input(capsys, monkeypatch
         main(["hunt", "softplus:naive", "--dtype", "float16", "--range", "x=-1:100", "--no-grad"])
     lines = capsys.readouterr().out.splitlines()
     assert "  float16  value  -1 ≤ x ≤ 11.086  proven" in lines
+    assert "Safe range   free of unstable inputs only: some may be inaccurate" in lines
     assert "  at x = 12" in lines
     assert max(map(len, lines)) <= 80
+
+
+def test_a_range_that_there_was_no_time_for_is_not_called_searched(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["hunt", f"{__file__}:length", "--dtype", "float16", "--no-grad", "--budget", "1e-9"])
+    out = capsys.readouterr().out
+    assert "float16  value  unknown: time ran out" in out
+    assert "searched" not in out

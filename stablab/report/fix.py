@@ -30,7 +30,7 @@ def show(result: Result, console: Console) -> None:
         emit([text((target, "bold"), "  ", ("no verified fix", "bold red"))], console)
         facts = columns(2)
         facts.add_row(text(("Why", "bold")), text(why.removeprefix(_NO_FIX)))
-        facts.add_row(text(("Next", "bold")), text(_without_a_fix(result.results)))
+        facts.add_row(text(("Next", "bold")), text(_without_a_fix(result.results, why)))
         emit(["", facts, ""], console)
         others = [note for note in result.notes if note != why]
         hunting.show(replace(result, notes=others), console)
@@ -41,14 +41,18 @@ def _at_fault(rows: Sequence[Row]) -> str:
     return "unstable" if any(row.verdict == "unstable" for row in rows) else "inaccurate"
 
 
-def _without_a_fix(rows: Sequence[Row]) -> str:
+def _without_a_fix(rows: Sequence[Row], why: str) -> str:
     failing = [row for row in rows if row.verdict == _at_fault(rows)]
     if not failing:
         return "give a --range in which the function is defined"
     ranged = all(map(hunting.has_safe_range, failing))
+    flags = "the --range that you need"
+    if why.endswith(" ran out"):  # each format takes its share of the time
+        several = len({row.dtype for row in rows}) > 1
+        flags = f"a larger --budget, or only the {'--dtype and ' * several}--range that you need"
     return (
-        f"{'keep the inputs in the safe range below, or ' * ranged}run fix again with the "
-        "--range that you need. `stablab explain` shows each step, for a rewrite by hand"
+        f"{'keep the inputs in the safe range below, or ' * ranged}run fix again with {flags}. "
+        "`stablab explain` shows each step, for a rewrite by hand"
     )
 
 
@@ -105,7 +109,8 @@ def _cell(row: Row) -> Text:
 
 def _evidence(fix: Fix) -> str:
     shapes = f", also at {fix.other_shapes} other shape{'s' * (fix.other_shapes > 1)}"
-    formats = f", nor in {_listed(fix.other_formats, 'or')}" if fix.other_formats else ""
+    others = _listed(fix.other_formats, "or") if fix.other_formats else ""
+    formats = f" of them, nor in a spot check of {others}" if others else " of them"
     return (
         f"the same exact function{shapes * bool(fix.other_shapes)}; better on "
         f"{fix.fresh_inputs:,} fresh inputs and under a hunt; worse on none{formats}"

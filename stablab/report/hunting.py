@@ -1,6 +1,7 @@
 """`hunt` on the terminal: the grid, the safe ranges, then each failure at its simplest input."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
 import msgspec
@@ -16,11 +17,17 @@ _MOST_FAILURES = 3
 
 
 def show(result: Result, console: Console) -> None:
-    terminal.emit(_parts(result.results), console)
+    terminal.emit(_parts(result.results, _cut_short(result.notes)), console)
     terminal.show_notes(result, console)
 
 
-def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
+def _cut_short(notes: Sequence[str]) -> set[str]:
+    """The formats in which time ran out for finding the safe range."""
+    lists = (x for note in notes for x in re.findall(r"finding the safe range[^;.]*", note))
+    return {name for formats in lists for name in re.findall(r"\w+", formats)} & FORMATS.keys()
+
+
+def _parts(rows: Sequence[Row], cut_short: Collection[str]) -> Iterator[RenderableType]:
     title, names = wording.short_names(row.target for row in rows)
     count = sum({row.dtype: row.points for row in rows}.values())
     yield text((title, "bold"), (f"   {count:,} input{'s' * (count > 1)} judged", "dim"))
@@ -28,7 +35,7 @@ def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
     yield from terminal.grid(rows, names)
     yield ""
     if any(row.safe_range for row in rows):
-        yield from _safe_ranges(rows, names)
+        yield from _safe_ranges(rows, names, cut_short)
     each = [
         msgspec.structs.replace(row, **msgspec.structs.asdict(example))
         for row in rows
@@ -39,8 +46,15 @@ def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
         yield ""
 
 
-def _safe_ranges(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
-    yield text(("Safe range", "bold"), ("   where the verdict above does not occur", "dim"))
+def _safe_ranges(
+    rows: Sequence[Row], names: dict[str, str], cut_short: Collection[str]
+) -> Iterator[RenderableType]:
+    ranged = [row for row in rows if has_safe_range(row)]
+    all_unstable = {row.verdict for row in ranged} == {"unstable"}
+    meaning = "where the verdict above does not occur"
+    if all_unstable:
+        meaning = "free of unstable inputs only: some may be inaccurate"
+    yield text(("Safe range", "bold"), (f"   {meaning}", "dim"))
     for target, own in groupby(rows, lambda row: row.target):
         table = columns(3, fixed=2)
         for dtype, in_format in groupby(own, lambda row: row.dtype):
@@ -48,19 +62,24 @@ def _safe_ranges(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Rendera
                 label = wording.quantity(row, rows) + "*" * row.simulated
                 proven = row.proven and has_safe_range(row) and row.verdict != "undecided"
                 proof = ("  proven", "green") if proven else ""
-                table.add_row(text(dtype * (place == 0)), text(label), text(safe_range(row), proof))
+                partly = row.verdict == "unstable" and has_safe_range(row) and not all_unstable
+                cell = text(safe_range(row), proof, ("  may be inaccurate" * partly, "dim"))
+                if dtype in cut_short and not has_safe_range(row):
+                    cell = text("unknown: time ran out")
+                table.add_row(text(dtype * (place == 0)), text(label), cell)
         if len(names) > 1:
             yield text(f" {names[target]}")
         yield indented(table)
     legend = "Proven: every value of the format was tried." * any(
-        row.proven is True for row in rows
+        row.proven is True for row in ranged
     )
-    if not all(row.proven for row in rows):
-        legend += " The rest were" if legend else "These were"
+    if not all(row.proven for row in ranged):
+        legend += " Other ranges were" if legend else "The ranges were"
         legend += " searched, not proven."
     yield ""
-    yield text((legend, "dim"))
-    yield ""
+    if legend:
+        yield text((legend, "dim"))
+        yield ""
 
 
 def has_safe_range(row: Row) -> bool:

@@ -1,5 +1,7 @@
 """Judging rewritten functions beside the original, on the same inputs and against its truth."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -9,9 +11,10 @@ import numpy as np
 
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.binding import Signature
+from stablab.analysis.fixing.memory import Memory
 from stablab.analysis.judge import judge
 from stablab.analysis.lab import Lab
-from stablab.analysis.nearby import CLEARLY, neighbours, spread
+from stablab.analysis.nearby import CLEARLY, NEARBY, neighbours, spread
 from stablab.analysis.plan import draw, plan
 from stablab.analysis.replay import Inputs, witness_of
 from stablab.analysis.search.trials import Outcome
@@ -29,6 +32,9 @@ ORIGINAL = 0  # its place among a hearing's subjects
 
 _MOST_SUSPECTS = 24
 _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
+_SMALLER, _LARGER = np.array([0.53, 0.67, 0.79, 0.89]), np.array([1.11, 1.27, 1.49, 1.87])
+_WORTH_TIMING = 256  # inputs; with fewer, fixed costs hide the cost of each
+_LEAST_SHARE = 1 / 8  # of a sweep's inputs, however slow they are to judge
 
 Levels: TypeAlias = dict[tuple[Format, Quantity], int]
 
@@ -89,12 +95,19 @@ class Hearing:
         return None
 
     def _steady(self, inputs: Inputs, quantity: Quantity, level: int) -> Array:
-        """Where the original passes the neighbours too. Amid cancellation, some pass by luck."""
+        """Where the original passes the neighbours too. Amid cancellation, some pass by luck.
+
+        In a coarse format one lucky rounding serves all the nearest, so a pass with failures
+        further off on both sides is luck too. Failures on one side only mark a real edge.
+        """
         bench, count = inputs.bench, size_of(inputs.batch)
-        batch = neighbours(bench, inputs.batch)
+        factors = [NEARBY, _SMALLER, _LARGER]
+        batch = neighbours(bench, inputs.batch, np.concatenate(factors))
         nearby = Hearing(bench, Inputs(bench, batch)).outcomes.get((ORIGINAL, quantity))
         failing = np.zeros(size_of(batch), bool) if nearby is None else nearby.margin(level) > 1
-        return np.flatnonzero(~failing.reshape(count, -1).any(axis=1))
+        parts = np.split(failing.reshape(count, -1), np.cumsum([*map(len, factors[:2])]), axis=1)
+        beside_it, below, above = (part.any(axis=1) for part in parts)
+        return np.flatnonzero(~(beside_it | below & above))
 
 
 def _fails(outcome: Outcome) -> Array:
@@ -137,9 +150,28 @@ def _keeps_types(old: Subject, new: Subject) -> bool:
 
 
 class Court:
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    """`allowed` is the time, in seconds, for one sweep of all the formats."""
+
+    def __init__(self, lab: Lab, allowed: float = math.inf) -> None:
+        self.lab, self._allowed = lab, allowed
+        self.affordable = 1.0  # the share of a sweep's inputs that can be judged in that time
         self._rounds = 0
+        self._memories: dict[Bench, Memory] = {}
+
+    def timed(self, inputs: Inputs) -> Hearing:
+        """The original's hearing, whose cost sets how many inputs are drawn from now on."""
+        bench = inputs.bench
+        if bench.subjects[ORIGINAL].adapter.compiles_each_shape:  # that cost is paid only once
+            with_gradients = any(quantity.is_gradient for quantity in bench.quantities)
+            bench.subjects[ORIGINAL].compute(inputs.batch, with_gradients)
+        started = time.monotonic()
+        hearing = self.hear(inputs)
+        if bench.length == self.lab.length and size_of(inputs.batch) >= _WORTH_TIMING:
+            count = sum(chunk.count for chunk in plan(bench, ())) * len(self.lab.formats)
+            sweep = (time.monotonic() - started) / size_of(inputs.batch) * count
+            if sweep * self.affordable > self._allowed:
+                self.affordable = max(self._allowed / sweep, _LEAST_SHARE)
+        return hearing
 
     def fresh(self, fmt: Format, share: float) -> list[Inputs]:
         """A share of a sweep's inputs, never the same twice."""
@@ -147,16 +179,20 @@ class Court:
         found = []
         study = self.lab.setup.study
         for chunk in plan(self.lab.bench(fmt, self.lab.length), self.lab.long_rows):
-            parts = tuple(
-                (k, n if study.data else max(round(n * share), 1)) for k, n in chunk.parts
-            )
+            thinned = max(share * self.affordable, min(share, _LEAST_SHARE))
+            own = thinned if chunk.length == self.lab.length else share  # long rows are few
+            parts = tuple((k, n if study.data else max(round(n * own), 1)) for k, n in chunk.parts)
             chunk = replace(chunk, parts=parts, number=chunk.number + _ROUNDS_APART * self._rounds)
             bench = self.lab.bench(fmt, chunk.length, chunk.settings)
             found.append(Inputs(bench, draw(bench, chunk)[0]))
         return found
 
     def hear(self, inputs: Inputs, subjects: Sequence[Subject] = ()) -> Hearing:
-        return Hearing(beside(inputs.bench, subjects), inputs)
+        bench = beside(inputs.bench, subjects)
+        if self.affordable < 1:  # otherwise the truth costs little more than looking it up
+            memory = self._memories.setdefault(inputs.bench, Memory(inputs.bench))
+            bench.truth = memory  # type: ignore[method-assign, assignment]
+        return Hearing(bench, inputs)
 
     def certifier(self, fmt: Format, finding: Finding, rewrite: Rewritten) -> Certifier:
         shared = copy(self.lab.certifier(fmt, finding.length, finding.settings))

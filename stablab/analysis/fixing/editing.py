@@ -155,6 +155,12 @@ def module_name(module: str, scope: Scope) -> str:
     return next((name for name, full in scope.libraries.items() if full == module), module)
 
 
+def filled(template: str, scope: Scope, **operands: str) -> str:
+    """A template as source, with the user's names for its modules."""
+    names = {k: module_name(module, scope) for k, module in spellings.MODULES.items()} | operands
+    return re.sub(r"(?<![.\w])\w+", lambda found: names.get(found[0], found[0]), template)
+
+
 class _Printer:
     def __init__(self, reading: Reading, edit: Edit) -> None:
         self.reading, self.make, self.wanted = reading, reading.make, dict(edit.names)
@@ -204,8 +210,8 @@ class _Printer:
             if clamp := {"maximum": "clamp_min", "minimum": "clamp_max"}.get(op):
                 new = make(clamp, array, number)
             else:
-                filled = make("full_like", array, number)
-                new = make(op, *(filled if x is number else x for x in args))
+                full = make("full_like", array, number)
+                new = make(op, *(full if x is number else x for x in args))
         if term in self.wanted:
             self.wanted.setdefault(new, self.wanted[term])
         self._defined[term] = self._defined[new] = new

@@ -2,8 +2,10 @@
 
 import ast
 import difflib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,13 @@ from typing import Any
 import msgspec
 
 from stablab.analysis import rows
-from stablab.analysis.fixing.court import ORIGINAL, Court
+from stablab.analysis.fixing.callers import conversions
+from stablab.analysis.fixing.court import ORIGINAL, Court, Rewritten
 from stablab.analysis.fixing.patching import lines_of, overwrite, with_comments
+from stablab.analysis.fixing.reading import Reading
 from stablab.analysis.fixing.search import Candidate, Search, faults
 from stablab.analysis.fixing.source import NoSource, Source
+from stablab.analysis.fixing.template import DoesNotApply
 from stablab.analysis.fixing.verify import FIXED, Verification, Verifier
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.nearby import spread
@@ -34,6 +39,10 @@ _FIRST_SHARE = 1 / 2  # of the samples, to find the faults
 _FAILURES, _ORDINARY = 16, 48  # inputs for screening, of each kind
 _HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for each candidate
 _MOST_VERIFIED, _MOST_REJECTED = 6, 24
+_SWEEP_SHARE = 1 / 3  # of the budget, for the fresh inputs of one verification
+_OVERTIME = 1.5  # budgets, after which a refused candidate is the last
+_HUNT_SAMPLES, _FEWEST_HUNT_SAMPLES = 1024, 256
+_THINNED = "this function is slow to judge, so fewer inputs were drawn. Raise --budget for more"
 
 
 def fix(
@@ -44,8 +53,9 @@ def fix(
     progress: Progress | None = None,
 ) -> Result:
     allowed = seconds(DEFAULT_BUDGET if budget is None else budget)
+    for_a_sweep = math.inf  # a number of samples that was asked for is kept
     if options.get("samples") is None:
-        options = {**options, "samples": SAMPLES}
+        options, for_a_sweep = {**options, "samples": SAMPLES}, allowed * _SWEEP_SHARE
     lab = Lab(Study.of(target, **options))
     (own, *others), study = lab.setup.targets, lab.setup.study
     if others:
@@ -57,23 +67,25 @@ def fix(
     if study.grad is not False and (own.gradient or (simulated and not study.grad)):
         options = {**options, "grad": False}
         lab = Lab(replace(study, grad=False))
-    return _Fixer(lab, options, allowed, progress or (lambda done, what: None)).run(write)
+    court = Court(lab, for_a_sweep)
+    return _Fixer(court, options, allowed, progress or (lambda done, what: None)).run(write)
 
 
 class _Fixer:
     def __init__(
-        self, lab: Lab, options: dict[str, Any], budget: float, progress: Progress
+        self, court: Court, options: dict[str, Any], budget: float, progress: Progress
     ) -> None:
+        lab = court.lab
         self.lab, self.options, self.budget, self.progress = lab, options, budget, progress
-        self.court, self.started = Court(lab), time.monotonic()
+        self.court, self.started = court, time.monotonic()
         self.target = lab.setup.targets[0]
         self.bench = lab.bench(lab.formats[0], lab.length)
         self.verifier = Verifier(self.court, self._hunt_rewrite)
 
-    def in_time(self) -> bool:
+    def in_time(self, budgets: float = 1) -> bool:
         spent = (time.monotonic() - self.started) / self.budget
         self.progress(min(spent, 1), "fixing")
-        return spent < 1
+        return spent < budgets
 
     def run(self, write: bool) -> Result:
         source, why = None, ""
@@ -118,10 +130,11 @@ class _Fixer:
             tallies: dict[Key, Tally] = {}
             for inputs in self.court.fresh(fmt, _FIRST_SHARE):
                 self.in_time()
-                hearing = self.court.hear(inputs)
-                ordinary.append(inputs.some(spread(size_of(inputs.batch), _ORDINARY)))
+                hearing = self.court.timed(inputs)
+                share = max(self.court.affordable, 1 / 4)
+                ordinary.append(inputs.some(spread(size_of(inputs.batch), int(_ORDINARY * share))))
                 if faults(hearing.levels(ORIGINAL), INACCURATE):
-                    failures.append(hearing.failures(ORIGINAL, _FAILURES))
+                    failures.append(hearing.failures(ORIGINAL, int(_FAILURES * share)))
                 for key, part in hearing.tallies().items():
                     tallies.setdefault(key, Tally()).merge(part)
             key, worst = max(tallies.items(), key=lambda item: item[1].level)
@@ -141,6 +154,8 @@ class _Fixer:
         best: tuple[tuple[int, ...], Candidate, Verification] | None = None
         verified: list[Candidate] = []
         while len(verified) < _MOST_VERIFIED and (self.in_time() or not (best or verified[1:])):
+            if verified and not self.in_time(_OVERTIME):
+                break
             if (leader := self._leader(search, verified)) is None:
                 break
             candidate, found = leader
@@ -168,15 +183,31 @@ class _Fixer:
         """The best finalist that passes the cheap checks. A rejection may reopen the search."""
         search.run()
         while candidate := next((x for x in search.finalists() if x not in verified), None):
-            assert candidate.rewrite is not None
-            found = self.verifier.screen(candidate.rewrite, search.screen, search.known)
+            text, rewrite = self._for_every_caller(search, candidate)
+            found = self.verifier.screen(text, rewrite, search.screen, search.known)
             if not found.objection:
                 return candidate, found
             candidate.rejected = found.objection
-            if sum(bool(x.rejected) for x in search.candidates.values()) > _MOST_REJECTED:
+            rejected = sum(bool(x.rejected) for x in search.candidates.values())
+            if rejected > _MOST_REJECTED or not self.in_time(_OVERTIME):
                 break
             search.run()
         return None
+
+    def _for_every_caller(self, search: Search, candidate: Candidate) -> tuple[str, Rewritten]:
+        """With an argument made a float array first, wherever that keeps a caller working."""
+        assert candidate.rewrite is not None
+        callers, text, rewrite = self.verifier.callers, candidate.text, candidate.rewrite
+        broken = callers.broken(rewrite.function)
+        for name in reversed(self.bench.wrt):  # each line goes above the last
+            with suppress(DoesNotApply):
+                for converted in conversions(Reading(text, search.scope), name, self.bench.wrt):
+                    if not any(name in call.names for call in broken):
+                        break
+                    _, new = search.loaded(converted)
+                    if {*(left := callers.broken(new.function))} < {*broken}:
+                        text, rewrite, broken = converted, new, left
+        return text, rewrite
 
     def _hunt_options(self) -> dict[str, Any]:
         """With the ranges of the sweep, which a hunt would otherwise widen."""
@@ -187,14 +218,16 @@ class _Fixer:
 
     def _hunt_original(self, brief: bool, known: Sequence[Inputs] = ()) -> Result:
         target, tried = self.lab.setup.study.target[0], [(x.bench, x.batch) for x in known]
-        return hunt(target, self._hunt_options(), self.budget / 3, brief=brief, known=tried)
+        samples = max(round(_HUNT_SAMPLES * self.court.affordable), _FEWEST_HUNT_SAMPLES)
+        options = self._hunt_options() | {"samples": samples}
+        return hunt(target, options, self.budget / 3, brief=brief, known=tried)
 
     def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Row]:
         setup = self.lab.setup
         budget = min(self.budget * _HUNT_SHARE, _LONGEST_HUNT)
         reference = setup.study.reference or (self.target.op and self.target.op.name)
         framework = self.bench.subjects[ORIGINAL].adapter.name
-        changes = {"reference": reference, "framework": framework, "samples": 256}
+        changes = {"reference": reference, "framework": framework, "samples": _FEWEST_HUNT_SAMPLES}
         return hunt(function, self._hunt_options() | changes, budget, brief=True).results
 
     def _why_none(self, search: Search) -> str:
@@ -222,8 +255,9 @@ class _Fixer:
             yield "the arguments stay in the ranges that were studied"
         for name, value in sameness.settings_that_matter(function):
             yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
+        yield from self.verifier.callers.restrictions(function)
         was_guessed = not self.lab.setup.study.framework and _has_only_operators(search.root.text)
-        if was_guessed and not _has_only_operators(candidate.text):
+        if was_guessed and not _has_only_operators(found.text):
             yield f"the arguments come from {search.scope.framework}; --framework names another"
 
     def _result(
@@ -234,7 +268,7 @@ class _Fixer:
         after = [
             msgspec.structs.replace(row, reproduce=None) for row in self.verifier.rows(found, FIXED)
         ]
-        text = with_comments(source.text, candidate.text)
+        text = with_comments(source.text, found.text)
         if self.target.op or not source.editable:
             old, new, file = source.text, text, self.target.label
         else:
@@ -247,7 +281,7 @@ class _Fixer:
             command="fix",
             environment=self.lab.environment(),
             results=before,
-            notes=list(self.lab.notes),
+            notes=[*self.lab.notes, *[_THINNED] * (self.court.affordable < 1)],
             fix=Fix(
                 source=source.module(text, search.scope),
                 diff="".join(diff),

@@ -87,6 +87,9 @@ _LOG_SPACE = [
     Rewrite("log-space product", "log(prod(a))", "sum(log(abs(a)))"),
     Rewrite("log-space product", "log(cumprod(a))", "cumsum(log(abs(a)))"),
     Rewrite("log-space product", "prod(a) ** b", "exp(b * sum(log(a)))", "a > 0"),
+    # Through logs, a geometric mean of size 1e-40 loses a hundred ulps. These forms do not.
+    Rewrite("root of each factor", "prod(a) ** c", "prod(a ** c)", "a > 0"),
+    Rewrite("root of each factor", "prod(a) ** c", "prod(abs(a) ** c)", "a.prod(-1) > 0"),
     Rewrite("log-space product", "1 - prod(1 - a)", "-expm1(sum(log1p(-a)))", "a < 1"),
     Rewrite("log-space product", "prod(1 + a) - 1", "expm1(sum(log1p(a)))", "a > -1"),
     Rewrite("log-determinant", "log(det(a))", "log_abs_det(a)"),
@@ -170,6 +173,19 @@ _SIGMOIDS = [
         "sigmoid by its smaller tail",
         "sigmoid(a)",
         "positive = 0 < a; tail = sigmoid(where(positive, -a, a)); where(positive, 1 - tail, tail)",
+    ),
+    # The two logs nearly cancel in the gradient for b, which is just a.
+    *(
+        Rewrite(
+            "cross-entropy by sign",
+            before,
+            f"""positive = log_sigmoid(a) - (1 - b) * a; negative = log_sigmoid(-a) + b * a;
+            {sign}where(0 < a, positive, negative)""",
+        )
+        for sign, before in [
+            ("", "b * log_sigmoid(a) + (1 - b) * log_sigmoid(-a)"),
+            ("-", "-b * log_sigmoid(a) - (1 - b) * log_sigmoid(-a)"),
+        ]
     ),
     Rewrite("sigmoid's slope", "exp(a) / square(1 + exp(a))", "sigmoid(a) * sigmoid(-a)"),
     Rewrite("softplus less its argument", "softplus(a) - a", "softplus(-a)"),

@@ -90,7 +90,15 @@ class Search:
 
     def finalists(self) -> list[Candidate]:
         good = [x for x in self._pool if self.improves(x.levels) and not x.rejected]
-        return sorted(good, key=lambda x: (self.rank(x), x.new_failures > 0, *_promise(x)))
+
+        def order(x: Candidate) -> tuple[object, ...]:
+            needlessly_long = not (faults(x.levels, self.level) or self._is_short(x))
+            return self.rank(x), x.new_failures > 0, needlessly_long, *_promise(x)
+
+        return sorted(good, key=order)
+
+    def _is_short(self, candidate: Candidate) -> bool:
+        return candidate.text.count("\n") <= self.root.text.count("\n") + _SHORT
 
     def learn(self, inputs: Sequence[Inputs]) -> None:
         """Add inputs to the screen. Only the best candidates are kept, and judged again."""
@@ -145,8 +153,7 @@ class Search:
 
     def _is_done(self) -> bool:
         """A long fix, such as a series, does not end the search: two short steps may do as well."""
-        longest = self.root.text.count("\n") + _SHORT
-        short = (x for x in self.finalists() if x.text.count("\n") <= longest and not x.widened)
+        short = (x for x in self.finalists() if self._is_short(x) and not x.widened)
         return any(not (faults(x.levels, INACCURATE) or x.new_failures) for x in short)
 
     def _blamed(self, candidate: Candidate) -> set[str]:
@@ -170,16 +177,18 @@ class Search:
                     reading = Reading(parent.text, self.scope)
                     self._add(parent, widenings(reading, self._blamed(parent), wide))
 
+    def loaded(self, text: str) -> tuple[str, Rewritten]:
+        module = self.source.module(text, self.scope)
+        return module, Rewritten(f"{self.source.name} (fixed)", load(module, self.source.name))
+
     def _add(self, parent: Candidate, steps: Iterable[Move]) -> None:
         new = []
         for step in islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES):
             child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step))
             try:
-                child.module = self.source.module(child.text, self.scope)
-                function = load(child.module, self.source.name)
+                child.module, child.rewrite = self.loaded(child.text)
             except USER_EXCEPTIONS:
                 continue
-            child.rewrite = Rewritten(f"{self.source.name} (fixed)", function)
             new.append(child)
         if self.in_time() or parent is self.root:
             if len(new) > _SHORTLIST:

@@ -73,8 +73,9 @@ _EVERYWHERE = {
 }
 
 
-def _array_library(module: str) -> dict[str, str]:
-    """What NumPy and jax.numpy share."""
+def _array_library(module: str, array: str) -> dict[str, str]:
+    """What NumPy and jax.numpy share. Casts go through `array`, which takes Python numbers too."""
+    array, floats = f"{module}.{array}", f"{module}.result_type(A, 1.0)"
     unary = [*_PLAIN, "abs", "cbrt", "sign", "floor", "exp2", "zeros_like"]
     return {
         **_EVERYWHERE,
@@ -91,25 +92,26 @@ def _array_library(module: str) -> dict[str, str]:
         "log_abs_det": f"{module}.linalg.slogdet(A)[1]",
         "dtype": "A.dtype",
         "cast": "A.astype(B)",
-        "to_float32_from_float16": f"A.astype({module}.float32) if A.dtype == 'float16' else A",
-        "to_float32": f"A.astype({module}.promote_types(A.dtype, {module}.float32))",
+        "float_type": floats,
+        "to_float32_from_float16": f"{array}(A, 'float32' if {floats} == 'float16' else None)",
+        "to_float32": f"{array}(A, {module}.promote_types({floats}, {module}.float32))",
     }
 
 
 # A, B and C stand for the operands, and AXIS for the keywords of a reduction.
 TEMPLATES: dict[str, dict[str, str]] = {
     "numpy": {
-        **_array_library("np"),
+        **_array_library("np", "asanyarray"),
         **{op: f"special.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
         "lgamma": "special.gammaln(A)",
         "softplus": "np.logaddexp(0, A)",
         "detach": "A",
         "logcumsumexp": "np.logaddexp.accumulate(A, AXIS)",
         "count": "A.shape[-1]",
-        "to_float64": "A.astype(np.float64)",
+        "to_float64": "np.asanyarray(A, np.float64)",
     },
     "jax": {
-        **_array_library("jnp"),
+        **_array_library("jnp", "asarray"),
         **{op: f"jsp.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
         **{op: f"jax.nn.{op}(A)" for op in ("sigmoid", "log_sigmoid", "softplus")},
         **{op: f"jax.nn.{op}(A, AXIS)" for op in ("softmax", "log_softmax", "logsumexp")},
@@ -139,6 +141,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "log_abs_det": "torch.linalg.slogdet(A)[1]",
         "detach": "A.detach()",
         "dtype": "A.dtype",
+        "float_type": "torch.result_type(A, 1.0)",
         "cast": "A.to(B)",
         "to_float32": "A.to(torch.promote_types(A.dtype, torch.float32))",
         "to_float32_from_float16": "A.float() if A.dtype == torch.float16 else A",
@@ -155,6 +158,12 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "where": "B if A else C",
         "detach": "A",
     },
+}
+# A as an array of floats: alone, and in the format of another argument, B, as a number must be.
+AS_FLOATS = {
+    "numpy": [f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "A, B")],
+    "jax": [f"jnp.asarray(A, jnp.result_type({x}, 1.0))" for x in ("A", "A, B")],
+    "torch": [f"torch.as_tensor(A, dtype=torch.result_type(A, {x}))" for x in ("1.0", "B * 1.0")],
 }
 AXIS_KEYWORDS = {"torch": ("dim", "keepdim")}  # elsewhere, axis and keepdims
 TENSORS_ONLY = {"maximum", "minimum", "logaddexp", "hypot", "atan2"}  # in PyTorch

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from stablab.analysis import rows
+from stablab.analysis.fixing.callers import Callers
 from stablab.analysis.fixing.court import ORIGINAL, Court, Levels, Rewritten, worst
 from stablab.analysis.fixing.sameness import Sameness
 from stablab.analysis.replay import Inputs, merged
@@ -23,6 +24,7 @@ _LESSONS = 8  # failing inputs of each kind that the search is given
 
 @dataclass
 class Verification:
+    text: str
     rewrite: Rewritten
     objection: str = ""
     before: Levels = field(default_factory=dict)
@@ -44,9 +46,15 @@ class Verifier:
     def sameness(self) -> Sameness:
         return Sameness(self.lab)
 
-    def screen(self, rewrite: Rewritten, screen: Sequence[Inputs], known: Levels) -> Verification:
+    @cached_property
+    def callers(self) -> Callers:
+        return Callers(self.sameness.bench)
+
+    def screen(
+        self, text: str, rewrite: Rewritten, screen: Sequence[Inputs], known: Levels
+    ) -> Verification:
         """The cheap checks, on the inputs that the search has."""
-        found = Verification(rewrite, before=known)
+        found = Verification(text, rewrite, before=known)
         for inputs in screen:
             self._hear(found, inputs)
         if not found.objection:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from stablab.analysis.fixing import spellings
-from stablab.analysis.fixing.editing import Edit, Text, apply, module_name, pruned, put, renamed
+from stablab.analysis.fixing.editing import Edit, Text, apply, filled, pruned, put, renamed
 from stablab.analysis.fixing.moves import Move, distances
 from stablab.analysis.fixing.reading import Reading, Site
 from stablab.analysis.fixing.template import DoesNotApply
@@ -15,6 +15,8 @@ from stablab.graph.node import ordered
 
 _MOST_PARTS = 12
 _TESTS = {"lt", "le", "eq", "ne"}
+_WIDER = re.compile(r"float(32|64)\)?$|else None$")
+_BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\))$")
 
 
 def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[Move]:
@@ -33,6 +35,7 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
         and not isinstance(site.tree, ast.Name | ast.Tuple)
         and site.term.op not in _TESTS
         and site not in casts
+        and not _names_a_type(site)
     ]
     parts = []
     for last in steps:
@@ -52,20 +55,30 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
         yield Move(f"widen the function to {label}", _whole(_uncast(reading), wide))
 
 
+def _names_a_type(site: Site | None) -> bool:
+    """Whether it is, or is inside, a call that works out a dtype."""
+    if site is None:
+        return False
+    name = getattr(getattr(site.tree, "func", None), "attr", "")
+    return name in ("result_type", "promote_types") or _names_a_type(site.parent)
+
+
 def _operand(tree: ast.AST) -> ast.expr | None:
     """What a cast to float32, to float64 or back to some `dtype` is applied to."""
     match tree:
         case ast.Call(ast.Attribute(array, "float" | "double"), []):
             return array
         case ast.Call(ast.Attribute(array, "astype" | "to"), [dtype]):
-            return array if re.search(r"(float(32|64)\)?|dtype)$", ast.unparse(dtype)) else None
+            return array if any(x.search(ast.unparse(dtype)) for x in (_WIDER, _BACK)) else None
+        case ast.Call(ast.Attribute(_, "asarray" | "asanyarray"), [array, dtype]):
+            return array if _WIDER.search(ast.unparse(dtype)) else None
         case ast.IfExp(_, body, array) if inner := _operand(body):
             return array if ast.dump(inner) == ast.dump(array) else None
     return None
 
 
 def _widens(cast: Site) -> bool:
-    return not ast.unparse(cast.tree).endswith("dtype)")
+    return not _BACK.search(ast.unparse(cast.tree).removesuffix(")"))
 
 
 def _casts(reading: Reading) -> dict[Site, Site]:
@@ -112,7 +125,7 @@ def _uncast(reading: Reading) -> Reading:
 
 def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     """Widen what enters the part, and narrow what leaves it."""
-    make = reading.make
+    make, looped = reading.make, _set_by_loops(reading, part)
     entries = [
         site
         for site in reading.sites
@@ -121,12 +134,14 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
         and site.term not in part
         and not is_scalar(site.term)
         and site.term.op not in _TESTS
+        and not _names_a_type(site)
+        and not (site.term.op == "name" and site.term.params["name"] in looped)
     ]
     like = next((x.term for x in entries if x.term in last.names.values()), None)
     like = like or next(iter(reading.arguments.values()), None)
     if like is None or not entries:
         raise DoesNotApply
-    narrow = make("cast", last.term, make("dtype", like))
+    narrow = make("cast", last.term, make("float_type", like))
     if last.parent in _casts(reading) and not _widens(last.parent):  # that will round it
         narrow = last.term
     inner = [x for x in entries if _within(x, last)]
@@ -141,6 +156,18 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     )
 
 
+def _set_by_loops(reading: Reading, part: set[Term]) -> set[str]:
+    """The names that a loop computes from the part, and which are wide already."""
+    loops = ([*ast.walk(x)] for x in ast.walk(reading.function) if isinstance(x, ast.For))
+    return {
+        tree.id
+        for trees in loops
+        if any(x in reading.at and reading.at[x].term in part for x in trees)
+        for tree in trees
+        if isinstance(tree, ast.Name) and isinstance(tree.ctx, ast.Store)
+    }
+
+
 def _within(site: Site | None, outer: Site) -> bool:
     return site is not None and (site is outer or _within(site.parent, outer))
 
@@ -151,13 +178,10 @@ def _whole(reading: Reading, wide: str) -> str:
     if not floats or not reading.returns:
         raise DoesNotApply
     name = "dtype" if "dtype" not in re.findall(r"(?<![.\w])\w+", reading.text) else "input_dtype"
-    template = re.sub(
-        r"\b(np|jnp|torch)\.",
-        lambda found: module_name(spellings.MODULES[found[1]], scope) + ".",
-        spellings.TEMPLATES[scope.framework][f"to_{wide}"],
-    )
-    lines = [f"{name} = {floats[0]}.dtype"]
-    lines += [f"{x} = " + re.sub(r"\bA\b", x, template) for x in floats]
+    templates = spellings.TEMPLATES[scope.framework]
+    together = floats[0] if scope.framework == "torch" else ", ".join(floats)  # it takes only two
+    lines = [f"{name} = {filled(templates['float_type'], scope, A=together)}"]
+    lines += [f"{x} = {filled(templates[f'to_{wide}'], scope, A=x)}" for x in floats]
     dtype = make.raw("name", key=object(), name=name, scalar=False)
     casts = _casts(reading)  # one that ends the function is replaced
     changes = {site: make("cast", casts.get(site, site).term, dtype) for site in reading.returns}

@@ -92,7 +92,10 @@ def _sizes(in_format: FormatSearch, key: Key) -> tuple[Array, Array, Array, Arra
 
 
 def _widest(in_format: FormatSearch, key: Key, caution: float) -> Box | None:
-    """Of the boxes with round limits and no known failure, the one that holds most passes."""
+    """Of the boxes with round limits and no known failure, the one that holds most passes.
+
+    One with numbers of size 1 comes first, since most passes are often tiny, and of no use.
+    """
     smallest, largest, fails, passes = _sizes(in_format, key)
     fmt, ends = in_format.fmt, in_format.space.ends
     # Each argument's range must meet the box.
@@ -106,7 +109,7 @@ def _widest(in_format: FormatSearch, key: Key, caution: float) -> Box | None:
     powers = powers[
         np.unique(np.linspace(0, len(powers) - 1, _FLOORS * bool(len(powers))).astype(int))
     ]
-    best, most = None, 0
+    best, most = None, (False, 0)
     for floor in (0.0, *(float(fmt.round(float(f"1e{n:.0f}"))) for n in powers)):
         limit = (largest * margin)[fails][failing >= floor].min(initial=np.inf)
         top = _round_below(np.nextafter(limit, 0)) if limit < np.inf else np.inf
@@ -115,9 +118,10 @@ def _widest(in_format: FormatSearch, key: Key, caution: float) -> Box | None:
         if (
             top > max(10 * max(floor, fmt.smallest_normal), least_top)
             and floor < most_floor
-            and count > most
+            and count
+            and (merit := (floor <= 1 <= top, count)) > most
         ):
-            best, most = Box(floor, top), count
+            best, most = Box(floor, top), merit
     return best
 
 
