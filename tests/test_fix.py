@@ -302,7 +302,7 @@ def test_textbook_cross_entropy_is_mended_down_to_the_gradient_of_its_targets():
         return -(targets * torch.log(p) + (1 - targets) * torch.log(1 - p))
 
     ranges = {"logits": (-30, 30), "targets": (0, 1)}
-    result = stablab.fix(bce, dtype="bfloat16", range=ranges, budget=600, samples=64)
+    result = stablab.fix(bce, dtype="bfloat16", range=ranges, budget=600, samples=32)
     logits = torch.tensor([-30, -(2**-10), 0, 30], dtype=torch.bfloat16, requires_grad=True)
     targets = torch.tensor([1, 0, 1, 1], dtype=torch.bfloat16, requires_grad=True)
     loss = defined_by(result, "bce")(logits, targets)

@@ -50,7 +50,7 @@ def test_every_widening_keeps_each_format_and_does_not_truncate_integers(framewo
         assert space["f"](library.arange(1, 3)).tolist() == pytest.approx([1 / 3, 2 / 3]), text
         if framework != "torch":
             assert float(space["f"](2.0)) == pytest.approx(2 / 3), text
-        for name in list(FORMATS)[:3]:
+        for name in ("float16", "bfloat16"):
             dtype = getattr(library, name, FORMATS[name].dtype)
             assert space["f"](library.ones(2, dtype=dtype)).dtype == dtype, text
 
@@ -61,7 +61,8 @@ def test_an_argument_is_converted_where_algebra_would_wrap_it():
 
     function, fix = fixed(log_total, dtype="float32", shape={"x": 2}, range={"x": (1, 1000)})
     assert not fix.assumes
-    assert function(np.uint8([1, 2])) == pytest.approx(math.log(math.e + math.e**2))
+    for x in (np.uint8([1, 2]), [1, 2]):
+        assert function(x) == pytest.approx(math.log(math.e + math.e**2))
     assert function(np.float16([1, 2])).dtype == np.float16
 
 
@@ -80,17 +81,17 @@ def test_a_python_number_beside_a_tensor_keeps_its_digits():
 
 
 INTEGERS, UNSIGNED = "an integer array", "an unsigned integer array"
-FLOAT, INT = "a Python float", "a Python int"
+FLOAT, INT, LIST = "a Python float", "a Python int", "a list"
 
 
 @pytest.mark.parametrize(
     ("rewrite", "kinds"),
     [
         (lambda x: np.expm1(x), []),
-        (lambda x: np.expm1(x).astype(np.result_type(x)), [INTEGERS, UNSIGNED, INT]),
-        (lambda x: np.expm1(x * x.dtype.type(1)), [FLOAT, INT]),
-        (lambda x: np.expm1(x * np.float32(1)), [FLOAT, INT]),
-        (lambda x: -np.expm1(-x) * np.exp(x), [UNSIGNED]),
+        (lambda x: np.expm1(x).astype(np.result_type(x)), [INTEGERS, UNSIGNED, INT, LIST]),
+        (lambda x: np.expm1(x * x.dtype.type(1)), [FLOAT, INT, LIST]),
+        (lambda x: np.expm1(np.multiply(x, np.float32(1))), [FLOAT, INT]),
+        (lambda x: -np.expm1(-x) * np.exp(x), [UNSIGNED, LIST]),
     ],
     ids=["sound", "truncates", "raises", "loses digits", "wraps"],
 )

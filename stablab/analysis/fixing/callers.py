@@ -1,4 +1,4 @@
-"""Whether a rewrite still takes the integer arrays and Python numbers that the original took."""
+"""Whether a rewrite still takes the integer arrays, numbers and lists that the original took."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -30,14 +30,16 @@ class Kind:
 
     words: str
     dtype: type | None = None  # if its values are whole
-    number: type | None = None
+    is_number: bool = False
+    is_python: bool = False
 
 
 _KINDS = (
     Kind("an integer array", np.int64),
     Kind("an unsigned integer array", np.uint8),
-    Kind("a Python float", number=float),
-    Kind("a Python int", np.int64, int),
+    Kind("a Python float", is_number=True, is_python=True),
+    Kind("a Python int", np.int64, is_number=True, is_python=True),
+    Kind("a list", is_python=True),
 )
 
 
@@ -111,14 +113,14 @@ class Callers:
         batch = dict(examples)
         for name in call.names:
             x = self._whole(name, examples[name]) if kind.dtype else examples[name]
-            x = x.reshape(len(x), -1)[:, 0] if kind.number else x
+            x = x.reshape(len(x), -1)[:, 0] if kind.is_number else x
             batch[name] = x.astype(kind.dtype) if kind.dtype else x
             if as_floats:
                 batch[name] = batch[name].astype(float)
-        if as_floats or not kind.number:
+        if as_floats or not kind.is_python:
             return self._run(function, fmt, batch)
-        numbers = {name: kind.number(batch[name][0]) for name in call.names}
-        return self._run(function, fmt, batch | {k: examples[k] for k in numbers}, numbers)
+        plain = {name: batch[name][0].tolist() for name in call.names}
+        return self._run(function, fmt, batch | {k: examples[k] for k in plain}, plain)
 
     def _whole(self, name: str, x: Array) -> Array:
         """Small whole numbers, in the argument's range if it has any that are not huge."""
@@ -134,10 +136,10 @@ class Callers:
         function: Callable[..., Any],
         fmt: Format,
         batch: Batch,
-        numbers: dict[str, Any] | None = None,
+        plain: dict[str, Any] | None = None,
     ) -> list[Array] | None:
-        """None if it raises. `numbers` stand in for those arguments, at the first point alone."""
-        adapter, names, given = self.original.adapter, self.original.names, numbers or {}
+        """None if it raises. `plain` values stand in for arguments, at the first point alone."""
+        adapter, names, given = self.original.adapter, self.original.names, plain or {}
         bound = Signature(Target("", function)).bind(
             adapter.prepare(function, fmt.dtype), names, self.bench.settings
         )
@@ -171,6 +173,6 @@ def _agree(expected: list[Array], found: list[Array], fmt: Format, nan_too: bool
 def conversions(reading: Reading, name: str, floats: Collection[str]) -> Iterator[str]:
     """The text, opening with a line that makes an argument a float array if it is not one."""
     others = [x for x in floats if x != name]
-    for template in spellings.AS_FLOATS[reading.scope.framework][: 1 + bool(others)]:
+    for template in spellings.AS_FLOATS[reading.scope.framework]:
         line = filled(template, reading.scope, A=name, B=next(iter(others), name))
         yield apply(reading, Edit({}, preamble=[f"{name} = {line}"]))

@@ -159,10 +159,11 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "detach": "A",
     },
 }
-# A as an array of floats: alone, and in the format of another argument, B, as a number must be.
+# Ways to make A an array of floats, the shortest first. `np.result_type` takes no list, and PyTorch
+# rounds a number to float32 unless it has the format of another argument, B.
 AS_FLOATS = {
-    "numpy": [f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "A, B")],
-    "jax": [f"jnp.asarray(A, jnp.result_type({x}, 1.0))" for x in ("A", "A, B")],
+    "numpy": [f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "np.asarray(A)")],
+    "jax": ["jnp.asarray(A, jnp.result_type(A, 1.0))"],
     "torch": [f"torch.as_tensor(A, dtype=torch.result_type(A, {x}))" for x in ("1.0", "B * 1.0")],
 }
 AXIS_KEYWORDS = {"torch": ("dim", "keepdim")}  # elsewhere, axis and keepdims
