@@ -10,6 +10,9 @@ CLEARLY = 2.0  # an error this many times its threshold is not last-bit noise
 
 # Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
 NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
+# Down to a half, and up to twice. Any first few of each are evenly spread.
+ABOVE = 2 ** (np.arange(1, 97) * 0.6180339887 % 1)
+BELOW = 1 / ABOVE
 
 
 def neighbours(bench: Bench, batch: Batch, factors: Array = NEARBY) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from stablab.analysis import rows
 from stablab.analysis.bench import Bench
 from stablab.analysis.judge import CONFIRMED_BY_ROUND, Judgement, judge
 from stablab.analysis.lab import Lab
-from stablab.analysis.nearby import CLEARLY, NEARBY, neighbours, scaled, spread
+from stablab.analysis.nearby import ABOVE, BELOW, CLEARLY, NEARBY, neighbours, scaled, spread
 from stablab.analysis.plan import Chunk, draw, plan
 from stablab.analysis.tally import Finding, Key, tally
 from stablab.analysis.verdict import UNSTABLE
@@ -19,7 +19,6 @@ from stablab.truth.ladder import Batch, size_of, subset
 
 WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fail clearly
 
-_OCTAVE = 2 ** (np.arange(1, 97) * 0.6180339887 % 1)  # any first few of these are evenly spread
 _MOST_CANDIDATES, _CANDIDATES_AT_ONCE = 256, 16
 _KEPT_CHUNKS = 8
 
@@ -63,7 +62,7 @@ class Trial:
         one octave shows them all; and the edge of a failing region lies on one side only.
         """
         sound = np.zeros(len(points), bool)
-        sides = (1 / _OCTAVE, _OCTAVE)
+        sides = (BELOW, ABOVE)
         room = np.array([[self._distinct(p, factors) for p in points] for factors in sides])
         for factors, own in zip(sides, room, strict=True):
             # At the end of a range one side holds only the point itself, which shows nothing.

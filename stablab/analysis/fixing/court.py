@@ -14,7 +14,7 @@ from stablab.analysis.binding import Signature
 from stablab.analysis.fixing.memory import Memory
 from stablab.analysis.judge import judge
 from stablab.analysis.lab import Lab
-from stablab.analysis.nearby import CLEARLY, NEARBY, neighbours, spread
+from stablab.analysis.nearby import ABOVE, BELOW, CLEARLY, NEARBY, neighbours, spread
 from stablab.analysis.plan import draw, plan
 from stablab.analysis.replay import Inputs, witness_of
 from stablab.analysis.search.trials import Outcome
@@ -32,7 +32,7 @@ ORIGINAL = 0  # its place among a hearing's subjects
 
 _MOST_SUSPECTS = 24
 _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
-_SMALLER, _LARGER = np.array([0.53, 0.67, 0.79, 0.89]), np.array([1.11, 1.27, 1.49, 1.87])
+_EACH_SIDE = 4  # of the gate's neighbours, so what the gate calls worse is worse here too
 _WORTH_TIMING = 256  # inputs; with fewer, fixed costs hide the cost of each
 _LEAST_SHARE = 1 / 8  # of a sweep's inputs, however slow they are to judge
 
@@ -101,7 +101,7 @@ class Hearing:
         further off on both sides is luck too. Failures on one side only mark a real edge.
         """
         bench, count = inputs.bench, size_of(inputs.batch)
-        factors = [NEARBY, _SMALLER, _LARGER]
+        factors = [NEARBY, BELOW[:_EACH_SIDE], ABOVE[:_EACH_SIDE]]
         batch = neighbours(bench, inputs.batch, np.concatenate(factors))
         nearby = Hearing(bench, Inputs(bench, batch)).outcomes.get((ORIGINAL, quantity))
         failing = np.zeros(size_of(batch), bool) if nearby is None else nearby.margin(level) > 1
