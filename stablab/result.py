@@ -9,6 +9,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
 
 from stablab.formats import FORMATS
+from stablab.storage import as_json
 
 SCHEMA = 1
 
@@ -185,7 +186,7 @@ class Document(Struct, kw_only=True):
         return max((row.verdict for row in self.results), key=VERDICTS.index, default="undecided")
 
     def to_dict(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self))
+        return msgspec.json.decode(as_json(self))
 
 
 class Result(Document, kw_only=True):

@@ -1,6 +1,7 @@
 """Bytes on disk. A file is either as it was or complete, whatever interrupts the write."""
 
 import codecs
+import json
 import os
 import shutil
 from pathlib import Path
@@ -19,6 +20,14 @@ def decoded(raw: bytes) -> str:
     """UTF-8; or UTF-16 with its mark, as Windows shells redirect output. Raises UnicodeError."""
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return raw.decode("utf-16" if wide else "utf-8-sig")
+
+
+def as_json(document: Any) -> bytes:
+    try:
+        return msgspec.json.encode(document)
+    except UnicodeEncodeError:  # a file's name or a flag may hold bytes that are not UTF-8
+        text = json.dumps(msgspec.to_builtins(document), ensure_ascii=False)
+        return text.encode(errors="replace")
 
 
 def read_document(file: Path, kind: type[_Document], what: str, key: str, newest: int) -> _Document:

@@ -237,3 +237,13 @@ def test_an_implementation_keeps_its_colour_and_a_users_function_is_blue(run, tm
     vermilion, blue, purple = (213, 94, 0), (0, 114, 178), (204, 121, 167)
     assert colours("sweep softmax:via_logsumexp") & {vermilion, blue, purple} == {purple}
     assert colours("sweep kernels.py:softplus") & {vermilion, blue, purple} == {blue}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8_reaches_every_output(run, tmp_path):
+    (tmp_path / "caf\udce9.py").write_text(KERNELS)
+    study = "caf\udce9.py:softplus --dtype float16 --samples 32"
+    assert "caf\\xe9.py:5" in run(f"sweep {study}")[1]
+    code, out, _ = run(f"check {study} --json --junit j.xml --markdown m.md")
+    assert (code, json.loads(out)["results"][0]["target"]) == (1, "caf?.py:softplus")
+    assert run("report")[0] == 0

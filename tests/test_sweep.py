@@ -248,6 +248,8 @@ def test_a_timeout_keeps_the_line_to_blame():
 def test_a_range_is_never_ignored_in_silence():
     with pytest.raises(stablab.StablabError, match="both --inputs and --range"):
         stablab.sweep(softplus, inputs=lambda rng: {"x": rng.random(3)}, range={"x": (50, 60)})
+    with pytest.raises(stablab.StablabError, match="both --inputs and --set"):
+        stablab.sweep(softplus, inputs=lambda rng: {"beta": rng.random()}, set={"beta": 2})
     options = {"dtype": "float32", "samples": 16, "grad": False}
     result = stablab.sweep("monotonic_attention:stable", range={"previous": (0.5, 1)}, **options)
     assert "previous is outside its range" in result.notes[0]  # it must sum to at most 1

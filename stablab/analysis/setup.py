@@ -39,8 +39,9 @@ class Setup:
         self.unsupported: dict[tuple[Target, str], str] = {}  # by format, with what it raised
         self.signatures = {target: Signature(target) for target in (*self.targets, self.reference)}
         self.generated = self.generate(np.random.default_rng(0), 2) if study.inputs else {}
-        for name in self.generated.keys() & study.range.keys():
-            raise StablabError(f"{name} is given by both --inputs and --range")
+        for flag, names in (("--range", study.range), ("--set", study.set)):
+            for name in self.generated.keys() & names.keys():
+                raise StablabError(f"{name} is given by both --inputs and {flag}")
         swept = [
             *study.at,
             *study.range,

@@ -39,11 +39,11 @@ def wrote(what: object, json: bool = False) -> None:
 
 
 def print_json(document: Any) -> None:
-    import msgspec
+    from stablab.storage import as_json
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
-    sys.stdout.write(msgspec.json.encode(document).decode() + "\n")
+    sys.stdout.write(as_json(document).decode() + "\n")
     sys.stdout.flush()
     atexit.register(os.dup2, 2, 1)  # it runs before users' own handlers, which may print
 

@@ -11,7 +11,7 @@ import msgspec
 from stablab.audit_result import Audit
 from stablab.formats import FORMATS
 from stablab.result import SCHEMA, Result
-from stablab.storage import read_document, write_atomically
+from stablab.storage import as_json, read_document, write_atomically
 
 RESULT_FILE = "result.json"
 _BESIDE_FOLDERS = ("README.md", "index.html")  # what `run` and `report` write
@@ -64,7 +64,7 @@ def save(result: Result | Audit, folder: Path, plot: bool = True) -> list[Path]:
     """The result document, then a picture for each format. Returns what was written."""
     written = [folder / RESULT_FILE]
     replaces = os.path.isfile(written[0])
-    write_atomically(written[0], msgspec.json.encode(result) + b"\n")
+    write_atomically(written[0], as_json(result) + b"\n")
     if plot:
         from stablab.report import plots  # matplotlib is slow to import
         from stablab.report.audit import plot as ranges

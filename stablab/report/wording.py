@@ -9,12 +9,12 @@ from typing import Any
 from stablab.formats import FORMATS
 from stablab.result import VERDICTS, Number, Row
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
 
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that users' text cannot steer a terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
 
 
 def ulps(value: Number | None) -> str:
