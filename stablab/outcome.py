@@ -11,7 +11,11 @@ from stablab.result import Result, Row
 Status: TypeAlias = Literal[
     "passed", "known", "warning", "improved", "undecided", "failed", "error"
 ]
-EXIT_CODES = {"error": 2, "failed": 1, "undecided": 3}  # the first that applies wins
+EXIT_CODES: dict[Status, int] = {
+    "error": 2,
+    "failed": 1,
+    "undecided": 3,
+}  # the first that applies wins
 SIMULATED = "but simulated, so it gates only with --grad"
 
 
@@ -39,9 +43,13 @@ class Outcome(Struct, kw_only=True):
         return [ruling for status in statuses for ruling in self.rulings if ruling.status == status]
 
 
+def gravest(statuses: Iterable[Status]) -> Status:
+    found = set(statuses)
+    return next((status for status in EXIT_CODES if status in found), "passed")
+
+
 def overall(parts: Iterable[Ruling | Outcome]) -> Status:
-    found = {part.status: part.status for part in parts}
-    return next((found[status] for status in EXIT_CODES if status in found), "passed")
+    return gravest(part.status for part in parts)
 
 
 def exit_code(outcomes: Iterable[Outcome]) -> int:

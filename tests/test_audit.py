@@ -377,3 +377,11 @@ def test_the_page_takes_audits_alone_or_with_sweeps(run):
 def test_bad_input_is_named(subject, options, message):
     with pytest.raises(stablab.StablabError, match=message):
         stablab.audit(subject, **options)
+
+
+def test_a_picture_that_belongs_to_no_earlier_result_is_kept(run):
+    Path("mine").mkdir()
+    Path("mine/float64.png").write_text("mine")
+    code, out, _ = run(f"audit {FILE}:rmsnorm --dtype fp16 --mode cast --out mine")
+    assert code == 0 and "Wrote result.json and 1 plot to mine" in out
+    assert {path.name for path in Path("mine").glob("*.png")} == {"float16.png", "float64.png"}

@@ -32,6 +32,12 @@ def default_folder(targets: Sequence[str], prefix: str = "") -> Path:
 def save(result: "Result | Audit", folder: Path, no_plot: bool, json: bool) -> None:
     from stablab.report import files
 
-    document, *plots = files.save(result, folder, plot=not no_plot)
+    _, *plots = files.save(result, folder, plot=not no_plot)
+    name_files(folder, plots, json)
+
+
+def name_files(folder: Path, plots: Sequence[Path], json: bool) -> None:
+    from stablab.report.files import RESULT_FILE
+
     beside = f" and {len(plots)} plot{'s' * (len(plots) > 1)}" if plots else ""
-    wrote(f"{document.name}{beside} to {folder}", json)
+    wrote(f"{RESULT_FILE}{beside} to {folder}", json)

@@ -7,7 +7,7 @@ import typer
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.answers import default_folder, present, save
+from stablab.cli.answers import default_folder, name_files, present
 from stablab.cli.output import print_json, working
 
 Factory = Annotated[
@@ -40,17 +40,17 @@ def audit(
       stablab audit model.py:build --dtype float16 --fail-on unstable
     """
     from stablab.gate.rules import Rules
-    from stablab.outcome import EXIT_CODES
+    from stablab.outcome import EXIT_CODES, gravest
+    from stablab.report.files import save_pictures
 
     rules, folder = Rules.of({"fail_on": fail_on}), out or default_folder([factory], "audit-")
-    with working() as progress:
+    with working() as progress:  # the plots wait until the answer is shown
         result = stablab.audit(factory, out=folder, no_plot=True, progress=progress, **options)
-    statuses = {rules.status_of(row.verdict) for row in result.results} or {"undecided"}
-    status = next((status for status in EXIT_CODES if status in statuses), "passed")
+    status = gravest([rules.status_of(row.verdict) for row in result.results] or ["undecided"])
     if json and fail_on is not None:
         print_json({**result.to_dict(), "gate": {"status": status}})
     else:
         present(result, json)
-    save(result, folder, no_plot, json)  # the plots, now that the answer is shown
+    name_files(folder, [] if no_plot else save_pictures(result, folder), json)
     if fail_on is not None:
         raise typer.Exit(EXIT_CODES.get(status, 0))

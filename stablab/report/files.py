@@ -66,15 +66,21 @@ def save(result: Result | Audit, folder: Path, plot: bool = True) -> list[Path]:
     replaces = os.path.isfile(written[0])
     write_atomically(written[0], as_json(result) + b"\n")
     if plot:
-        from stablab.report import plots  # matplotlib is slow to import
-        from stablab.report.audit import plot as ranges
-
-        drawn = ranges.pictures(result) if isinstance(result, Audit) else plots.pictures(result)
-        for dtype, png in drawn:
-            written.append(folder / f"{dtype}.png")
-            write_atomically(written[-1], png)
+        written += save_pictures(result, folder)
     for picture in (folder / f"{dtype}.png" for dtype in FORMATS):
         if replaces and picture not in written:  # it shows the earlier result
             with suppress(OSError):
                 picture.unlink()
+    return written
+
+
+def save_pictures(result: Result | Audit, folder: Path) -> list[Path]:
+    from stablab.report import plots  # matplotlib is slow to import
+    from stablab.report.audit import plot as ranges
+
+    drawn = ranges.pictures(result) if isinstance(result, Audit) else plots.pictures(result)
+    written = []
+    for dtype, png in drawn:
+        written.append(folder / f"{dtype}.png")
+        write_atomically(written[-1], png)
     return written
