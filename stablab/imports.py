@@ -33,15 +33,19 @@ def imports_of(code: CodeType, package: str | None) -> Iterator[str]:
             yield from imports_of(inner, package)
 
 
-@contextmanager
-def importing_from(folder: Path) -> Iterator[set[str]]:
-    """The folder's modules can be imported from now on, after the installed ones.
-
-    Within the block they also win over namesakes in the user's other folders, as when an old and
-    a new checkout are compared. It gets those names.
-    """
+def allow(folder: Path) -> None:
+    """The folder's modules can be imported from now on, after the installed ones."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[set[str]]:
+    """As `allow`; and within the block, which gets their names, they win over their namesakes.
+
+    Those are in the user's other folders, as when an old and a new checkout are compared.
+    """
+    allow(folder)
     if not (shared := {name for name in _names_in(folder) if _is_elsewhere(name, folder)}):
         yield shared
         return

@@ -1,11 +1,11 @@
 """What a user should know about how their function behaved, beside its verdicts."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from stablab.analysis.bench import Bench
 from stablab.analysis.judge import Judged
 from stablab.formats import FORMATS, format_of
+from stablab.tracing.source import at
 from stablab.truth.ladder import Batch
 
 
@@ -26,7 +26,7 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
             yield f"{label} returns {names}, judged unrounded, for inputs in {fmt.name}"
         node = bench.formula.narrowing if subject is bench.reference else None
         if node and node.dtype not in returned:
-            place = f" at {Path(node.origin.file).name}:{node.origin.line}" if node.origin else ""
+            place = at(node.origin)
             yield (
                 f"{label} narrows to {node.dtype.name}{place}. If that is meant, use --dtype to "
                 f"leave out inputs in {fmt.name}"

@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from stablab.errors import StablabError, suggestion, unknown
-from stablab.imports import importing_from, imports_of
+from stablab.imports import allow, importing_from, imports_of
 from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
 from stablab.study import TargetSpec
@@ -160,8 +160,7 @@ def _refuse_late_imports(path: Path, code: CodeType, shared: set[str]) -> None:
 
 
 def _import(name: str) -> ModuleType:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    allow(Path.cwd())
     package = name.partition(".")[0]
     if package not in ("torch", "jax") and importlib.util.find_spec(package) is None:
         raise unknown("op or module", name, CATALOGUE)

@@ -1,9 +1,8 @@
 """Saying what cannot be traced, in the same words for every framework."""
 
-from pathlib import Path
-
 from stablab.errors import TraceError
 from stablab.graph.node import Origin
+from stablab.tracing.source import at
 
 WAY_OUT = "Pass --reference with an op or a function that can be traced."
 
@@ -18,5 +17,4 @@ class Unsupported(Exception):
 def untraceable(what: str, origin: Origin | None) -> TraceError:
     if origin and origin.call and origin.call.rpartition(".")[2] not in what:
         what = f"{what} in {origin.call}"
-    place = f" at {Path(origin.file).name}:{origin.line}" if origin else ""
-    return TraceError(f"cannot trace {what}{place}. {WAY_OUT}")
+    return TraceError(f"cannot trace {what}{at(origin)}. {WAY_OUT}")

@@ -50,6 +50,11 @@ def current_origin(call: str = "") -> Origin | None:
     return Origin(frame.f_code.co_filename, line or frame.f_lineno, columns, call)
 
 
+def at(origin: Origin | None) -> str:
+    """Such as " at losses.py:7", to follow a phrase; nothing if the line is not known."""
+    return f" at {Path(origin.file).name}:{origin.line}" if origin else ""
+
+
 @cache
 def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
     return list(code.co_positions())

@@ -24,7 +24,7 @@ from stablab.analysis.fixing.verify import FIXED, Verification, Verifier
 from stablab.analysis.lab import Lab, Progress
 from stablab.analysis.nearby import spread
 from stablab.analysis.replay import Inputs
-from stablab.analysis.search.hunt import hunt, seconds
+from stablab.analysis.search.hunt import FIRST_SAMPLES, hunt, seconds
 from stablab.analysis.tally import Key, Tally
 from stablab.analysis.verdict import INACCURATE
 from stablab.errors import StablabError
@@ -41,7 +41,7 @@ _HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for e
 _MOST_VERIFIED, _MOST_REJECTED = 6, 24
 _SWEEP_SHARE = 1 / 3  # of the budget, for the fresh inputs of one verification
 _OVERTIME = 1.5  # budgets, after which a refused candidate is the last
-_HUNT_SAMPLES, _FEWEST_HUNT_SAMPLES = 1024, 256
+_FEWEST_HUNT_SAMPLES = 256
 _THINNED = "this function is slow to judge, so fewer inputs were drawn. Raise --budget for more"
 
 
@@ -218,7 +218,7 @@ class _Fixer:
 
     def _hunt_original(self, brief: bool, known: Sequence[Inputs] = ()) -> Result:
         target, tried = self.lab.setup.study.target[0], [(x.bench, x.batch) for x in known]
-        samples = max(round(_HUNT_SAMPLES * self.court.affordable), _FEWEST_HUNT_SAMPLES)
+        samples = max(round(FIRST_SAMPLES * self.court.affordable), _FEWEST_HUNT_SAMPLES)
         options = self._hunt_options() | {"samples": samples}
         return hunt(target, options, self.budget / 3, brief=brief, known=tried)
 

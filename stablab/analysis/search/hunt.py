@@ -22,7 +22,7 @@ from stablab.truth.ladder import Batch
 
 Ranges: TypeAlias = dict[str, list[tuple[float, float]]]
 
-_FIRST_SAMPLES = 1024
+FIRST_SAMPLES = 1024
 # Of the time that is left when each stage begins, what it may use.
 _SEARCH_SHARE, _SHRINK_SHARE = 0.7, 0.7
 _ONE_BENCH = (
@@ -34,9 +34,7 @@ _ONE_BENCH = (
 def study_of(target: TargetSpec, options: dict[str, Any]) -> Study:
     """A search opens with a shorter sweep than `sweep` does."""
     samples = options.get("samples")
-    return Study.of(
-        target, **{**options, "samples": _FIRST_SAMPLES if samples is None else samples}
-    )
+    return Study.of(target, **{**options, "samples": FIRST_SAMPLES if samples is None else samples})
 
 
 def _over_full_range(study: Study) -> Study:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,7 +14,7 @@ from stablab.graph.node import REAL, Node, Operand, argument, constant, ordered,
 from stablab.tracing.adapter import MAX_NODES
 from stablab.tracing.questions import Questions
 from stablab.tracing.refusal import WAY_OUT
-from stablab.tracing.source import current_origin
+from stablab.tracing.source import at, current_origin
 from stablab.tracing.torch.memory import Memory, detached
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array
 
@@ -58,8 +57,7 @@ class Recording:
         name = self.call or self.operation or "the result"
         if self.call and self.operation:
             name += f" ({self.operation})"
-        origin = current_origin()
-        where = f" at {Path(origin.file).name}:{origin.line}" if origin else ""
+        where = at(current_origin())
         return TraceError(f"cannot trace {name}{where}{' ' + why if why else ''}. {WAY_OUT}")
 
     def fail(self, why: str = "") -> TraceError:
