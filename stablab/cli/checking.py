@@ -13,6 +13,7 @@ from stablab.cli.answers import default_folder, present, save
 from stablab.cli.output import complain, console, print_json, working, wrote
 
 if TYPE_CHECKING:
+    from stablab.cli.ci_reports import CiReports
     from stablab.outcome import Outcome
     from stablab.studyfile import SavedStudy
 
@@ -45,6 +46,7 @@ def check(
       stablab check losses.py:focal --dtype float16
       stablab check --baseline stablab-baseline.json --junit stability.xml
     """
+    from stablab.cli.ci_reports import CiReports
     from stablab.gate.checking import Gate
     from stablab.isolation import Isolation
     from stablab.outcome import gate_document
@@ -53,6 +55,7 @@ def check(
     from stablab.result import joined
     from stablab.saved import overridden
 
+    reports = CiReports(junit, markdown)
     gate = Gate([overridden(study, overrides) for study in _studies(named)], update_baseline)
     outcomes, screen = [], console(stderr=json)
     with Isolation() as isolation:
@@ -71,12 +74,13 @@ def check(
         print_json({**joined("check", results, errors).to_dict(), "gate": gate_document(outcomes)})
     for path in gate.save():
         wrote(path, json)
-    _conclude(outcomes, junit, markdown, json)
+    _conclude(outcomes, reports, json)
 
 
 def gate_on_first(
     targets: list[str], options: dict[str, Any], out: Path | None, no_plot: bool, json: bool
 ) -> NoReturn:
+    from stablab.cli.ci_reports import CiReports
     from stablab.gate.checking import Gate
     from stablab.isolation import Isolation
     from stablab.outcome import gate_document
@@ -85,7 +89,7 @@ def gate_on_first(
     from stablab.saved import overridden
     from stablab.studyfile import SavedStudy
 
-    junit, markdown = options.pop("junit"), options.pop("markdown")
+    reports = CiReports(options.pop("junit"), options.pop("markdown"))
     study = overridden(SavedStudy(" vs ".join(targets), tuple(targets)), options)
     with Isolation() as isolation, working() as progress:
         outcome = Gate([study]).judge(study, isolation, "compare", progress)
@@ -98,7 +102,7 @@ def gate_on_first(
             present(outcome.result, json)
         save(outcome.result, out or default_folder(targets), no_plot, json)
         emit(["", *report.study(outcome, with_notes=False)], console(stderr=json))
-    _conclude([outcome], junit, markdown, json)
+    _conclude([outcome], reports, json)
 
 
 def _studies(named: list[str] | None) -> list["SavedStudy"]:
@@ -110,19 +114,14 @@ def _studies(named: list[str] | None) -> list["SavedStudy"]:
     return distinct([*read_studies(files), *targets])
 
 
-def _conclude(
-    outcomes: Sequence["Outcome"], junit: Path | None, markdown: Path | None, json: bool
-) -> NoReturn:
+def _conclude(outcomes: Sequence["Outcome"], reports: "CiReports", json: bool) -> NoReturn:
     """Tell the CI system, and exit."""
     from stablab.outcome import exit_code
     from stablab.report import ci
-    from stablab.storage import write_atomically
 
     if os.environ.get("GITHUB_ACTIONS") == "true":
         workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
         for line in (line for outcome in outcomes for line in ci.annotations(outcome, workspace)):
             print(line, file=sys.stderr if json else sys.stdout)
-    for path, render in ((junit, ci.junit), (markdown, ci.markdown)):
-        if path:
-            write_atomically(path, render(outcomes))
+    reports.write(outcomes)
     raise typer.Exit(exit_code(outcomes))

@@ -7,7 +7,13 @@ from xml.etree import ElementTree as ET
 
 from stablab.outcome import Outcome, overall
 from stablab.report import gate, wording
+from stablab.report.ownership import FileKind
 from stablab.report.wording import printable
+
+JUNIT = FileKind("JUnit report", rb'<\?xml [^>]*>\s*<testsuites name="stablab"')
+MARKDOWN = FileKind(
+    "Markdown summary", rb"## Numerical stability: [a-z]+\s+[^#|]*\| Study \| Result \|"
+)
 
 _NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
 _MOST_ROWS, _MOST_PROOFS = 60, 8  # a comment on a pull request holds 65,536 characters
