@@ -1,11 +1,12 @@
-"""Bytes on disk. A file is either as it was or complete, whatever interrupts the write."""
+"""Reading versioned documents, and writing files so that a failed write loses nothing."""
 
 import codecs
 import json
 import os
 import shutil
+import stat
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -51,24 +52,67 @@ def read_document(file: Path, kind: type[_Document], what: str, key: str, newest
         raise StablabError(f"{file} is not a stablab {what}: {error}") from error
 
 
+def is_read_only(file: Path) -> bool:
+    """Whether an existing file may not be written. Its mode binds root too."""
+    write_bits = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+    return not (file.stat().st_mode & write_bits and os.access(file, os.W_OK))
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    """A link stays a link, and a file keeps its permissions."""
+    """Write a file, keeping its links, owner, group and mode. A read-only file is refused.
+
+    The file is replaced in one step. If a new file could not keep all of those, the old one is
+    rewritten in place instead, and restored if that fails.
+    """
     try:
         if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
             path.write_bytes(content)
             return
         final = path.resolve()
-        draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
-        final.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                if final.exists():
-                    shutil.copymode(final, draft)
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(final)
-        finally:
-            draft.unlink(missing_ok=True)
+        if not final.exists():
+            final.parent.mkdir(parents=True, exist_ok=True)
+            _replace(final, content)
+        elif is_read_only(final):
+            raise StablabError(f"cannot write {path}: it is read-only")
+        elif final.stat().st_nlink > 1:
+            _rewrite(final, content)
+        else:
+            try:
+                _replace(final, content)
+            except PermissionError:  # the file or its folder has another owner
+                _rewrite(final, content)
     except OSError as error:
         raise StablabError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _replace(final: Path, content: bytes) -> None:
+    draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            if final.exists():
+                old, new = final.stat(), draft.stat()
+                if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+                    os.chown(draft, old.st_uid, old.st_gid)
+                shutil.copystat(final, draft)  # the mode, and access lists
+            _store(file, content)
+        draft.replace(final)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _rewrite(final: Path, content: bytes) -> None:
+    old = final.read_bytes()
+    try:
+        with final.open("r+b") as file:
+            _store(file, content)
+    except BaseException:
+        with final.open("r+b") as file:
+            _store(file, old)
+        raise
+
+
+def _store(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.truncate()
+    file.flush()
+    os.fsync(file.fileno())

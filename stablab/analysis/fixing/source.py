@@ -1,10 +1,10 @@
 """A function's text in its file, and the module or the file that a new text makes."""
 
 import ast
+import csv
 import inspect
 import linecache
 import math
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from stablab.analysis.fixing.patching import lines_of, patched
 from stablab.analysis.fixing.reading import Scope, imported
 from stablab.analysis.fixing.spellings import LIBRARIES, MODULES
 from stablab.errors import StablabError
+from stablab.storage import is_read_only
 from stablab.tracing.source import is_users
 
 _numbers = count(1)
@@ -164,8 +165,29 @@ class Source:
     def check_writable(self) -> None:
         if not self.editable:
             raise StablabError("--write cannot edit a lambda. Define the function with `def`")
-        if not (Path(self.file).is_file() and os.access(self.file, os.W_OK)):
-            raise StablabError(f"--write cannot edit {self.file}: it is not a writable file")
+        file = Path(self.file)
+        if not file.is_file():
+            why = "it is not a file"
+        elif _is_installed(file.resolve()):
+            why = "it belongs to an installed package. Copy the function into a file of your own"
+        elif is_read_only(file):
+            why = "it is read-only"
+        else:
+            return
+        raise StablabError(f"--write cannot edit {file}: {why}")
+
+
+def _is_installed(file: Path) -> bool:
+    """Whether a package manager put it there. An editable install's source lies elsewhere."""
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.parts):
+        return True
+    # `pip install --target` uses any folder, and lists what it wrote in a RECORD there.
+    return any(
+        row[:1] == [file.relative_to(folder).as_posix()]
+        for folder in file.parents
+        for record in folder.glob("*.dist-info/RECORD")
+        for row in csv.reader(record.read_text("utf-8", "replace").splitlines())
+    )
 
 
 def load(module: str, name: str) -> Callable[..., Any]:
