@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checks import row_of
+from checks import TESTS, row_of
 
 import stablab
 from stablab import StablabError
@@ -89,6 +89,14 @@ def write_studies(folder, **studies):
 
 def in_a_process(folder, *words):
     return subprocess.run([*COMMAND, *words], cwd=folder, capture_output=True, text=True)
+
+
+def earlier_result(study):
+    """The file and the content of a result that running this study would replace."""
+    document = json.loads((TESTS / "result_schema_1.json").read_text())
+    content = json.dumps({**document, "name": study, "study_file": "../../s.toml"}).encode()
+    write_atomically(file := Path("out", study, "result.json"), content)
+    return file, content
 
 
 def here(*words):
@@ -233,7 +241,7 @@ def test_a_kill_during_a_write_leaves_the_old_file():
 
 def test_a_disk_that_fills_keeps_finished_studies_and_valid_json(tmp_path, monkeypatch, capfd):
     write_studies(tmp_path, good="", wider="")
-    write_atomically(old := Path("out/wider/result.json"), b"old")
+    old, content = earlier_result("wider")
 
     def room_for_one(_):
         monkeypatch.setattr(os, "fsync", failing(OSError(errno.ENOSPC, "No space left")))
@@ -241,13 +249,13 @@ def test_a_disk_that_fills_keeps_finished_studies_and_valid_json(tmp_path, monke
     monkeypatch.setattr(os, "fsync", room_for_one)
     assert here("run", "s.toml", "--out", "out", "--json") == 2
     assert "No space left" in json.loads(capfd.readouterr().out)["errors"]["wider"]
-    assert (files.load("out/good").name, old.read_bytes()) == ("good", b"old")
+    assert (files.load("out/good").name, old.read_bytes()) == ("good", content)
 
 
 @pytest.mark.parametrize("how, code", [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_an_interrupted_run_keeps_finished_studies(how, code, tmp_path):
     write_studies(tmp_path, good="", waits="timeout = 120")
-    write_atomically(old := Path("out/waits/result.json"), b"old")
+    old, content = earlier_result("waits")
     os.mkfifo("waiting")
     start = (  # a background job inherits an ignored Ctrl-C
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -262,7 +270,7 @@ def test_an_interrupted_run_keeps_finished_studies(how, code, tmp_path):
         process.send_signal(how)
         errors = process.communicate(timeout=60)[1]  # it ends only once the worker has gone too
     assert process.returncode == code and b"Traceback" not in errors
-    assert (files.load("out/good").name, old.read_bytes()) == ("good", b"old")
+    assert (files.load("out/good").name, old.read_bytes()) == ("good", content)
 
 
 def test_keys_from_a_later_release_of_the_same_schema_are_ignored():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from stablab import StablabError, studyfile
 from stablab.cli import main
 from stablab.report import files
+from stablab.report.folders import Source, choose
 from stablab.saved import measure, overridden
 from stablab.study import Study
 from stablab.studyfile import CONTROL_KEYS, OPTION_KEYS, read_studies
@@ -215,7 +216,7 @@ def test_any_value_is_taken_or_refused_with_a_message(key, value):
 @seeded
 @given(st.lists(st.text("./\\aA -\0:~é", max_size=5) | st.text(max_size=300), max_size=5))
 def test_every_name_gets_one_folder_of_its_own(names):
-    folders = files.folder_names(names)
+    folders = [path.name for path in choose(Path("out"), [Source(n, ["exp"]) for n in names])]
     assert len({folder.casefold() for folder in folders}) == len(names)
     for folder in folders:
         assert Path("out", folder).resolve().parent == Path("out").resolve()

@@ -24,9 +24,17 @@ def present(result: "Result | Audit", json: bool) -> None:
 
 
 def default_folder(targets: Sequence[str], prefix: str = "") -> Path:
-    from stablab.report.files import folder_name
+    from stablab.report import folders
 
-    return RESULTS / folder_name(prefix + " vs ".join(Path(target).name for target in targets))
+    title = prefix + " vs ".join(Path(target).name for target in targets)
+    return folders.choose(RESULTS, [folders.Source(title, targets)])[0]
+
+
+def check_folder(targets: Sequence[str], out: Path | None, dtype: object, no_plot: bool) -> None:
+    """Refuses before the study runs. Another run may take a default folder in the meantime."""
+    from stablab.report import files
+
+    files.check_folder(out or default_folder(targets), dtype, plot=not no_plot)
 
 
 def save(result: "Result | Audit", folder: Path, no_plot: bool, json: bool) -> None:

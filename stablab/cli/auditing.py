@@ -41,9 +41,10 @@ def audit(
     """
     from stablab.gate.rules import Rules
     from stablab.outcome import EXIT_CODES, gravest
-    from stablab.report.files import save_pictures
+    from stablab.report.files import check_folder, save_pictures
 
     rules, folder = Rules.of({"fail_on": fail_on}), out or default_folder([factory], "audit-")
+    check_folder(folder, options["dtype"], plot=not no_plot, audit=True)
     with working() as progress:  # the plots wait until the answer is shown
         result = stablab.audit(factory, out=folder, no_plot=True, progress=progress, **options)
     status = gravest([rules.status_of(row.verdict) for row in result.results] or ["undecided"])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from stablab.cli import flags
-from stablab.cli.answers import default_folder, present, save
+from stablab.cli.answers import check_folder, default_folder, present, save
 from stablab.cli.output import complain, console, print_json, working, wrote
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ def gate_on_first(
     from stablab.studyfile import SavedStudy
 
     reports = CiReports(options.pop("junit"), options.pop("markdown"))
+    check_folder(targets, out, options["dtype"], no_plot)
     study = overridden(SavedStudy(" vs ".join(targets), tuple(targets)), options)
     with Isolation() as isolation, working() as progress:
         outcome = Gate([study]).judge(study, isolation, "compare", progress)

@@ -9,7 +9,7 @@ import typer
 import stablab
 from stablab import forks
 from stablab.cli import flags
-from stablab.cli.answers import default_folder, present, save
+from stablab.cli.answers import check_folder, default_folder, present, save
 from stablab.cli.checking import gate_on_first
 from stablab.cli.flags import TARGET_HELP, Target
 from stablab.cli.output import working
@@ -72,6 +72,7 @@ def _measure(
     json: bool,
 ) -> None:
     """The answer is shown before the plots are drawn."""
+    check_folder(targets, out, options["dtype"], no_plot)
     with forks.allowed(options["jobs"] is None, () if no_plot else ["stablab.report.plots"]):
         with working() as progress:
             result = command(*targets, progress=progress, **options)

@@ -28,7 +28,6 @@ def report(results: Results = None, *, out: Path | None) -> None:
     from stablab.audit_result import Audit
     from stablab.report import files, page
     from stablab.result import by_study
-    from stablab.storage import write_atomically
 
     results = results or [RESULTS]
     paths: dict[Path, None] = {}
@@ -41,12 +40,11 @@ def report(results: Results = None, *, out: Path | None) -> None:
         paths |= dict.fromkeys(found)
     place = out or (results[0] if results[0].is_dir() else results[0].parent)
     target = place if place.suffix == ".html" and not place.is_dir() else place / "index.html"
-    if not files.may_overwrite(target, page.SIGNATURE):
-        raise StablabError(f"{target} is not a stablab report, so it is kept. Choose another --out")
+    page.PAGE.check(target)
     documents = [files.load_any(path) for path in paths]
     audits = [found for found in documents if isinstance(found, Audit)]
     loaded = [p for found in documents if not isinstance(found, Audit) for p in by_study(found)]
     with forks.allowed(), working() as progress:
         html = page.render(loaded, progress, audits)
-    write_atomically(target, html.encode())
+    page.PAGE.write(target, html.encode())
     wrote(target)

@@ -35,7 +35,8 @@ def run(
       stablab run experiments/exponentials.toml --out results
     """
     from stablab.isolation import Isolation
-    from stablab.report.files import folder_names, save
+    from stablab.report import folders
+    from stablab.report.files import check_folder, save
     from stablab.report.index import write_index
     from stablab.report.terminal import show, text
     from stablab.result import Result, joined
@@ -43,15 +44,17 @@ def run(
     from stablab.studyfile import default_file, read_studies
 
     studies = [overridden(study, overrides) for study in read_studies(files or [default_file()])]
+    sources = [folders.Source(s.name, s.targets, s.name, s.file) for s in studies]
     finished: list[Result] = []
     errors: dict[str, str] = {}
     with Isolation() as isolation:
-        for study, name in zip(studies, folder_names(s.name for s in studies), strict=True):
-            folder = (out or RESULTS) / name
+        for study, folder in zip(studies, folders.choose(out or RESULTS, sources), strict=True):
+            plot = not (no_plot or study.controls.get("no_plot"))
             try:
+                check_folder(folder, study.options.get("dtype"), plot)
                 with working() as progress:
                     result = measure(study, progress, isolation)
-                save(result, folder, plot=not (no_plot or study.controls.get("no_plot")))
+                save(result, folder, plot, study.file)
             except StablabError as error:
                 errors[study.name] = str(error)
                 complain(f"study {study.name!r} of {study.file}: {error}")

@@ -1,38 +1,31 @@
 """Results and their pictures on disk."""
 
 import os
-import re
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from stablab.audit_result import Audit
 from stablab.formats import FORMATS
+from stablab.report.ownership import FileKind
 from stablab.result import SCHEMA, Result
-from stablab.storage import as_json, read_document, write_atomically
+from stablab.storage import as_json, read_document
+from stablab.study import Study
 
 RESULT_FILE = "result.json"
-_BESIDE_FOLDERS = ("README.md", "index.html")  # what `run` and `report` write
+PLOT_SOFTWARE = "stablab"  # in each PNG's metadata
 
-
-def folder_name(name: str) -> str:
-    """One harmless path component."""
-    safe = re.sub(r"[^\w.]+", "-", name.replace(".py:", ":")).encode()[:200].decode(errors="ignore")
-    return safe.strip(".-") or "study"
-
-
-def folder_names(names: Iterable[str]) -> list[str]:
-    """A different folder for each name, even on a file system that ignores case."""
-    taken = {name.casefold(): "" for name in _BESIDE_FOLDERS}
-    for name in names:
-        stem = folder = folder_name(name)
-        number = 1
-        while folder.casefold() in taken:
-            folder = f"{stem}-{(number := number + 1)}"
-        taken[folder.casefold()] = folder
-    return list(filter(None, taken.values()))
+RESULT = FileKind("result", rb'\s*\{\s*"schema":\s*\d+,.*"environment":\s*\{\s*"stablab":')
+# Release 0.1.0 did not sign its plots. A sweep's have these eight greys first in their palette,
+# and an audit's are Matplotlib's, 1008 pixels wide at 96 to the inch.
+PLOT = FileKind(
+    "plot",
+    rb"\x89PNG(.{0,200}tEXtSoftware\0stablab"
+    rb"|.{33}PLTE\xff{3}\xf0{3}\xe4{3}\xbe{3}\x96{3}\x64{3}\x32{3}\0{3}"
+    rb"|.{8}IHDR\0\0\x03\xf0.{17}tEXtSoftware\0Matplotlib.{0,99}pHYs\0\0\x0e\xc4)",
+)
+_SUSPECT = FileKind("suspect", rb'"""One call of a module, saved by `stablab audit`')
 
 
 def load(path: str | Path) -> Result:
@@ -52,25 +45,46 @@ def load_any(file: Path) -> Result | Audit:
     return load(file)
 
 
-def may_overwrite(file: Path, signature: str) -> bool:
-    """Unless someone else wrote it."""
-    if not file.is_file():
-        return not file.exists()
-    with file.open("rb") as stream:
-        return signature.encode() in stream.read(1024)
+def check_folder(folder: Path, dtype: Any, plot: bool, audit: bool = False) -> None:
+    """Before a study runs: raises a StablabError if a user's file is where it would write.
+
+    `dtype` is the option as it was given.
+    """
+    RESULT.check(folder / RESULT_FILE)
+    for fmt in Study.of("", dtype=dtype or ("float16,bfloat16" if audit else None)).dtype:
+        if plot:
+            PLOT.check(folder / f"{fmt.name}.png")
+        if audit:
+            _check_suspect(folder / fmt.name)
 
 
-def save(result: Result | Audit, folder: Path, plot: bool = True) -> list[Path]:
-    """The result document, then a picture for each format. Returns what was written."""
+def _check_suspect(folder: Path) -> None:
+    """Its arrays and its pickle carry no mark, so they are known by the loader beside them."""
+    _SUSPECT.check(loader := folder / "suspect.py")
+    if not _SUSPECT.matches(loader):
+        for file in (folder / "module.pickle", *sorted(folder.glob("*.npy"))):
+            _SUSPECT.check(file)
+
+
+def save(
+    result: Result | Audit, folder: Path, plot: bool = True, study_file: Path | None = None
+) -> list[Path]:
+    """The result document, then a picture for each format. Returns what was written.
+
+    `study_file` is recorded, as a path from the folder, to tell apart studies of one name.
+    """
     written = [folder / RESULT_FILE]
-    replaces = os.path.isfile(written[0])
-    write_atomically(written[0], as_json(result) + b"\n")
+    replaces = RESULT.matches(written[0])
+    document: Any = result
+    if study_file:
+        place = os.path.relpath(study_file.resolve(), folder.resolve())
+        document = {**result.to_dict(), "study_file": place}
+    RESULT.write(written[0], as_json(document) + b"\n")
     if plot:
         written += save_pictures(result, folder)
     for picture in (folder / f"{dtype}.png" for dtype in FORMATS):
         if replaces and picture not in written:  # it shows the earlier result
-            with suppress(OSError):
-                picture.unlink()
+            PLOT.remove(picture)
     return written
 
 
@@ -82,5 +96,5 @@ def save_pictures(result: Result | Audit, folder: Path) -> list[Path]:
     written = []
     for dtype, png in drawn:
         written.append(folder / f"{dtype}.png")
-        write_atomically(written[-1], png)
+        PLOT.write(written[-1], png)
     return written

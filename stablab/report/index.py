@@ -1,15 +1,17 @@
 """A folder of results as a Markdown index, which a git host shows as the folder's front page."""
 
+import re
 from pathlib import Path
 from urllib.parse import quote
 
 from stablab.errors import StablabError
 from stablab.report import files, overview, wording
+from stablab.report.ownership import FileKind
 from stablab.result import Result
-from stablab.storage import write_atomically
 
 INDEX_FILE = "README.md"
 _SIGNATURE = "<!-- Written by `stablab run`, which overwrites it. -->"
+_INDEX = FileKind("index", re.escape(_SIGNATURE.encode()))
 _MARKS = {"stable": "✓", "inaccurate": "~", "undecided": "?", "unstable": "**✗**"}
 _HEADING = """# Results
 
@@ -22,7 +24,7 @@ page with every plot, worst input and command.
 def write_index(folder: Path) -> Path | None:
     """Of every result in the folder, from this run or another. Someone's own README is left."""
     index = folder / INDEX_FILE
-    if not files.may_overwrite(index, _SIGNATURE):
+    if not _INDEX.may_write(index):
         return None
     results: dict[Path, Result] = {}
     for file in sorted(folder.glob(f"*/{files.RESULT_FILE}")):
@@ -33,14 +35,14 @@ def write_index(folder: Path) -> Path | None:
     lines = [_SIGNATURE, _HEADING]
     for place, section in zip(results, overview.sections(list(results.values())), strict=True):
         lines += _section(section, place)
-    write_atomically(index, "\n".join(lines).encode())
+    _INDEX.write(index, "\n".join(lines).encode())
     return index
 
 
 def _section(section: overview.Section, place: Path) -> list[str]:
     text, link = wording.markdown, quote(place.name)
     headings = [
-        f"[{name}]({link}/{name}.png)" if (place / f"{name}.png").exists() else name
+        f"[{name}]({link}/{name}.png)" if files.PLOT.matches(place / f"{name}.png") else name
         for name in section.formats
     ]
     formula = f"{text(section.result.formula)} · " if section.result.formula else ""

@@ -35,10 +35,10 @@ class FileKind:
     def check(self, path: Path) -> None:
         """Raises a StablabError that names what is in the way of `write`."""
         if not self.may_write(path):
-            raise in_the_way(path, f"a stablab {self.name}")
+            raise _in_the_way(path, f"a stablab {self.name}")
         parent = next(filter(os.path.exists, path.parents), None)
         if parent and not parent.is_dir():
-            raise in_the_way(parent, "a folder")
+            raise _in_the_way(parent, "a folder")
 
     def write(self, path: Path, content: bytes) -> None:
         self.check(path)
@@ -51,5 +51,5 @@ class FileKind:
                 path.unlink()
 
 
-def in_the_way(path: Path, expected: str) -> StablabError:
+def _in_the_way(path: Path, expected: str) -> StablabError:
     return StablabError(f"{path} is not {expected}, so it is kept. Move it, or write elsewhere")

@@ -9,10 +9,11 @@ from joblib import Parallel, delayed
 from stablab.audit_result import Audit
 from stablab.report import overview, wording
 from stablab.report.audit import plot, words
+from stablab.report.ownership import FileKind
 from stablab.report.plots import pictures
 from stablab.result import Result
 
-SIGNATURE = "<title>stablab report</title>"
+PAGE = FileKind("report", rb"<!doctype html>.{0,999}<title>stablab report</title>")
 _WORTH_WORKERS = 6  # results
 
 

@@ -15,11 +15,13 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from stablab.forks import side_by_side
 from stablab.formats import FORMATS
 from stablab.ops import CATALOGUE
 from stablab.report import wording
+from stablab.report.files import PLOT_SOFTWARE
 from stablab.report.scale import Scale
 from stablab.result import Curve, Result, Row
 
@@ -93,7 +95,8 @@ def _palette(result: Result) -> Image.Image:
 
 def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
     """Each format's name, and its PNG."""
-    palette = _palette(result)
+    palette, signature = _palette(result), PngInfo()
+    signature.add_text("Software", PLOT_SOFTWARE)
 
     def picture(dtype: str) -> tuple[str, bytes]:
         with matplotlib.rc_context(STYLE):
@@ -101,7 +104,9 @@ def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
             canvas.draw()
         image = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
         file = io.BytesIO()
-        image.quantize(palette=palette, dither=Image.Dither.NONE).save(file, "PNG")
+        image.quantize(palette=palette, dither=Image.Dither.NONE).save(
+            file, "PNG", pnginfo=signature
+        )
         return dtype, file.getvalue()
 
     dtypes = dict.fromkeys(result.results[curve.row].dtype for curve in result.curves.error)

@@ -14,6 +14,7 @@ from stablab.audit_result import Audit, Run
 from stablab.formats import FORMATS
 from stablab.report import wording
 from stablab.report.audit import words
+from stablab.report.files import PLOT_SOFTWARE
 from stablab.report.plots import STYLE
 from stablab.report.scale import Scale
 
@@ -30,7 +31,8 @@ def pictures(audit: Audit) -> Iterator[tuple[str, bytes]]:
         if answer.rows:
             file = io.BytesIO()
             with matplotlib.rc_context(STYLE):
-                FigureCanvasAgg(_figure(audit.name, answer)).print_png(file)
+                canvas = FigureCanvasAgg(_figure(audit.name, answer))
+                canvas.print_png(file, metadata={"Software": PLOT_SOFTWARE})
             yield answer.dtype, file.getvalue()
 
 
