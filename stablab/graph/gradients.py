@@ -145,7 +145,7 @@ def _at(op: str, x: Node, axis: int) -> Node:
 
 def _sort(g: Node, y: Node, x: Node) -> Node:
     axis = y.params["axis"]
-    return b.gather(g, along("argsort", along("argsort", x, axis), axis), axis)
+    return b.gather(g, along("argsort", along("argsort", x, **y.params), axis), axis)
 
 
 def _softmax(g: Node, y: Node, x: Node) -> Node:

@@ -20,6 +20,10 @@ class Exact:
     """A known value is `near + offset · ulp(near)`, to the tolerance asked for.
 
     At a kink a gradient is anything from this value up to `upper`.
+
+    Where a sort leaves the order of ties open, this is the stable order's value. `others` has, for
+    each element, None or an `Exact` of the values that the orders give. An element is `unlisted`
+    if there are too many to list, and then no finite value counts as an error.
     """
 
     near: Array
@@ -27,6 +31,8 @@ class Exact:
     state: Array
     decimals: Array | None = None
     upper: "Exact | None" = None
+    others: Array | None = None
+    unlisted: Array | None = None
 
     @classmethod
     def unresolved(cls, shape: Shape, decimals: bool = False) -> "Exact":
@@ -49,6 +55,8 @@ class Exact:
     def map(self, move: Callable[[Array], Array]) -> "Exact":
         moved = self._of(map(move, self._fields()))
         moved.upper = self.upper and self.upper.map(move)
+        moved.others = None if self.others is None else move(self.others)
+        moved.unlisted = None if self.unlisted is None else move(self.unlisted)
         return moved
 
     def __getitem__(self, key: Any) -> "Exact":
@@ -56,11 +64,13 @@ class Exact:
 
     def __setitem__(self, key: Any, other: "Exact") -> None:
         if other.upper and not self.upper:
-            self.upper = self.map(np.copy)
+            self.upper = self._of(map(np.copy, self._fields()))
         if self.upper:
             self.upper[key] = other.upper or other
         for mine, theirs in zip(self._fields(), other._fields(), strict=True):
             mine[key] = theirs
+        self.others = _assigned(self.others, key, other.others, None, self.near.shape)
+        self.unlisted = _assigned(self.unlisted, key, other.unlisted, False, self.near.shape)
 
     def where(self, mask: Array, other: "Exact") -> "Exact":
         """This where `mask` holds, else `other`; of a band, its lower end."""
@@ -70,7 +80,10 @@ class Exact:
     def error(self, computed: Array, fmt: Format) -> Array:
         """Computed less exact, in ulps."""
         with np.errstate(all="ignore"):
-            return (computed - self.near) / fmt.ulp(self.near) - self.offset
+            error = (computed - self.near) / fmt.ulp(self.near) - self.offset
+        if self.unlisted is None:
+            return error
+        return np.where(self.unlisted & np.isfinite(computed), 0.0, error)
 
     def like(self, values: Array) -> "Exact":
         """Floats that are exactly right, in the same form as this."""
@@ -78,14 +91,48 @@ class Exact:
         return Exact(values, np.zeros(values.shape), np.full(values.shape, KNOWN), texts)
 
     def closest(self, computed: Array, fmt: Format) -> "Exact":
-        """Of each band of right answers, the one nearest to what was computed."""
+        """Of each band or list of right answers, the one nearest to what was computed."""
+        if self.others is not None:
+            computed = np.broadcast_to(computed, self.near.shape).ravel()
+            return self._chosen(lambda x, places: x._distance(computed[places]))
         if self.upper is None:
             return self
+        low, high = self._of(self._fields()), self._of(self.upper._fields())
         aim = np.where(np.isnan(computed), 0.0, computed)
-        above_low = (aim > self.near) | (self.error(aim, fmt) > 0)
-        below_high = (aim < self.upper.near) | (self.upper.error(aim, fmt) < 0)
+        above_low = (aim > low.near) | (low.error(aim, fmt) > 0)
+        below_high = (aim < high.near) | (high.error(aim, fmt) < 0)
         inside = above_low & below_high & (self.state < UNDEFINED)
-        return self.like(aim).where(inside, self.upper.where(above_low, self))
+        nearest = self.like(aim).where(inside, high.where(above_low, low))
+        nearest.unlisted = self.unlisted
+        return nearest
+
+    def as_band(self) -> "Exact":
+        """With everything between the values of different orders counted as right."""
+        if self.others is None:
+            return self
+        low = self._chosen(lambda x, _: x.near)
+        low.upper = self._chosen(lambda x, _: -x.near)
+        return low
+
+    def _chosen(self, cost: Callable[["Exact", Array], Array]) -> "Exact":
+        """The listed value of least `cost`, which is given values and their elements' places."""
+        assert self.others is not None
+        chosen = self._of(x.flatten() for x in self._fields())
+        places = np.flatnonzero(self.others.astype(bool))
+        if len(places):
+            lists = self.others.ravel()[places]
+            listed = self._of(map(np.concatenate, zip(*(x._fields() for x in lists), strict=True)))
+            owners = np.repeat(places, [len(x.near) for x in lists])
+            order = np.lexsort((cost(listed, owners), owners))
+            chosen[places] = listed[order[np.searchsorted(owners, places)]]
+        chosen.unlisted = None if self.unlisted is None else self.unlisted.flatten()
+        return chosen.map(lambda x: x.reshape(self.near.shape))
+
+    def _distance(self, computed: Array) -> Array:
+        """A NaN or an infinity is nearest to a value that is not an ordinary number either."""
+        with np.errstate(all="ignore"):
+            unlike = np.where(self.near == computed, 0, 1 + (self.state == KNOWN))
+            return np.where(np.isfinite(computed), np.abs(self.near - computed), unlike)
 
     def texts(self) -> list[str]:
         assert self.decimals is not None
@@ -93,14 +140,27 @@ class Exact:
         return list(map(str, np.where(self.state <= BEYOND_RANGE, self.decimals, named).ravel()))
 
 
+def _assigned(
+    whole: Array | None, key: Any, part: Array | None, default: Any, shape: Shape
+) -> Array | None:
+    """An optional field after `whole[key] = part`."""
+    if whole is None and part is not None:
+        whole = np.full(shape, default)
+    if whole is not None:
+        whole[key] = default if part is None else part
+    return whole
+
+
 def band(sides: Sequence[Exact]) -> Exact:
     """From the least to the greatest of the sides that are defined."""
     low = high = sides[0]
-    for side in sides[1:]:
+    for side in [*sides[1:], *(x.upper for x in sides if x.upper)]:
         lower = (side.near < low.near) | (side.near == low.near) & (side.offset < low.offset)
         higher = (side.near > high.near) | (side.near == high.near) & (side.offset > high.offset)
         replaces = (low.state == UNDEFINED) | (side.state == UNRESOLVED)
         low, high = side.where(lower | replaces, low), side.where(higher | replaces, high)
-    result = low.map(np.copy)
-    result.upper = high.map(np.copy)
+    result, upper = (Exact._of(map(np.copy, x._fields())) for x in (low, high))
+    result.upper = upper
+    if unlisted := [x.unlisted for x in sides if x.unlisted is not None]:
+        result.unlisted = np.any(unlisted, axis=0)
     return result

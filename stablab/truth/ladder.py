@@ -1,7 +1,7 @@
 """The precision ladder: each rung passes on only the points that it could not settle."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stablab.formats import Array, Format
-from stablab.truth import enclosure
+from stablab.truth import enclosure, orders
 from stablab.truth.arithmetic import Arithmetic, is_infinite
 from stablab.truth.double_double.rung import DoubleDoubleBalls
 from stablab.truth.enclosure import Enclosure
@@ -17,7 +17,7 @@ from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESO
 from stablab.truth.float_intervals import FloatIntervals
 from stablab.truth.interpreter import interpret
 from stablab.truth.multiprecision.rung import MpIntervals
-from stablab.truth.program import Program
+from stablab.truth.program import Program, order_name
 from stablab.truth.rung import Rung
 
 Batch: TypeAlias = Mapping[str, Array]  # batch axis first
@@ -78,6 +78,29 @@ def fast_rungs(fmt: Format) -> list[Rung]:
 
 def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
     """Every output at every point, within the goal's tolerance or else unresolved."""
+    result = _enclose_in_stable_order(program, batch, goal)
+    if program.open_sorts and not result.tied.all():
+        _add_other_orders(result, program, batch, goal)
+    return result
+
+
+def _add_other_orders(result: Enclosed, program: Program, batch: Batch, goal: Goal) -> None:
+    untied = np.flatnonzero(~result.tied)  # the others are enclosed again, with a nudge
+    ties = _enclose_in_stable_order(
+        program.ties, subset(batch, untied), replace(goal, certify=False)
+    )
+    for trial in orders.trials(program.open_sorts, ties.outputs):
+        points, count = untied[trial.points], len(trial.orders[0])
+        repeated = subset(batch, np.tile(points, count))
+        repeated |= {order_name(n): np.concatenate(x) for n, x in enumerate(trial.orders)}
+        found = _enclose_in_stable_order(program.reordered, repeated, goal)
+        by_order = np.arange(count * len(points)).reshape(count, -1)
+        result.tied[points] = found.tied[by_order].any(axis=0)
+        for whole, part in zip(result.outputs, found.outputs, strict=True):
+            whole[points] = orders.merged(part[by_order], trial.coverage, goal.fmt, goal.tolerance)
+
+
+def _enclose_in_stable_order(program: Program, batch: Batch, goal: Goal) -> Enclosed:
     _keep_freed_memory()
     count = size_of(batch)
     result = Enclosed.unresolved([node.shape for node in program.outputs], count, goal)

@@ -31,13 +31,14 @@ def true_gradients(
     """
     plain = gradients(batch, goal)
     points = np.flatnonzero(plain.tied | _any(_singular(x) for x in plain.outputs))
+    outputs = [x.as_band() for x in plain.outputs]
     if len(points):
         rows = np.hstack([values[points].reshape(len(points), -1) for values in batch.values()])
         _, first, same = np.unique(rows, axis=0, return_index=True, return_inverse=True)
         limits = _limits(gradients, subset(batch, points[first]), wrt, goal, elementwise)
-        for output, limit in zip(plain.outputs, limits, strict=True):
+        for output, limit in zip(outputs, limits, strict=True):
             output[points] = limit[same.ravel()]
-    return plain.outputs
+    return outputs
 
 
 def _any(masks: Iterable[Array]) -> Array:
@@ -85,7 +86,8 @@ def _limits(
 
 def _is_wide(x: Exact, goal: Goal) -> Array:
     assert x.upper is not None
-    return ~(np.abs(x.error(x.upper.near, goal.fmt)) <= 1)
+    wide = ~(np.abs(x.error(x.upper.near, goal.fmt)) <= 1)
+    return wide if x.unlisted is None else wide & ~x.unlisted
 
 
 def _between(
@@ -104,16 +106,22 @@ def _between(
         }
         return subset({**repeated, **steps}, points)
 
-    sides = [[x] for x in gradients(nudged(slice(None), _TIE_BREAK), goal).outputs]
+    sides = [[x.as_band()] for x in gradients(nudged(slice(None), _TIE_BREAK), goal).outputs]
     points = np.flatnonzero(_any(_singular(x) for (x,) in sides))
     if len(points):
         moved = replace(goal, at_nudge=True)
         approach = [gradients(nudged(points, ulps), moved).outputs for ulps in _APPROACH]
         for side, *values in zip(sides, *approach, strict=True):
             at_point = side[0][points]
-            side.append(side[0].map(np.copy))
-            for whole, limit in zip(side, _extrapolate(values, goal), strict=True):
-                whole[points] = limit.where(_singular(at_point), at_point)
+            singular, bands = _singular(at_point), [x.as_band() for x in values]
+            ends = [*_extrapolate(bands, goal), *_extrapolate([x.upper or x for x in bands], goal)]
+            limit = band(ends)
+            assert limit.upper is not None
+            low = limit.where(singular, at_point)
+            low.upper = limit.upper.where(singular, at_point.upper or at_point)
+            unlisted = [x.unlisted for x in (at_point, *bands) if x.unlisted is not None]
+            low.unlisted = np.any(unlisted, axis=0) if unlisted else None
+            side[0][points] = low
     return [
         band([x[start : start + count] for x in side for start in range(0, len(x.near), count)])
         for side in sides

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
+from stablab.formats import Shape
+from stablab.graph import build as b
 from stablab.graph.gradients import EXACT, differentiate
 from stablab.graph.identities import IDENTITIES
-from stablab.graph.node import REAL, Node, argument, as_number, ordered
+from stablab.graph.node import INT, REAL, Node, along, argument, as_number, ordered
 from stablab.graph.simplify import Simplifier
 from stablab.truth.definitions import DEFINITIONS, define
 from stablab.truth.rung import Rung
@@ -38,6 +40,27 @@ class Schedule:
         return cls(outputs, steps, [node for node in order if "kink" in node.params], peak)
 
 
+@dataclass(frozen=True)
+class OpenSort:
+    """An `argsort` that may put tied elements in any order."""
+
+    node: Node
+    feeds_a_sort: bool  # whether another such sort depends on it
+
+    @property
+    def used(self) -> tuple[int, int]:
+        return self.node.params["any_order"]
+
+    @cached_property
+    def keys(self) -> Node:
+        """Its operand, with the lanes along the last axis."""
+        return b.moveaxis(self.node.args[0], self.node.params["axis"], -1)
+
+    @property
+    def shape(self) -> Shape:
+        return self.keys.shape
+
+
 class Program:
     """With `kinks`, ties in its comparisons are reported, and a nudge of the inputs breaks them."""
 
@@ -55,6 +78,45 @@ class Program:
             expanded = Simplifier(expand=partial(define, native=native))(self.outputs)
             self._schedules[native] = Schedule.of(expanded)
         return self._schedules[native]
+
+    @cached_property
+    def open_sorts(self) -> list[OpenSort]:
+        nodes = [node for node in ordered(self.outputs) if _is_open_sort(node) and node.size]
+        upstream = set(ordered([node.args[0] for node in nodes]))
+        return [OpenSort(node, node in upstream) for node in nodes]
+
+    @cached_property
+    def ties(self) -> "Program":
+        """For each open sort, its stable order, and whether each rank ties with the one before."""
+        outputs = []
+        for sort in self.open_sorts:
+            order = along("argsort", sort.keys)
+            ranked = b.gather(sort.keys, order, -1)
+            outputs += [order, b.eq(ranked, b.shift(ranked, 0, -1)) & (b.positions(order, -1) > 0)]
+        return Program(outputs, rewrite=False)
+
+    @cached_property
+    def reordered(self) -> "Program":
+        """With an input for each open sort: the order in which it takes tied elements."""
+        numbers = {sort.node: n for n, sort in enumerate(self.open_sorts)}
+        rebuilt: dict[Node, Node] = {}
+        for node in ordered(self.outputs):
+            rebuilt[node] = replace(node, args=tuple(rebuilt[arg] for arg in node.args))
+            if node in numbers:
+                axis = node.params["axis"]
+                keys = b.moveaxis(rebuilt[node.args[0]], axis, -1)
+                preferred = argument(order_name(numbers[node]), keys.shape, INT)
+                order = along("argsort", b.gather(keys, preferred, -1))
+                rebuilt[node] = b.moveaxis(b.gather(preferred, order, -1), -1, axis)
+        return Program([rebuilt[node] for node in self.outputs], rewrite=False)
+
+
+def _is_open_sort(node: Node) -> bool:
+    return node.op == "argsort" and "any_order" in node.params
+
+
+def order_name(sort: int) -> str:
+    return f"order {sort}"
 
 
 def cotangent_name(output: int) -> str:
@@ -82,6 +144,8 @@ def _mark_kinks(outputs: list[Node]) -> list[Node]:
         moves = node.op == "input" or any(arg in moving for arg in node.args)
         if moves and node.is_float and node.op not in _STEPS:
             moving.add(node)
-        params = {**node.params, "kink": True} if moves and node.op in _DECISIONS else node.params
+        # An open sort takes every order at a tie, which includes those of the one-sided limits.
+        is_kink = moves and node.op in _DECISIONS and not _is_open_sort(node)
+        params = {**node.params, "kink": True} if is_kink else node.params
         marked[node] = replace(node, args=tuple(marked[arg] for arg in node.args), params=params)
     return [marked[node] for node in outputs]

@@ -9,6 +9,7 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
+from stablab.graph import sorting
 from stablab.graph.node import Node, along, apply, as_number
 from stablab.tracing.torch.rules.common import Rule, fused
 
@@ -61,35 +62,49 @@ def _norm(x: Node, order: float | None = 2, dim: Dims = None, keepdim: bool = Fa
     return f.norm(x, 2 if order is None else order, dim or None, keepdim)
 
 
-def _sort(x: Node, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Node]:
-    keys = -_lanes(x) if descending else _lanes(x)
-    values = along("sort", keys, dim)
-    return [-values if descending else values, along("argsort", keys, dim)]
+def _sort(
+    x: Node, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Node, Node]:
+    return sorting.sort(as_number(_lanes(x)), dim, stable=bool(stable), descending=descending)
 
 
-def _ranks(x: Node, ranks: slice, dim: int, descending: bool = False) -> list[Node]:
-    return [b.part(result, ranks, dim) for result in _sort(x, dim, descending)]
+def _topk(
+    x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Sequence[Node]:
+    found = sorting.sort(_lanes(x), dim, stable=False, descending=largest, ranks=slice(k))
+    if sorted or k < 2:
+        return found
+    order = sorting.shuffle(found[0], [k], dim)
+    return [b.gather(result, order, dim) for result in found]
 
 
-def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> list[Node]:
+def _kthvalue(x: Node, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Node, Node]:
+    return sorting.sort(_lanes(x), dim, stable=False, ranks=slice(k - 1, k))
+
+
+def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> tuple[Node, Node]:
     x, dim = (b.flatten(x), 0) if dim is None else (_lanes(x), dim)
-    middle = (x.shape[dim] - 1) // 2
-    return _ranks(x, slice(middle, middle + 1), dim)
+    return _kthvalue(x, (x.shape[dim] + 1) // 2, dim)
 
 
-def _nanmedian(x: Node, dim: int | None = None, keepdim: bool = False) -> list[Node]:
+def _nanmedian(x: Node, dim: int | None = None, keepdim: bool = False) -> tuple[Node, Node]:
     x, dim = (b.flatten(x), 0) if dim is None else (_lanes(x), dim)
     missing = apply("isnan", x)
     middle = b.cast(b.maximum(along("sum", ~missing, dim) - 1, 0) / 2, int)
-    place = b.gather(along("argsort", b.where(missing, math.inf, x), dim), middle, dim)
-    return [b.gather(x, place, dim), place]
+    value = b.gather(along("sort", b.where(missing, math.inf, x), dim), middle, dim)
+    return _any_place(x, ~missing & b.eq(x, value), dim)
 
 
-def _mode(x: Node, dim: int = -1, keepdim: bool = False) -> Node:
-    """The smallest of the commonest values."""
-    values = along("sort", b.moveaxis(_lanes(x), dim, -1))
-    counts = b.total(b.eq(b.expand_dims(values, -1), b.expand_dims(values, -2)), -1)
-    return b.gather(values, along("argmax", counts), -1)
+def _mode(x: Node, dim: int = -1, keepdim: bool = False) -> tuple[Node, Node]:
+    x = b.moveaxis(_lanes(x), dim, -1)
+    counts = b.total(b.eq(b.expand_dims(x, -1), b.expand_dims(x, -2)), -1)
+    return _any_place(x, counts, -1)
+
+
+def _any_place(x: Node, merit: Node, dim: int) -> tuple[Node, Node]:
+    """An element of the greatest `merit`, whichever it is, and its index."""
+    _, place = sorting.sort(as_number(merit), dim, stable=False, descending=True, ranks=slice(1))
+    return b.gather(x, place, dim), place
 
 
 def _running(op: str, x: Node, dim: int) -> tuple[Node, Node]:
@@ -138,8 +153,8 @@ RULES: dict[str, Rule] = {
     "_softmax": _along("softmax"),
     "_log_softmax": _along("log_softmax"),
     "sort": _sort,
-    "topk": lambda x, k, dim=-1, largest=True, *_: _ranks(x, slice(k), dim, largest),
-    "kthvalue": lambda x, k, dim=-1, *_: _ranks(x, slice(k - 1, k), dim),
+    "topk": _topk,
+    "kthvalue": _kthvalue,
     "median": _median,
     "nanmedian": _nanmedian,
     "mode": _mode,
