@@ -137,6 +137,10 @@ def test_values_at_infinities_and_ties(function, x, expected, goal):
         (lambda x: apply("cbrt", x), 0, INF, INF),
         (lambda x: where(eq(x, 0), 0, x * log(x)), 0, -INF, -INF),
         (lambda x: sqrt(abs(x)), 0, -INF, INF),
+        # Terms that diverge, though they are far below an ulp at every float.
+        (lambda x: where(eq(x, 0), 0, x + 1e-30 * x * log(abs(x))), 0, -INF, -INF),
+        (lambda x: where(eq(x, 1), 0, exp(x) - 1e-60 * (x - 1) * log(abs(x - 1))), 1, INF, INF),
+        (lambda x: sin(x) + 1e-220 * sqrt(x), 0, INF, INF),
     ],
 )
 def test_gradients_lie_between_one_sided_limits(function, x, low, high, goal):
@@ -157,6 +161,8 @@ def test_a_norm_at_zero_admits_the_unit_ball(goal):
     [
         lambda x: where(eq(x, 0), 0, x * x * sin(1 / x)),  # oscillates
         lambda x: x - x * sqrt(x) ** 0.01,  # rises to 1, very slowly
+        lambda x: x - x * sqrt(x) ** 0.0002,  # so slowly that it looks like a logarithm
+        lambda x: where(eq(x, 0), 0, x + 1e-30 * x * log(-log(x))),
     ],
 )
 def test_a_limit_that_does_not_settle_is_not_guessed(function, goal):

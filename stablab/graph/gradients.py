@@ -14,10 +14,10 @@ import numpy as np
 
 from stablab.formats import Shape
 from stablab.graph import build as b
-from stablab.graph import special
+from stablab.graph import sorting, special
 from stablab.graph.build import cos, eq, exp, log, number, sigmoid, sin, sqrt, square, where
 from stablab.graph.indexing import senders, wrapped
-from stablab.graph.node import Node, along, apply, ordered, scalar_value, stamp
+from stablab.graph.node import Node, along, apply, as_number, ordered, scalar_value, stamp
 
 Rule: TypeAlias = Callable[..., Node | Sequence[Node | None] | None]
 
@@ -270,6 +270,51 @@ EXACT: dict[str, Rule] = {
     "softmax": _softmax_exactly,
     "log_softmax": _log_softmax_exactly,
 }
+
+
+def _any_winner(wins: Node, axis: int) -> Node:
+    """True at one element of each lane: any of those at which `wins` holds."""
+    ranked = sorting.sort(as_number(~wins), axis, stable=False, ranks=slice(1))
+    return eq(b.positions(wins, axis), ranked[1])
+
+
+def _is_larger(p: Node, q: Node) -> Node:
+    """Whether `p` counts as the larger, which at a tie it may or may not."""
+    return b.index(_any_winner(b.stack([q < p, p < q], -1), -1), (..., 0))
+
+
+def _clip_either_way(g: Node, y: Node, x: Node, low: Node, high: Node) -> tuple[Node, Node, Node]:
+    to_high, inside = _either(_is_larger(b.maximum(x, low), high), g)
+    return *_either(_is_larger(x, low), inside), to_high
+
+
+def _max_either_way(g: Node, y: Node, x: Node) -> Node:
+    axis = y.params["axis"]
+    return _only(_any_winner(_at("argmax", x, axis) | ~(x < y), axis), g)
+
+
+# Behind a `detach`, as in a straight-through estimator, operands can be equal all around a point
+# and still have different gradients. No nudge breaks such a tie, so either operand may win it.
+AFTER_DETACH: dict[str, Rule] = {
+    "abs": lambda g, y, x: where(_is_larger(x, number(0, x)), g, -g),
+    "maximum": lambda g, y, p, q: _either(_is_larger(p, q), g),
+    "minimum": lambda g, y, p, q: _either(_is_larger(q, p), g),
+    "clip": _clip_either_way,
+    "max": _max_either_way,
+}
+
+
+def exact_rules(outputs: Sequence[Node]) -> dict[str, Rule]:
+    """`EXACT`, with `AFTER_DETACH` for the nodes that depend on a `detach`."""
+    after: set[Node] = set()
+    for node in ordered(outputs):
+        if node.op == "detach" or not after.isdisjoint(node.args):
+            after.add(node)
+
+    def rule(g: Node, y: Node, *args: Node) -> Node | Sequence[Node | None] | None:
+        return (AFTER_DETACH if y in after else EXACT)[y.op](g, y, *args)
+
+    return EXACT | dict.fromkeys(AFTER_DETACH, rule)
 
 
 def differentiate(

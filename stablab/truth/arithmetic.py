@@ -88,6 +88,11 @@ class Arithmetic:
     def __init__(self, rung: Rung) -> None:
         self.rung = rung
         self.zero = self.exact(np.zeros(1))
+        self.undecided = np.zeros(1, bool)  # points at which some comparison was left open
+
+    def note_undecided(self, mask: Array) -> None:
+        if mask.any():
+            self.undecided = self.undecided | mask.reshape(-1, mask.shape[-1]).any(axis=0)
 
     def exact(self, values: Array) -> Enclosure:
         if values.dtype == bool:
@@ -147,6 +152,7 @@ class Arithmetic:
                 status = np.maximum(status, np.where(unsure, DOUBTFUL, certain))
         if not np.any(status):
             return x, None
+        self.note_undecided(status == DOUBTFUL)
         return choose(status != REAL, self.rung.exact(np.array([_INSIDE_EVERY_DOMAIN])), x), status
 
     def _limit(
@@ -200,6 +206,7 @@ class Arithmetic:
             "le": (below | equal, above),
             "eq": (equal, below | above),
         }[op]
+        self.note_undecided(yes & no)
         status = trouble(a, b)
         return with_status((~no, yes), status), equal & (status == REAL)
 

@@ -14,6 +14,7 @@ from stablab.truth.arithmetic import Arithmetic, is_infinite
 from stablab.truth.double_double.rung import DoubleDoubleBalls
 from stablab.truth.enclosure import Enclosure
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.fingerprints import Fingerprinted
 from stablab.truth.float_intervals import FloatIntervals
 from stablab.truth.interpreter import interpret
 from stablab.truth.multiprecision.rung import MpIntervals
@@ -24,7 +25,7 @@ Batch: TypeAlias = Mapping[str, Array]  # batch axis first
 
 PRECISIONS = (128, 256, 512, 1280, 2560, 4096, 8192, 16384)
 TOLERANCE = 0.01  # ulps
-DECIMAL_TOLERANCE = 1e-24  # relative, for values that are printed
+_GUARD_DIGITS = 2  # enclosed beyond those that are printed
 # From this precision on, a rung that settles none of its first few points is not given more.
 _TRIAL_BITS, _TRIAL_POINTS = 2560, 12
 _SPARE_BITS = 8  # added to an estimate of the precision needed, since falling short costs a rung
@@ -41,6 +42,7 @@ class Goal:
     at_nudge: bool = False  # evaluate at the nudged inputs, instead of only deciding ties there
     tolerance: float = TOLERANCE
     max_bits: int = PRECISIONS[-1]
+    digits: int = 22  # of the decimals
 
 
 @dataclass
@@ -142,24 +144,35 @@ class _Climb:
 
     def __init__(self, program: Program, batch: Batch, goal: Goal, rung: Rung) -> None:
         self.batch, self.goal, self.rung = batch, goal, rung
-        self.arithmetic = Arithmetic(rung)
         self.schedule = program.schedule(rung)
         self.names = [node.params["name"] for node, _ in self.schedule.steps if node.op == "input"]
-        self.tolerance = DECIMAL_TOLERANCE / goal.fmt.eps if goal.certify else goal.tolerance
+        relative = 10.0 ** -(goal.digits + _GUARD_DIGITS)
+        self.tolerance = relative / goal.fmt.eps if goal.certify else goal.tolerance
         size = max(self.schedule.peak_size, 1)
         fast = max(_BLOCK // size, min(_LEAST_POINTS, _LARGEST_BLOCK // size))
         self.block = max(_MP_BLOCK // size if isinstance(rung, MpIntervals) else fast, 1)
 
     def settle(self, points: Array, result: Enclosed, wanted: Array) -> None:
         """Record what this rung knows of `points`, and the precision that each wants next."""
+        arithmetic = Arithmetic(self.rung)
+        self._settle(arithmetic, points, result, wanted)
+        # More bits never decide a comparison of equal, inexact values.
+        if len(undecided := points[arithmetic.undecided & np.isfinite(wanted[points])]):
+            self._settle(Arithmetic(Fingerprinted(self.rung)), undecided, result, wanted)
+
+    def _settle(
+        self, arithmetic: Arithmetic, points: Array, result: Enclosed, wanted: Array
+    ) -> None:
         contiguous = points[-1] - points[0] == len(points) - 1
         key = slice(points[0], points[-1] + 1) if contiguous else points
         with np.errstate(all="ignore"):
-            values, tied = self._run(key)
+            values, tied = self._run(arithmetic, key)
             missing = np.zeros(len(points))  # the widest open enclosure, in tolerances
             for node, value, known in zip(
                 self.schedule.outputs, values, result.outputs, strict=True
             ):
+                if isinstance(arithmetic.rung, Fingerprinted):
+                    value = Enclosure(value.parts[:-1], value.status)
                 found, width = self._read(value.spread(node.shape, len(points)))
                 if tied.any():
                     found.state[..., np.broadcast_to(tied, len(points))] = UNRESOLVED
@@ -186,9 +199,9 @@ class _Climb:
             estimate = np.minimum(bits + np.log2(missing) + _SPARE_BITS, self.goal.max_bits)
         return np.where(np.isfinite(missing), estimate, min(unbounded, self.goal.max_bits))
 
-    def _run(self, key: Array | slice) -> tuple[list[Enclosure], Array]:
+    def _run(self, arithmetic: Arithmetic, key: Array | slice) -> tuple[list[Enclosure], Array]:
         def exact(values: Array) -> Enclosure:
-            return self.arithmetic.exact(np.moveaxis(values, 0, -1))
+            return arithmetic.exact(np.moveaxis(values, 0, -1))
 
         inputs = {name: exact(self.batch[name][key]) for name in self.names}
         nudged = dict(inputs)
@@ -199,13 +212,13 @@ class _Climb:
                     np.fmin(np.abs(self.batch[name][key]), _LARGEST_NUDGE_SCALE)
                 )
                 ulps = self.batch[nudge_name(name)][key]
-                step = self.arithmetic.apply("mul", exact(ulps), exact(ulp))
-                nudged[name] = self.arithmetic.apply("add", inputs[name], step)
+                step = arithmetic.apply("mul", exact(ulps), exact(ulp))
+                nudged[name] = arithmetic.apply("add", inputs[name], step)
         if not any(name.startswith(nudge_name("")) for name in self.batch):
-            return interpret(self.schedule, self.arithmetic, inputs)
+            return interpret(self.schedule, arithmetic, inputs)
         if self.goal.at_nudge:
-            return interpret(self.schedule, self.arithmetic, nudged)[0], np.zeros(1, bool)
-        return interpret(self.schedule, self.arithmetic, inputs, nudged)
+            return interpret(self.schedule, arithmetic, nudged)[0], np.zeros(1, bool)
+        return interpret(self.schedule, arithmetic, inputs, nudged)
 
     def _read(self, value: Enclosure) -> tuple[Exact, Array]:
         near, offset, width = self.rung.measure(value.parts, self.goal.fmt)
@@ -227,7 +240,8 @@ class _Climb:
         if (still_open := state == UNRESOLVED).any():
             near = np.where(still_open, np.nan, near)
         if self.goal.certify and isinstance(self.rung, MpIntervals):
-            return Exact(near, offset, state, self.rung.decimals(value.parts)), width
+            decimals = self.rung.decimals(value.parts, self.goal.digits)
+            return Exact(near, offset, state, decimals), width
         return Exact(near, offset, state), width
 
     def _beyond(self, value: Enclosure, state: Array, near: Array) -> tuple[Array, Array]:

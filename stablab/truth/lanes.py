@@ -49,6 +49,7 @@ def _lane_trouble(x: Enclosure) -> Any:
 
 
 def _indices(arithmetic: Arithmetic, x: Enclosure, found: Array, unsure: Array) -> Enclosure:
+    arithmetic.note_undecided(unsure)
     status = np.maximum(_lane_trouble(x), np.where(unsure, DOUBTFUL, REAL))
     return with_status(arithmetic.exact(found).parts, status)
 

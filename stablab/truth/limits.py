@@ -9,15 +9,20 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
+from mpmath import mp
 
 from stablab.formats import Array
-from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, Exact, band
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact, band
 from stablab.truth.ladder import Batch, Enclosed, Goal, nudge_name, size_of, subset
 
 Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
 
 _TIE_BREAK = 2.0**-10  # ulps; small enough to cross nothing else, large enough for the fast rungs
 _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singular at the point
+# A finite limit is checked for drift at these distances, in ulps, and to this many digits. So close
+# to the point, the change of a smooth function is below the last digit.
+DRIFT_DISTANCES, _DRIFT_DIGITS = (2.0**-340, 2.0**-680, 2.0**-1020), 100
+_DRIFT_BITS = 8192
 # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
 MAX_NUDGED_INPUTS = 64
 
@@ -61,26 +66,30 @@ def _limits(
     generic = inward * np.random.default_rng(0).permutation(amounts)
     # Opposite nudges have the same median, so a third breaks ties as a stable sort does.
     probes = [generic, -generic, *([inward * amounts] if count > 2 else [])]
-    limits = _between(gradients, batch, wrt, np.stack(probes), goal)
-    kinked = np.flatnonzero(_any(_is_wide(x, goal) for x in limits))
-    if (
-        count == 1
-        or (elementwise and (len(wrt) == 1 or count > MAX_NUDGED_INPUTS))
-        or not len(kinked)
-    ):
-        return limits
-    if count > MAX_NUDGED_INPUTS:
+    many = count > MAX_NUDGED_INPUTS and not elementwise
+    limits = _between(gradients, batch, wrt, np.stack(probes), goal, check_drift=not many)
+    is_kinked = _any(_is_wide(x, goal) for x in limits)
+    kinked = np.flatnonzero(is_kinked)
+    if many:
         for limit in limits:
             undefined = Exact.unresolved(limit.state[kinked].shape, goal.certify)
             undefined.state[...] = UNDEFINED
             limit[kinked] = undefined
+        if len(smooth := np.flatnonzero(~is_kinked)):  # only these are worth the check's cost
+            directions = np.stack(probes)[:, smooth]
+            checked = _between(gradients, subset(batch, smooth), wrt, directions, goal, True)
+            for limit, better in zip(limits, checked, strict=True):
+                limit[smooth] = better
         return limits
-    singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64
-    rotated = [inward[kinked] * np.roll(amounts, n) for n in range(1, count)]
-    directions = np.concatenate([singly, -singly, rotated, [probe[kinked] for probe in probes]])
-    refined = _between(gradients, subset(batch, kinked), wrt, directions, goal)
-    for limit, better in zip(limits, refined, strict=True):
-        limit[kinked] = better
+    if count == 1 or (elementwise and (len(wrt) == 1 or count > MAX_NUDGED_INPUTS)):
+        return limits
+    if len(kinked):
+        singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64
+        rotated = [inward[kinked] * np.roll(amounts, n) for n in range(1, count)]
+        directions = np.concatenate([singly, -singly, rotated])
+        refined = _between(gradients, subset(batch, kinked), wrt, directions, goal, False)
+        for limit, more in zip(limits, refined, strict=True):
+            limit[kinked] = band([limit[kinked], more])
     return limits
 
 
@@ -91,7 +100,12 @@ def _is_wide(x: Exact, goal: Goal) -> Array:
 
 
 def _between(
-    gradients: Gradients, batch: Batch, wrt: Sequence[str], directions: Array, goal: Goal
+    gradients: Gradients,
+    batch: Batch,
+    wrt: Sequence[str],
+    directions: Array,
+    goal: Goal,
+    check_drift: bool,
 ) -> list[Exact]:
     """The band of limits along `directions`, which is (directions, points, inputs)."""
     count = size_of(batch)
@@ -106,26 +120,36 @@ def _between(
         }
         return subset({**repeated, **steps}, points)
 
-    sides = [[x.as_band()] for x in gradients(nudged(slice(None), _TIE_BREAK), goal).outputs]
-    points = np.flatnonzero(_any(_singular(x) for (x,) in sides))
-    if len(points):
-        moved = replace(goal, at_nudge=True)
-        approach = [gradients(nudged(points, ulps), moved).outputs for ulps in _APPROACH]
-        for side, *values in zip(sides, *approach, strict=True):
-            at_point = side[0][points]
-            singular, bands = _singular(at_point), [x.as_band() for x in values]
-            ends = [*_extrapolate(bands, goal), *_extrapolate([x.upper or x for x in bands], goal)]
-            limit = band(ends)
-            assert limit.upper is not None
-            low = limit.where(singular, at_point)
-            low.upper = limit.upper.where(singular, at_point.upper or at_point)
-            unlisted = [x.unlisted for x in (at_point, *bands) if x.unlisted is not None]
-            low.unlisted = np.any(unlisted, axis=0) if unlisted else None
-            side[0][points] = low
-    return [
-        band([x[start : start + count] for x in side for start in range(0, len(x.near), count)])
-        for side in sides
-    ]
+    def enclosed(points: Array | slice, ulps: float, aim: Goal) -> list[Exact]:
+        return [x.as_band() for x in gradients(nudged(points, ulps), aim).outputs]
+
+    sides = enclosed(slice(None), _TIE_BREAK, goal)
+    singular = [_singular(x) for x in sides]
+    if len(points := np.flatnonzero(_any(singular))):
+        approach = [enclosed(points, ulps, replace(goal, at_nudge=True)) for ulps in _APPROACH]
+        for side, mask, *values in zip(sides, singular, *approach, strict=True):
+            side[points] = _replaced(side[points], mask[points], _band_limit(values, goal))
+    finite = [mask & (x.state == KNOWN) for x, mask in zip(sides, singular, strict=True)]
+    if check_drift and len(points := np.flatnonzero(_any(finite))):
+        approach = [enclosed(points, ulps, drift_goal(goal)) for ulps in DRIFT_DISTANCES]
+        for side, mask, *values in zip(sides, finite, *approach, strict=True):
+            checked = unless_drifting(side[points], values, goal)
+            side[points] = _replaced(side[points], mask[points], checked)
+    return [band([x[n : n + count] for n in range(0, len(x.near), count)]) for x in sides]
+
+
+def _replaced(old: Exact, mask: Array, new: Exact) -> Exact:
+    """The bands of `old`, with those of `new` where `mask` holds."""
+    result = old.map(np.copy)
+    result[mask] = new[mask]
+    return result
+
+
+def _band_limit(values: Sequence[Exact], goal: Goal) -> Exact:
+    """From the limit of the bands' lower ends to that of their upper ends."""
+    limit = band([*_extrapolate(values, goal), *_extrapolate([x.upper or x for x in values], goal)])
+    limit.unlisted = values[-1].unlisted
+    return limit
 
 
 def _extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
@@ -138,7 +162,9 @@ def _extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
         ulp = goal.fmt.ulp(last.near)
         earlier, later = second.near - first.near, last.near - second.near
         settled = np.abs(later / ulp + last.offset - second.offset) <= 4 * goal.tolerance
-        outward = (earlier * np.sign(last.near) > 0) & (later / earlier > 0.99)
+        # A logarithm's steps are equal. Any that shrink, as those of x^0.0001 do, may converge.
+        steady = later / earlier > np.fmax(1 - 8 * goal.tolerance * ulp / abs(earlier), 0.99) - 1e-9
+        outward = (earlier * np.sign(last.near) > 0) & steady
         growing = ~settled & (outward & (first.near * last.near > 0) | (last.state == BEYOND_RANGE))
         sizes = np.abs([x.near for x in values])
         fading = (sizes[1:] < sizes[:-1] / 2).all(axis=0) & (last.state == KNOWN)
@@ -147,3 +173,40 @@ def _extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
     unsettled = (last.state == KNOWN) & ~(settled | fading)
     limit = pole.where(growing, Exact.unresolved(ulp.shape, goal.certify).where(unsettled, last))
     return limit, last.like(np.zeros(ulp.shape)).where(fading, limit)
+
+
+def drift_goal(goal: Goal) -> Goal:
+    """What to enclose the values at `DRIFT_DISTANCES` with."""
+    bits = min(goal.max_bits, _DRIFT_BITS)
+    return replace(goal, certify=True, digits=_DRIFT_DIGITS, at_nudge=True, max_bits=bits)
+
+
+def unless_drifting(limit: Exact, values: Sequence[Exact], goal: Goal) -> Exact:
+    """A finite `limit`, checked against the values at `DRIFT_DISTANCES`.
+
+    The format's precision cannot show a small term that diverges, as in 1 + 1e-30·log x. If the
+    steps between the values do not shrink, the limit is infinite; if they shrink slowly, or lead
+    elsewhere, it is unresolved. It stands where the values are themselves unresolved.
+    """
+    last = values[-1]
+    resolved = np.all([x.state <= BEYOND_RANGE for x in values], axis=0)
+    trend = np.zeros(resolved.shape)
+    for place in map(tuple, np.argwhere(resolved & (limit.state == KNOWN))):
+        texts = [x.decimals[place] for x in values if x.decimals is not None]
+        trend[place] = _trend(texts, goal.fmt.smallest_normal)
+    missed = ~(np.abs(limit.closest(last.near, goal.fmt).error(last.near, goal.fmt)) <= 1)
+    outcome = limit.like(np.where(np.isinf(trend), trend, np.nan))
+    outcome.state[...] = np.where(np.isinf(trend), INFINITE, UNRESOLVED)
+    return _replaced(limit, resolved & (limit.state == KNOWN) & ((trend != 0) | missed), outcome)
+
+
+def _trend(decimals: Sequence[str], least_size: float) -> float:
+    """0 for three values that converge, ±inf for ones that diverge, and else NaN."""
+    with mp.workdps(_DRIFT_DIGITS + 10):
+        first, second, last = map(mp.mpf, decimals)
+        earlier, later = second - first, last - second
+        noise = max(abs(last), least_size) * mp.mpf(10) ** (3 - _DRIFT_DIGITS)
+        if abs(later) <= noise or abs(later) < abs(earlier) / 2:
+            return 0.0
+        grows = earlier * later >= 0 and abs(later) >= abs(earlier) * (1 - 1e-9) - noise
+        return np.copysign(np.inf, float(mp.sign(later))) if grows else np.nan

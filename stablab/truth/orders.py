@@ -27,7 +27,7 @@ _BLOCK = 2**20  # elements of the orders that are evaluated at once
 class Coverage(Enum):
     ALL = auto()
     ROTATIONS = auto()
-    SAMPLE = auto()  # a tie is too large to rotate
+    SAMPLE = auto()  # a tie is too large to rotate, or several sorts have ties
 
 
 class Trial(NamedTuple):
@@ -43,7 +43,7 @@ class _Tie(NamedTuple):
 
     ranks: Array
     used: Array  # those that the formula reads
-    feeds_a_sort: bool
+    sort: OpenSort
 
 
 def trials(sorts: Sequence[OpenSort], found: Sequence[Exact]) -> Iterator[Trial]:
@@ -61,7 +61,7 @@ def trials(sorts: Sequence[OpenSort], found: Sequence[Exact]) -> Iterator[Trial]
     by_pattern = defaultdict(list)
     for point in np.flatnonzero(repeats.any(axis=1)):
         by_pattern[repeats[point].tobytes()].append(point)
-    alike = defaultdict(list)
+    alike: dict[tuple[int, Coverage], list[tuple[np.intp, Array]]] = defaultdict(list)
     for points in by_pattern.values():
         if ties := list(_ties(sorts, np.split(repeats[points[0]], starts[1:-1]), starts)):
             moves, coverage = _moves(ties, sorts, starts)
@@ -83,7 +83,7 @@ def _ties(sorts: Sequence[OpenSort], repeats: Sequence[Array], starts: Array) ->
         for first, last in zip(np.flatnonzero(edges > 0), np.flatnonzero(edges < 0), strict=True):
             ranks = np.arange(first, last + 1)
             if is_used[ranks].any():
-                yield _Tie(start + ranks, start + ranks[is_used[ranks]], sort.feeds_a_sort)
+                yield _Tie(start + ranks, start + ranks[is_used[ranks]], sort)
 
 
 def _moves(ties: list[_Tie], sorts: Sequence[OpenSort], starts: Array) -> tuple[Array, Coverage]:
@@ -92,7 +92,7 @@ def _moves(ties: list[_Tie], sorts: Sequence[OpenSort], starts: Array) -> tuple[
     counts = (math.perm(len(tie.ranks), len(tie.used)) for tie in ties)
     few = largest <= MAX_ORDERS and math.prod(counts) <= MAX_ORDERS
     # Another order of an earlier sort may give a later one other ties than these.
-    if few and not any(tie.feeds_a_sort for tie in ties):
+    if few and not any(tie.sort.feeds_a_sort for tie in ties):
         choices = list(product(*map(_arrangements, ties)))
         moves = np.tile(np.arange(starts[-1]), (len(choices), 1))
         moves[:, np.concatenate([tie.ranks for tie in ties])] = [*map(np.concatenate, choices)]
@@ -106,7 +106,8 @@ def _moves(ties: list[_Tie], sorts: Sequence[OpenSort], starts: Array) -> tuple[
     for sort, start, stop in zip(sorts, starts, starts[1:], strict=False):
         lanes = moves[len(turns) :, start:stop].reshape(-1, sort.shape[-1])
         moves[len(turns) :, start:stop] = rng.permuted(lanes, axis=1).reshape(_RANDOM_ORDERS, -1)
-    return moves, Coverage.ROTATIONS if largest <= MAX_ORDERS else Coverage.SAMPLE
+    rotated = largest <= MAX_ORDERS and all(tie.sort is ties[0].sort for tie in ties)
+    return moves, Coverage.ROTATIONS if rotated else Coverage.SAMPLE
 
 
 def _arrangements(tie: _Tie) -> Iterator[list[int]]:
@@ -123,7 +124,7 @@ def merged(results: Exact, coverage: Coverage, fmt: Format, tolerance: float) ->
     count, points, *shape = results.near.shape
     table = results.map(lambda x: x.reshape(count, -1))
     distinct = _distinct(table, fmt, tolerance)
-    unlisted = np.zeros(distinct.shape, bool)
+    unlisted: Array = np.zeros(distinct.shape, bool)
     if coverage is Coverage.ROTATIONS:
         turns = count - _RANDOM_ORDERS
         closed = (distinct == turns) & (_distinct(table[:turns], fmt, tolerance) == turns)

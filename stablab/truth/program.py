@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from stablab.formats import Shape
 from stablab.graph import build as b
-from stablab.graph.gradients import EXACT, differentiate
+from stablab.graph.gradients import differentiate, exact_rules
 from stablab.graph.identities import IDENTITIES
 from stablab.graph.node import INT, REAL, Node, along, argument, as_number, ordered
 from stablab.graph.simplify import Simplifier
@@ -128,7 +128,8 @@ def exact_gradients(inputs: Mapping[str, Node], outputs: Sequence[Node]) -> list
     simplify = Simplifier(IDENTITIES, keep_detach=True)
     wrt = simplify([node for node in inputs.values() if node.is_float])
     cotangents = [argument(cotangent_name(n), y.shape, REAL) for n, y in enumerate(outputs)]
-    return differentiate(simplify(outputs), cotangents, wrt, EXACT)
+    simplified = simplify(outputs)
+    return differentiate(simplified, cotangents, wrt, exact_rules(simplified))
 
 
 def _sign_as_comparisons(node: Node) -> Node | None:

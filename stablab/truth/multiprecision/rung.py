@@ -15,7 +15,6 @@ from stablab.truth.multiprecision import incomplete, special, tabulated
 from stablab.truth.multiprecision.elementary import ROUGH_BITS, Interval, Real, magnitude
 from stablab.truth.rung import Parts
 
-_PRINTED_DIGITS = 22
 _PRINTABLE_MAGNITUDE = 3_000_000  # about 1e±900000, which Python's Decimal still reads
 
 
@@ -105,8 +104,8 @@ class MpIntervals:
         near, offset, width = _each(one, a[0], results=3)
         return near.astype(float), offset.astype(float), width.astype(float)
 
-    def decimals(self, a: Parts) -> Array:
-        """Each value with as many digits as its enclosure vouches for."""
+    def decimals(self, a: Parts, digits: int) -> Array:
+        """Each value with as many of `digits` as its enclosure vouches for."""
 
         def one(x: Interval) -> str:
             size = _smallest_magnitude(x)
@@ -115,7 +114,7 @@ class MpIntervals:
             width = magnitude(mp.mpf_sub(x[1], x[0], ROUGH_BITS, fn.UP))
             if size > _PRINTABLE_MAGNITUDE or (size > 0 and width >= size):
                 return "-inf" if x[0][0] else "inf"
-            known = _PRINTED_DIGITS if width == -math.inf else (size - min(width, size)) * 3 // 10
-            return mp.to_str(_centre(x, self.bits), int(min(max(known, 1), _PRINTED_DIGITS)))
+            known = digits if width == -math.inf else (size - min(width, size)) * 3 // 10
+            return mp.to_str(_centre(x, self.bits), int(min(max(known, 1), digits)))
 
         return _each(one, a[0])
