@@ -21,7 +21,9 @@ from stablab.graph import build as b
 from stablab.graph import formulas, linalg
 from stablab.graph import special as rarer
 from stablab.graph.node import Node, along, apply
+from stablab.tracing import conventions
 from stablab.tracing.jax.origins import code_of
+from stablab.tracing.jax.rules import cholesky
 from stablab.tracing.jax.special import expn
 
 
@@ -75,6 +77,23 @@ def _solve(a: Any, y: Any) -> Meaning:
     return Meaning(lambda *nodes: b.index(linalg.solve(*nodes), (..., 0)), (a, y[:, None]))
 
 
+def _cholesky(x: Any, symmetrize_input: bool) -> Meaning | None:
+    return None if symmetrize_input else Meaning(_cholesky_of_lower_triangle, (x,))
+
+
+def _cholesky_of_lower_triangle(x: Node) -> Node:
+    """The value reads one triangle, but JAX's derivative reads both, as of a symmetric matrix.
+
+    It is L·Φ(L⁻¹·dx·L⁻ᵀ), where Φ keeps the lower triangle and halves the diagonal.
+    """
+    fixed = apply("detach", x)
+    factor, lower = cholesky(fixed), np.tri(x.shape[-1])
+    step = linalg.solve_triangular(factor, x - fixed, lower=True)
+    step = linalg.solve_triangular(linalg.transposed(factor), step, lower=False, left=False)
+    moved = factor + formulas.matmul(factor, step * (lower - np.eye(x.shape[-1]) / 2))
+    return b.where(lower > 0, moved, 0)
+
+
 def _gelu_tanh(x: Node) -> Node:
     return x * (0.5 * (1 + apply("tanh", b.sqrt(2 / b.pi(x)) * (x + 0.044715 * x**3))))
 
@@ -96,6 +115,9 @@ def _bessel_orders(z: Any, v: int, n_iter: int) -> Meaning:
 
 _READERS: dict[Any, Any] = {
     jnp.linalg.solve: _solve,
+    jax.lax.linalg.cholesky: _cholesky,
+    jnp.fmax: _pointwise(partial(formulas.ignoring_nan, "maximum"), 2),
+    jnp.fmin: _pointwise(partial(formulas.ignoring_nan, "minimum"), 2),
     jnp.log2: _pointwise("log2"),
     jnp.log10: _pointwise("log10", exact=False),
     jnp.hypot: _pointwise("hypot", 2),
@@ -116,8 +138,9 @@ _READERS: dict[Any, Any] = {
     special.log_ndtr: _pointwise("log_ndtr", exact=False),
     special.erfcx: _pointwise("erfcx"),  # its steps are hidden behind an exact custom derivative
     special.betaln: _pointwise(formulas.betaln, 2, exact=False),
-    special.xlogy: _pointwise(formulas.xlogy, 2),
-    special.xlog1py: _pointwise(partial(formulas.xlogy, logarithm="log1p"), 2),
+    special.xlogy: _pointwise(conventions.xlogy, 2),
+    special.xlog1py: _pointwise(partial(conventions.xlogy, logarithm="log1p"), 2),
+    special.logit: _pointwise(conventions.logit),
     special.dawsn: _pointwise("dawsn", exact=False),
     special.spence: _pointwise("spence", exact=False),
     special.expi: _pointwise(rarer.expi, exact=False),
@@ -133,7 +156,7 @@ READERS: dict[object, Reader] = {code_of(function): read for function, read in _
 # would trace without complaint and give a false truth.
 _IDENTITIES = (
     "beta boxcox boxcox1p comb digamma entr erf erfc erfinv expit factorial gamma gammaln gammasgn "
-    "i0 i0e i1 i1e kl_div log_softmax loggamma logit multigammaln poch polygamma rel_entr softmax "
+    "i0 i0e i1 i1e kl_div log_softmax loggamma multigammaln poch polygamma rel_entr softmax "
     "zeta betainc gammainc gammaincc exp1 bessel_jn"
 )
 APPROXIMATIONS = {

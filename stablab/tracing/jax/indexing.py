@@ -1,6 +1,6 @@
 """XLA's gathers, scatters and dynamic slices, as positions in the flattened operand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from jax.lax import GatherScatterMode
 from stablab.formats import Array, Shape
 from stablab.graph import build as b
 from stablab.graph.indexing import fixed_value, pick, put
-from stablab.graph.node import INT, Node, apply, constant
+from stablab.graph.node import INT, REAL, Node, apply, constant
 
 
 def _positions(
@@ -49,7 +49,6 @@ def gather(
     mode: Any,
     fill_value: Any,
     out: Any,
-    **_: Any,
 ) -> Node:
     window_axes, *numbers = dimension_numbers
     windows = _indexed_windows(x, indices, out.shape, window_axes, numbers)
@@ -60,7 +59,46 @@ def gather(
     return b.where(inside, picked, constant(fill_value, x.dtype))
 
 
+def _destinations(x: Node, indices: Node, shape: Shape, dimension_numbers: Any, mode: Any) -> Node:
+    """The position that each update of a scatter goes to, or -1 if it is dropped."""
+    window_axes, *numbers = dimension_numbers
+    sizes = iter(shape[axis] for axis in window_axes)
+    single = (*dimension_numbers.inserted_window_dims, *dimension_numbers.operand_batching_dims)
+    window = [1 if axis in single else next(sizes) for axis in range(x.ndim)]
+    windows = _indexed_windows(x, indices, shape, window_axes, numbers)
+    position, inside = _positions(x.shape, window, *windows)
+    return position if mode is GatherScatterMode.CLIP else b.where(inside, position, -1)
+
+
 def scatter(
+    x: Node,
+    indices: Node,
+    updates: Node,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    update_jaxpr: Callable[[Node, Node], Node] | None,
+    update_consts: Any,
+) -> Node:
+    """`.at[].set`; or `.at[].apply`, whose jaxpr arrives as a function of scalar nodes."""
+    places = _destinations(x, indices, updates.shape, dimension_numbers, mode)
+    if update_jaxpr is None or not updates.size:
+        return put(x, places, updates)
+    # One update at a time, because a place that is named twice is updated twice.
+    places, updates = b.flatten(b.broadcast_to(places, updates.shape)), b.flatten(updates)
+    if (fixed := fixed_value(places)) is None:
+        for turn in range(places.size):
+            place = b.index(places, turn)
+            x = put(x, place, update_jaxpr(pick(x, place), b.index(updates, turn)))
+        return x
+    latest: dict[int, Node] = {}
+    for turn in np.flatnonzero(fixed >= 0).tolist():
+        old = latest.get(fixed[turn]) or pick(x, fixed[turn])
+        latest[fixed[turn]] = update_jaxpr(old, b.index(updates, turn))
+    return put(x, constant(list(latest)), b.stack(list(latest.values()))) if latest else x
+
+
+def scatter_reduce(
     combine: str,
     x: Node,
     indices: Node,
@@ -68,17 +106,15 @@ def scatter(
     *,
     dimension_numbers: Any,
     mode: Any,
-    **_: Any,
+    update_jaxpr: Any,
+    update_consts: Any,
+    negate: bool = False,
 ) -> Node:
-    window_axes, *numbers = dimension_numbers
-    sizes = iter(updates.shape[axis] for axis in window_axes)
-    single = (*dimension_numbers.inserted_window_dims, *dimension_numbers.operand_batching_dims)
-    window = [1 if axis in single else next(sizes) for axis in range(x.ndim)]
-    windows = _indexed_windows(x, indices, updates.shape, window_axes, numbers)
-    position, inside = _positions(x.shape, window, *windows)
-    if mode is not GatherScatterMode.CLIP:
-        position = b.where(inside, position, -1)
-    return put(x, position, updates, combine)
+    """The jaxpr only repeats what `combine` says."""
+    places = _destinations(x, indices, updates.shape, dimension_numbers, mode)
+    if combine in ("max", "min") and not x.is_float:  # whose neutral element is infinite
+        x, updates = b.cast(x, REAL), b.cast(updates, REAL)
+    return put(x, places, -updates if negate else updates, combine)
 
 
 def _window(x: Node, starts: Sequence[Node], shape: Shape) -> Node:
@@ -86,9 +122,9 @@ def _window(x: Node, starts: Sequence[Node], shape: Shape) -> Node:
     return b.cast(_positions(x.shape, shape, dict(enumerate(starts)), offsets)[0], INT)
 
 
-def dynamic_slice(x: Node, *starts: Node, out: Any, **_: Any) -> Node:
+def dynamic_slice(x: Node, *starts: Node, out: Any) -> Node:
     return pick(x, b.broadcast_to(_window(x, starts, out.shape), out.shape))
 
 
-def dynamic_update_slice(x: Node, update: Node, *starts: Node, **_: Any) -> Node:
+def dynamic_update_slice(x: Node, update: Node, *starts: Node) -> Node:
     return put(x, _window(x, starts, update.shape), update)

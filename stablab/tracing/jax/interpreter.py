@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 from stablab.errors import TraceError
 from stablab.formats import Array, format_of
@@ -18,7 +18,7 @@ from stablab.tracing.jax.constants import Use
 from stablab.tracing.jax.definitions import IRRATIONALS
 from stablab.tracing.jax.origins import Site, locate
 from stablab.tracing.jax.recording import Recording
-from stablab.tracing.jax.rules import RULES, select
+from stablab.tracing.jax.rules import RULES, build, select
 from stablab.tracing.refusal import Unsupported, untraceable
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A custom derivative is
@@ -134,7 +134,9 @@ class Interpreter:
         if name == "scan":
             return self._scan(args, avals, frames, origin, **eqn.params)
         try:
-            return self._build(eqn, args, avals, origin)
+            return self._build(eqn, args, avals, frames, origin)
+        except TraceError as error:  # from a jaxpr that the rule called
+            return [error] * len(avals)
         except Unsupported as reason:
             if avals and not eqn.effects and all(map(_is_whole_constant, args)):
                 results = _evaluate(eqn, args)
@@ -152,26 +154,30 @@ class Interpreter:
             row = [stamp(b.index(_node(x, origin), i), origin) for x in stacked]
             results = self._call(loop["jaxpr"], [*fixed, *carry, *row], frames)
             carry, rows[i] = results[:count], results[count:]
+        if not rows:
+            empty = (constant(np.zeros(aval.shape), _kind(aval.dtype)) for aval in avals[count:])
+            return [*carry, *empty]
         columns = [
             [_node(rows[i][k], origin) for i in sorted(rows)] for k in range(len(avals) - count)
         ]
         return [*carry, *(stamp(b.stack(column), origin) for column in columns)]
 
     def _build(
-        self, eqn: Any, args: list[Any], avals: list[Any], origin: Origin | None
+        self, eqn: Any, args: list[Any], avals: list[Any], frames: Site, origin: Origin | None
     ) -> list[Value]:
         kinds = [_kind(aval.dtype) for aval in avals]
-        rule = RULES.get(eqn.primitive.name)
-        if not rule or any(isinstance(x, _Bits) for x in args):
+        name, params = eqn.primitive.name, dict(eqn.params)
+        if name not in RULES or any(isinstance(x, _Bits) for x in args):
             raise Unsupported
         if any(kind is None for kind in kinds):
             raise Unsupported(f"to {avals[0].dtype}")
-        built = rule(*args, **eqn.params, out=avals[0])
+        if params.get("update_jaxpr") is not None:
+            update = ClosedJaxpr(params["update_jaxpr"], params["update_consts"])
+            params["update_jaxpr"] = lambda *nodes: _node(self._call(update, nodes, frames)[0])
+        built = build(name, args, params, out=avals[0], types=[x.aval for x in eqn.invars])
         nodes = [
             b.broadcast_to(b.cast(node, kind), aval.shape)
-            for node, kind, aval in zip(
-                [built] if isinstance(built, Node) else built, kinds, avals, strict=True
-            )
+            for node, kind, aval in zip(built, kinds, avals, strict=True)
         ]
         if all(map(_is_whole_constant, args)):  # so that fixed indices are known to be fixed
             nodes = [_folded(x, aval.dtype) for x, aval in zip(nodes, avals, strict=True)]

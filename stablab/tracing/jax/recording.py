@@ -68,8 +68,12 @@ def record(
 ) -> Recording:
     # With `jit` off, Python numbers reach a jitted function as they are, and have no `.dtype`;
     # and a scan's first carry, if it is one, is not promoted to the type of the later ones.
-    with suppress(AttributeError, TypeError), jax.disable_jit():
-        return _record(function, arguments, answers)
+    try:
+        with suppress(AttributeError, TypeError), jax.disable_jit():
+            return _record(function, arguments, answers)
+    except ValueError as error:
+        if "disable_jit" not in str(error):  # which a scan of no steps refuses
+            raise
     return _record(function, arguments, answers)
 
 

@@ -5,6 +5,7 @@ from stablab.tracing.numpy import (  # noqa: F401
     borrowed,
     elementwise,
     indexing,
+    ordering,
     products,
     reductions,
     scalars,

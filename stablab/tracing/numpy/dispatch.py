@@ -1,5 +1,6 @@
 """From a call on traced arrays to its handler, by the function's public name."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -16,6 +17,7 @@ Function: TypeAlias = Callable[..., Any]
 # A handler takes the real function and then its arguments.
 HANDLERS: dict[str, Function] = {}
 ANY_OTHER = "np.*"  # the key of the handler for NumPy functions that have none of their own
+_TAKE_OUT: set[Function] = set()
 
 _NOT_GIVEN = np._NoValue
 _PREFIXES = {"numpy": "np", "numpy.linalg": "np.linalg", "scipy.special": "scipy.special"}
@@ -40,6 +42,18 @@ def handles(names: str | Iterable[str], prefix: str = "np.") -> Callable[[Functi
     return register
 
 
+def takes_out(handler: Function) -> Function:
+    """Mark a handler that is given `out=`. Any other's result is written to all of `out`."""
+    _TAKE_OUT.add(handler)
+    return handler
+
+
+def _lacking(error: Exception) -> Unsupported:
+    """The refusal of arguments that a rule does not take, by name if Python gave one."""
+    keyword = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    return Unsupported(f"with {keyword[1]}=" if keyword else "with these arguments")
+
+
 def by_rule(rule: Function) -> Function:
     """A handler that makes the real call, then `rule(dtype that came back, *arguments)`."""
 
@@ -48,8 +62,8 @@ def by_rule(rule: Function) -> Function:
         dtype = dtype_of(value[0] if isinstance(value, tuple) else value)
         try:
             return wrap(rule(dtype, *args, **kwargs), value)
-        except (TypeError, ValueError) as error:  # NumPy took these arguments, so the lack is ours
-            raise Unsupported("with these arguments") from error
+        except (TypeError, ValueError, IndexError) as error:
+            raise _lacking(error) from error  # NumPy took these arguments, so the lack is ours
 
     return handler
 
@@ -89,9 +103,12 @@ def _with_out(handler: Function, function: Function, args: Sequence[Any], kwargs
     if out is None:
         return _handle(handler, function, args, kwargs)
     target = writable(out)
-    chosen = kwargs.get("where", True) if isinstance(function, np.ufunc) else True
+    if handler in _TAKE_OUT:
+        return _handle(handler, function, args, {**kwargs, "out": target})
     result = _handle(handler, function, args, kwargs)
-    target[...] = result if chosen is True else np.where(chosen, result, target)
+    if lift(result).is_float and not target.node.is_float:  # NumPy may convert at any step
+        raise Unsupported(f"of floats with an out= of {target.kind}")
+    target[...] = result
     return out
 
 
@@ -101,7 +118,7 @@ def _handle(handler: Function, function: Function, args: Sequence[Any], kwargs: 
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
-        raise Unsupported("with these arguments") from error  # the handler does not take them
+        raise _lacking(error) from error  # the handler does not take them
 
 
 def writable(x: Any) -> Any:

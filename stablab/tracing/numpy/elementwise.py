@@ -10,7 +10,8 @@ import numpy as np
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.node import BOOL, INT, REAL, Node, apply, constant, scalar_value
-from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
+from stablab.tracing import conventions
+from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule, takes_out
 from stablab.tracing.numpy.masks import on_selections
 from stablab.tracing.numpy.values import (
     PYTHON_NUMBERS,
@@ -19,6 +20,8 @@ from stablab.tracing.numpy.values import (
     has_tracers,
     known,
     lift,
+    pack,
+    wrap,
 )
 from stablab.tracing.refusal import Unsupported
 
@@ -60,6 +63,36 @@ def _power_of_two(n: Node) -> Node:
     return apply("exp2", b.cast(n, REAL))
 
 
+def _left_shift(x: Node, n: Node) -> Node:
+    """NumPy reads a negative count as a huge one, which shifts every bit out."""
+    return x * b.where(n < 0, 0, _power_of_two(n))
+
+
+def _right_shift(x: Node, n: Node) -> Node:
+    return b.where(n < 0, -b.cast(x < 0, INT), b.floor(x / _power_of_two(n)))
+
+
+def _divmod(x: Node, y: Node) -> tuple[Node, Node]:
+    """An infinite `x` has neither result. Over an infinite `y` the quotient is 0 or -1."""
+    quotient = apply("given", b.floor(x / y), x)
+    if not y.is_float or conventions.is_finite_constant(y):
+        return quotient, f.remainder(x, y)
+    endless = apply("isinf", y)
+    below = endless & (x * b.sign(y) < 0)
+    rest = f.remainder(x, b.where(endless, 1, y))
+    rest = b.where(endless, apply("given", b.where(below, y, x), x), rest)
+    return quotient - b.cast(below, x.dtype), rest
+
+
+def _modf(x: Node) -> tuple[Node, Node]:
+    return b.where(apply("isinf", x), 0, x - b.truncate(x)), b.truncate(x)
+
+
+def _frexp(x: Node) -> tuple[Node, Node]:
+    endless, (mantissa, exponent) = apply("isinf", x), f.frexp(x)
+    return b.where(endless, x, mantissa), b.where(endless, 0, exponent)
+
+
 def _power(x: Node, y: Node) -> Node:
     return b.square(x) if scalar_value(y) == 2 and not y.ndim else x**y
 
@@ -78,7 +111,6 @@ NUMPY: dict[str, Formula] = {
         arctan2="atan2",
         less="lt",
         less_equal="le",
-        equal="eq",
         logical_and="and",
         logical_or="or",
         logical_not="not",
@@ -92,12 +124,12 @@ NUMPY: dict[str, Formula] = {
     "ceil": f.ceil,
     "trunc": b.truncate,
     "fix": b.truncate,
-    "floor_divide": wide(lambda x, y: b.floor(x / y)),
-    "remainder": wide(f.remainder),
-    "fmod": wide(f.fmod),
-    "divmod": wide(lambda x, y: (b.floor(x / y), f.remainder(x, y))),
-    "modf": lambda x: (x - b.truncate(x), b.truncate(x)),
-    "frexp": f.frexp,
+    "floor_divide": wide(lambda x, y: _divmod(x, y)[0]),
+    "remainder": wide(lambda x, y: _divmod(x, y)[1]),
+    "fmod": wide(conventions.fmod),
+    "divmod": wide(_divmod),
+    "modf": _modf,
+    "frexp": _frexp,
     "copysign": f.copysign,
     "heaviside": lambda x, at_zero: b.where(b.eq(x, 0), at_zero, b.cast(x > 0, x.dtype)),
     "fmax": partial(f.ignoring_nan, "maximum"),
@@ -109,7 +141,8 @@ NUMPY: dict[str, Formula] = {
     "i0": lambda x: f.bessel(x, 0),
     "greater": lambda x, y: x > y,
     "greater_equal": lambda x, y: x >= y,
-    "not_equal": lambda x, y: ~b.eq(x, y),
+    "equal": conventions.equal,
+    "not_equal": conventions.unequal,
     "signbit": lambda x: x < 0,
     "isfinite": f.isfinite,
     "isposinf": lambda x: apply("isinf", x) & (x > 0),
@@ -118,9 +151,8 @@ NUMPY: dict[str, Formula] = {
     "bitwise_and": _bitwise_and,
     "bitwise_or": _bitwise(Node.__or__),
     "bitwise_xor": _bitwise(f.xor),
-    "invert": lambda x: ~x if x.dtype == BOOL else -x - 1,
-    "left_shift": lambda x, n: x * _power_of_two(n),
-    "right_shift": lambda x, n: b.floor(x / _power_of_two(n)),
+    "left_shift": _left_shift,
+    "right_shift": _right_shift,
 }
 
 
@@ -129,31 +161,51 @@ def _common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
     values = [x if type(x) in PYTHON_NUMBERS else np.asarray(x) for x in concrete(operands)]
     if len(values) == 1:
         return dtype_of(values[0])
-    return dtype_of(
-        np.multiply(*(x if type(x) in PYTHON_NUMBERS else x.dtype.type(1) for x in values))
-    )
+    ones = (type(x)(1) if type(x) in PYTHON_NUMBERS else x.dtype.type(1) for x in values)
+    return dtype_of(np.multiply(*ones))
 
 
-def ufunc_handler(formula: Formula) -> Function:
-    def build(result: np.dtype[Any], *operands: Any, **options: Any) -> Any:
-        if options.keys() - {"dtype", "casting", "order", "subok"}:
-            raise Unsupported("with " + ", ".join(f"{key}=" for key in options))
-        dtype = _common_dtype(operands) if result == BOOL else result
-        return formula(*(lift(x, dtype) for x in operands))
-
+def _elementwise_handler(build: Function) -> Function:
+    """The handler of a function whose `where=` chooses the elements of `out=` that are written."""
     plain = on_selections(by_rule(build))
 
-    def handler(function: Function, /, *operands: Any, where: Any = True, **options: Any) -> Any:
+    @takes_out
+    def handler(
+        function: Function, /, *operands: Any, out: Any = None, where: Any = True, **options: Any
+    ) -> Any:
         if where is not True:  # what is left out must not reach a gradient either
-            operands = tuple(np.where(where, x, 1) if has_tracers(x) else x for x in operands)
-        return plain(function, *operands, **options)
+            operands = tuple(
+                np.where(where, x, pack(x).kind.type(1)) if has_tracers(x) else x for x in operands
+            )
+        result = plain(function, *operands, **options)
+        if out is None:
+            return result if where is True else _partly_written(result, where)
+        out[...] = result if where is True else np.where(where, result, out)
+        return out
 
     return handler
 
 
+def _partly_written(result: Any, where: Any) -> Any:
+    """Without `out=`, the other elements hold whatever was in memory."""
+    if isinstance(result, tuple) or not result.node.is_float:
+        raise Unsupported("with where= and no out=")
+    return wrap(conventions.only_where(lift(where, BOOL), result.node), result.value)
+
+
+def ufunc_handler(formula: Formula) -> Function:
+    def build(result: np.dtype[Any], *operands: Any, **options: Any) -> Any:
+        if unknown := options.keys() - {"dtype", "casting", "order", "subok"}:
+            raise Unsupported("with " + ", ".join(f"{key}=" for key in sorted(unknown)))
+        dtype = _common_dtype(operands) if result == BOOL else result
+        return formula(*(lift(x, dtype) for x in operands))
+
+    return _elementwise_handler(build)
+
+
 def elementwise(names: str, prefix: str = "np.") -> Callable[[Function], Function]:
     def register(build: Function) -> Function:
-        handles(names, prefix)(on_selections(by_rule(build)))
+        handles(names, prefix)(_elementwise_handler(build))
         return build
 
     return register
@@ -161,6 +213,14 @@ def elementwise(names: str, prefix: str = "np.") -> Callable[[Function], Functio
 
 for _name, _formula in NUMPY.items():
     handles(_name)(ufunc_handler(_formula))
+
+
+@elementwise("invert")
+def _invert(dtype: Any, x: Any) -> Node:
+    if dtype == BOOL:
+        return ~lift(x)
+    kind = np.asarray(concrete(x)).dtype
+    return lift(int(np.iinfo(kind).max) if kind.kind == "u" else -1) - lift(x)
 
 
 @elementwise("ldexp")
@@ -245,7 +305,7 @@ def _isclose(
     p, q, relative, absolute = (
         lift(v, REAL if common.kind in "bi" else common) for v in (x, y, rtol, atol)
     )
-    close = b.where(f.isfinite(q), abs(p - q) <= absolute + relative * abs(q), b.eq(p, q))
+    close = f.isfinite(q) & (abs(p - q) <= absolute + relative * abs(q)) | b.eq(p, q)
     nan_p, nan_q = apply("isnan", p), apply("isnan", q)
     return b.where(nan_p | nan_q, nan_p & nan_q & bool(equal_nan), close)
 

@@ -157,6 +157,8 @@ def _at(function: Any, x: Any, key: Any, *operands: Any) -> None:
     signs = {np.add: Node.__add__, np.subtract: Node.__sub__}
     if function.__self__ not in signs or not isinstance(x, Traced):
         raise Unsupported
+    if not x.node.is_float and (x.node.dtype == BOOL or lift(operands[0]).is_float):
+        raise Unsupported(f"with each sum converted to {x.kind}")
     items, old = _items(key), x.node
     real_key = _real_key(items, old)
     values = _fitted(operands[0], x, np.shape(x.value[real_key]))

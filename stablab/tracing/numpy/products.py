@@ -10,6 +10,7 @@ from stablab.graph import formulas as f
 from stablab.graph.indexing import pick_or
 from stablab.graph.node import Node, apply
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
+from stablab.tracing.numpy.ordering import rank_among
 from stablab.tracing.numpy.shapes import move_one
 from stablab.tracing.numpy.values import concrete, lift
 from stablab.tracing.refusal import Unsupported
@@ -97,6 +98,16 @@ def _trace(
     return b.reduce("sum", diagonal, -1)
 
 
+def _norm_of_vectors(x: Node, order: float, axes: b.Axes, keepdims: bool) -> Node:
+    if not x.size and order == math.inf:
+        return b.total(x, axes, keepdims)
+    if not -math.inf < order < 0:
+        return f.norm(x, order, axes, keepdims)
+    zero = b.eq(x, 0)  # its power is infinite, which makes the norm 0
+    others = f.norm(b.where(zero, 1, x), order, axes, keepdims)
+    return b.where(f.any_of(zero, axes, keepdims), 0, others)
+
+
 @rule("linalg.norm")
 def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
     node = lift(x, result)
@@ -107,18 +118,18 @@ def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool
         total = b.cast(b.reduce("sum", squares, axes, keepdims), result)
         return f.root(total)
     if len(axes) == 1:
-        return f.norm(node, ord, axes, keepdims)
+        return _norm_of_vectors(node, ord, axes, keepdims)
     if ord == "nuc" or abs(ord) == 2:
         raise Unsupported(f"with ord={ord!r} on a matrix")
     sums = b.reduce("sum", abs(node), axes[abs(ord) == math.inf], keepdims=True)
-    return f.norm(sums, math.copysign(math.inf, ord), axes, keepdims)
+    return _norm_of_vectors(sums, math.copysign(math.inf, ord), axes, keepdims)
 
 
 @rule("linalg.vector_norm")
 def _vector_norm(
     result: Any, x: Any, axis: Any = None, keepdims: bool = False, ord: Any = 2
 ) -> Node:
-    return f.norm(lift(x, result), ord, axis, keepdims)
+    return _norm_of_vectors(lift(x, result), ord, axis, keepdims)
 
 
 @rule("convolve")
@@ -129,7 +140,9 @@ def _convolve(result: Any, a: Any, v: Any, mode: str = "full") -> Node:
     start = (x.size + y.size - 1 - length) // 2
     lags = np.arange(start, start + length)[:, None] - np.arange(y.size)
     places = np.where((lags >= 0) & (lags < x.size), lags, -1)
-    return f.matmul(pick_or(x, places, b.number(0, x)), y)
+    taps = np.where(places < 0, -1, np.arange(y.size))  # or padding would meet an infinite tap
+    zero = b.number(0, x)
+    return f.einsum("ij,ij->i", pick_or(x, places, zero), pick_or(y, taps, zero))
 
 
 @rule("correlate")
@@ -144,11 +157,12 @@ def _correlate(result: Any, a: Any, v: Any, mode: str = "valid") -> Node:
 def _interp(result: Any, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Node:
     at, knots, heights = (lift(v, result) for v in (x, xp, fp))
     flat = b.flatten(at)
-    passed = b.reduce("sum", knots <= b.expand_dims(flat, -1), -1)
-    piece = apply("clip", passed - 1, 0, knots.size - 2)
-    x0, x1, y0, y1 = (b.gather(v, piece + k, 0) for v in (knots, heights) for k in (0, 1))
-    inside = (y1 - y0) / (x1 - x0) * (flat - x0) + y0
+    passed, inside = rank_among(knots, flat, "le"), b.index(heights, -1)
+    if knots.size > 1:
+        piece = apply("clip", passed - 1, 0, knots.size - 2)
+        x0, x1, y0, y1 = (b.gather(v, piece + k, 0) for v in (knots, heights) for k in (0, 1))
+        inside = b.where(passed < knots.size, (y1 - y0) / (x1 - x0) * (flat - x0) + y0, inside)
     low = b.index(heights, 0) if left is None else lift(left, result)
     high = b.index(heights, -1) if right is None else lift(right, result)
     above = b.where(flat > b.index(knots, -1), high, inside)
-    return b.reshape(b.where(flat < b.index(knots, 0), low, above), at.shape)
+    return b.reshape(b.where(passed < 1, low, above), at.shape)

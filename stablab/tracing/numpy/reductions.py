@@ -1,20 +1,22 @@
-"""Reductions, scans and sorting."""
+"""Reductions and scans."""
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from stablab.formats import format_of
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.build import Axes
 from stablab.graph.node import BOOL, REAL, Node, along, apply, constant
-from stablab.tracing.numpy.dispatch import Function, by_rule, handles, public_name, rule
+from stablab.tracing import conventions
+from stablab.tracing.numpy.dispatch import Function, by_rule, handles, public_name, rule, takes_out
 from stablab.tracing.numpy.masks import selection_of
-from stablab.tracing.numpy.values import known, lift, pack, wrap
+from stablab.tracing.numpy.values import first_of_many, known, lift, pack, wrap
 from stablab.tracing.refusal import Unsupported
 
 _HALF = np.dtype(np.float16)
@@ -74,7 +76,7 @@ def _sum_and_count(x: Node, axis: Axes, keepdims: bool, where: Any) -> tuple[Nod
     return total, b.reduce("sum", chosen, axis, keepdims)
 
 
-def _mean(
+def mean(
     result: Any,
     a: Any,
     axis: Axes = None,
@@ -98,6 +100,8 @@ def _var(
     where: Any = True,
     correction: float = 0,
 ) -> Node:
+    if not format_of(result):  # NumPy then truncates the mean and the squares, but not the data
+        raise Unsupported(f"with dtype={np.dtype(dtype)}")
     x = lift(a, result)
     gaps = x - _divided(*_sum_and_count(x, axis, True, where))
     if where is not True:
@@ -114,7 +118,7 @@ _MASKABLE: dict[str, Function] = {
     "min amin": _without_dtype("np.minimum"),
     "any": _without_dtype("np.logical_or"),
     "all": _without_dtype("np.logical_and"),
-    "mean": _mean,
+    "mean": mean,
     "var": _var,
     "std": lambda *args, **kwargs: f.root(_var(*args, **kwargs)),
 }
@@ -140,14 +144,31 @@ for _names, _build in _MASKABLE.items():
     handles(_names)(_of_selections(_build))
 
 
-def _skipping_nan(build: Function) -> Function:
-    return lambda result, a, *args, **kwargs: build(
-        result, a, *args, where=~apply("isnan", lift(a)), **kwargs
-    )
+def _skipping_nan(build: Function, needs_numbers: bool) -> Function:
+    """With `needs_numbers`, a lane that has no more numbers than `ddof` is NaN."""
+
+    def skipping(
+        result: Any, a: Any, axis: Axes = None, *args: Any, where: Any = True, **kwargs: Any
+    ) -> Node:
+        x = lift(a)
+        numbers = ~apply("isnan", x)
+        numbers = numbers if where is True else numbers & lift(where)
+        value = build(result, a, axis, *args, where=numbers, **kwargs)
+        if not needs_numbers or not x.is_float or kwargs.get("initial") is not None:
+            return value
+        count = b.reshape(b.reduce("sum", numbers, known(axis)), value.shape)
+        if spent := kwargs.get("ddof") or kwargs.get("correction"):
+            return conventions.only_where(count > spent, value)
+        nan = b.reduce("sum", x, known(axis))  # unlike a constant, it leads back to its cause
+        return b.where(count > 0, value, value + b.reshape(nan, value.shape))
+
+    return skipping
 
 
-for _name in ("sum", "prod", "max amax", "min amin", "mean", "var", "std"):
-    rule(f"nan{_name.split()[0]}")(_skipping_nan(_MASKABLE[_name]))
+for _name in ("sum", "prod", "mean"):
+    rule(f"nan{_name}")(_skipping_nan(_MASKABLE[_name], needs_numbers=False))
+for _name in ("max amax", "min amin", "var", "std"):
+    rule(f"nan{_name.split()[0]}")(_skipping_nan(_MASKABLE[_name], needs_numbers=True))
 
 
 @rule("ptp")
@@ -182,54 +203,23 @@ def _average(
 ) -> Any:
     x = lift(a, result)
     if weights is None:
-        mean, scale = _mean(result, x, axis, keepdims=keepdims), lift(f.count(x, axis), result)
+        average, scale = mean(result, x, axis, keepdims=keepdims), lift(f.count(x, axis), result)
     else:
         w = lift(weights, result)
         if w.shape != x.shape:
             w = b.reshape(w, (w.size,) + (1,) * (x.ndim - 1 - int(axis) % x.ndim))
             w = b.broadcast_to(w, x.shape)
         scale = b.reduce("sum", w, axis, keepdims)
-        mean = b.reduce("sum", x * w, axis, keepdims) / scale
-    return (mean, scale) if returned else mean
+        average = b.reduce("sum", x * w, axis, keepdims) / scale
+    return (average, scale) if returned else average
 
 
-def _lanes(x: Node, axis: int | None) -> tuple[Node, int]:
+def lanes_of(x: Node, axis: int | None) -> tuple[Node, int]:
     return (b.flatten(x), 0) if axis is None or not x.ndim else (x, axis)
 
 
-def _sorted_lanes(x: Node, axis: Axes, keepdims: bool) -> Node:
-    lanes = b.as_lanes(x, axis)
-    return along("sort", b.reshape(lanes, (*b.reduced_shape(x, axis, keepdims), lanes.shape[-1])))
-
-
-@rule("median")
-def _median(result: Any, a: Any, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    lanes = _sorted_lanes(lift(a), axis, keepdims)
-    count = lanes.shape[-1]
-    return _mean(result, b.part(lanes, slice((count - 1) // 2, count // 2 + 1), -1), -1)
-
-
-def _quantile(
-    whole: int, result: Any, a: Any, q: Any, axis: Axes = None, *, keepdims: bool = False
-) -> Node:
-    lanes, levels = _sorted_lanes(lift(a, result), axis, keepdims), np.asarray(known(q), float)
-    last = lanes.shape[-1] - 1
-
-    def one(level: float) -> Node:
-        below = min(math.floor(Fraction(level) * last / whole), last)
-        low, high = (b.index(lanes, (..., min(i, last))) for i in (below, below + 1))
-        return low + (high - low) * b.cast(constant(level) * last / whole - below, result)
-
-    stacked = b.stack([one(level) for level in levels.ravel()])
-    return b.reshape(stacked, levels.shape + lanes.shape[:-1])
-
-
-rule("quantile")(partial(_quantile, 1))
-rule("percentile")(partial(_quantile, 100))
-
-
 def _scan(op: str, result: Any, a: Any, axis: int | None = None, dtype: Any = None) -> Node:
-    x, axis = _lanes(lift(a, result), axis)
+    x, axis = lanes_of(lift(a, result), axis)
     return along(op, x, axis) if x.size else x
 
 
@@ -249,22 +239,6 @@ for _name in ("sum", "prod"):
     rule(f"cumulative_{_name}")(partial(_scan_from_neutral, f"cum{_name}"))
 
 
-@rule("sort")
-def _sort(result: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Node:
-    return along("sort", *_lanes(lift(a), axis))
-
-
-@rule("argsort")
-def _argsort(result: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Node:
-    return along("argsort", *_lanes(lift(a), axis))
-
-
-@rule("searchsorted")
-def _searchsorted(result: Any, a: Any, v: Any, side: str = "left") -> Node:
-    below = apply("lt" if side == "left" else "le", lift(a), b.expand_dims(lift(v), -1))
-    return b.reduce("sum", below, -1)
-
-
 @rule("bincount")
 def _bincount(result: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Node:
     length = known(np.maximum(np.max(x) + 1, minlength))
@@ -272,26 +246,38 @@ def _bincount(result: Any, x: Any, weights: Any = None, minlength: Any = 0) -> N
     return b.reduce("sum", b.where(hits, lift(1 if weights is None else weights, result), 0), -1)
 
 
-def _steps(ufunc: np.ufunc, a: Any, axis: int, dtype: Any) -> list[Any]:
-    """Each partial result along an axis, one call at a time."""
-    lanes = np.moveaxis(a.astype(dtype), axis, 0)
-    results = [lanes[0]]
-    for lane in lanes[1:]:
-        results.append(ufunc(results[-1], lane))
-    return results
+def _fold_by_steps(
+    ufunc: np.ufunc,
+    result: Any,
+    a: Any,
+    axis: Axes = 0,
+    dtype: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+) -> Node:
+    """A reduction that has no primitive, one call of the ufunc at a time."""
+    x = pack(a).astype(result)
+    axes = b.axes_of(x.node, known(axis))
+    shape = b.reduced_shape(x.node, axes)
+    lanes = list(np.moveaxis(x, axes, range(len(axes))).reshape(f.count(x.node, axes), *shape))
+    if initial is None and not lanes:
+        initial = ufunc.identity
+    if initial is not None:
+        lanes.insert(0, np.full_like(x, initial, shape=shape))
+    last = lift(reduce(ufunc, lanes))
+    if ufunc is np.hypot and initial is None and len(lanes) == 1:
+        last = abs(last)  # NumPy starts from the identity, which leaves any other ufunc's alone
+    return b.reshape(last, b.reduced_shape(x.node, axes, keepdims))
 
 
 @handles("reduce", "ufunc.")
 def _reduce(function: Any, array: Any, **options: Any) -> Any:
     name = public_name(function.__self__)
 
-    def build(result: Any, a: Any, axis: Any = 0, keepdims: bool = False, **rest: Any) -> Any:
+    def build(result: Any, a: Any, axis: Any = 0, **rest: Any) -> Node:
         if name in _FOLDS:
-            return _fold(name, result, a, axis, keepdims=keepdims, **rest)
-        if rest.keys() - {"dtype"} or (keepdims and axis is None):
-            raise Unsupported("with these arguments")
-        last = _steps(function.__self__, a.ravel() if axis is None else a, axis or 0, result)[-1]
-        return np.expand_dims(last, axis) if keepdims else last
+            return _fold(name, result, a, axis, **rest)
+        return _fold_by_steps(function.__self__, result, a, axis, **rest)
 
     return by_rule(build)(function, array, **options)
 
@@ -303,12 +289,15 @@ def _accumulate(function: Any, array: Any, **options: Any) -> Any:
     def build(result: Any, a: Any, axis: int = 0, dtype: Any = None) -> Any:
         if op:
             return _scan(op, result, a, axis)
-        return np.stack(_steps(function.__self__, a, axis, result), axis)
+        return np.stack(
+            list(accumulate(np.moveaxis(a.astype(result), axis, 0), function.__self__)), axis
+        )
 
     return by_rule(build)(function, array, **options)
 
 
 @handles("outer", "ufunc.")
+@takes_out
 def _outer(function: Any, x: Any, y: Any, **options: Any) -> Any:
     return function.__self__(np.reshape(x, np.shape(x) + (1,) * np.ndim(y)), y, **options)
 
@@ -318,7 +307,9 @@ def _apply_along_axis(
     function: Function, func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
 ) -> Any:
     lanes, axis = np.moveaxis(arr, axis, -1), axis % arr.ndim
-    results = pack([func1d(lane, *args, **kwargs) for lane in lanes.reshape(-1, arr.shape[axis])])
+    head, *others = lanes.reshape(-1, arr.shape[axis])
+    first = first_of_many(func1d, head, *args, **kwargs)
+    results = pack([first, *(func1d(lane, *args, **kwargs) for lane in others)]).astype(first.kind)
     inner = range(results.ndim - 1)
     results = results.reshape(lanes.shape[:-1] + results.shape[1:])
     return np.moveaxis(results, [arr.ndim - 1 + i for i in inner], [axis + i for i in inner])

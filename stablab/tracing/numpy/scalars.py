@@ -14,8 +14,10 @@ from stablab.tracing.numpy import shapes
 from stablab.tracing.numpy.dispatch import Function, handles, rule
 from stablab.tracing.numpy.elementwise import NUMPY, Formula
 from stablab.tracing.numpy.recording import recording
+from stablab.tracing.numpy.special import gamma
 from stablab.tracing.numpy.values import (
     PYTHON_NUMBERS,
+    TYPE_MATTERS,
     Traced,
     concrete,
     dtype_of,
@@ -39,7 +41,7 @@ _MATH: dict[str, Formula] = {
     "erf": lambda x: apply("erf", x),
     "erfc": lambda x: apply("erfc", x),
     "lgamma": lambda x: apply("lgamma", x),
-    "gamma": f.gamma,
+    "gamma": gamma,
 }
 
 
@@ -96,7 +98,7 @@ def _extreme(function: Function, *args: Any, **options: Any) -> Any:
     items = list(args[0] if len(args) == 1 else args)
     values = concrete(items)
     strong = {np.asarray(x).dtype for x in values if type(x) not in PYTHON_NUMBERS}
-    scalars = all(np.ndim(x) == 0 for x in values) if not options else False
+    scalars = all(np.ndim(x) == 0 for x in values) if not (options or TYPE_MATTERS.get()) else False
     if scalars and len(strong) <= 1 and any(isinstance(x, Traced) for x in items):
         dtype = next(iter(strong), np.result_type(*values))
         weak = [x for x in items if type(concrete(x)) in PYTHON_NUMBERS]

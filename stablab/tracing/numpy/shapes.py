@@ -7,7 +7,7 @@ import numpy as np
 
 from stablab.formats import format_of
 from stablab.graph import build as b
-from stablab.graph.node import Node, constant
+from stablab.graph.node import INT, Node, constant
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles
 from stablab.tracing.numpy.masks import on_selections
 from stablab.tracing.numpy.values import (
@@ -65,7 +65,7 @@ def _first(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 def move_one(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     x, rest = _first(function, args, kwargs)
     rest, options = known((rest, kwargs))
-    if any(isinstance(v, str) and v in "AK" for v in (*rest, *options.values())):
+    if any(isinstance(v, str) and v.upper() in ("A", "K") for v in (*rest, *options.values())):
         raise Unsupported("with an order that depends on the memory layout")
     zeros = function in (np.diag, np.diagflat, np.tril, np.triu)
     return _move(lambda a: function(a, *rest, **options), [x], fills_zeros=zeros)
@@ -74,6 +74,8 @@ def move_one(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 @handles("concatenate stack hstack vstack dstack column_stack")
 def _join(function: Function, /, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
     parts, rest = _first(function, args, kwargs)
+    if len(rest) > 1:
+        raise Unsupported("with out given by position")
     joined = _move(lambda *arrays: function(arrays, *known(rest), **known(kwargs)), list(parts))
     return joined if dtype is None else joined.astype(dtype)
 
@@ -135,7 +137,7 @@ def convert(function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     value = function(concrete(x), *args, **kwargs)
     if isinstance(x, Traced) and value is x.value:
         return x
-    node = b.reshape(lift(x, dtype_of(value)), np.shape(value))
+    node = b.reshape(lift(x, getattr(value, "dtype", dtype_of(value))), np.shape(value))
     result = wrap(node, value)
     if isinstance(x, Traced):
         result.share(x, lambda positions: positions.reshape(node.shape))
@@ -172,12 +174,12 @@ def _create(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @handles("arange linspace logspace geomspace")
-def _sequence(function: Function, /, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+def _sequence(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if function is np.linspace and has_tracers(args[:2]):
-        steps = _linspace(function, *args, **kwargs)
-        return steps if dtype is None else steps.astype(dtype)
+        return _linspace(function, *args, **kwargs)
     args, kwargs = known((args, kwargs))
-    value, wide = function(*args, dtype=dtype, **kwargs), function(*args, **kwargs)
+    value = function(*args, **kwargs)
+    wide = function(*args, **{key: x for key, x in kwargs.items() if key != "dtype"})
     if not isinstance(value, np.ndarray):
         raise Unsupported("with retstep=")
     if format_of(value.dtype) and wide.shape == value.shape:
@@ -186,10 +188,17 @@ def _sequence(function: Function, /, *args: Any, dtype: Any = None, **kwargs: An
 
 
 @by_rule
-def _linspace(result: Any, start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Node:
-    first, last, count = lift(start, result), lift(stop, result), known(num)
+def _linspace(
+    result: Any, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Node:
+    working = np.linspace(concrete(start), concrete(stop), 1).dtype
+    first, last, count = lift(start, working), lift(stop, working), known(num)
     steps = np.arange(count).reshape((-1,) + (1,) * max(first.ndim, last.ndim))
-    return (last - first) / max(count - endpoint, 1) * steps + first
+    parts = max(count - endpoint, 1)
+    # Dividing last keeps a whole number exact, so that its floor can be decided.
+    offsets = (last - first) * steps / parts if result == INT else (last - first) / parts * steps
+    points = b.where((steps == parts) & endpoint, last, offsets + first)
+    return b.floor(points) if result == INT else points
 
 
 @handles("full")

@@ -9,9 +9,11 @@ from stablab.graph import formulas as f
 from stablab.graph import special
 from stablab.graph.build import Axes
 from stablab.graph.node import Node, along, apply
+from stablab.tracing import conventions
 from stablab.tracing.numpy.dispatch import handles, rule
 from stablab.tracing.numpy.elementwise import Formula, primitives, ufunc_handler, wide
 from stablab.tracing.numpy.values import known, lift
+from stablab.tracing.refusal import Unsupported
 
 
 def _relative_entropy(x: Node, y: Node) -> Node:
@@ -20,10 +22,25 @@ def _relative_entropy(x: Node, y: Node) -> Node:
     return b.where(inside, p * b.log(p / q), b.where(b.eq(x, 0) & (y >= 0), 0.0, math.inf))
 
 
+def _kl_div(x: Node, y: Node) -> Node:
+    entropy = _relative_entropy(x, y)
+    return b.where((x < 0) | (y < 0), entropy, entropy - x + y)
+
+
+def gamma(x: Node) -> Node:
+    """It has no value at the negative integers, whose two sides differ in sign."""
+    return conventions.only_where((x >= 0) | (b.floor(x) < x), f.gamma(x))
+
+
+def _beta(x: Node, y: Node) -> Node:
+    signs = b.sign(gamma(x)) * b.sign(gamma(y)) * b.sign(f.gamma(x + y))
+    return b.exp(f.betaln(x, y)) * signs
+
+
 def _exprel(x: Node) -> Node:
     zero = b.eq(x, 0)
     safe = b.where(zero, 1, x)
-    return b.where(zero, 1 + x / 2, b.expm1(safe) / safe)
+    return b.where(zero, 1 + x / 2, b.where(x < math.inf, b.expm1(safe) / safe, x))
 
 
 def _huber(delta: Node, r: Node) -> Node:
@@ -39,21 +56,19 @@ _PRIMITIVES = primitives(
 _FORMULAS: dict[str, Formula] = {
     **{name: formula for name, formula in special.FORMULAS.items() if name != "zeta"},
     "log_expit": lambda x: -b.softplus(-x),
-    "logit": f.logit,
+    "logit": conventions.logit,
     "ndtr": f.ndtr,
     "erfcinv": lambda x: -apply("ndtri", x / 2) / b.sqrt(b.number(2, x)),
-    "gamma": f.gamma,
-    "loggamma": lambda x: apply("given", apply("lgamma", x), b.log(x)),
+    "gamma": gamma,
+    "loggamma": lambda x: conventions.only_where(x >= 0, apply("lgamma", x)),
     "psi": lambda x: apply("polygamma", x, order=0),
     "betaln": f.betaln,
-    "beta": lambda x, y: (
-        b.exp(f.betaln(x, y)) * math.prod(b.sign(f.gamma(v)) for v in (x, y, x + y))
-    ),
-    "xlogy": f.xlogy,
-    "xlog1py": lambda x, y: f.xlogy(x, y, "log1p"),
+    "beta": _beta,
+    "xlogy": conventions.xlogy,
+    "xlog1py": partial(conventions.xlogy, logarithm="log1p"),
     "entr": f.entr,
     "rel_entr": _relative_entropy,
-    "kl_div": lambda x, y: _relative_entropy(x, y) - x + y,
+    "kl_div": _kl_div,
     "i0": lambda x: f.bessel(x, 0),
     "i1": lambda x: f.bessel(x, 1),
     "exp10": lambda x: b.number(10, x) ** x,
@@ -71,7 +86,10 @@ for _name, _formula in _FORMULAS.items():
 
 @rule("polygamma", "scipy.special.")
 def _polygamma(dtype: Any, n: Any, x: Any) -> Node:
-    return apply("polygamma", lift(x, dtype), order=int(known(n)))
+    order = known(n)
+    if int(order) != order or order < 0:
+        raise Unsupported(f"of order {order}")
+    return apply("polygamma", lift(x, dtype), order=int(order))
 
 
 @rule("logsumexp", "scipy.special.")
@@ -92,11 +110,13 @@ def _log_total(
     x: Node, w: Node | None, axis: Axes, keepdims: bool, signed: bool
 ) -> tuple[Node, Node]:
     if w is None:
-        return b.reduce("logsumexp", x, axis, keepdims), b.number(1, x)
+        size = b.reduce("logsumexp", x, axis, keepdims)
+        return size, b.cast(size > -math.inf, x.dtype)
     # Any shift is right. SciPy's passes over terms of no weight, which must then not overflow.
     weighty = b.where(b.eq(w, 0), -math.inf, x)
     top = apply("detach", b.reduce("max", weighty, axis, keepdims=True))
-    x = b.where(b.eq(w, 0) & (x > top), top, x)
+    top = b.where(apply("isinf", top), 0, top)
+    x = b.where(b.eq(w, 0) & (apply("isnan", x) | (x > top)), top, x)
     total = b.reduce("sum", w * b.exp(x - top), axis, keepdims)
     return b.log(abs(total) if signed else total) + b.reshape(top, total.shape), b.sign(total)
 

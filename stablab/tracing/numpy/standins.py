@@ -9,7 +9,7 @@ import numpy as np
 
 from stablab.tracing.numpy.dispatch import HANDLERS, dispatch, public_name
 from stablab.tracing.numpy.recording import ACTIVE
-from stablab.tracing.numpy.values import Traced, concrete, has_tracers, pack
+from stablab.tracing.numpy.values import Traced, concrete, first_of_many, has_tracers, pack
 
 MODULES = {"numpy", "numpy.linalg", "math", "scipy", "scipy.special", "ml_dtypes"}
 BUILTINS = {"float": float, "int": int, "max": max, "min": min}
@@ -129,10 +129,10 @@ class _Vectorize(np.vectorize):
         if not has_tracers(args) or self.signature or self.excluded or kwargs:
             return super().__call__(*args, **kwargs)
         arrays = np.broadcast_arrays(*map(pack, args))
+        function, firsts = stand_in(self.pyfunc), (x.flat[0] for x in arrays)
+        dtype = self.otypes[0] if self.otypes else first_of_many(function, *firsts).kind
         points = zip(*(x.ravel().tolist() for x in arrays), strict=True)
-        results = pack([stand_in(self.pyfunc)(*point) for point in points])
-        results = results.reshape(arrays[0].shape)
-        return results.astype(self.otypes[0]) if self.otypes else results
+        return pack([function(*point) for point in points]).reshape(arrays[0].shape).astype(dtype)
 
 
 def stand_in(x: Any) -> Any:

@@ -14,9 +14,9 @@ from stablab.tracing.numpy.recording import ACTIVE, recording
 from stablab.tracing.numpy.standins import TracingDtype, stand_in
 from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, known, lift
 
-_AS_FUNCTIONS = """all any argmax argmin argsort choose clip conj conjugate cumprod cumsum diagonal
-dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace
-var"""
+_AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose clip conj conjugate cumprod
+cumsum diagonal dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum
+swapaxes take trace var"""
 _AS_PROPERTIES = {"T": np.transpose, "mT": np.matrix_transpose, "real": np.real, "imag": np.imag}
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 _COMPARISONS = {

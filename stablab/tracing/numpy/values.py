@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,10 +15,13 @@ from stablab.formats import Array, format_of
 from stablab.graph import build as b
 from stablab.graph.indexing import pick
 from stablab.graph.node import BOOL, INT, REAL, Node, constant
+from stablab.tracing.conventions import wrap_around
 from stablab.tracing.numpy.recording import recording
 from stablab.tracing.refusal import Unsupported
 
 PYTHON_NUMBERS = (bool, int, float)
+# Set while NumPy takes the dtype of many results from the first, so that 0 and 0.0 differ.
+TYPE_MATTERS: ContextVar[bool] = ContextVar("type matters", default=False)
 
 
 @dataclass
@@ -205,11 +209,13 @@ def lift(x: Any, dtype: DTypeLike | None = None) -> Node:
     kind = None if dtype is None else graph_dtype(dtype)
     if isinstance(x, Traced):
         node = x.node
+        if dtype is not None and kind == node.dtype == INT and type(x.value) is not int:
+            node = wrap_around(node, x.kind, np.dtype(dtype))
     elif isinstance(x, Node):
         node = x
     elif has_tracers(x):
         kind = dtype_of(concrete(x)) if kind is None else kind
-        node = b.stack([lift(item, kind) for item in x])
+        node = b.stack([lift(item, kind if dtype is None else dtype) for item in x])
     elif type(x) is int and float(x) != x:
         node = constant(float(x)) + lift(x - int(float(x)), REAL)
     elif type(x) is int:
@@ -231,6 +237,15 @@ def fixed(value: Any) -> Any:
 def pack(x: Any) -> Any:
     """Anything array-like, such as a list of traced values, as one traced array."""
     return x if isinstance(x, Traced) else wrap(lift(x), np.array(concrete(x)))
+
+
+def first_of_many(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make the call whose dtype `np.vectorize` and `np.apply_along_axis` give to every result."""
+    token = TYPE_MATTERS.set(True)
+    try:
+        return pack(function(*args, **kwargs))
+    finally:
+        TYPE_MATTERS.reset(token)
 
 
 def snapshot(x: Traced) -> Any:

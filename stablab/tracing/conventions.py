@@ -1,0 +1,82 @@
+"""What NumPy, SciPy and JAX give at the edges: NaN, infinities and the ends of an integer type."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stablab.graph import build as b
+from stablab.graph import formulas as f
+from stablab.graph.node import INT, REAL, Node, along, apply, constant, ordered
+from stablab.graph.primitives import Form
+
+
+def only_where(defined: Node, x: Node) -> Node:
+    """`x`, which has no value where `defined` is false."""
+    kind = x.dtype if x.is_float else REAL
+    return apply("given", x, b.where(defined, constant(0, kind), math.inf))
+
+
+def equal(x: Node, y: Node) -> Node:
+    """`x == x` is the usual way to ask whether `x` is a number."""
+    return ~apply("isnan", x) if x is y else b.eq(x, y)
+
+
+def unequal(x: Node, y: Node) -> Node:
+    return apply("isnan", x) if x is y else ~b.eq(x, y)
+
+
+def _is_argument(x: Node) -> bool:
+    """Whether `x` only rearranges arguments. A sample that is NaN is never judged."""
+    moves = ordered([x], stop=lambda node: node.form is not Form.MOVE)
+    reached = [x, *(arg for node in moves for arg in node.args)]
+    return all(node.op == "input" or node.form is Form.MOVE for node in reached)
+
+
+def sort(x: Node, axis: int) -> Node:
+    """Sorted lanes with their NaNs last. The primitive would leave such a lane undefined."""
+    if not x.is_float or _is_argument(x):
+        return along("sort", x, axis)
+    missing = apply("isnan", x)
+    numbers = along("sort", b.where(missing, math.inf, x), axis)
+    nan = along("sum", x, axis)  # unlike a constant, it leads back to its cause
+    return b.where(b.positions(x, axis) < along("sum", ~missing, axis), numbers, nan)
+
+
+def is_finite_constant(x: Node) -> bool:
+    return x.op == "const" and bool(np.isfinite(x.params["value"]).all())
+
+
+def fmod(x: Node, y: Node) -> Node:
+    """C's remainder, which an infinite divisor leaves as `x`."""
+    if not y.is_float or is_finite_constant(y):
+        return f.fmod(x, y)
+    endless = apply("isinf", y)
+    return b.where(endless, apply("given", x, x), f.fmod(x, b.where(endless, 1, y)))
+
+
+def logit(p: Node) -> Node:
+    """It is +inf at 1, where the quotient in its formula has no sign."""
+    return b.where(b.eq(p, 1), -b.log1p(-p), f.logit(p))
+
+
+def xlogy(x: Node, y: Node, logarithm: str = "log") -> Node:
+    """It is 0 where `x` is, even if `y` is infinite."""
+    return f.xlogy(x, b.where(b.eq(x, 0) & b.eq(y, math.inf), 1, y), logarithm)
+
+
+def saturate(x: Node, dtype: np.dtype[Any]) -> Node:
+    """A float as an integer of `dtype`: truncated, held at the type's ends, and 0 for NaN."""
+    limits, wide = np.iinfo(dtype), b.cast(x, REAL)
+    half = constant((limits.max + 1) // 2, INT)
+    largest = half + (half - 1)  # a constant holds a float64, which int64's largest is not
+    inside = b.where(wide <= float(limits.min), constant(limits.min, INT), b.cast(wide, INT))
+    return b.where(apply("isnan", x), 0, b.where(wide >= limits.max + 1.0, largest, inside))
+
+
+def wrap_around(x: Node, source: np.dtype[Any], target: np.dtype[Any]) -> Node:
+    """An integer converted to another integer type, which keeps its low bits."""
+    if np.can_cast(source, target) or target.itemsize == INT.itemsize:
+        return x
+    limits = np.iinfo(target)
+    return f.remainder(x - limits.min, constant(2**limits.bits)) + limits.min
