@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stablab.errors import StablabError
+from stablab.fenv import ieee_mode
 from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'stablab' has no attribute {name!r}")
-    return getattr(import_module(f"stablab.{_HOMES[name]}"), name)
+    with ieee_mode():  # modules work out subnormal constants as they load
+        return getattr(import_module(f"stablab.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from stablab.analysis.bench import FormatRefused
 from stablab.analysis.lab import Lab, Progress
+from stablab.analysis.subject import FormatRefused
 from stablab.audit_result import Audit
 from stablab.errors import StablabError
+from stablab.fenv import ieee_mode
 from stablab.formats import FORMATS, Format
 from stablab.isolation import within
 from stablab.result import Result
@@ -151,6 +152,7 @@ def _refuse(why: str, names: Sequence[str], options: dict[str, Any]) -> None:
             raise StablabError(f"{why}; {name} belongs to sweep")
 
 
+@ieee_mode()
 def _measure(
     command: str, target: Any, options: dict[str, Any], progress: Progress | None = None
 ) -> Result:
@@ -165,6 +167,7 @@ def _measure(
     return _skipping_refused(run, options)
 
 
+@ieee_mode()
 def _search(search: Callable[[dict[str, Any]], Result], options: dict[str, Any]) -> Result:
     _refuse("a search chooses its own inputs", _ONLY_FOR_SWEEPS, options)
     return _skipping_refused(
@@ -181,15 +184,16 @@ def _skipping_refused(
         try:
             result = run(formats)
         except FormatRefused as error:
-            if options.get("dtype") is not None:
+            formats = tuple(fmt for fmt in formats or FORMATS.values() if fmt != error.fmt)
+            if options.get("dtype") is not None or not formats:
                 raise
             skipped.append(f"{error.fmt.name} is skipped: {error}")
-            formats = tuple(fmt for fmt in formats or FORMATS.values() if fmt != error.fmt)
         else:
             result.notes[:0] = skipped
             return result
 
 
+@ieee_mode()
 def _saved(result: _Document, out: _Folder, no_plot: bool) -> _Document:
     if out is not None:
         from stablab.report.files import save

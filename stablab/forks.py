@@ -1,7 +1,8 @@
 """A few pieces of work side by side in forked processes, which start in milliseconds.
 
 A joblib worker takes about a second to start, which is most of what a default sweep could save.
-What a fork imports and caches is lost with it, so only a command that runs once asks for this.
+What a fork imports and caches is lost with it, so only a command that runs once asks for this,
+and only while it has run nothing but the catalogue.
 """
 
 import gc
@@ -21,6 +22,7 @@ _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")
 
 _allowed = ContextVar("forks allowed", default=False)
+_users_code_ran = threading.Event()
 _needed_next = ContextVar[Sequence[str]]("modules to import while forks work", default=())
 
 
@@ -35,10 +37,16 @@ def allowed(wanted: bool = True, needed_next: Sequence[str] = ()) -> Iterator[No
         _needed_next.reset(tokens[1])
 
 
+def forbid() -> None:
+    """Users' code is about to load. It may start threads, such as OpenMP's, that a fork lacks."""
+    _users_code_ran.set()
+
+
 def available() -> bool:
     """Forking is unsafe beside other threads, which PyTorch and JAX have, and on macOS."""
     return (
         _allowed.get()
+        and not _users_code_ran.is_set()
         and sys.platform == "linux"
         and len(os.sched_getaffinity(0)) > 1
         and threading.active_count() == 1

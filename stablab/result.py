@@ -100,6 +100,17 @@ class Example(Struct):
     blame: list[Blame]
 
 
+class Undefined(Struct):
+    """One of a row's undefined points, of the kind that matters most, and how many have each."""
+
+    deliberate: int  # marked by the function's own `raise`, `assert` or NaN
+    stated: int  # caused by arguments whose values the user stated
+    arguments: list[str]  # that cause this one
+    witness: Witness
+    reproduce: str
+    blame: list[Blame]
+
+
 class Row(Struct, kw_only=True):
     target: str
     dtype: str
@@ -112,6 +123,7 @@ class Row(Struct, kw_only=True):
     unresolved: int
     excluded: int
     nonfinite: int
+    undefined: int = 0
     max_ulp: Number | None
     median_ulp: Number | None
     kinds: list[str]
@@ -119,6 +131,8 @@ class Row(Struct, kw_only=True):
     reproduce: str | None
     where: list[str] = []  # the parts of each sweep that have this verdict, or why it is undecided
     blame: list[Blame] = []
+    undefined_at: Undefined | UnsetType = UNSET
+    exception: str | UnsetType = UNSET  # a programming error that the function raised
     explanation: str | UnsetType = UNSET  # these two are explain's
     steps: list[Step] | UnsetType = UNSET
     failures: list[Example] | UnsetType = UNSET  # these three are hunt's

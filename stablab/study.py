@@ -32,6 +32,7 @@ class Study:
     integer: tuple[str, ...] = ()
     data: Mapping[str, Array] = field(default_factory=dict)
     inputs: TargetSpec | None = None
+    assume: tuple[str, ...] = ()
     set: Mapping[str, Any] = field(default_factory=dict)
     vary: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # a setting, or LENGTH
     reference: TargetSpec | None = None
@@ -274,6 +275,13 @@ def _callable_or_text(key: str, value: Any) -> TargetSpec:
     return value
 
 
+def _expressions(key: str, value: Any) -> tuple[str, ...]:
+    texts = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise StablabError(f"{key} must be an expression such as 'x > 0', or a list of them")
+    return tuple(dict.fromkeys(text.strip() for text in texts))
+
+
 def _whole(least: int) -> Callable[[str, Any], int]:
     def reader(key: str, value: Any) -> int:
         number = _setting(key, value)
@@ -314,6 +322,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "integer": lambda key, value: tuple(str(name).strip() for name in _listed(value)),
     "data": _from_files(_samples),
     "inputs": _callable_or_text,
+    "assume": _expressions,
     "set": _by_name(_setting),
     "vary": _by_name(_steps),
     "reference": _callable_or_text,

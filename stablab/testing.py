@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from stablab.analysis.lab import Progress
+from stablab.fenv import ieee_mode
 from stablab.gate.hearing import Hearing
 from stablab.gate.rules import Rules
 from stablab.isolation import within
@@ -50,6 +51,7 @@ def assert_stable(
     return outcome.result
 
 
+@ieee_mode()
 def _hear(
     target: Any, options: Mapping[str, Any], rules: Rules, progress: Progress | None
 ) -> Outcome:

@@ -12,6 +12,7 @@ from stablab.result import VERDICTS
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+FAULTS = TESTS / "faults"
 
 
 def public_data(name):

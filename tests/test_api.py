@@ -30,7 +30,7 @@ def test_the_public_names():
 
 
 def test_the_commands_and_their_flags():
-    function = "dtype at integer set reference framework device grad cotangent seed json"
+    function = "dtype at integer assume set reference framework device grad cotangent seed json"
     search = f"{function} range shape data inputs samples budget"
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
     gate = "timeout fail_on max_ulp junit markdown"

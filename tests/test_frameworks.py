@@ -347,4 +347,4 @@ def test_a_norm_that_computes_in_float32_can_be_traced_in_float64():
         return (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
     result = stablab.sweep(rms_norm, dtype="float64", range={"x": (1, 2)}, samples=8, grad=False)
-    assert 2**24 < result.results[0].max_ulp < 2**32  # float32 has 29 bits fewer
+    assert (result.verdict, result.results[0].max_ulp < 4) == ("stable", True)  # float32's ulps

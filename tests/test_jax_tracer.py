@@ -422,7 +422,7 @@ def test_points_that_raise_are_reported():
         return 2 * x
 
     computed = ADAPTER.run(function, {"x": np.array([-1.0, 3.0])}, [np.ones(2)])
-    assert list(computed.raised) == [0] and "negative" in computed.raised[0]
+    assert list(computed.raised) == [0] and "negative" in computed.raised[0].reason
     assert (computed.values[0][1], computed.gradients["x"][1]) == (6, 2)
     with pytest.raises(StablabError, match="negative"):
         ADAPTER.run(function, {"x": np.array([-1.0, -3.0])}, [np.ones(2)])

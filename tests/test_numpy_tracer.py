@@ -513,7 +513,7 @@ def test_run_works_on_copies_and_reports_the_points_that_raise():
     batch = {"x": np.ones((2, 2)), "s": np.array([4.0, -1.0])}
     computed = ADAPTER.run(function, batch)
     np.testing.assert_array_equal(computed.values, [[[2, np.inf], [np.nan, np.nan]]])
-    assert list(computed.raised) == [1] and "ValueError" in computed.raised[1]
+    assert list(computed.raised) == [1] and "ValueError" in computed.raised[1].reason
     assert (batch["x"] == 1).all()
 
 

@@ -258,10 +258,10 @@ def test_a_range_is_never_ignored_in_silence():
 
 def test_a_function_that_narrows_inside_is_judged_and_the_line_is_named():
     def fused(x):
-        return np.log(np.mean(np.exp(x.astype(np.float32)))).astype(x.dtype)
+        return np.log(np.mean(np.exp(x.astype(np.float16)))).astype(x.dtype)
 
-    result = stablab.evaluate(fused, at={"x": [0.1, 0.2]}, dtype="f32,f64", grad=False)
+    result = stablab.evaluate(fused, at={"x": [0.1, 0.2]}, dtype="f16,f64", grad=False)
     assert [row.verdict == "stable" for row in result.results] == [True, False]
     (note,) = result.notes
-    assert f"narrows to float32 at test_sweep.py:{fused.__code__.co_firstlineno + 1}" in note
+    assert f"narrows to float16 at test_sweep.py:{fused.__code__.co_firstlineno + 1}" in note
     assert note.endswith("leave out inputs in float64")

@@ -112,22 +112,30 @@ def test_workers_start_only_where_they_pay(measured_here, monkeypatch):
 @pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs forks and two cores"
 )
-def test_the_command_forks_for_each_format_and_writes_the_same_files(tmp_path, monkeypatch):
+def test_the_command_forks_for_the_catalogue_alone_and_writes_the_same_files(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    (tmp_path / "logged.py").write_text(
-        "import os, numpy as np\n"
-        "def f(x):\n"
-        "    open(f'{os.getpid()}.pid', 'w').close()\n"
-        "    return np.log(1 + np.exp(x))"
+    (tmp_path / "own.py").write_text("def f(x):\n    return x * x")
+    logged = (
+        "import os, sys; os.register_at_fork(before=lambda: print('fork', file=sys.stderr)); "
+        "from stablab.cli import main; main()"
     )
-    command = [sys.executable, "-m", "stablab", "sweep", "logged.py:f", "--dtype", QUICK["dtype"]]
-    written = []
-    for flags, processes in [(["--jobs", "1"], 1), ([], 4)]:
-        subprocess.run([*command, *flags, "--out", str(processes)], cwd=tmp_path, check=True)
-        assert len(list(tmp_path.glob("*.pid"))) == processes
-        written.append({x.name: x.read_bytes() for x in (tmp_path / str(processes)).iterdir()})
-    assert len(written[0]) == 3
-    assert written[0] == written[1]
+
+    def forks(target, out, *flags):
+        command = ["sweep", target, "--dtype", QUICK["dtype"], "--samples", "256", "--out", out]
+        done = subprocess.run(
+            [sys.executable, "-c", logged, *command, *flags],
+            cwd=tmp_path,
+            check=True,
+            capture_output=True,
+        )
+        return done.stderr.split().count(b"fork")
+
+    assert forks("own.py:f", "own") == forks("softplus:naive", "one", "--jobs", "1") == 0
+    assert forks("softplus:naive", "many") > 0
+    one, many = (
+        {x.name: x.read_bytes() for x in (tmp_path / k).iterdir()} for k in ("one", "many")
+    )
+    assert len(one) == 3 and one == many
 
 
 @pytest.mark.parametrize("jobs", [0, "many", 1.5])

@@ -7,33 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from stablab.analysis.examples import examples, order_one
 from stablab.analysis.formula import Formula
 from stablab.analysis.setup import Setup
-from stablab.analysis.subject import Subject, about
+from stablab.analysis.subject import FormatRefused, Subject, about
 from stablab.analysis.targets import Target
 from stablab.errors import StablabError
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
 from stablab.graph.structure import groups
-from stablab.inputs.families import Domain, benign
+from stablab.tracing.adapter import Cause
 from stablab.tracing.calling import AlwaysRaises
 from stablab.tracing.frameworks import adapter_for, candidates
 from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import Batch, Goal, size_of
 from stablab.truth.program import cotangent_name
 
-_ACTUAL_EXAMPLES = 2
-
 
 class NothingToJudge(StablabError):
     """The reference, or every target, is a built-in that does not support the format."""
-
-
-class FormatRefused(StablabError):
-    """A user's function raises in this format, though it takes the same inputs in float32."""
-
-    def __init__(self, fmt: Format, label: str, reason: str) -> None:
-        super().__init__(f"{label} does not run in {fmt.name}: it raised {reason}")
-        self.fmt = fmt
 
 
 @dataclass(frozen=True)
@@ -43,6 +34,10 @@ class Quantity:
     is_gradient: bool
     place: int  # among the outputs, or among the float arguments
     wrt: str | None = None
+
+    @property
+    def output(self) -> int | None:
+        return None if self.is_gradient else self.place
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Bench:
         self.domains = setup.domains(length)
         self.wrt = [name for name, domain in self.domains.items() if not domain.integer]
         self._frameworks = frameworks
-        self.examples = self._examples()
+        self.examples = examples(setup, fmt, self.domains, settings)
         # An op's definition checks the settings, so it runs before an implementation can trip.
         is_definition = setup.reference.op is not None and setup.reference not in setup.targets
         definition = self._subject(setup.reference, fmt) if is_definition else None
@@ -86,35 +81,14 @@ class Bench:
         for subject in self.subjects:
             self._check_shapes(subject)
 
-    def _order_one(self, domains: Mapping[str, Domain]) -> dict[str, Array]:
-        batch = benign(self.fmt, domains)
-        if self.setup.has_op_arguments:
-            rng = np.random.default_rng(1)
-            request = self.setup.request(rng, size_of(batch), self.fmt, domains, self.settings)
-            batch = self.setup.constrained(batch, request)
-        for name, values in self._given.items():
-            if domains[name].integer:
-                batch[name] = np.resize(values, batch[name].shape)
-        return self.setup.typed(batch, self.fmt)
+    def admits(self, batch: Batch) -> Array:
+        return self.setup.admits(batch, self.fmt, self.settings)
 
-    @cached_property
-    def _given(self) -> dict[str, Array]:
-        study = self.setup.study
-        given = {**self.setup.generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
-        return {  # sliced first, since `resize` copies, and keeps, all that it is given
-            k: np.resize(x[:_ACTUAL_EXAMPLES], (_ACTUAL_EXAMPLES, *self.domains[k].shape))
-            for k, x in given.items()
-        }
-
-    def _examples(self) -> dict[str, Array]:
-        """Inputs of order 1, then the user's own, in case the function accepts no others."""
-        batch = self._order_one(self.domains)
-        if self._given:
-            batch = {
-                k: np.concatenate([x, self._given.get(k, x[:_ACTUAL_EXAMPLES])])
-                for k, x in batch.items()
-            }
-        return self.setup.typed(batch, self.fmt)
+    @property
+    def constants(self) -> list[float]:
+        """The numbers whose neighbours a sweep tries: the reference's, and those assumed."""
+        assumed = [c for assumption in self.setup.assumptions for c in assumption.constants]
+        return [*self.formula.constants, *assumed]
 
     def _if_supported(self, target: Target) -> Subject | None:
         """None for a built-in that refuses this format, though it takes the inputs in float32."""
@@ -130,7 +104,10 @@ class Bench:
                 except StablabError:
                     raise error from None
                 if not target.is_built_in:
-                    raise FormatRefused(self.fmt, target.label, error.reason) from None
+                    why = (
+                        f"{target.label} does not run in {self.fmt.name}: it raised {error.reason}"
+                    )
+                    raise FormatRefused(self.fmt, why) from None
                 self.setup.unsupported[key] = error.reason
         return None
 
@@ -150,9 +127,12 @@ class Bench:
                 FLOAT64 if is_definition else fmt,
                 self.examples,
                 self.settings,
+                self.admits,
             )
             try:
-                _ = subject.on_examples
+                self._first_call(subject)
+            except FormatRefused:
+                raise
             except StablabError as error:
                 failures.append(error)
                 continue
@@ -167,6 +147,21 @@ class Bench:
             failures[0].args = (f"{target.label}: {failures[0]}{hint}",)
             raise failures[0]
         raise StablabError(f"{target.label}: {failures[0]}")
+
+    def _first_call(self, subject: Subject) -> None:
+        """A function may raise at all of the user's own inputs. That is a result, not misuse."""
+        setup = self.setup
+        try:
+            _ = subject.on_examples
+        except AlwaysRaises as error:
+            if not any(map(setup.is_given, setup.arguments)):
+                raise
+            if subject.traces():
+                subject.raises_everywhere(error, subject.traced.shapes)
+            elif subject.target is not setup.reference and error.raised[0].cause is Cause.DOMAIN:
+                subject.raises_everywhere(error, self._subject(setup.reference, self.fmt).shapes)
+            else:
+                raise
 
     def _check_shapes(self, subject: Subject) -> None:
         def essence(shapes: list[Shape]) -> list[list[int]]:
@@ -241,7 +236,10 @@ class Bench:
     @cached_property
     def units(self) -> dict[Quantity, float]:
         """Each quantity's largest size on fixed inputs of order 1, capped at 1."""
-        batch = self._order_one(self.setup.domains(self.length, as_asked=False))
+        usual = self.setup.domains(self.length, as_asked=False)
+        batch = order_one(self.setup, self.fmt, usual, self.settings)
+        if self.setup.stated or self.setup.assumptions:
+            batch = self.formula.derived(self.examples, batch)
         rng = np.random.default_rng(2)
         for place, shape in enumerate(self.shapes):
             full = (size_of(batch), *shape)

@@ -3,24 +3,32 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from stablab.errors import StablabError, TraceError
-from stablab.formats import Array, Format, format_of
+from stablab.formats import FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import Node, argument, ordered
 from stablab.tracing.adapter import Adapter, Trace
-from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, describe
+from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify, describe
+from stablab.tracing.refusal import WAY_OUT
+from stablab.tracing.source import at
+from stablab.tracing.syntax import mentions
 from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Enclosed, Goal, enclose, size_of, subset
 from stablab.truth.limits import true_gradients
 from stablab.truth.program import Program, cotangent_name, exact_gradients
+from stablab.truth.singularities import Limits
 
 MAX_PATHS = 5000  # inputs that need still another are unresolved
 MAX_STEP_ELEMENTS = 2**24
+MAX_EXTRA_TURNS = 40  # of a loop in exact arithmetic, beyond those of the real call
+_FEW_TURNS = 6  # as many for an input that nobody asked about
+_FORCED_CONDITIONS = 3
 _RAISES_TO_BELIEVE = 16  # tries before a branch is taken to raise for every input
 
 # For each condition of a path, at each point: its answer, and KNOWN or why there is none.
@@ -42,6 +50,10 @@ class Path:
     @cached_property
     def gradients(self) -> Program:
         return Program(exact_gradients(self.trace.inputs, self.trace.outputs), kinks=True)
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(self.trace.outputs, [k for k, x in self.trace.inputs.items() if x.is_float])
 
     @cached_property
     def conditions(self) -> Program:
@@ -66,26 +78,25 @@ def in_format(batch: Batch, names: Sequence[str], fmt: Format) -> dict[str, Arra
 
 
 class Formula:
-    """`examples` has the function's arguments, in order; it is first traced at one of them."""
+    """`examples` has the function's arguments, in order; it is first traced at one of them.
+
+    Tracing calls the function. For an input that `admits` rules out, or that is `derived`, it is
+    called at an admitted one instead, with its conditions forced to go the other's way.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], adapter: Adapter, fmt: Format, examples: Batch
+        self,
+        function: Callable[..., Any],
+        adapter: Adapter,
+        fmt: Format,
+        examples: Batch,
+        admits: Callable[[Batch], Array] | None = None,
     ) -> None:
         self.function, self.adapter, self.fmt = function, adapter, fmt
         self.names = list(examples)
         self.wrt = [name for name, x in examples.items() if x.dtype.kind == "f"]
-        self._paths = 0
-        failures = []
-        for point in range(size_of(examples)):
-            try:
-                self.root = Path(self.trace_at(examples, point))
-                break
-            except StablabError:
-                raise
-            except USER_EXCEPTIONS as error:
-                failures.append(error)
-        else:
-            raise AlwaysRaises(describe(failures[0])) from failures[0]
+        self._paths, self._admits = 0, admits
+        self.root, self._example = self._first_path(examples)
         self.shapes = [node.shape for node in self.root.trace.outputs]
         size = max((node.size for node in ordered(self.root.trace.outputs)), default=0)
         if size > MAX_STEP_ELEMENTS:
@@ -93,6 +104,37 @@ class Formula:
                 f"one step of its formula has {size:,} elements, over the limit of "
                 f"{MAX_STEP_ELEMENTS:,}. Give it a smaller --shape"
             )
+
+    def _first_path(self, examples: Batch) -> tuple[Path, Batch]:
+        """Where the function raises at every example, its first conditions are forced in turn."""
+        forced = (
+            x for n in range(_FORCED_CONDITIONS) for x in product([True, False], repeat=n + 1)
+        )
+        attempts = [*((point, ()) for point in range(size_of(examples))), *((0, x) for x in forced)]
+        failures = []
+        for point, answers in attempts:
+            try:
+                trace = self.trace_at(examples, point, [*map(np.array, answers)])
+            except StablabError:
+                if not answers:
+                    raise
+            except USER_EXCEPTIONS as error:
+                failures.append(error)
+            else:
+                return Path(trace), subset(examples, slice(point, point + 1))
+        raise AlwaysRaises({0: classify(failures[0])}) from failures[0]
+
+    def derived(self, batch: Batch, moved: Batch) -> dict[str, Array]:
+        """The batch with `moved` in place of its entries. The function is never called there."""
+        return {**{_source_name(k): batch[k] for k in self.names if k in batch}, **batch, **moved}
+
+    def _stand_in(self, batch: Batch, point: int) -> Batch | None:
+        """The input to call the function at for this point, unless that is the point itself."""
+        one = subset(batch, slice(point, point + 1))
+        source = {k: one.get(_source_name(k), one[k]) for k in self.names}
+        if self._admits and not self._admits(source)[0]:
+            return self._example
+        return source if _source_name(self.names[0]) in one else None
 
     def trace_at(self, batch: Batch, point: int, answers: Sequence[Array] = ()) -> Trace:
         arguments = in_format(subset(batch, slice(point, point + 1)), self.names, self.fmt)
@@ -117,6 +159,18 @@ class Formula:
                 moving[node] = fmt
         narrower = (node for node, fmt in moving.items() if fmt.precision < self.fmt.precision)
         return min(narrower, key=lambda node: moving[node].precision, default=None)
+
+    @cached_property
+    def in_float32(self) -> list[bool]:
+        """For each output, whether it follows an explicit cast from float64 to float32."""
+        varying: set[Node] = set()
+        after: set[Node] = set()
+        for node in ordered(self.root.trace.outputs):
+            if node.op == "input" or not varying.isdisjoint(node.args):
+                varying.add(node)
+                if not after.isdisjoint(node.args) or _casts_to_float32(node):
+                    after.add(node)
+        return [node in after for node in self.root.trace.outputs]
 
     @cached_property
     def primitives(self) -> set[str]:
@@ -186,9 +240,14 @@ class Formula:
         self, batch: Batch, decide: Callable[[Path, Array], Answers]
     ) -> Iterator[tuple[Path | np.int8, Array]]:
         """Points with the path that they take, or with the state of having none."""
-        work = [(self.root, np.arange(size_of(batch)), 0)]
+        work = [(self.root, np.arange(size_of(batch)), 0, 0)]
         while work:
-            path, points, settled = work.pop()
+            path, points, settled, extra_turns = work.pop()
+            if extra_turns == _FEW_TURNS and len(points) > 1:  # one goes ahead, to fail fast
+                work += [
+                    (path, part, settled, extra_turns + 1) for part in (points[1:], points[:1])
+                ]
+                continue
             staying = np.ones(len(points), bool)
             answers = decide(path, points) if len(path.tests) > settled else []
             for place, (answer, state) in list(enumerate(answers))[settled:]:
@@ -205,12 +264,20 @@ class Formula:
                 kinds, kind_of = np.unique(flat[leaving], axis=0, return_inverse=True)
                 for kind, other in enumerate(kinds):
                     group = points[leaving][kind_of.ravel() == kind]
+                    # The last condition of a path is the one that ended its loop, if it has one.
+                    turns = extra_turns + 1 if place == len(path.tests) - 1 else 0
+                    if turns > _FEW_TURNS and _repeats(path):
+                        if self._stand_in(batch, group[0]) is not None:
+                            yield UNRESOLVED, group
+                            continue
+                        if turns > MAX_EXTRA_TURNS:
+                            raise _endless(path)
                     branch, skipped = self._branch(
                         path, place, other.reshape(answer.shape[1:]), batch, group
                     )
                     yield UNDEFINED, group[:skipped]
                     if branch is not None:
-                        work.append((branch, group[skipped:], place + 1))
+                        work.append((branch, group[skipped:], place + 1, turns))
             if staying.any():
                 yield path, points[staying]
 
@@ -228,13 +295,18 @@ class Formula:
                 break
             if self._paths >= MAX_PATHS:
                 return None, tried
+            stand_in = self._stand_in(batch, point)
             try:
-                trace = self.trace_at(batch, point, answers)
-            except StablabError:
-                raise
-            except SystemExit as error:  # no way to say that an input is outside the domain
-                raise StablabError(f"on some inputs it exits, with {describe(error)}") from error
-            except Exception:
+                trace = self.trace_at(stand_in or batch, 0 if stand_in else point, answers)
+            except USER_EXCEPTIONS as error:
+                if stand_in:  # that says nothing of the point itself
+                    return None, tried
+                if isinstance(error, StablabError):
+                    raise
+                if isinstance(error, SystemExit):  # no way to say that it is outside the domain
+                    raise StablabError(
+                        f"on some inputs it exits, with {describe(error)}"
+                    ) from error
                 path.branches[key] = known + 1
                 continue
             if (shapes := [node.shape for node in trace.outputs]) != self.shapes:
@@ -245,6 +317,33 @@ class Formula:
             branch = path.branches[key] = Path(trace)
             return branch, tried
         return None, len(points)
+
+
+def _casts_to_float32(node: Node) -> bool:
+    """Whether the source asks for it. Storing into an array of the default dtype does not."""
+    narrows = node.dtype == FLOAT32.dtype and any(x.dtype == FLOAT64.dtype for x in node.args)
+    if not (narrows and (origin := node.origin)):
+        return False
+    is_cast = origin.call.rpartition(".")[2] in ("float", "to", "type", "astype", "float32")
+    return is_cast or mentions(origin.file, origin.line, {"float", "float32", "single", "f4"})
+
+
+def _source_name(argument: str) -> str:
+    """The batch entry that holds the admitted input from which an argument was derived."""
+    return f"source of {argument}"
+
+
+def _repeats(path: Path) -> bool:
+    """Whether its last condition is a loop's."""
+    return [test.origin for test in path.tests].count(path.tests[-1].origin) > _FEW_TURNS
+
+
+def _endless(path: Path) -> TraceError:
+    return TraceError(
+        f"in exact arithmetic, the loop{at(path.tests[-1].origin)} goes on for over "
+        f"{MAX_EXTRA_TURNS} turns more than it really does, so it may have no exact result. "
+        + WAY_OUT
+    )
 
 
 def cotangents_of(batch: Mapping[str, Array], outputs: int) -> list[Array]:

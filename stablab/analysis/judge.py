@@ -6,14 +6,15 @@ from functools import partial
 
 import numpy as np
 
+from stablab.analysis import undefined
 from stablab.analysis.bench import Bench, Layout, Quantity
 from stablab.analysis.sensitivity import QUICK_MOVES, Sensitivity
 from stablab.analysis.subject import about
-from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects
+from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects, in_ulps_of
 from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.graph.structure import largest_by_group
-from stablab.tracing.adapter import Computed
+from stablab.tracing.adapter import Cause, Computed
 from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Goal, size_of, subset
 
@@ -34,6 +35,7 @@ class Judgement:
     quantity: Quantity
     comparison: Comparison
     suspects: Suspects
+    undefined: Array | None = None  # for each element, a class of `undefined.py`, if any has one
     grades: Grades = field(init=False)  # of the suspects
     level: Array = field(init=False)
     ratio: Array = field(init=False)
@@ -79,6 +81,7 @@ class Judged:
     computed: list[Computed]  # by subject
     truth: dict[bool, list[Exact]]  # of values, and of gradients
     signed_size: Array  # each point's input of largest magnitude
+    admitted: Array  # the points that the study admits, and that are no NaN samples
 
 
 def signed_largest(inputs: Array) -> Array:
@@ -88,47 +91,94 @@ def signed_largest(inputs: Array) -> Array:
 
 
 def judge(bench: Bench, batch: Batch) -> Judged:
-    """The batch holds the arguments and, if gradients are measured, the cotangents."""
+    """The batch holds the arguments and, if gradients are measured, the cotangents.
+
+    Points that the study does not admit are excluded, and no function is called there.
+    """
+    if not (admitted := bench.admits(batch)).all():
+        batch = _with_examples(bench, batch, admitted)
+    judged = _judge(bench, batch, admitted, may_stack=True)
+    if all(_fails_alone(bench, batch, judged, j) for j in judged.judgements):
+        return judged
+    return _judge(bench, batch, admitted, may_stack=False)
+
+
+def _fails_alone(bench: Bench, batch: Batch, judged: Judged, j: Judgement) -> bool:
+    """Whether the worst result of a call on many numbers at once is that of its own number."""
+    subject, failing = bench.subjects[j.subject], np.flatnonzero(j.level == j.level.max())
+    if j.level.max() == STABLE or not subject.stacks or subject.target.op or bench.length:
+        return True
+    failing = failing[j.confirmed[failing]] if j.confirmed[failing].any() else failing
+    point = int(j.worst_first(failing, judged.signed_size)[0])
+    if point in judged.computed[j.subject].raised:
+        return True
+    one, result = subset(batch, slice(point, point + 1)), j.comparison.computed[point]
+    return subject.replaying(one, j.quantity.place, j.quantity.wrt, result) is not None
+
+
+def _judge(bench: Bench, batch: Batch, admitted: Array, may_stack: bool) -> Judged:
     with_gradients = any(quantity.is_gradient for quantity in bench.quantities)
     computed = [
-        about(s.target.label, partial(s.compute, batch, with_gradients)) for s in bench.subjects
+        about(s.target.label, partial(s.compute, batch, with_gradients, may_stack))
+        for s in bench.subjects
     ]
-    inputs = bench.float_inputs(batch)
-    judged = Judged(
-        [], computed, {False: bench.truth(False)(batch, Goal(bench.fmt))}, signed_largest(inputs)
-    )
-
-    def compare(
-        subject: int, quantity: Quantity, found: Array, values: Array | None = None
-    ) -> Judgement:
-        truth = judged.truth[quantity.is_gradient][quantity.place]
-        if found.size != truth.near.size:
-            label = bench.subjects[subject].target.label
+    inputs, values = bench.float_inputs(batch), bench.truth(False)(batch, Goal(bench.fmt))
+    for subject, result in zip(bench.subjects, computed, strict=True):
+        if [y.size for y in result.values] != [y.near.size for y in values]:
+            label = subject.target.label
             raise StablabError(f"{label}: the shape of its output changes with its input")
-        comparison = Comparison(found, truth, bench.fmt, values)
-        suspects = Suspects(comparison, bench.layouts[quantity], inputs, bench.units[quantity])
-        return Judgement(subject, quantity, comparison, suspects)
+    for truth in values:
+        truth.state[~admitted] = UNDEFINED
+    numbers = admitted & ~across(np.logical_or, np.isnan(inputs)) if inputs.size else admitted
+    judged = Judged([], computed, {False: values}, signed_largest(inputs), numbers)
+    without_value = [
+        undefined.find(bench, subject, batch, result, values, numbers)
+        for subject, result in zip(bench.subjects, computed, strict=True)
+    ]
+
+    def compare(subject: int, quantity: Quantity, states: Array | None = None) -> Judgement:
+        found, layout = computed[subject], bench.layouts[quantity]
+        truth, crashed = judged.truth[quantity.is_gradient][quantity.place], []
+        if not quantity.is_gradient:
+            crashed = [n for n, x in found.raised.items() if x.cause is Cause.BUG and numbers[n]]
+        if (gaps := without_value[subject]) and not quantity.is_gradient:
+            truth = gaps.with_limits(truth, quantity.place)
+        fmt = bench.subjects[subject].precision(quantity.output)
+        result, truth = found.of(quantity.place, quantity.wrt), in_ulps_of(fmt, truth, bench.fmt)
+        c = Comparison(result, truth, fmt, states, crashed)
+        j = Judgement(subject, quantity, c, Suspects(c, layout, inputs, bench.units[quantity]))
+        if gaps:
+            excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
+            j.undefined = gaps.classes_of(quantity, layout) * excused
+        return j
+
+    def settle(judgements: Sequence[Judgement], of_gradients: bool) -> None:
+        for fmt in dict.fromkeys(j.comparison.fmt for j in judgements):
+            sensitivity = Sensitivity(bench, batch, judged.truth[of_gradients], of_gradients, fmt)
+            alike = [j for j in judgements if j.comparison.fmt == fmt]
+            _settle(alike, sensitivity, judged.signed_size)
+        judged.judgements += judgements
 
     of_values = [
-        compare(subject, quantity, result.values[quantity.place])
-        for subject, result in enumerate(computed)
+        compare(subject, quantity)
+        for subject in range(len(computed))
         for quantity in bench.quantities
         if not quantity.is_gradient
     ]
-    _settle(of_values, Sensitivity(bench, batch, judged.truth[False], False), judged.signed_size)
-    judged.judgements += of_values
+    settle(of_values, False)
     if not any(result.gradients for result in computed):
         return judged
 
-    judged.truth[True] = _gradient_truth(bench, batch, judged.truth[False])
+    judged.truth[True] = _gradient_truth(bench, batch, values)
+    has_value = np.hstack([(y.state == KNOWN).reshape(len(inputs), -1) for y in values])
     of_gradients = [
         compare(
             subject,
             quantity,
-            result.gradients[quantity.wrt],
             _value_states(
                 bench.layouts[quantity],
                 [j for j in of_values if j.subject == subject],
+                has_value,
                 inputs,
                 judged.truth[True][quantity.place],
             ),
@@ -137,9 +187,16 @@ def judge(bench: Bench, batch: Batch) -> Judged:
         for quantity in bench.quantities
         if quantity.wrt in result.gradients
     ]
-    _settle(of_gradients, Sensitivity(bench, batch, judged.truth[True], True), judged.signed_size)
-    judged.judgements += of_gradients
+    settle(of_gradients, True)
     return judged
+
+
+def _with_examples(bench: Bench, batch: Batch, admitted: Array) -> Batch:
+    """With an example in place of each point that is not admitted, which is then excluded."""
+    whole = {name: x.copy() for name, x in batch.items()}
+    for name, x in bench.examples.items():
+        whole[name][~admitted] = x[0]
+    return whole
 
 
 def _gradient_truth(bench: Bench, batch: Batch, values: Sequence[Exact]) -> list[Exact]:
@@ -158,13 +215,13 @@ def _gradient_truth(bench: Bench, batch: Batch, values: Sequence[Exact]) -> list
 
 
 def _value_states(
-    layout: Layout, values: Sequence[Judgement], inputs: Array, gradient: Exact
+    layout: Layout, values: Sequence[Judgement], has_value: Array, inputs: Array, gradient: Exact
 ) -> Array:
     """For each element of a gradient: UNDEFINED if a linked value is excluded, else their state.
 
     An infinite output that a mask makes, as in a log-softmax, spares the finite gradients.
     """
-    judged = np.hstack([j.comparison.judged for j in values])
+    judged = np.hstack([j.comparison.judged for j in values]) & has_value
     if judged.all():
         return np.full((1, 1), KNOWN)
 

@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.analysis import notes, rows, samples, shaping
+from stablab.analysis import agreement, notes, rows, samples, shaping
 from stablab.analysis.bench import Bench, NothingToJudge
 from stablab.analysis.curves import curves
 from stablab.analysis.dispatch.dispatch import forks_formats, surveyed
 from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.exhaustive import why_too_many
 from stablab.analysis.judge import Judged, judge
-from stablab.analysis.plan import Chunk, draw, plan
+from stablab.analysis.plan import Chunk, draw, plan, pool
 from stablab.analysis.setup import Setup
+from stablab.analysis.subject import about
 from stablab.analysis.tally import Finding, Key, Tally, tally
 from stablab.analysis.targets import Target
 from stablab.analysis.witness import Certifier
@@ -82,8 +83,21 @@ class Lab:
         self.notes |= dict.fromkeys(samples.notes(study.data, first.wrt, self.formats))
         bench_at = partial(self.bench, first.fmt)
         single = not whole and shaping.takes_single_numbers(first, bench_at)
+        if self.setup.has_users_code:
+            self._check_trace(first)
+            singles = (self.bench(fmt, None) for fmt in self.formats)
+            single = single and all(shaping.ignores_other_elements(b, pool(b)) for b in singles)
         self.length = None if single else DEFAULT_LENGTH
         self.long_rows = () if whole else shaping.long_rows(first, bench_at)
+
+    def _check_trace(self, bench: Bench) -> None:
+        """Raises TraceError unless the truth's formula is the real call's, wherever it branches."""
+        reference = bench.reference
+        if reference.target.op is None:
+            batch = agreement.across_thresholds(bench.formula, pool(bench))
+            if size_of(batch):
+                label = reference.target.label
+                about(label, lambda: reference.check_trace(batch, reference.compute(batch, False)))
 
     def _usable_formats(self) -> list[Format]:
         reasons = {

@@ -28,10 +28,10 @@ def spread(count: int, most: int) -> Array:
 
 
 def scaled(bench: Bench, batch: Batch, factors: Array) -> dict[str, Array]:
-    """Each point times its factor, within the study's ranges. Fixed arguments stay."""
+    """Each point times its factor, within the study's ranges. The user's own values stay."""
     study, fmt, moved = bench.setup.study, bench.fmt, dict(batch)
     for name in bench.wrt:
-        if name not in study.at:
+        if not bench.setup.is_given(name):
             x = batch[name]
             low, high = fmt.inside(*study.range.get(name, (-np.inf, np.inf))) or (0, 0)
             with np.errstate(all="ignore"):

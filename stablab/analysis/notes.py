@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from stablab.analysis.bench import Bench
-from stablab.analysis.judge import Judged
+from stablab.analysis.judge import Judged, Judgement
+from stablab.analysis.subject import Subject
 from stablab.formats import FORMATS, format_of
 from stablab.tracing.source import at
 from stablab.truth.ladder import Batch
@@ -25,20 +28,38 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
             names = " and ".join(sorted(dtype.name for dtype in returned))
             yield f"{label} returns {names}, judged unrounded, for inputs in {fmt.name}"
         node = bench.formula.narrowing if subject is bench.reference else None
-        if node and node.dtype not in returned:
-            place = at(node.origin)
+        if subject.precision(None) != fmt and (cast := subject.formula.narrowing):
             yield (
-                f"{label} narrows to {node.dtype.name}{place}. If that is meant, use --dtype to "
-                f"leave out inputs in {fmt.name}"
+                f"{label} casts to float32{at(cast.origin)}, so what follows is judged by "
+                f"float32's ulps and thresholds, for inputs in {fmt.name}"
             )
-        if computed.raised:
-            reason = next(iter(computed.raised.values()))
+        elif node and node.dtype not in returned:
             yield (
-                f"{label} raised on some inputs, which count as NaN, or are excluded where the "
-                f"formula itself refuses them: {reason}"
+                f"{label} narrows to {node.dtype.name}{at(node.origin)}. If that is meant, use "
+                f"--dtype to leave out inputs in {fmt.name}"
+            )
+        if raised := [x for point, x in computed.raised.items() if judged.admitted[point]]:
+            yield f"{label} raised on some inputs, which counts as NaN: {raised[0].reason}"
+        own = (j for j in judged.judgements if bench.subjects[j.subject] is subject)
+        if subject.target.op is None and any(_has_excused_nan(j, judged, subject) for j in own):
+            yield (
+                f"{label} gives NaN at some inputs, which are excluded because the exact result "
+                f"overflows too, in {fmt.name}"
             )
         if any(quantity.is_gradient for quantity in bench.quantities) and not computed.gradients:
             yield f"{label} has no gradient that can be measured or simulated"
+
+
+def _has_excused_nan(j: Judgement, judged: Judged, subject: Subject) -> bool:
+    """A NaN that is neither judged nor undefined."""
+    c = j.comparison
+    if (c.is_gradient and subject.simulated) or c.judged.all():
+        return False
+    excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved & judged.admitted[:, None]
+    if c.is_gradient:  # that of a value which is NaN itself is no news
+        for y in judged.computed[j.subject].values:
+            excused &= ~np.isnan(y.astype(float)).reshape(len(y), -1).any(axis=1, keepdims=True)
+    return bool((excused if j.undefined is None else excused & (j.undefined == 0)).any())
 
 
 def joined(notes: Iterable[str]) -> list[str]:

@@ -18,7 +18,7 @@ from stablab.formats import FORMATS, Array, Format
 from stablab.inputs import families
 from stablab.ops.op import Sweep
 from stablab.study import LENGTH
-from stablab.truth.ladder import size_of, subset
+from stablab.truth.ladder import Batch, joined, size_of, subset
 from stablab.truth.program import cotangent_name
 
 # Sources of inputs, beside the places of an op's own sweeps.
@@ -26,6 +26,8 @@ FAMILIES, LONG_ROWS, EVERY_VALUE = -1, -2, -3
 
 _CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
 _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can be shared out
+_POOL_POINTS, _POOL_NUMBERS = 512, 2**12
+_REDRAWS = 24
 _WORTH_SORTING = 2**13
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
@@ -52,9 +54,9 @@ class Chunk:
 
 
 def own_sweeps(setup: Setup) -> Sequence[Sweep]:
-    """An op's sweeps give way to the user's ranges, data or generator."""
+    """An op's sweeps give way to the user's ranges, data, generator or assumptions."""
     study = setup.study
-    replaced = study.range or study.data or study.inputs or study.at
+    replaced = study.range or study.data or study.inputs or study.at or study.assume
     return setup.op.sweeps if setup.op and setup.has_op_arguments and not replaced else ()
 
 
@@ -154,10 +156,57 @@ def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
         axes = [Axis(name, slice(None), values, _marks(bench))]
     else:
         batch, axes = _draw_parts(bench, rng, chunk)
-    batch = setup.typed({**batch, **_given(bench, rng, chunk.start, chunk.count)}, bench.fmt)
+    given = _given(bench, rng, chunk.start, chunk.count)
+    batch = setup.typed({**batch, **given}, bench.fmt)
+    if setup.assumptions and not study.exhaustive and given.keys() != batch.keys():
+        batch = _redrawn(bench, rng, chunk, batch, given)
     if any(quantity.is_gradient for quantity in bench.quantities):
         batch |= cotangents(bench, rng, chunk.count)
     return batch, axes
+
+
+def pool(bench: Bench) -> dict[str, Array]:
+    """Varied inputs that the study admits, the same for every seed, for checks of the function."""
+    study = bench.setup.study
+    size = sum(math.prod(domain.shape) for domain in bench.domains.values())
+    count = int(np.clip(_POOL_NUMBERS // size, 2, _POOL_POINTS))
+    if study.data:
+        count = min(
+            count, len(next(iter(study.data.values()))) * _inputs_per_row(bench, study.data)
+        )
+    elif all(name in study.at for name in bench.domains):
+        count = 1
+    rng = np.random.default_rng(0)
+    batch, _ = _draw_parts(bench, rng, Chunk(bench.fmt, bench.length, ((FAMILIES, count),)))
+    batch = bench.setup.typed({**batch, **_given(bench, rng, 0, count)}, bench.fmt)
+    return joined(
+        [subset(batch, rng.permutation(np.flatnonzero(bench.admits(batch)))), bench.examples]
+    )
+
+
+def _redrawn(
+    bench: Bench, rng: np.random.Generator, chunk: Chunk, batch: dict[str, Array], given: Batch
+) -> dict[str, Array]:
+    """With other draws in place of those that --assume rules out, as far as there are any."""
+    batch = {name: x.copy() for name, x in batch.items()}
+    missing = np.flatnonzero(~bench.admits(batch))
+    for attempt in range(_REDRAWS):
+        if not len(missing):
+            break
+        fresh, _ = _draw_parts(bench, rng, chunk)
+        # A long row is seldom all of one sign by chance.
+        fresh = (fresh, *families.of_one_sign(fresh, bench.domains))[attempt % 3]
+        fresh = bench.setup.typed({**fresh, **given}, bench.fmt)
+        admitted = np.flatnonzero(bench.admits(fresh))
+        if given.keys() <= bench.setup.study.at.keys():
+            sources = rng.permutation(admitted)[: len(missing)]
+            places = missing[: len(sources)]
+        else:  # each of the user's samples keeps its place
+            sources = places = np.intersect1d(admitted, missing)
+        for name, x in batch.items():
+            x[places] = fresh[name][sources]
+        missing = np.setdiff1d(missing, places)
+    return batch
 
 
 def _draw_parts(
@@ -216,7 +265,7 @@ def _draw_part(
         )
     if source == FAMILIES:
         # Only the reference's, so that a target gets the same inputs whatever stands beside it.
-        constants = bench.formula.constants
+        constants = bench.constants
         single = len(bench.wrt) == 1 and math.prod(domains[bench.wrt[0]].shape) == 1
         marks = {} if own_sweeps(setup) else _marks(bench)  # an op knows which cliffs are its own
         label = bench.wrt[0] if single else LARGEST_INPUT

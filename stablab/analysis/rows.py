@@ -5,18 +5,21 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from msgspec import UNSET
 
 from stablab.analysis import regions
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.blame.blame import culprits
 from stablab.analysis.blame.causes import Culprit
 from stablab.analysis.blame.evidence import Failure
-from stablab.analysis.tally import Finding, Tally
+from stablab.analysis.blame.nans import without_value
+from stablab.analysis.tally import UNDEFINED_AT, Finding, Tally
+from stablab.analysis.undefined import arguments_of, with_limit
 from stablab.analysis.verdict import HARMLESS_ULPS, INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness
 from stablab.graph.node import Origin
-from stablab.result import VERDICTS, Blame, Row, plain
-from stablab.truth.exact import Exact
+from stablab.result import VERDICTS, Blame, Row, Undefined, plain
+from stablab.truth.exact import UNDEFINED, Exact
 from stablab.truth.ladder import Goal
 
 _MAX_EXPLAINED = 4  # failures of a row whose kinds are worked out
@@ -31,6 +34,7 @@ def row(
     bench = certifier.bench
     target = bench.subjects[subject]
     exact = _nearest(bench, certifier(worst.point, quantity.is_gradient), quantity, worst)
+    example = tally.findings.get(UNDEFINED_AT)
     shown, command = witness(bench, target, quantity, worst, exact)
 
     failures = [f for f in tally.findings.values() if f.level in (INACCURATE, UNSTABLE)]
@@ -40,7 +44,7 @@ def row(
         _explain(certifier_of(f).bench, subject, quantity, f, exact if f is worst else None)
         for f in _varied(failures)
     ]
-    kinds = [culprit.kind for found in explained for culprit in found if culprit.kind]
+    kinds = [x.kind for found in explained for x in found if x.kind not in ("", "exception")]
     ulps = tally.bins["ulps", ""]
     middle = np.searchsorted(np.cumsum(ulps["count"]), tally.judged / 2)
     return Row(
@@ -55,6 +59,7 @@ def row(
         unresolved=tally.unresolved,
         excluded=tally.excluded,
         nonfinite=tally.nonfinite,
+        undefined=tally.undefined,
         max_ulp=plain(round_ulps(ulps["greatest ulp"][-1])) if tally.judged else None,
         median_ulp=plain(round_ulps(ulps["greatest ulp"][middle])) if tally.judged else None,
         kinds=list(dict.fromkeys(kinds + ["ill-conditioned"] * tally.ill_conditioned)),
@@ -62,7 +67,29 @@ def row(
         reproduce=command,
         where=_where(tally),
         blame=_blame(explained[0]) if explained and tally.level != UNDECIDED else [],
+        undefined_at=(
+            _undefined(certifier_of(example), subject, quantity, example, tally)
+            if example
+            else UNSET
+        ),
+        exception=worst.raised.reason if worst.raised and worst.is_bug else UNSET,
     )
+
+
+def _undefined(
+    certifier: Certifier, subject: int, quantity: Quantity, finding: Finding, tally: Tally
+) -> Undefined:
+    bench = certifier.bench
+    exact = Exact.unresolved(finding.computed.shape, decimals=True)
+    exact.state[...] = UNDEFINED
+    if finding.judged.any():
+        exact = _nearest(bench, certifier(finding.point, quantity.is_gradient), quantity, finding)
+    shown, command = witness(bench, bench.subjects[subject], quantity, finding, exact)
+    element = None if quantity.is_gradient else (quantity.place, finding.element)
+    found = without_value(bench.subjects[subject], finding.point, element, finding.raised)
+    causes = arguments_of([x.node for x in found if x.node]) or bench.domains
+    arguments = [name for name in bench.domains if name in causes]
+    return Undefined(tally.deliberate, tally.stated, arguments, shown, command, _blame(found))
 
 
 def _varied(failures: Sequence[Finding]) -> list[Finding]:
@@ -73,7 +100,11 @@ def _varied(failures: Sequence[Finding]) -> list[Finding]:
 
 
 def _nearest(bench: Bench, truth: Sequence[Exact], quantity: Quantity, finding: Finding) -> Exact:
-    return truth[quantity.place].map(np.ravel).closest(finding.computed, bench.fmt)
+    exact = truth[quantity.place].map(np.ravel).closest(finding.computed, bench.fmt)
+    if quantity.is_gradient or finding.is_bug:
+        return exact
+    singular = finding.judged & np.isnan(finding.computed)
+    return with_limit(bench, finding.point, quantity.place, singular, exact)
 
 
 def _explain(
@@ -96,6 +127,7 @@ def failure_of(
         finding.element,
         computed,
         true,
+        raised=finding.raised,
         ill_conditioned=finding.level == INACCURATE and finding.ratio <= HARMLESS_ULPS,
     )
 

@@ -27,11 +27,15 @@ _MAX_BITS = 2560
 
 
 class Sensitivity:
-    """Of all the values, or of all the gradients, of a batch. Every target shares it."""
+    """Of all the values, or of all the gradients, of a batch. Every target shares it.
+
+    Inputs move by one ulp of the format `ulps`, which may be narrower than their own.
+    """
 
     def __init__(
-        self, bench: Bench, batch: Batch, truth: Sequence[Exact], of_gradients: bool
+        self, bench: Bench, batch: Batch, truth: Sequence[Exact], of_gradients: bool, ulps: Format
     ) -> None:
+        self.ulps = ulps
         self.bench, self.batch, self.of_gradients = bench, batch, of_gradients
         count = size_of(batch)
         self.truth = [x.map(lambda part: part.reshape(count, -1)) for x in truth]
@@ -92,10 +96,14 @@ class Sensitivity:
         if not steps.size:
             return []
         fmt, repeated = self.bench.fmt, np.tile(points, len(steps))
-        moved = subset(self.batch, repeated)
+        moved = self.bench.formula.derived(subset(self.batch, repeated), {})
         columns = np.split(steps.reshape(len(repeated), -1), np.cumsum(self.sizes)[:-1], axis=1)
         for name, column in zip(self.names, columns, strict=True):
-            moved[name] = fmt.step(moved[name], column.reshape(moved[name].shape))
+            x, step = moved[name], column.reshape(moved[name].shape)
+            if self.ulps == fmt:
+                moved[name] = fmt.step(x, step)
+            else:
+                moved[name] = x + step * self.ulps.ulp(np.clip(x, -self.ulps.max, self.ulps.max))
         found = self.bench.truth(self.of_gradients)(moved, Goal(fmt, max_bits=_MAX_BITS))
         changes = [
             _distance(before[repeated], after.map(lambda x: x.reshape(len(repeated), -1)), fmt)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stablab.analysis.assumptions import Assumption
 from stablab.analysis.binding import Signature
 from stablab.analysis.targets import (
     Target,
@@ -21,6 +22,7 @@ from stablab.inputs.families import MAX_INTEGER, Domain
 from stablab.ops.op import DEFAULT_LENGTH, Argument, Request
 from stablab.study import Study
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
+from stablab.truth.ladder import Batch, size_of
 
 _INTEGER_RANGE = (0, DEFAULT_LENGTH - 1)  # valid labels for a row of the default length
 
@@ -38,7 +40,7 @@ class Setup:
         self.notes = self._add_built_ins() if study.libraries else []
         self.unsupported: dict[tuple[Target, str], str] = {}  # by format, with what it raised
         self.signatures = {target: Signature(target) for target in (*self.targets, self.reference)}
-        self.generated = self.generate(np.random.default_rng(0), 2) if study.inputs else {}
+        self.generated = self.generate(np.random.default_rng(0), 8) if study.inputs else {}
         for flag, names in (("--range", study.range), ("--set", study.set)):
             for name in self.generated.keys() & names.keys():
                 raise StablabError(f"{name} is given by both --inputs and {flag}")
@@ -62,6 +64,15 @@ class Setup:
         own_names = self.signatures[self.reference].match(self.arguments, study.set)
         self.op_names = dict(zip(own_names or (), self.arguments, strict=False))
         self.specs = {name: self._spec(name) for name in self.arguments}
+        self._defaults = {
+            name: value
+            for signature in reversed(self.signatures.values())
+            for name, value in signature.defaults.items()
+            if name not in self.arguments
+        } | (dict(self.op.settings) if self.op else {})
+        self.assumptions = [
+            Assumption(text, self.arguments, {*self._defaults, *study.set}) for text in study.assume
+        ]
 
     def _add_built_ins(self) -> list[str]:
         if self.op is None:
@@ -135,6 +146,44 @@ class Setup:
 
     def is_given(self, name: str) -> bool:
         return name in self.study.at or name in self.study.data or name in self.generated
+
+    @property
+    def stated(self) -> list[str]:
+        """The arguments of which the user has said what values they take."""
+        bounded = {k for k, ends in self.study.range.items() if not np.isinf(ends).all()}
+        return [name for name in self.arguments if self.is_given(name) or name in bounded]
+
+    @property
+    def has_users_code(self) -> bool:
+        return any(target.op is None for target in (*self.targets, self.reference))
+
+    def admits(self, batch: Batch, fmt: Format, settings: Mapping[str, Any]) -> Array:
+        """For each point, whether it keeps to --at, --range and --assume, and is no NaN sample.
+
+        Users' code is called at no other point. The catalogue's is, where an op's domain needs it.
+        """
+        study, count = self.study, size_of(batch)
+        admitted = np.ones(count, bool)
+        for assumption in self.assumptions:
+            admitted &= assumption.holds(batch, fmt, {**self._defaults, **settings})
+        for name in self.arguments:
+            x = batch[name].reshape(count, -1)
+            if name in study.at:
+                fixed = np.ravel(
+                    study.at[name] if x.dtype.kind == "i" else fmt.round(study.at[name])
+                )
+                if fixed.size in (1, x.shape[1]):
+                    admitted &= ((x == fixed) | np.isnan(x) & np.isnan(fixed)).all(axis=1)
+            elif self.is_given(name):
+                admitted &= ~np.isnan(x).any(axis=1)
+            elif name in study.range and self.has_users_code:
+                low, high = study.range[name]
+                admitted &= ((x >= low) & (x <= high)).all(axis=1)
+        return admitted
+
+    def assumes_elementwise(self, batch: Batch) -> bool:
+        settings = {**self._defaults, **self.study.set}
+        return all(assumption.is_elementwise(batch, settings) for assumption in self.assumptions)
 
     @property
     def shapes_are_free(self) -> bool:

@@ -9,8 +9,10 @@ from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.graph.node import ordered
 from stablab.ops.op import DEFAULT_LENGTH, LONG_ROWS
+from stablab.truth.ladder import Batch, size_of, subset
 
 _LARGEST_LONG_ROW_NODE = 2**15
+_COMPARED = 24
 
 
 def takes_single_numbers(first: Bench, bench_at: Callable[[int | None], Bench]) -> bool:
@@ -20,6 +22,8 @@ def takes_single_numbers(first: Bench, bench_at: Callable[[int | None], Bench]) 
     given_weights = not isinstance(study.cotangent, str | None)
     scalars_only = all(domain.shape == () for domain in first.domains.values())
     if not size or given_arrays or given_weights or scalars_only:
+        return False
+    if not first.setup.assumes_elementwise(first.examples):
         return False
     places = np.unique(np.linspace(0, size - 1, 8).astype(int))
     numbers = {
@@ -36,11 +40,32 @@ def takes_single_numbers(first: Bench, bench_at: Callable[[int | None], Bench]) 
             [*first.subjects, first.reference], [*single.subjects, single.reference], strict=True
         )
         return single.elementwise_size == 1 and all(
-            all(map(alike, together.on_examples.values, alone.call(numbers).values))
+            all(map(alike, together.on_examples.values, alone.compute(numbers, False).values))
             for together, alone in pairs
         )
     except StablabError:
         return False
+
+
+def ignores_other_elements(single: Bench, pool: Batch) -> bool:
+    """Whether each number gives the same among the pool's as among copies of itself.
+
+    A trace does not show a fallback that one element's overflow triggers for the whole array.
+    """
+    count = size_of(pool)
+    places = np.linspace(0, count * 3 // 4, min(count, _COMPARED)).astype(int)
+    for subject in (s for s in single.subjects if s.stacks and s.target.op is None):
+        if (together := subject.stacked(pool, False)) is None:
+            continue
+        for place in places:
+            # In the same place of as many, so that the same SIMD or scalar kernel computes it.
+            alone = subject.stacked(subset(pool, np.full(count, place)), False)
+            if alone and not all(
+                np.array_equal(x[place].astype(float), y[place].astype(float), equal_nan=True)
+                for x, y in zip(together.values, alone.values, strict=True)
+            ):
+                return False
+    return True
 
 
 def long_rows(first: Bench, bench_at: Callable[[int | None], Bench]) -> Sequence[int]:
@@ -48,17 +73,25 @@ def long_rows(first: Bench, bench_at: Callable[[int | None], Bench]) -> Sequence
     if first.elementwise_size or not first.setup.shapes_are_free:
         return ()
     lengths = first.setup.op.long_rows if first.setup.op else _affordable(first, bench_at)
+    if first.setup.assumptions:
+        lengths = [n for n in lengths if _exists(bench_at, n)]
     compiles = any(subject.adapter.compiles_each_shape for subject in first.subjects)
     return lengths[-1:] if compiles else lengths
+
+
+def _exists(bench_at: Callable[[int | None], Bench], length: int) -> bool:
+    try:
+        return bool(bench_at(length).shapes)
+    except StablabError:
+        return False
 
 
 def _affordable(first: Bench, bench_at: Callable[[int | None], Bench]) -> Sequence[int]:
     if first.formula.root.tests:
         return ()
-    try:
-        longer = bench_at(LONG_ROWS[0])
-    except StablabError:
+    if not _exists(bench_at, LONG_ROWS[0]):
         return ()
+    longer = bench_at(LONG_ROWS[0])
     short, long = (ordered(bench.formula.root.trace.outputs) for bench in (first, longer))
     if len(long) > 3 * len(short):  # a Python loop over the elements
         return LONG_ROWS[:2]

@@ -1,25 +1,42 @@
 """A target made ready for one format, one set of shapes and one set of settings."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from stablab.analysis import agreement
 from stablab.analysis.binding import Signature
 from stablab.analysis.formula import Formula, cotangents_of, in_format
 from stablab.errors import StablabError, TraceError
-from stablab.formats import Array, Format, Shape, format_of
+from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
+from stablab.inputs import literals
 from stablab.tracing.adapter import Adapter, Computed
 from stablab.tracing.calling import AlwaysRaises
+from stablab.tracing.loops import EndlessLoop
 from stablab.tracing.refusal import WAY_OUT
-from stablab.truth.exact import KNOWN
-from stablab.truth.ladder import Batch, Goal, size_of, subset
+from stablab.tracing.source import at
+from stablab.truth.ladder import Batch, size_of, subset
 from stablab.truth.program import cotangent_name
+
+_VECTOR_LENGTH = 64  # enough to fill any SIMD register, where a scalar takes another kernel
+
+
+class FormatRefused(StablabError):
+    """A study cannot be run in this format, though it may be in others."""
+
+    def __init__(self, fmt: Format, message: str) -> None:
+        super().__init__(message)
+        self.fmt = fmt
 
 
 class Subject:
-    """`examples` are a few inputs of the function's arguments that it should accept."""
+    """`examples` are a few inputs that the function should accept.
+
+    `admits` says of other inputs whether the function may be called there.
+    """
 
     def __init__(
         self,
@@ -28,7 +45,9 @@ class Subject:
         fmt: Format,
         examples: Batch,
         settings: Mapping[str, Any],
+        admits: Callable[[Batch], Array] | None = None,
     ) -> None:
+        self._signature, self._settings, self.admits = signature, settings, admits
         self.target, self.adapter = signature.target, adapter
         self.fmt, self.examples = fmt, examples
         self.names = list(examples)
@@ -49,15 +68,35 @@ class Subject:
     def shapes(self) -> list[Shape]:
         return [x.shape[1:] for x in self.on_examples.values]
 
+    def raises_everywhere(self, error: AlwaysRaises, shapes: list[Shape]) -> None:
+        """Count it as NaN on the examples, with outputs of these shapes."""
+        values = [np.full((len(error.raised), *shape), np.nan) for shape in shapes]
+        self.on_examples = Computed(values, {}, error.raised)
+
+    @cached_property
+    def traced(self) -> Formula:
+        """The trace, not yet compared with the real call."""
+        return Formula(self.function, self.adapter, self.fmt, self.examples, self.admits)
+
+    def traces(self) -> bool:
+        try:
+            return bool(self.traced.shapes)
+        except StablabError:
+            return False
+
     @cached_property
     def formula(self) -> Formula:
-        """Raises TraceError unless the trace reproduces the real call."""
+        """Raises TraceError unless the trace reproduces the real call on the examples."""
         try:
-            formula = Formula(self.function, self.adapter, self.fmt, self.examples)
+            formula = self.traced
         except AlwaysRaises as error:
             _ = self.on_examples  # if it raises without the tracer too, that is the message
             raise TraceError(f"cannot trace it: it raised {error.reason}. {WAY_OUT}") from error
-        self._check(formula)
+        if formula.shapes != self.shapes:
+            raise TraceError(
+                f"its trace has shapes {formula.shapes}, but it returns {self.shapes}. {WAY_OUT}"
+            )
+        self.check_trace(self.examples, self.on_examples)
         return formula
 
     @cached_property
@@ -67,6 +106,16 @@ class Subject:
             return self.formula
         except TraceError:
             return None
+
+    def precision(self, output: int | None) -> Format:
+        """The format whose thresholds judge an output, or with None the gradients.
+
+        An explicit `.float()` declares float32's, whatever comes in.
+        """
+        if self.fmt != FLOAT64 or self.target.op or not (formula := self.optional_formula):
+            return self.fmt
+        declared = any(formula.in_float32) if output is None else formula.in_float32[output]
+        return FLOAT32 if declared else self.fmt
 
     @cached_property
     def backward_formula(self) -> Formula | None:
@@ -81,7 +130,9 @@ class Subject:
             )
 
         try:
-            return Formula(backward, self.adapter, self.fmt, self._with_ones(self.examples))
+            return Formula(
+                backward, self.adapter, self.fmt, self._with_ones(self.examples), self.admits
+            )
         except StablabError:
             return None
 
@@ -89,23 +140,48 @@ class Subject:
         """The real function at each point. Raises AlwaysRaises if it returns at none."""
         weights = cotangents_of(batch, len(self.shapes)) if with_gradients else []
         arguments = in_format(batch, self.names, self.fmt)
-        return self.adapter.run(self.function, arguments, [*map(self.fmt.cast, weights)] or None)
+        try:
+            return self.adapter.run(
+                self.function, arguments, [*map(self.fmt.cast, weights)] or None
+            )
+        except EndlessLoop as error:
+            why = f"{self.target.label} does not return in {self.fmt.name}: {error}"
+            raise FormatRefused(self.fmt, why) from None
 
-    def compute(self, batch: Batch, with_gradients: bool) -> Computed:
+    def compute(self, batch: Batch, with_gradients: bool, may_stack: bool = True) -> Computed:
         """As `call`, but faster where it can be, and with NaN where the function raised."""
         count = size_of(batch)
         real_gradients = with_gradients and not self.simulated
         batch = {**batch, **self.own_cotangents(batch)} if with_gradients else batch
-        computed = self._stacked(batch, real_gradients) if self.stacks and count > 1 else None
+        stacks = self.stacks and may_stack and count > 1
+        computed = self.stacked(batch, real_gradients) if stacks else None
         try:
             computed = computed or self.call(batch, real_gradients)
         except AlwaysRaises as error:
             values = [np.full((count, *shape), np.nan) for shape in self.shapes]
             gradients = {k: np.full(batch[k].shape, np.nan) for k in self.wrt if real_gradients}
-            computed = Computed(values, gradients, dict.fromkeys(range(count), error.reason))
+            computed = Computed(values, gradients, error.raised)
         if with_gradients and self.simulated and (formula := self.optional_formula):
             computed.gradients = dict(zip(self.wrt, formula.emulate(batch, True), strict=True))
         return computed
+
+    def replaying(self, point: Batch, output: int, wrt: str | None, result: Array) -> Batch | None:
+        """One number of an elementwise sweep, in the simplest shape that gives `result` again."""
+        simulated = wrt is not None and self.simulated
+        shapes = [(), (1,), (_VECTOR_LENGTH,)]
+        for shape in shapes[self.adapter.compiles_each_shape :]:  # the sweep compiled (1,)
+            copies = {k: np.full((1, *shape), x.flat[0]) for k, x in point.items()}
+            try:
+                again = self.call(copies, wrt is not None and not simulated)
+            except StablabError:
+                continue
+            if simulated:
+                return copies
+            if wrt is None or again.gradients:  # else its backward refuses this shape
+                first = again.of(output, wrt).ravel()[:1].astype(float)
+                if np.array_equal(first, result, equal_nan=True):
+                    return copies
+        return None
 
     def own_cotangents(self, batch: Batch) -> dict[str, Array]:
         """In this function's shapes, which may differ from the reference's by axes of length 1."""
@@ -114,7 +190,7 @@ class Subject:
             for n, shape in enumerate(self.shapes)
         }
 
-    def _stacked(self, batch: Batch, with_gradients: bool) -> Computed | None:
+    def stacked(self, batch: Batch, with_gradients: bool) -> Computed | None:
         """Single numbers are joined into one vector; rows, into a matrix."""
         count = size_of(batch)
         single = all(x.shape[1:] == (1,) for x in batch.values())
@@ -122,6 +198,8 @@ class Subject:
             whole = self.call(
                 {k: x.T if single else x[None] for k, x in batch.items()}, with_gradients
             )
+        except FormatRefused:
+            raise
         except StablabError:
             return None
         expected = [(1, count) if single else (1, count, *shape) for shape in self.shapes]
@@ -135,8 +213,8 @@ class Subject:
     def try_stacking(self, tolerance: float) -> bool:
         """Allow stacked calls if, on the examples, they give what single ones do."""
         examples, with_gradients = self._with_ones(self.examples), self.target.gradient is not None
-        stacked = self._stacked(examples, with_gradients)
-        if stacked is not None:
+        stacked = self.stacked(examples, with_gradients)
+        if stacked is not None and not self.on_examples.raised:
             each = self.call(examples, True) if with_gradients else self.on_examples
             pairs = zip(_arrays(stacked), _arrays(each), strict=True)
             self.stacks = all(
@@ -149,7 +227,9 @@ class Subject:
         return {**batch, **ones}
 
     def check_repeatable(self) -> None:
-        pairs = zip(_arrays(self.on_examples), _arrays(self.call(self.examples)), strict=True)
+        pairs = zip(
+            _arrays(self.on_examples), _arrays(self.compute(self.examples, False)), strict=True
+        )
         # Parallel sums may differ in their last bits from run to run, which is no fault.
         if not all(_alike(x, y, 64 * min(self.fmt.eps, 2.0**-12)).all() for x, y in pairs):
             raise StablabError(
@@ -157,35 +237,40 @@ class Subject:
                 "compare with. Fix its random numbers, or pass them in as an argument"
             )
 
-    def _check(self, formula: Formula) -> None:
-        """The real call must be near the graph's, rounded or exact, on most of the examples."""
-        real = _arrays(self.on_examples)
-        if formula.shapes != self.shapes:
-            raise TraceError(
-                f"its trace has shapes {formula.shapes}, but it returns {self.shapes}. {WAY_OUT}"
-            )
-        narrowest = (formula.narrowing and format_of(formula.narrowing.dtype)) or self.fmt
-        tolerance = min(4 * narrowest.eps**0.5, 0.2)
-        wrong = ~_all(
-            _alike(x, y, tolerance)
-            for x, y in zip(real, formula.emulate(self.examples, False), strict=True)
+    def check_trace(self, batch: Batch, real: Computed) -> None:
+        """Raises TraceError if the trace and the real results differ, in float64 too."""
+        if not len(points := agreement.differing(self.traced, batch, real)):
+            return
+        self.check_repeatable()  # the likelier cause, and no reference would help
+        wide, batch = self._widest(), subset(batch, points)
+        formula = wide.traced
+        batch = subset(batch, agreement.differing(formula, batch, wide.compute(batch, False)))
+        if not (size_of(batch) and len(points := agreement.beyond_rounding(formula, batch))):
+            return
+        point = subset(batch, points[:1])
+        step = agreement.first_wrong_step(formula, point)
+        last = formula.root.trace.outputs[0].origin
+        place = (
+            f"{step.call or 'the step'}{at(step)}" if step else f"a step up to the one{at(last)}"
         )
-        wrong[list(self.on_examples.raised)] = False
-        if wrong.mean() > 0.3:
-            exact = formula.values(subset(self.examples, wrong), Goal(self.fmt, max_bits=512))
-            judged = (
-                np.where(y.state == KNOWN, y.near, x[wrong])
-                for x, y in zip(real, exact, strict=True)
-            )
-            wrong[wrong] = ~_all(
-                _alike(x[wrong], y, tolerance) for x, y in zip(real, judged, strict=True)
-            )
-        if wrong.mean() > 0.3:
-            self.check_repeatable()  # the likelier cause, and no reference would help
-            raise TraceError(
-                "its trace does not reproduce what it returns on ordinary inputs, so some value "
-                f"escaped the tracer. {WAY_OUT}"
-            )
+        inputs = ", ".join(
+            f"{k} = {literals.write(point[k][0], self.fmt)[:120]}" for k in self.names
+        )
+        raise TraceError(
+            f"its trace does not reproduce what it returns at {inputs}: {place} does something "
+            f"other than what stablab reads it as. {WAY_OUT}"
+        )
+
+    def _widest(self) -> "Subject":
+        """The function in the widest format that it runs in."""
+        for fmt in (f for f in (FLOAT64, FLOAT32) if f.precision > self.fmt.precision):
+            with suppress(StablabError):
+                wide = Subject(
+                    self._signature, self.adapter, fmt, self.examples, self._settings, self.admits
+                )
+                if wide.shapes == wide.traced.shapes == self.shapes:
+                    return wide
+        return self
 
 
 def _arrays(computed: Computed) -> list[Array]:
@@ -200,10 +285,6 @@ def _alike(x: Array, y: Array, tolerance: float) -> Array:
         return ((np.abs(x - y) <= tolerance * scale) | (x == y) | np.isnan(x) & np.isnan(y)).all(
             axis=1
         )
-
-
-def _all(masks: Any) -> Array:
-    return np.all(list(masks), axis=0)
 
 
 def about(label: str, work: Callable[[], Any]) -> Any:

@@ -1,7 +1,7 @@
 """What is kept of a judged batch: counts, bins, and the worst input of each symptom."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,14 +9,18 @@ import numpy as np
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.bins import Bins
 from stablab.analysis.judge import Judged, Judgement, across
+from stablab.analysis.undefined import DELIBERATE, STATED
 from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNRESOLVED_SHARE, UNSTABLE
 from stablab.formats import Array
 from stablab.ops.op import DEFAULT_LENGTH
+from stablab.tracing.adapter import Cause, Raised
 from stablab.truth.exact import KNOWN
 from stablab.truth.ladder import Batch
 
 Key: TypeAlias = tuple[int, Quantity]  # the target's place, and its quantity
 
+# The findings that stand for no symptom of a failure.
+_HARMLESS, _UNRESOLVED, UNDEFINED_AT, _CRASHED = -1, -2, -3, -4
 _MEDIAN_BITS, _CURVE_BITS, _MAGNITUDE_BITS = 7, 3, 0
 
 
@@ -41,15 +45,20 @@ class Finding:
     element: int
     computed: Array
     judged: Array
+    raised: Raised | None = None
 
     @property
     def long_row(self) -> int:
         return self.length if self.length and self.length > DEFAULT_LENGTH else 0
 
     @property
+    def is_bug(self) -> bool:
+        return self.raised is not None and self.raised.cause is Cause.BUG
+
+    @property
     def rank(self) -> tuple[float, ...]:
         """A long row is the witness only where no shorter one has its verdict."""
-        return self.level, -self.long_row, self.ratio, -self.size
+        return self.level, self.is_bug, -self.long_row, self.ratio, -self.size
 
 
 @dataclass
@@ -59,6 +68,9 @@ class Tally:
     unresolved: int = 0
     excluded: int = 0
     nonfinite: int = 0
+    undefined: int = 0
+    deliberate: int = 0  # these two are among the undefined
+    stated: int = 0
     nan_unresolved: bool = False
     ill_conditioned: bool = False
     findings: dict[int, Finding] = field(default_factory=dict)  # by symptom
@@ -71,6 +83,9 @@ class Tally:
         self.unresolved += other.unresolved
         self.excluded += other.excluded
         self.nonfinite += other.nonfinite
+        self.undefined += other.undefined
+        self.deliberate += other.deliberate
+        self.stated += other.stated
         self.nan_unresolved |= other.nan_unresolved
         self.ill_conditioned |= other.ill_conditioned
         for axis, marks in other.marks.items():
@@ -91,6 +106,8 @@ class Tally:
             return "NaN came back where the truth is unresolved"
         if self.unresolved > UNRESOLVED_SHARE * self.points:
             return f"the truth is unresolved at {self.unresolved} of {self.points} inputs"
+        if not self.judged and self.undefined:
+            return "no input could be judged: the function is undefined there"
         if not self.judged:
             return "no input could be judged: the exact result is undefined or beyond the range"
         return None
@@ -112,7 +129,7 @@ def tally(bench: Bench, batch: Batch, judged: Judged, axes: Sequence[Axis]) -> d
     tallies = {}
     for j in judged.judgements:
         tallies[j.subject, j.quantity] = result = _count(j, bench.elementwise_size)
-        result.findings = _findings(j, bench, batch, judged.signed_size)
+        result.findings = _findings(j, bench, batch, judged)
         _bin(result, j, axes, judged.signed_size)
         if j.quantity == Quantity(False, 0):
             _bin_diagnostic(result, bench, judged, j, axes)
@@ -139,6 +156,10 @@ def _count(j: Judgement, elementwise_size: int | None) -> Tally:
         nan_unresolved=bool((c.unresolved & np.isnan(c.computed)).any()),
         ill_conditioned=bool(j.grades.ill_conditioned.any()),
     )
+    if j.undefined is not None:
+        classes = across(np.maximum, j.undefined.reshape(-1, per_point))
+        result.undefined, result.stated = count(classes), count(classes == STATED)
+        result.deliberate = count(classes == DELIBERATE)
     ulps = across(np.fmax, c.ulps.reshape(-1, per_point))[_kept(judged)]
     # Errors are known to a hundredth of an ulp, so all smaller ones share a bin.
     columns = {"count": None, "greatest ulp": ulps}
@@ -146,8 +167,8 @@ def _count(j: Judgement, elementwise_size: int | None) -> Tally:
     return result
 
 
-def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> dict[int, Finding]:
-    c = j.comparison
+def _findings(j: Judgement, bench: Bench, batch: Batch, judged: Judged) -> dict[int, Finding]:
+    c, signed_size = j.comparison, judged.signed_size
 
     def finding(point: int, level: int, ratio: float) -> Finding:
         return Finding(
@@ -160,15 +181,29 @@ def _findings(j: Judgement, bench: Bench, batch: Batch, signed_size: Array) -> d
             int(j.element[point]),
             c.computed[point].copy(),
             c.judged[point].copy(),
+            judged.computed[j.subject].raised.get(point) if level != UNDECIDED else None,
         )
 
     # Every batch has a fallback witness: its largest error that is no fault, if any is judged.
     harmless = np.where((j.level == STABLE) & across(np.logical_or, c.judged), j.ratio, -1)
-    point = int(harmless.argmax())
-    findings = {-1: finding(point, STABLE, harmless[point])}
+    point = int(harmless.argmax() if harmless.max() >= 0 else judged.admitted.argmax())
+    findings = {_HARMLESS: replace(finding(point, STABLE, harmless[point]), raised=None)}
+    if j.undefined is not None and (classes := across(np.maximum, j.undefined)).any():
+        points = np.flatnonzero(classes == classes.max())
+        with np.errstate(divide="ignore"):
+            oddness = np.nan_to_num(np.abs(np.log2(np.abs(signed_size[points]))), posinf=0)
+        point = int(points[oddness.argmin()])
+        findings[UNDEFINED_AT] = replace(
+            finding(point, STABLE, float(classes.max() - STATED - 2)),  # below every witness
+            size=float(oddness.min()),
+            element=int(j.undefined[point].argmax()),
+        )
+    if len(c.crashed):
+        point = int(c.crashed[np.abs(signed_size[c.crashed]).argmin()])
+        findings[_CRASHED] = finding(point, UNSTABLE, np.inf)
     if c.unresolved.any():
         point = int((c.unresolved * (1 + np.isnan(c.computed))).max(axis=1).argmax())
-        findings[-2] = finding(point, UNDECIDED, float(np.isnan(c.computed[point]).any()))
+        findings[_UNRESOLVED] = finding(point, UNDECIDED, float(np.isnan(c.computed[point]).any()))
     failing = np.flatnonzero((j.level > STABLE) & j.confirmed)
     symptoms = j.symptoms(failing, signed_size)
     for symptom in np.flatnonzero(np.bincount(symptoms)):

@@ -13,7 +13,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from stablab import forks
 from stablab.errors import StablabError, suggestion, unknown
+from stablab.fenv import users_mode
 from stablab.imports import allow, importing_from, imports_of
 from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
@@ -99,8 +101,9 @@ def load_function(spec: str) -> Callable[..., Any]:
     if not colon or not name or not place:
         raise StablabError(f"name the function too, as in {spec.rstrip(':')}:FUNCTION")
     is_file = place.endswith(".py") or os.sep in place
+    forks.forbid()
     try:
-        with naming_the_extra():
+        with naming_the_extra(), users_mode():
             found: Any = _run_file(Path(place)) if is_file else _import(place)
     except StablabError:
         raise

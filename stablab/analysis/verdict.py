@@ -13,7 +13,8 @@ For an element with truth y, error e and the format's eps:
     inaccurate   e > 10·slack; or e > scale/4 and e > 10·ulp(y)
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,14 +29,33 @@ HARMLESS_ULPS = 10
 UNRESOLVED_SHARE = 0.01
 
 
+def in_ulps_of(fmt: Format, truth: Exact, own: Format) -> Exact:
+    """A truth that was enclosed for the format `own`, as if it had been for a narrower one."""
+    if fmt == own:
+        return truth
+    beyond = (truth.state == KNOWN) & np.isinf(fmt.round(truth.near))
+    return replace(
+        truth,
+        offset=truth.offset * (own.ulp(truth.near) / fmt.ulp(truth.near)),
+        state=np.where(beyond, BEYOND_RANGE, truth.state),
+        upper=truth.upper and in_ulps_of(fmt, truth.upper, own),
+    )
+
+
 class Comparison:
     """Computed against exact values, as (points, elements). No sensitivity is needed yet.
 
     For a gradient, `values` holds the state of the values that each element's gradient is of.
+    At the points in `crashed`, a programming error was raised, which fails whatever the truth is.
     """
 
     def __init__(
-        self, computed: Array, truth: Exact, fmt: Format, values: Array | None = None
+        self,
+        computed: Array,
+        truth: Exact,
+        fmt: Format,
+        values: Array | None = None,
+        crashed: Sequence[int] = (),
     ) -> None:
         self.fmt, self.is_gradient = fmt, values is not None
         self.computed = computed.reshape(len(computed), -1).astype(np.float64, copy=False)
@@ -50,6 +70,8 @@ class Comparison:
             poisoned = ~finite & ~self.unresolved & (state != BEYOND_RANGE)
             self.judged = has_value & (self.judged | poisoned)
             self.unresolved = has_value & self.unresolved | (values == UNRESOLVED)
+        self.crashed = np.array(crashed, np.intp)
+        self.judged[self.crashed], self.unresolved[self.crashed] = True, False
         self.ulps = np.abs(self.exact.error(self.computed, fmt))
         if not (finite.all() and self.judged.all()):
             self.ulps = np.where(self.judged, np.where(finite, self.ulps, np.inf), np.nan)
@@ -101,6 +123,7 @@ class Suspects:
             self.error = np.maximum(self.error - flushed, 0)
             subnormal = (inputs > 0) & (inputs < fmt.smallest_normal)
             self.excused = largest_by_group(subnormal, layout.inputs, layout.elements) > 0
+            self.excused = self.excused & ~np.isin(points, comparison.crashed)[:, None]
 
         labels = layout.elements
         self.row = np.minimum(largest_by_group(size, labels, labels), np.maximum(size, 1))

@@ -10,15 +10,13 @@ from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.formula import cotangents_of
 from stablab.analysis.subject import Subject
 from stablab.analysis.tally import Finding
-from stablab.errors import StablabError
+from stablab.analysis.verdict import in_ulps_of
 from stablab.formats import Array
 from stablab.inputs import literals
 from stablab.result import Witness, plain
 from stablab.tracing.frameworks import candidates
 from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import TOLERANCE, Batch, Goal
-
-_VECTOR_LENGTH = 64  # enough to fill any SIMD register, where a scalar takes another kernel
 
 
 class Certifier:
@@ -57,9 +55,11 @@ def witness(
     bench: Bench, subject: Subject, quantity: Quantity, finding: Finding, exact: Exact
 ) -> tuple[Witness, str]:
     """`exact` is the certified truth nearest to what was computed."""
-    fmt, point, copies = bench.fmt, finding.point, 1
-    if bench.length is None:
-        point, copies = _as_replayed(subject, quantity, finding)
+    point, copies = finding.point, 1
+    if bench.length is None and bench.admits(point)[0]:
+        point = subject.replaying(point, quantity.place, quantity.wrt, finding.computed) or point
+        copies = next(iter(point.values())).size
+    fmt = subject.precision(quantity.output)
     arguments = {name: point[name][0, ...] for name in bench.domains}
     weights = (
         [x[0, ...] for x in cotangents_of(point, len(bench.shapes))] if quantity.is_gradient else []
@@ -67,7 +67,9 @@ def witness(
     if all((x == 1).all() for x in weights):
         weights = []
     ulps = np.where(
-        np.isfinite(finding.computed), np.abs(exact.error(finding.computed, fmt)), np.inf
+        np.isfinite(finding.computed),
+        np.abs(in_ulps_of(fmt, exact, bench.fmt).error(finding.computed, fmt)),
+        np.inf,
     )
     found = Witness(
         inputs=plain(arguments),
@@ -87,29 +89,6 @@ def witness(
 def round_ulps(ulps: float) -> float:
     """To the hundredth of an ulp that is known, and to six digits."""
     return float(f"{ulps:.6g}") if not ulps < 1e4 else round(float(ulps), 2)
-
-
-def _as_replayed(subject: Subject, quantity: Quantity, finding: Finding) -> tuple[Batch, int]:
-    """One number of an elementwise sweep, in the simplest shape that gives the same result."""
-    shapes = [(), (1,), (_VECTOR_LENGTH,)]
-    for shape in shapes[subject.adapter.compiles_each_shape :]:  # the sweep compiled (1,)
-        point = {
-            k: np.broadcast_to(x[:, 0].reshape(1, *(1,) * len(shape)), (1, *shape))
-            for k, x in finding.point.items()
-        }
-        simulated = quantity.is_gradient and subject.simulated
-        try:
-            again = subject.call(point, quantity.is_gradient and not simulated)
-        except StablabError:
-            continue
-        if quantity.is_gradient and not simulated and not again.gradients:
-            continue  # its backward refuses this shape
-        result = again.values[0] if simulated else again.of(quantity.place, quantity.wrt)
-        if simulated or np.array_equal(
-            result.ravel()[:1].astype(float), finding.computed, equal_nan=True
-        ):
-            return point, int(np.prod(shape))
-    return finding.point, 1
 
 
 def _command(

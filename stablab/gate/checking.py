@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stablab.analysis.lab import Progress
 from stablab.errors import StablabError
+from stablab.fenv import ieee_mode
 from stablab.gate import baseline
 from stablab.gate.baseline import Recorded
 from stablab.gate.hearing import Hearing
@@ -58,6 +59,7 @@ class Gate:
         return list(self._changed)
 
 
+@ieee_mode()
 def _hear(
     study: SavedStudy,
     before: Recorded | None,

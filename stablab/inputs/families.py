@@ -258,6 +258,18 @@ def integers(rng: np.random.Generator, domain: Domain, count: int) -> Array:
     return np.where(rng.random(shape) < 0.5, uniform, np.clip(crowded, low, high))
 
 
+def of_one_sign(
+    batch: Mapping[str, Array], domains: Mapping[str, Domain]
+) -> list[dict[str, Array]]:
+    """The batch made positive, and made negative, as far as the ranges allow."""
+
+    def signed(x: Array, domain: Domain, sign: int) -> Array:
+        moved = sign * np.abs(x) + 0
+        return np.where((moved >= domain.low) & (moved <= domain.high), moved, x)
+
+    return [{k: signed(x, domains[k], sign) for k, x in batch.items()} for sign in (1, -1)]
+
+
 def long_rows(
     rng: np.random.Generator, fmt: Format, domains: Mapping[str, Domain], count: int
 ) -> dict[str, Array]:

@@ -24,9 +24,11 @@ def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
     for row in shown:
         yield from _one(row, rows)
         yield ""
+    names = wording.short_names(row.target for row in rows)[1]
+    yield from terminal.undefined(rows, names)
     if len(rows) > len(shown):
         yield text(("All verdicts", "bold"))
-        yield from terminal.grid(rows, wording.short_names(row.target for row in rows)[1])
+        yield from terminal.grid(rows, names)
 
 
 def distinct(rows: Sequence[Row]) -> list[Row]:

@@ -34,6 +34,7 @@ def _parts(rows: Sequence[Row], cut_short: Collection[str]) -> Iterator[Renderab
     yield ""
     yield from terminal.grid(rows, names)
     yield ""
+    yield from terminal.undefined(rows, names)
     if any(row.safe_range for row in rows):
         yield from _safe_ranges(rows, names, cut_short)
     each = [

@@ -60,4 +60,4 @@ def _cell(cell: overview.Cell) -> str:
     ]
     worst = cell.worst()
     kinds = worst.kinds[:1] if worst and worst.verdict == "unstable" else []
-    return " ".join([*marks, *map(wording.markdown, kinds)])
+    return " ".join([*marks, *map(wording.markdown, filter(None, [*kinds, cell.undefined]))])

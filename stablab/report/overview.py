@@ -21,6 +21,12 @@ class Cell:
         rows = [row for row in self.rows if quantity in (None, row.quantity)]
         return max(rows, key=wording.urgency, default=None)
 
+    @property
+    def undefined(self) -> str:
+        """Such as "54% undefined"; nothing if no input is."""
+        row = max(self.rows, key=lambda row: row.undefined)
+        return f"{wording.share(row.undefined, row.points)} undefined" if row.undefined else ""
+
 
 @dataclass(frozen=True)
 class Section:

@@ -84,6 +84,7 @@ def _summary(result: Result) -> Iterator[RenderableType]:
     yield ""
     yield from grid(rows, names)
     yield ""
+    yield from undefined(rows, names)
     if len(names) > 1:
         yield from _ranking(rows, names)
     if failing := [row for row in rows if row.verdict != "stable"]:
@@ -132,6 +133,32 @@ def _cell(row: Row) -> Text:
     return text(verdict(row.verdict), (f" {'~' * explained}{wording.worst_error(row)}", "dim"))
 
 
+def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
+    """For each target, the share of inputs with no result, and one of them."""
+    for target, group in groupby((row for row in rows if row.undefined), lambda row: row.target):
+        own = list(group)
+        own = [row for row in own if row.quantity == "value"] or own
+        chief = max(own, key=lambda row: row.undefined / row.points)
+        shares = {wording.share(row.undefined, row.points) for row in own}
+        sentence = wording.undefined(chief)
+        if chief.wrt:
+            sentence = f"the gradient is {sentence}"
+        if len(shares) > 1:
+            sentence += f" in {chief.dtype}"
+        lead = f"{names[target]}: {sentence[0]}" if len(names) > 1 else sentence[0].upper()
+        yield text((lead + sentence[1:], "bold magenta"))
+        if not (found := chief.undefined_at):
+            continue
+        table = columns(2, gap=1)
+        table.add_row(text("at"), text(wording.inputs(wording.at_undefined(chief))))
+        yield indented(table)
+        for entry in found.blame[:1]:
+            yield indented(text((f"{entry.file}:{entry.line}", "dim"), f"  {entry.detail}"))
+        if found.deliberate < chief.undefined and chief.points > 1:
+            yield indented(text((wording.WAY_TO_ASSUME, "dim")))
+        yield ""
+
+
 def _ranking(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
     winners: dict[str, list[str]] = {}
     for dtype in dict.fromkeys(row.dtype for row in rows):
@@ -176,6 +203,7 @@ def _where_it_breaks(
             causes = [kind for kind in row.kinds[1:] if kind != "ill-conditioned"]
             split = row.verdict == "unstable" and any(" or " in part for part in row.where[:1])
             kinds = ", ".join(row.kinds[:1] + causes[:2] * split) * (row.verdict != "undecided")
+            kinds = row.exception.partition(":")[0] if row.exception else kinds
             reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " * bool(row.where))
             fits = len("; ".join(row.where[:2])) + len(reason) <= 58
             reason += text("; ".join(row.where[: 2 if fits else 1]))
@@ -191,6 +219,7 @@ def _where_it_breaks(
 def headline(row: Row, rows: Sequence[Row]) -> Text:
     label = wording.quantity(row, rows) + " (simulated)" * row.simulated
     kinds = ", ".join(row.kinds if row.points == 1 else row.kinds[:1])
+    kinds = row.exception.partition(":")[0] if row.exception else kinds
     return text(
         (row.target, "bold"),
         f"  {row.dtype}  {label}  ",
@@ -273,7 +302,8 @@ def _one_input(result: Result) -> Iterator[RenderableType]:
         if row.verdict == "undecided":
             yield indented(text("; ".join(row.where)))
         yield indented(_elements(row))
-        fresh = [b for b in row.blame if (b.file, b.line, b.kind) not in explained]
+        causes = row.undefined_at.blame if row.undefined_at else []
+        fresh = [b for b in (*row.blame, *causes) if (b.file, b.line, b.kind) not in explained]
         explained |= {(b.file, b.line, b.kind) for b in fresh}
         yield from blame(fresh)
         yield ""

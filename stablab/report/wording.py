@@ -6,9 +6,12 @@ from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal
 from typing import Any
 
+import msgspec
+
 from stablab.formats import FORMATS
 from stablab.result import VERDICTS, Number, Row
 
+WAY_TO_ASSUME = "If such inputs never come, rule them out with --assume 'CONDITION'."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
 
 
@@ -110,6 +113,30 @@ def outcome(row: Row) -> str:
     element = f"element {witness.index}: " if len(witness.computed) > 1 else ""
     true = exact(witness.exact[witness.index], FORMATS[row.dtype].precision * 3 // 10 + 4)
     return f"{element}computed {computed(witness.computed[witness.index], row.dtype)}, exact {true}"
+
+
+def share(count: int, points: int) -> str:
+    """Such as "54%"; never "0%" or "100%" for a share that is not."""
+    if count * 100 < points:
+        return "under 1%"
+    return f"{min(round(100 * count / points), 99 + (count == points))}%"
+
+
+def undefined(row: Row) -> str:
+    """Such as "undefined at 54% of inputs"; nothing if it never is."""
+    if not row.undefined:
+        return ""
+    on_purpose = row.undefined_at.deliberate == row.undefined if row.undefined_at else False
+    where = f"at {share(row.undefined, row.points)} of inputs" if row.points > 1 else "here"
+    return f"undefined {where}" + ", on purpose" * on_purpose
+
+
+def at_undefined(row: Row) -> Row:
+    """The row, with an undefined point as its witness."""
+    if not (found := row.undefined_at):
+        return row
+    shown = {"witness": found.witness, "reproduce": found.reproduce, "blame": found.blame}
+    return msgspec.structs.replace(row, **shown, kinds=[])
 
 
 def markdown(text: str) -> str:

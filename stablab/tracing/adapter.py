@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from numpy.typing import DTypeLike
 
 from stablab.formats import Array
-from stablab.graph.node import Node
+from stablab.graph.node import Node, Origin
 
 MAX_NODES = 200_000
 
@@ -30,13 +31,28 @@ class Trace:
     observed: dict[Node, Array] = field(default_factory=dict)  # what the library's calls returned
 
 
+class Cause(Enum):
+    """Why a function raised."""
+
+    DELIBERATE = auto()  # its own `raise` or `assert`
+    DOMAIN = auto()  # a library refused a number, as `math.log` does -1
+    BUG = auto()  # a programming error, such as a NameError
+
+
+@dataclass(frozen=True)
+class Raised:
+    reason: str  # the exception on one line
+    cause: Cause
+    origin: Origin | None  # the user's line
+
+
 @dataclass
 class Computed:
     """What the real function gave for a batch: arrays with the batch axis first, dtypes kept."""
 
     values: list[Array]
     gradients: dict[str, Array] = field(default_factory=dict)
-    raised: dict[int, str] = field(default_factory=dict)  # these points' results are NaN
+    raised: dict[int, Raised] = field(default_factory=dict)  # these points' results are NaN
 
     def of(self, output: int, wrt: str | None) -> Array:
         return self.values[output] if wrt is None else self.gradients[wrt]

@@ -1,26 +1,39 @@
 """Calling a user's function point by point, whatever it does in return."""
 
+import dis
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array, format_of
-from stablab.tracing.adapter import Computed
+from stablab.graph.node import Origin
+from stablab.imports import is_own
+from stablab.tracing.adapter import Cause, Computed, Raised
 from stablab.tracing.source import is_users
 
 USER_EXCEPTIONS = (Exception, SystemExit)
+
+# Libraries refuse a number or a label with these. They use them for misuse too, and say so.
+_DOMAIN_ERRORS = (ArithmeticError, ValueError, RuntimeError, IndexError, AssertionError)
+_MISUSE = re.compile(
+    "broadcast|reshape|shapes|shape '|size of tensor|size mismatch|dimension|dtype|scalar type"
+    "|unpack|ambiguous|not ?implemented|recursion|inplace operation|too many indices",
+    re.IGNORECASE,
+)
 
 
 class AlwaysRaises(StablabError):
     """The function raised at every point of a batch."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"the function raised {reason}")
-        self.reason = reason
+    def __init__(self, raised: dict[int, Raised]) -> None:
+        self.raised, self.reason = raised, raised[0].reason
+        super().__init__(f"the function raised {self.reason}")
 
 
 def leaves(returned: Any) -> list[Any]:
@@ -40,6 +53,32 @@ def describe(error: BaseException) -> str:
     return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
 
 
+def classify(error: BaseException) -> Raised:
+    """An exception of the function's, with its cause and the user's line."""
+    steps = [*traceback.walk_tb(error.__traceback__)]
+    users = [(frame, line) for frame, line in steps if is_users(frame.f_code.co_filename)]
+    origin = Origin(users[-1][0].f_code.co_filename, users[-1][1]) if users else None
+    if users and _is_own_raise(error, users[0][0]):
+        cause = Cause.DELIBERATE
+    elif isinstance(error, _DOMAIN_ERRORS) and not _MISUSE.search(f"{type(error)} {error}"):
+        cause = Cause.DOMAIN
+    else:
+        cause = Cause.BUG
+    return Raised(describe(error), cause, origin)
+
+
+def _is_own_raise(error: BaseException, outermost: FrameType) -> bool:
+    """Whether a `raise` or `assert` of the user's project, or of the target's package, made it."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    frame = last.tb_frame
+    own, other = (str(f.f_globals.get("__name__")).partition(".")[0] for f in (outermost, frame))
+    raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return raises and (is_own(frame.f_code.co_filename) or own == other)
+
+
 def numeric(leaf: Any) -> Array:
     array = np.asarray(leaf)
     if array.dtype.kind not in "biu" and not format_of(array.dtype):
@@ -53,7 +92,7 @@ def run_each(
 ) -> Computed:
     """Collect `call(i)`, the outputs and gradients at point `i`, for a whole batch."""
     results: dict[int, list[Array]] = {}
-    raised: dict[int, str] = {}
+    raised: dict[int, Raised] = {}
     names: list[str] = []
     for point in range(count):
         try:
@@ -61,12 +100,12 @@ def run_each(
         except StablabError:
             raise
         except USER_EXCEPTIONS as error:
-            raised[point] = describe(error)
+            raised[point] = classify(error)
         else:
             names = list(gradients)
             results[point] = [*values, *gradients.values()]
     if not results:
-        raise AlwaysRaises(raised[0])
+        raise AlwaysRaises(raised)
     layouts = {tuple(x.shape for x in arrays) for arrays in results.values()}
     if len(layouts) > 1:
         first, second = sorted(layouts)[:2]

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from mpmath import mp
 
-from stablab.analysis.blame import built_ins, guards
+from stablab.analysis.blame import built_ins, guards, nans
 from stablab.analysis.blame.causes import Culprit, classify
 from stablab.analysis.blame.evidence import Evidence, Failure
 from stablab.analysis.subject import Subject
 from stablab.graph.node import ordered
 from stablab.graph.primitives import Form
+from stablab.tracing.adapter import Cause
 
 
 def culprits(subject: Subject, failure: Failure) -> list[Culprit]:
@@ -19,6 +20,10 @@ def culprits(subject: Subject, failure: Failure) -> list[Culprit]:
 
 
 def weigh(failure: Failure, evidence: Evidence | None) -> list[Culprit]:
+    if failure.raised and failure.raised.cause is Cause.BUG:
+        return [nans.exception(failure.raised)]
+    if evidence and (singular := nans.singularity(evidence.subject, failure)):
+        return singular
     found = _found(evidence) if evidence else []
     if failure.ill_conditioned:  # the step that magnifies the error is named, but is not at fault
         detail = "the problem is ill-conditioned here: rounding the inputs costs about as much"

@@ -55,20 +55,34 @@ def _apart(value: Value) -> tuple[str, str]:
 
 def spell(step: Step) -> str:
     """The operation, on the numbers that it got."""
-    op, shown = step.op, step.operands[:4]
-    # As many digits as it takes to show that a number differs from another, or from 1.
-    sizes = {1.0, *(abs(x.computed) for x in shown if math.isfinite(x.computed))}
-    digits = next(n for n in (6, 9, 17) if len({number(x, n) for x in sizes}) == len(sizes))
-    operands = [number(x.computed, digits) for x in shown]
+    op, operands = step.op, [x.computed for x in step.operands[:4]]
     if not operands:
         return "the input" if op == "input" else f"the constant {number(step.result.exact, 15)}"
     if op == "cast":
-        return f"{operands[0]} as {step.result.fmt.name}"
-    if op in _SYMBOLS:
-        return f" {_SYMBOLS[op]} ".join(operands).replace("+ -", "- ").replace("- -", "+ ")
-    if len(step.operands) > 3:
+        return f"{_told_apart(operands)[0]} as {step.result.fmt.name}"
+    if len(step.operands) > 3 and op not in _SYMBOLS:
         return f"the {_RUNNING.get(op, op)} of {len(step.operands)} terms"
-    return f"{op}({', '.join(operands)})"
+    return written(op, operands)
+
+
+def written(op: str, operands: Sequence[float]) -> str:
+    """Such as "1 - 0.5" or "log(0)"."""
+    texts = _told_apart(operands)
+    if op in _SYMBOLS:
+        return (
+            f" {_SYMBOLS[op]} ".join(texts)
+            .replace("- -inf", "- (-inf)")
+            .replace("+ -", "- ")
+            .replace("- -", "+ ")
+        )
+    return f"{op}({', '.join(texts)})"
+
+
+def _told_apart(numbers: Sequence[float]) -> list[str]:
+    """With as many digits as it takes to show that a number differs from another, or from 1."""
+    sizes = {1.0, *(abs(x) for x in numbers if math.isfinite(x))}
+    digits = next(n for n in (6, 9, 17) if len({number(x, n) for x in sizes}) == len(sizes))
+    return [number(x, digits) for x in numbers]
 
 
 def classify(trail: Sequence[Step]) -> list[Culprit]:

@@ -10,6 +10,7 @@ from stablab.analysis.blame.replicas import Replica, find_replica
 from stablab.analysis.blame.trail import Step, Trail, Value
 from stablab.analysis.subject import Subject
 from stablab.graph.node import Node, ordered
+from stablab.tracing.adapter import Raised
 from stablab.truth.ladder import Batch
 from stablab.truth.snapshot import Snapshots
 
@@ -25,6 +26,7 @@ class Failure:
     computed: float
     exact: float  # NaN where a gradient does not exist
     ill_conditioned: bool = False  # rounding the inputs explains an error this large
+    raised: Raised | None = None
 
     @property
     def error(self) -> float:

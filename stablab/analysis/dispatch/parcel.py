@@ -15,6 +15,7 @@ import cloudpickle
 from stablab import pickling
 from stablab.analysis.bench import Bench
 from stablab.errors import StablabError
+from stablab.fenv import flushes_subnormals
 from stablab.imports import imports_of, is_own
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 
@@ -66,7 +67,7 @@ def unpack(content: bytes) -> "Lab":
 
 def behaviour(bench: Bench) -> str:
     """A digest of what the targets return on a few inputs, and of the truth there."""
-    digest = hashlib.sha256(repr(sorted(bench.units.values())).encode())
+    digest = hashlib.sha256(repr((sorted(bench.units.values()), flushes_subnormals())).encode())
     for subject in bench.subjects:
         digest.update(f"{subject.adapter.name} {subject.stacks}".encode())
         for values in subject.on_examples.values:

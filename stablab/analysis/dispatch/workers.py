@@ -17,6 +17,7 @@ from stablab.analysis.dispatch.parcel import behaviour, pack, unpack
 from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.plan import Chunk
 from stablab.errors import StablabError
+from stablab.fenv import ieee_mode
 from stablab.forks import follow
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 
@@ -146,6 +147,7 @@ def _tasks(lab: "Lab", start: int, workers: int, parent: int | None) -> Iterator
         start = stop
 
 
+@ieee_mode()
 def _work(*parts: Any) -> Survey | str | None:
     """In a worker: the survey; or why this worker cannot make it; or None if measuring raised."""
     task = Task(*parts)

@@ -130,6 +130,10 @@ def _sentence(row: Row, culprits: list[Culprit], is_given: bool) -> str:
     details = [x.detail for x in culprits if x.detail]
     if not details:
         return "The result is wrong, but the function cannot be traced, so no line is named."
+    if culprits[0].kind == "exception":
+        return f"The function has a bug: {details[0]}."
+    if culprits[0].kind == "singularity":
+        return f"The formula has a removable singularity: {details[0]}."
     if culprits[0].kind == "singular-gradient":
         return "The gradient is infinite because the slope truly is."
     if any(x.kind == "nan-gradient" for x in culprits):

@@ -14,7 +14,7 @@ from stablab.analysis.search.clock import Clock, seconds
 from stablab.analysis.search.examples import simplest_failures
 from stablab.analysis.search.per_format import FormatSearch
 from stablab.analysis.setup import Setup
-from stablab.analysis.tally import Finding, Key
+from stablab.analysis.tally import UNDEFINED_AT, Finding, Key
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.result import Example, Result, Row
 from stablab.study import Study, TargetSpec
@@ -159,7 +159,8 @@ class Hunt:
         found = in_format.tallies[key]
         if shown := only or self._shrunk.get((in_format, key)):
             explained = found.ill_conditioned and not only
-            found = replace(found, findings={0: shown[0]}, ill_conditioned=explained)
+            kept = {k: x for k, x in found.findings.items() if k == UNDEFINED_AT and not only}
+            found = replace(found, findings={0: shown[0], **kept}, ill_conditioned=explained)
         return rows.row(*key, found, in_format.certifier)
 
     def result(self, command: str, row: Callable[[FormatSearch, Key], Row]) -> Result:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError
+from stablab.fenv import users_mode
 from stablab.formats import Array, format_of
 from stablab.graph.emulate import emulate
 from stablab.tracing.adapter import Computed, Trace
@@ -17,6 +18,7 @@ from stablab.tracing.jax import running
 from stablab.tracing.jax.constants import Use, recover
 from stablab.tracing.jax.interpreter import Interpreter
 from stablab.tracing.jax.recording import Recording, record
+from stablab.tracing.loops import loops_limited
 
 
 class JaxAdapter:
@@ -32,6 +34,8 @@ class JaxAdapter:
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         return function
 
+    @users_mode()
+    @loops_limited()
     def run(
         self,
         function: Callable[..., Any],
@@ -41,6 +45,7 @@ class JaxAdapter:
         with self._session(batch):
             return running.run(function, batch, cotangents)
 
+    @users_mode()
     def trace(
         self,
         function: Callable[..., Any],

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError
+from stablab.fenv import users_mode
 from stablab.formats import Array, format_of
 from stablab.graph.node import Node, argument
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, numeric, run_each
+from stablab.tracing.loops import loops_limited
 from stablab.tracing.numpy.patching import patched
 from stablab.tracing.numpy.recording import Recording
 from stablab.tracing.numpy.tracer import Tracer
@@ -75,6 +77,8 @@ class NumpyAdapter:
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         return function
 
+    @users_mode()
+    @loops_limited()
     def run(
         self,
         function: Callable[..., Any],
@@ -101,6 +105,7 @@ class NumpyAdapter:
         with _quietly():
             return run_each(call, len(columns[0]) if columns else 1)
 
+    @users_mode()
     def trace(
         self,
         function: Callable[..., Any],

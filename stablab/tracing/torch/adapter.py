@@ -13,11 +13,13 @@ import torch
 from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError, TraceError
+from stablab.fenv import users_mode
 from stablab.formats import Array, convert
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import Node, argument, constant, ordered
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numeric, run_each
+from stablab.tracing.loops import loops_limited
 from stablab.tracing.torch.calls import Calls, defining_helpers
 from stablab.tracing.torch.dispatch import Operations
 from stablab.tracing.torch.recording import Recording
@@ -56,6 +58,8 @@ class TorchAdapter:
         return function
 
     @torch.inference_mode(False)  # the caller's would hide every gradient
+    @users_mode()
+    @loops_limited()
     def run(
         self,
         function: Callable[..., Any],
@@ -84,6 +88,7 @@ class TorchAdapter:
         return computed
 
     @torch.inference_mode(False)
+    @users_mode()
     def trace(
         self,
         function: Callable[..., Any],

@@ -1,0 +1,67 @@
+"""Blame for a NaN or an exception that exact arithmetic would give too."""
+
+import math
+
+import numpy as np
+
+from stablab.analysis.blame.causes import Culprit, number, written
+from stablab.analysis.blame.evidence import Failure
+from stablab.analysis.subject import Subject
+from stablab.analysis.undefined import is_deliberate
+from stablab.graph.emulate import emulate
+from stablab.graph.nans import is_indeterminate, nan_sources
+from stablab.graph.node import Node
+from stablab.graph.primitives import ELEMENTWISE
+from stablab.tracing.adapter import Cause, Raised
+from stablab.truth.exact import UNDEFINED
+from stablab.truth.ladder import Batch, Goal
+
+
+def exception(raised: Raised) -> Culprit:
+    return Culprit("exception", raised.origin, f"it raises {raised.reason.rpartition(' (')[0]}")
+
+
+def singularity(subject: Subject, failure: Failure) -> list[Culprit]:
+    """An indeterminate form in the function's own formula, where the truth is finite."""
+    if failure.of_gradient or not math.isnan(failure.computed):
+        return []
+    sources = _sources(subject, failure.point, (failure.place, failure.element))
+    if not (sources and all(map(is_indeterminate, sources))):
+        return []
+    own = subject.formula.values(failure.point, Goal(subject.fmt))[failure.place]
+    if own.state.flat[failure.element] != UNDEFINED:
+        return []
+    first = sources[0]
+    limit = f"though the function tends to {number(failure.exact)} here"
+    return [
+        Culprit("singularity", first.origin, f"{_undefined(first, failure.point)}, {limit}", first)
+    ]
+
+
+def without_value(
+    subject: Subject, point: Batch, element: tuple[int, int] | None, raised: Raised | None
+) -> list[Culprit]:
+    """The step at which an undefined (output, element) arises; with None, any element."""
+    sources = (
+        [] if raised and raised.cause is Cause.DELIBERATE else _sources(subject, point, element)
+    )
+    found = [Culprit("undefined", x.origin, _undefined(x, point), x) for x in sources[:1]]
+    return found or ([exception(raised)] if raised else [])
+
+
+def _sources(subject: Subject, point: Batch, element: tuple[int, int] | None) -> list[Node]:
+    for path, _ in subject.formula.paths_as_computed(point) if subject.optional_formula else ():
+        sources = nan_sources(path.trace.outputs, point)
+        return sources.of(*element) if element else sources.nodes
+    return []
+
+
+def _undefined(node: Node, point: Batch) -> str:
+    """Such as "0 / 0 is undefined"."""
+    if not node.args:
+        return "the function gives NaN here on purpose" if is_deliberate(node) else "this gives NaN"
+    if node.form not in ELEMENTWISE:
+        return f"the {node.op} of these numbers is undefined"
+    values = np.broadcast_arrays(*(x[0].astype(float) for x in emulate([node, *node.args], point)))
+    place = np.argmax(np.isnan(values[0]) & ~np.isnan(values[1:]).any(axis=0))
+    return f"{written(node.op, [float(x.flat[place]) for x in values[1:]])} is undefined"

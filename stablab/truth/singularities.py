@@ -1,0 +1,165 @@
+"""The limit of a formula at a point where it has no value, such as 0·log 0 or sin(x)/x at 0.
+
+The inputs approach the point along several rays, while each exact infinity, such as a mask, is a
+large number that grows. If that leaves it undefined, each exact zero is a small number that fades.
+There is a limit if every ray along which the formula is defined gives the same finite one. As for
+gradients, it is extrapolated from enclosures, and not itself proved.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from stablab.formats import Array
+from stablab.graph.node import REAL, Node, apply, argument, constant, ordered
+from stablab.graph.primitives import ELEMENTWISE, Form
+from stablab.graph.simplify import Simplifier
+from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.ladder import PRECISIONS, Batch, Goal, enclose, nudge_name, size_of, subset
+from stablab.truth.limits import _extrapolate
+from stablab.truth.program import Program
+
+_APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps from the point
+# The side of each ray, and its speeds: one random set, its mirror image, or halfway, all equal.
+_RAYS = (1, 0), (-1, 1), (1, 0.5), (1, 1), (-1, 0)
+_SIDE, _MIRROR, _DISTANCE = "ray side", "ray mirror", "ray distance"  # no argument's names
+_MAKE_INFINITIES = {"input", "log", "log2", "log10", "log1p", "atanh", "erfinv", "ndtri", "lgamma"}
+_MAX_BITS = 4096
+_SLOW_NUMBERS = 2**9  # input numbers that one enclosure leaves to mpmath; other points get no limit
+
+
+class Limits:
+    """The finite limits of a graph's outputs."""
+
+    def __init__(self, outputs: Sequence[Node], wrt: Sequence[str]) -> None:
+        self.outputs, self.wrt = Simplifier()(outputs), wrt  # equal steps must move alike
+
+    @cached_property
+    def _with_large_numbers(self) -> Program:
+        return Program(_approaching(self.outputs, zeros=False))
+
+    @cached_property
+    def _with_small_numbers(self) -> Program:
+        return Program(_approaching(self.outputs, zeros=True))
+
+    def at(self, batch: Batch, wanted: Array, goal: Goal) -> Exact:
+        """As (points, elements of all outputs). Only `wanted` ones can be KNOWN."""
+        result = Exact.unresolved(wanted.shape, goal.certify)
+        result.state[...] = UNDEFINED
+        for name in ("_with_large_numbers", "_with_small_numbers"):
+            if len(points := np.flatnonzero((wanted & (result.state == UNDEFINED)).any(axis=1))):
+                open_ = (wanted & (result.state == UNDEFINED))[points]
+                found = self._common(getattr(self, name), subset(batch, points), open_, goal)
+                result[points] = found.where(open_, result[points])
+        return result
+
+    def _common(self, program: Program, batch: Batch, wanted: Array, goal: Goal) -> Exact:
+        """The limit that the rays share; UNRESOLVED if they share none; UNDEFINED along all."""
+        common = Exact.unresolved(wanted.shape, goal.certify)
+        common.state[...] = UNDEFINED
+        for ray in _RAYS:
+            points = np.flatnonzero((wanted & (common.state != UNRESOLVED)).any(axis=1))
+            if not len(points):
+                break
+            so_far, own = common[points], self._along(program, subset(batch, points), ray, goal)
+            same = (own.state == KNOWN) & (np.abs(so_far.error(own.near, goal.fmt)) <= 1)
+            differs = (own.state != UNDEFINED) & ~same & (so_far.state == KNOWN)
+            # Few rays would not show it of each element, as of a one-hot whose place varies.
+            differs |= (differs & wanted[points]).any(axis=1, keepdims=True)
+            so_far = own.where(so_far.state == UNDEFINED, so_far)
+            so_far.state[differs | ~np.isin(so_far.state, (KNOWN, UNDEFINED))] = UNRESOLVED
+            common[points] = so_far
+        return common
+
+    def _along(self, program: Program, batch: Batch, ray: tuple[int, float], goal: Goal) -> Exact:
+        first = self._near(program, batch, ray, _APPROACH[0], goal)
+        if len(points := np.flatnonzero((first.state == KNOWN).any(axis=1))):
+            some = subset(batch, points)
+            closer = [self._near(program, some, ray, ulps, goal) for ulps in _APPROACH[1:]]
+            limit = _extrapolate([first[points], *closer], goal)[1]
+            vanishes = (limit.state == KNOWN) & (limit.near == 0)
+            first[points] = limit.like(np.zeros(limit.near.shape)).where(vanishes, limit)
+        return first
+
+    def _near(
+        self, program: Program, batch: Batch, ray: tuple[int, float], ulps: float, goal: Goal
+    ) -> Exact:
+        (side, mirror), count = ray, size_of(batch)
+        moved = {
+            **batch,
+            **{k: np.full(count, float(x)) for k, x in zip((_SIDE, _MIRROR), ray, strict=True)},
+            _DISTANCE: np.full(count, ulps),
+        }
+        for seed, name in enumerate(self.wrt):
+            share = np.random.default_rng(seed).integers(2**20, size=batch[name].shape[1:]) / 2**20
+            inward = np.where(batch[name] > 0, -1.0, 1.0)  # of the usual domains
+            moved[nudge_name(name)] = side * inward * ulps * (1 + share + mirror * (1 - 2 * share))
+
+        def enclosed(points: Array | slice, bits: int) -> Exact:
+            aim = replace(goal, at_nudge=True, max_bits=bits)
+            return _joined(enclose(program, subset(moved, points), aim).outputs)
+
+        found = enclosed(slice(None), _MAX_BITS if goal.certify else PRECISIONS[0] - 1)
+        slow = np.flatnonzero((found.state == UNRESOLVED).any(axis=1))
+        most = max(_SLOW_NUMBERS // max(sum(batch[name][0].size for name in self.wrt), 1), 4)
+        if len(slow := slow[:most]) and not goal.certify:
+            found[slow] = enclosed(slow, _MAX_BITS)
+        return found
+
+
+def _joined(outputs: Sequence[Exact]) -> Exact:
+    """As (points, elements of all outputs)."""
+    flat = [y.map(lambda x: x.reshape(len(x), -1)) for y in outputs]
+    decimals = [y.decimals for y in flat if y.decimals is not None]
+    return Exact(
+        np.hstack([y.near for y in flat]),
+        np.hstack([y.offset for y in flat]),
+        np.hstack([y.state for y in flat]),
+        np.hstack(decimals) if decimals else None,
+    )
+
+
+def _approaching(outputs: Sequence[Node], zeros: bool) -> list[Node]:
+    """The graph with a large number for each exact infinity, and perhaps a small one for each zero.
+
+    Each element has a speed of its own, so that a wholly masked softmax has no limit.
+    """
+    side, mirror, distance = (argument(name, (), REAL) for name in (_SIDE, _MIRROR, _DISTANCE))
+    small = distance * distance  # so that 1/small outgrows an input's nudge: x·inf has no limit
+    rng = np.random.default_rng(0)
+
+    def speeds(shape: tuple[int, ...]) -> Node:
+        share = rng.integers(2**20, size=shape) / 2**20
+        return constant(1 + share) + mirror * constant(1 - 2 * share)
+
+    def finite(x: Node, shape: tuple[int, ...]) -> Node:
+        return apply("where", apply("isinf", x), apply("sign", x) * speeds(shape) / small, x)
+
+    new: dict[Node, Node] = {}
+    varying: set[Node] = set()
+    infinite: set[Node] = set()  # constants
+    for node in ordered(outputs):
+        if node.op != "input" and varying.isdisjoint(node.args):
+            own = node.op == "const" and np.isinf(node.params["value"]).any()
+            if own or not infinite.isdisjoint(node.args):
+                infinite.add(node)
+            new[node] = node
+            continue
+        varying.add(node)
+        args = [
+            finite(arg, node.shape if node.form in ELEMENTWISE else arg.shape)
+            if arg in infinite and arg.is_float
+            else new[arg]
+            for arg in node.args
+        ]
+        result = replace(node, args=tuple(args))
+        if node.is_float and node.op in _MAKE_INFINITIES:
+            result = finite(result, node.shape)
+        if zeros and node.is_float and node.form is not Form.MOVE:
+            result = apply(
+                "where", apply("eq", result, 0), side * speeds(node.shape) * small, result
+            )
+        new[node] = result
+    return [new[node] for node in outputs]
