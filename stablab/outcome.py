@@ -16,6 +16,7 @@ EXIT_CODES: dict[Status, int] = {
     "failed": 1,
     "undecided": 3,
 }  # the first that applies wins
+NOTABLE = ("failed", "undecided", "improved")
 SIMULATED = "but simulated, so it gates only with --grad"
 
 
@@ -34,6 +35,7 @@ class Outcome(Struct, kw_only=True):
     rulings: list[Ruling] = []  # one for each row of the result, then for each that it lacks
     error: str | None = None  # why there is no result
     seconds: float = 0.0
+    unchecked: dict[str, list[str]] = {}  # by study, the baseline's rows that this run left out
 
     @property
     def status(self) -> Status:
@@ -56,6 +58,10 @@ def exit_code(outcomes: Iterable[Outcome]) -> int:
     return EXIT_CODES.get(overall(outcomes), 0)
 
 
+def unchecked(outcomes: Iterable[Outcome]) -> dict[str, list[str]]:
+    return {name: rows for outcome in outcomes for name, rows in outcome.unchecked.items()}
+
+
 def gate_document(outcomes: list[Outcome]) -> dict[str, Any]:
     """What a gate adds to the result document. Rows that simply passed are left out."""
     studies = [
@@ -66,4 +72,4 @@ def gate_document(outcomes: list[Outcome]) -> dict[str, Any]:
         }
         for outcome in outcomes
     ]
-    return {"status": overall(outcomes), "studies": studies}
+    return {"status": overall(outcomes), "studies": studies, "unchecked": unchecked(outcomes)}

@@ -9,8 +9,6 @@ import pytest
 from checks import TESTS
 from gate_runs import SOFTPLUS, rulings, runner, write_kernels
 
-from stablab.inputs.literals import parse
-
 FILE = Path("b.json")
 STUDY = 'baseline = "b.json"\ndtype = "float16"\nsamples = 128\n[[study]]\ntarget = "k.py:f"\n'
 
@@ -55,7 +53,7 @@ def test_an_update_repeats_itself_and_locks_an_improvement_in(check):
     first = FILE.read_bytes()
     assert (check("naive", "--update-baseline")[0], FILE.read_bytes()) == (0, first)
     check("good", "--update-baseline")
-    assert recorded_rows() == {"k.py:f float16 value": {"verdict": "stable"}}
+    assert [row["verdict"] for row in recorded_rows().values()] == ["stable"]
     assert check("naive")[0] == 1
 
 
@@ -86,9 +84,8 @@ def test_inputs_that_pass_by_luck_are_not_recorded(check, seed):
     """This variance is right on most constant rows, and far from 0 on the others."""
     flags = f"--dtype float32 --shape x=6 --range x=1e3:1e4 --no-grad --seed {seed}"
     check("np.sum(x * x / 6) - np.sum(x / 6) ** 2", f"{flags} --update-baseline")
-    passing = [parse(at["x"]) for at in recorded_rows()["k.py:f float32 value"]["stable_at"]]
-    assert len(passing) > 3 and all(len(set(x)) > 1 for x in passing)
     assert check("np.mean(x * x) - np.mean(x) ** 2", flags)[0] == 0
+    assert check("np.mean((x + 1e6) ** 2) - np.mean(x + 1e6) ** 2", flags)[0] == 1
 
 
 def test_an_excess_of_ulps_is_known_until_it_doubles(check):
@@ -117,7 +114,7 @@ def test_rows_that_flags_leave_out_are_neither_missed_nor_dropped(check):
 def test_a_baseline_never_excuses_what_cannot_be_judged(check):
     check("naive", "--update-baseline")
     rows = recorded_rows()
-    assert [check("undefined", flags)[0] for flags in ("", "--update-baseline", "")] == [3, 3, 3]
+    assert [check("undefined", flags)[0] for flags in ("", "--update-baseline", "")] == [1, 3, 1]
     assert check("missing(x)", "--update-baseline")[0] == 2
     assert recorded_rows() == rows
 
@@ -134,7 +131,7 @@ def test_a_baseline_works_from_any_folder(check, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "content, message",
     [
-        ('{"baseline_format": 2, "studies": []}', "newer stablab"),
+        ('{"baseline_format": 3, "studies": []}', "newer stablab"),
         ('{"baseline_format":1,"studies":{"s":{"seed":0,"samples":0,"rows":{}}}}', "samples"),
         ('{"schema": 1}', "not a stablab baseline"),
         ("<<<<<<< HEAD\n{}", "not a stablab baseline"),
@@ -220,8 +217,7 @@ def test_every_value_of_a_varied_setting_is_guarded(check):
     checked("x * k", "--update-baseline")
     (row,) = json.loads(FILE.read_text())["studies"]["v.py:f"]["rows"].values()
     assert row["witnesses"][0]["set k"] == "1"
-    assert {at["set k"] for at in row["stable_at"]} == {"0.1", "1"}
-    assert [checked("k * x"), checked("4 * x * k * k")] == [0, 1]
+    assert [checked(body) for body in ("k * x", "4 * x * k * k", "x * max(k, 1)")] == [0, 1, 1]
 
 
 def test_a_witness_that_has_become_unstable_fails_though_the_sweep_misses_it(check):

@@ -150,3 +150,10 @@ def test_a_cast_to_float32_excuses_no_overflow_and_a_default_buffer_is_no_cast()
 
     options = {"at": {"x": [100.1]}, "dtype": "float64", "grad": False}
     assert {stablab.evaluate(f, **options).verdict for f in (buffered, softplus)} == {"unstable"}
+
+
+def test_one_samples_infinity_does_not_spoil_a_convolution_of_another():
+    jnp = pytest.importorskip("jax.numpy")
+    data = {"v": [[0.25, 0.5, 1, 3], [-np.inf, 0, 1, 1]], "w": np.ones((2, 4))}
+    result = stablab.sweep(lambda v, w: jnp.convolve(v, w), data=data, dtype="f32", grad=False)
+    assert (result.verdict, result.results[0].nonfinite) == ("stable", 0)

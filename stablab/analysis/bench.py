@@ -15,12 +15,19 @@ from stablab.analysis.targets import Target
 from stablab.errors import StablabError
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
 from stablab.graph.structure import groups
+from stablab.inputs.families import cliffs
 from stablab.tracing.adapter import Cause
 from stablab.tracing.calling import AlwaysRaises
 from stablab.tracing.frameworks import adapter_for, candidates
 from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import Batch, Goal, size_of
 from stablab.truth.program import cotangent_name
+
+_CLIFFS_OF = {
+    "exp overflows": {"exp", "expm1", "sinh", "cosh", "sigmoid", "softplus", "logaddexp"}
+    | {"logsumexp", "softmax", "log_softmax"},
+    "square overflows": {"square", "mul", "pow", "hypot"},
+}
 
 
 class NothingToJudge(StablabError):
@@ -89,6 +96,16 @@ class Bench:
         """The numbers whose neighbours a sweep tries: the reference's, and those assumed."""
         assumed = [c for assumption in self.setup.assumptions for c in assumption.constants]
         return [*self.formula.constants, *assumed]
+
+    @property
+    def marks(self) -> dict[str, float]:
+        """For plots: the format's cliffs that the formula can meet, and its few constants."""
+        edges, constants = cliffs(self.fmt), self.formula.constants
+        met = (name for name, steps in _CLIFFS_OF.items() if steps & self.formula.primitives)
+        marks = {name: edges[name] for name in (*met, "smallest normal")}
+        if len(constants) <= 4:
+            marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
+        return marks
 
     def _if_supported(self, target: Target) -> Subject | None:
         """None for a built-in that refuses this format, though it takes the inputs in float32."""

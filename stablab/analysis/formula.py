@@ -176,6 +176,16 @@ class Formula:
     def primitives(self) -> set[str]:
         return {node.op for node in ordered(self.root.trace.outputs)}
 
+    def outline(self) -> list[Any]:
+        """The first trace's steps, without their lines or the arguments' names."""
+        trace = self.root.trace
+        nodes = ordered([*trace.inputs.values(), *trace.outputs, *self.root.tests])
+        place = {node: n for n, node in enumerate(nodes)}
+        return [
+            (x.op, x.dtype.name, [place[arg] for arg in x.args], x.op == "input" or x.params)
+            for x in nodes
+        ]
+
     def values(self, batch: Batch, goal: Goal) -> list[Exact]:
         return self._enclose(batch, goal, of_gradients=False).outputs
 

@@ -57,13 +57,19 @@ def _torch_on_one_thread() -> Iterator[None]:
 class Lab:
     """`whole` judges the one input given, as it is, even if the function is elementwise.
 
+    The first `keeps` chunks of each format stay in `kept`, if this process judged them.
     A worker is given `identities`, since it has the functions without their files.
     """
 
     def __init__(
-        self, study: Study, whole: bool = False, identities: Sequence[tuple[str, str | None]] = ()
+        self,
+        study: Study,
+        whole: bool = False,
+        identities: Sequence[tuple[str, str | None]] = (),
+        keeps: int = 0,
     ) -> None:
-        self.setup, self.whole = Setup(study), whole
+        self.setup, self.whole, self.keeps = Setup(study), whole, keeps
+        self.kept: dict[tuple[str, int], tuple[Bench, Batch, Judged]] = {}
         if whole and (missing := [k for k in self.setup.arguments if k not in study.at]):
             flags = " ".join(f"--at {name}=…" for name in missing)
             raise StablabError(f"eval needs a value for every argument. Add {flags}")
@@ -175,6 +181,8 @@ class Lab:
         batch, axes = draw(certifier.bench, chunk)
         judged = judge(certifier.bench, batch)
         self.take_notes(certifier.bench, batch, judged)
+        if chunk.number < self.keeps:
+            self.kept[chunk.fmt.name, chunk.number] = certifier.bench, batch, judged
         if chunk.number % _CONFIRMED_EVERY == 0 and size_of(batch) > 1:
             size = sum(x[0].size for x in batch.values())
             rng = np.random.default_rng(self.setup.study.seed)

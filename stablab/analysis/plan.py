@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from stablab.analysis.tally import Axis
 from stablab.errors import StablabError
 from stablab.formats import FORMATS, Array, Format
 from stablab.inputs import families
+from stablab.inputs.families import Domain
 from stablab.ops.op import Sweep
 from stablab.study import LENGTH
 from stablab.truth.ladder import Batch, joined, size_of, subset
@@ -31,11 +32,25 @@ _REDRAWS = 24
 _WORTH_SORTING = 2**13
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
-_CLIFFS_OF = {
-    "exp overflows": {"exp", "expm1", "sinh", "cosh", "sigmoid", "softplus", "logaddexp"}
-    | {"logsumexp", "softmax", "log_softmax"},
-    "square overflows": {"square", "mul", "pow", "hypot"},
-}
+
+
+class Source(Protocol):
+    """What inputs are drawn for: a bench, or a baseline's record of one."""
+
+    setup: Setup
+    fmt: Format
+    length: int | None
+    settings: Mapping[str, Any]
+    domains: dict[str, Domain]
+
+    @property
+    def wrt(self) -> list[str]: ...
+
+    @property
+    def constants(self) -> list[float]: ...
+
+    @property
+    def marks(self) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True)
@@ -147,21 +162,35 @@ def _plan(
 
 def draw(bench: Bench, chunk: Chunk) -> tuple[dict[str, Array], list[Axis]]:
     """The chunk's arguments and cotangents, and the axes that they lie along."""
-    setup, study = bench.setup, bench.setup.study
-    rng = np.random.default_rng([study.seed, list(FORMATS).index(chunk.fmt.name), chunk.number])
-    if study.exhaustive:
+    rng = generator_of(bench.setup, chunk)
+    batch, axes = draw_arguments(bench, rng, chunk)
+    if any(quantity.is_gradient for quantity in bench.quantities):
+        batch |= cotangents(bench, rng, chunk.count)
+    return batch, axes
+
+
+def generator_of(setup: Setup, chunk: Chunk) -> np.random.Generator:
+    return np.random.default_rng(
+        [setup.study.seed, list(FORMATS).index(chunk.fmt.name), chunk.number]
+    )
+
+
+def draw_arguments(
+    bench: Source, rng: np.random.Generator, chunk: Chunk
+) -> tuple[dict[str, Array], list[Axis]]:
+    """Baselines repeat this, so what a source's number draws must stay the same."""
+    setup, every_value = bench.setup, chunk.parts[0][0] == EVERY_VALUE
+    if every_value:
         name = exhaustive.swept_argument(setup)
         values = bench.fmt.at_ordinal(np.arange(chunk.start, chunk.start + chunk.count))
         batch = {name: values.reshape(-1, *bench.domains[name].shape)}
-        axes = [Axis(name, slice(None), values, _marks(bench))]
+        axes = [Axis(name, slice(None), values, bench.marks)]
     else:
         batch, axes = _draw_parts(bench, rng, chunk)
     given = _given(bench, rng, chunk.start, chunk.count)
     batch = setup.typed({**batch, **given}, bench.fmt)
-    if setup.assumptions and not study.exhaustive and given.keys() != batch.keys():
+    if setup.assumptions and not every_value and given.keys() != batch.keys():
         batch = _redrawn(bench, rng, chunk, batch, given)
-    if any(quantity.is_gradient for quantity in bench.quantities):
-        batch |= cotangents(bench, rng, chunk.count)
     return batch, axes
 
 
@@ -185,11 +214,11 @@ def pool(bench: Bench) -> dict[str, Array]:
 
 
 def _redrawn(
-    bench: Bench, rng: np.random.Generator, chunk: Chunk, batch: dict[str, Array], given: Batch
+    bench: Source, rng: np.random.Generator, chunk: Chunk, batch: dict[str, Array], given: Batch
 ) -> dict[str, Array]:
     """With other draws in place of those that --assume rules out, as far as there are any."""
     batch = {name: x.copy() for name, x in batch.items()}
-    missing = np.flatnonzero(~bench.admits(batch))
+    missing = np.flatnonzero(~bench.setup.admits(batch, bench.fmt, bench.settings))
     for attempt in range(_REDRAWS):
         if not len(missing):
             break
@@ -197,7 +226,7 @@ def _redrawn(
         # A long row is seldom all of one sign by chance.
         fresh = (fresh, *families.of_one_sign(fresh, bench.domains))[attempt % 3]
         fresh = bench.setup.typed({**fresh, **given}, bench.fmt)
-        admitted = np.flatnonzero(bench.admits(fresh))
+        admitted = np.flatnonzero(bench.setup.admits(fresh, bench.fmt, bench.settings))
         if given.keys() <= bench.setup.study.at.keys():
             sources = rng.permutation(admitted)[: len(missing)]
             places = missing[: len(sources)]
@@ -210,7 +239,7 @@ def _redrawn(
 
 
 def _draw_parts(
-    bench: Bench, rng: np.random.Generator, chunk: Chunk
+    bench: Source, rng: np.random.Generator, chunk: Chunk
 ) -> tuple[dict[str, Array], list[Axis]]:
     setup = bench.setup
     parts, axes, start = [], [], 0
@@ -243,17 +272,8 @@ def _in_order(batch: dict[str, Array], axis: Array | None) -> tuple[dict[str, Ar
     return {name: flat.reshape(values.shape)}, None if axis is None else flat
 
 
-def _marks(bench: Bench) -> dict[str, float]:
-    cliffs, constants = families.cliffs(bench.fmt), bench.formula.constants
-    met = (name for name, steps in _CLIFFS_OF.items() if steps & bench.formula.primitives)
-    marks = {name: cliffs[name] for name in (*met, "smallest normal")}
-    if len(constants) <= 4:
-        marks |= {f"constant {c:g}": c for c in constants if abs(c) not in (0, 0.5, 1, 2)}
-    return marks
-
-
 def _draw_part(
-    bench: Bench, rng: np.random.Generator, source: int, count: int
+    bench: Source, rng: np.random.Generator, source: int, count: int
 ) -> tuple[dict[str, Array], str, Array | None, Mapping[str, float]]:
     setup, fmt, domains = bench.setup, bench.fmt, bench.domains
     if source == LONG_ROWS:
@@ -267,7 +287,7 @@ def _draw_part(
         # Only the reference's, so that a target gets the same inputs whatever stands beside it.
         constants = bench.constants
         single = len(bench.wrt) == 1 and math.prod(domains[bench.wrt[0]].shape) == 1
-        marks = {} if own_sweeps(setup) else _marks(bench)  # an op knows which cliffs are its own
+        marks = {} if own_sweeps(setup) else bench.marks  # an op knows which cliffs are its own
         label = bench.wrt[0] if single else LARGEST_INPUT
         any_order = count >= _WORTH_SORTING
         return families.draw(rng, fmt, domains, count, constants, any_order), label, None, marks
@@ -284,7 +304,7 @@ def _draw_part(
     return batch, sweep.axis, np.asarray(axis, float), sweep.marks(fmt, request.settings)
 
 
-def _flat_if_needed(bench: Bench, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+def _flat_if_needed(bench: Source, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
     """Each element as an input of its own, where the bench takes single numbers."""
     if bench.length is not None:
         return arrays
@@ -293,11 +313,11 @@ def _flat_if_needed(bench: Bench, arrays: Mapping[str, Array]) -> Mapping[str, A
     return {k: x.reshape(-1, 1) for k, x in zip(arrays, np.broadcast_arrays(*padded), strict=True)}
 
 
-def _inputs_per_row(bench: Bench, arrays: Mapping[str, Array]) -> int:
+def _inputs_per_row(bench: Source, arrays: Mapping[str, Array]) -> int:
     return size_of(_flat_if_needed(bench, subset(arrays, slice(1))))
 
 
-def _given(bench: Bench, rng: np.random.Generator, start: int, count: int) -> dict[str, Array]:
+def _given(bench: Source, rng: np.random.Generator, start: int, count: int) -> dict[str, Array]:
     setup, study = bench.setup, bench.setup.study
     given: dict[str, Array] = {}
     if study.inputs:
@@ -320,11 +340,15 @@ def _given(bench: Bench, rng: np.random.Generator, start: int, count: int) -> di
     return given
 
 
-def cotangents(bench: Bench, rng: np.random.Generator, count: int) -> dict[str, Array]:
+def cotangents(
+    bench: Bench, rng: np.random.Generator, count: int, elementwise: bool | None = None
+) -> dict[str, Array]:
+    """`elementwise` overrides what the bench says of the function."""
     study, shapes = bench.setup.study, bench.shapes
     choice = study.cotangent
     if choice is None:
-        choice = "ones" if study.at or bench.elementwise_size else "random"
+        elementwise = bool(bench.elementwise_size) if elementwise is None else elementwise
+        choice = "ones" if study.at or elementwise else "random"
     if isinstance(choice, str):
         make = np.ones if choice == "ones" else rng.standard_normal
         weights = [make((count, *shape)) for shape in shapes]

@@ -12,15 +12,17 @@ from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.blame.blame import culprits
 from stablab.analysis.blame.causes import Culprit
 from stablab.analysis.blame.evidence import Failure
-from stablab.analysis.blame.nans import without_value
+from stablab.analysis.blame.nans import first_infinity, without_value
+from stablab.analysis.subject import Subject
 from stablab.analysis.tally import UNDEFINED_AT, Finding, Tally
 from stablab.analysis.undefined import arguments_of, with_limit
 from stablab.analysis.verdict import HARMLESS_ULPS, INACCURATE, UNDECIDED, UNSTABLE
 from stablab.analysis.witness import Certifier, round_ulps, witness
 from stablab.graph.node import Origin
 from stablab.result import VERDICTS, Blame, Row, Undefined, plain
+from stablab.tracing.adapter import Raised
 from stablab.truth.exact import UNDEFINED, Exact
-from stablab.truth.ladder import Goal
+from stablab.truth.ladder import Batch, Goal
 
 _MAX_EXPLAINED = 4  # failures of a row whose kinds are worked out
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
@@ -90,6 +92,14 @@ def _undefined(
     causes = arguments_of([x.node for x in found if x.node]) or bench.domains
     arguments = [name for name in bench.domains if name in causes]
     return Undefined(tally.deliberate, tally.stated, arguments, shown, command, _blame(found))
+
+
+def without_result(
+    subject: Subject, point: Batch, quantity: Quantity, element: int, raised: Raised | None
+) -> list[Blame]:
+    """The line at which an element that is not judged becomes NaN or infinite."""
+    place = None if quantity.is_gradient else (quantity.place, element)
+    return _blame(without_value(subject, point, place, raised) or first_infinity(subject, point))
 
 
 def _varied(failures: Sequence[Finding]) -> list[Finding]:

@@ -9,11 +9,12 @@ from stablab.analysis.lab import Progress
 from stablab.errors import StablabError
 from stablab.fenv import ieee_mode
 from stablab.gate import baseline
-from stablab.gate.baseline import Recorded
+from stablab.gate.baseline import Recorded, Update
 from stablab.gate.hearing import Hearing
 from stablab.gate.rules import Rules
 from stablab.isolation import Isolation
 from stablab.outcome import Outcome
+from stablab.report.wording import WAY_TO_ASSUME
 from stablab.study import Study
 from stablab.studyfile import SavedStudy
 
@@ -24,7 +25,7 @@ class Gate:
     def __init__(self, studies: Sequence[SavedStudy], update: bool = False) -> None:
         self.studies, self.update = studies, update
         self.baselines: dict[Path, dict[str, Recorded]] = {}
-        self._changed: dict[Path, None] = {}
+        self._updates: dict[Path, dict[str, Update]] = {}
         for path in dict.fromkeys(filter(None, map(_baseline_of, studies))):
             if not (update or path.exists()):
                 raise StablabError(f"there is no baseline {path}. Create it with --update-baseline")
@@ -47,16 +48,20 @@ class Gate:
         except StablabError as error:
             outcome, recorded = Outcome(name=study.name, error=str(error)), None
         if path and recorded:
-            self.baselines[path][study.name], self._changed[path] = recorded, None
+            self._updates.setdefault(path, {})[study.name] = recorded
+        sharing = [other.name for other in self.studies if _baseline_of(other) == path]
+        if path and study.name == sharing[-1]:
+            absent = {k: x for k, x in self.baselines[path].items() if k not in sharing}
+            outcome.unchecked |= {name: list(x.rows) for name, x in absent.items() if x.rows}
         outcome.file = str(study.file) if study.file else None
         outcome.seconds = time.monotonic() - started
         return outcome
 
     def save(self) -> list[Path]:
         """Studies that were not run, or could not be, keep their entries."""
-        for path in self._changed:
-            baseline.write(path, self.baselines[path])
-        return list(self._changed)
+        for path, updates in self._updates.items():
+            baseline.update(path, updates)
+        return list(self._updates)
 
 
 @ieee_mode()
@@ -66,7 +71,7 @@ def _hear(
     update: bool,
     command: str,
     progress: Progress | None,
-) -> tuple[Outcome, Recorded | None]:
+) -> tuple[Outcome, Update | None]:
     """In this process."""
     with study.own_imports():
         rules = Rules.of(study.controls)
@@ -74,12 +79,17 @@ def _hear(
         hearing = Hearing(asked, rules, command, study.spellings, progress)
         hearing.result.name = study.name
         outcome = Outcome(name=study.name, result=hearing.result, rulings=hearing.rulings(before))
+        if left_out := hearing.left_out(before):
+            outcome.unchecked = {study.name: left_out}
         if not update or rules.fail_if_worse:
             outcome.rulings += hearing.missing(before)
             return outcome, None
-        for ruling in outcome.having("failed", "improved"):
+        for ruling in (r for r in outcome.having("failed", "improved") if not r.row.exception):
+            if ruling.row.verdict == "undecided":  # there is nothing to record
+                ruling.status = "undecided"
+                continue
             ruling.status = "passed" if ruling.status == "improved" else "known"
-            ruling.reason += "; now recorded"
+            ruling.reason = ruling.reason.removesuffix(f". {WAY_TO_ASSUME}") + "; now recorded"
         return outcome, hearing.record(before)
 
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from stablab.analysis import rows
 from stablab.analysis.bench import Bench
-from stablab.analysis.judge import CONFIRMED_BY_ROUND, Judgement, judge
+from stablab.analysis.judge import CONFIRMED_BY_ROUND, Judged, Judgement, judge
 from stablab.analysis.lab import Lab
 from stablab.analysis.nearby import ABOVE, BELOW, CLEARLY, NEARBY, neighbours, scaled, spread
-from stablab.analysis.plan import Chunk, draw, plan
+from stablab.analysis.plan import Chunk, draw
+from stablab.analysis.replay import witness_of
 from stablab.analysis.tally import Finding, Key, tally
-from stablab.analysis.verdict import UNSTABLE
+from stablab.analysis.verdict import INACCURATE, STABLE, UNSTABLE
 from stablab.formats import Array, Format
 from stablab.result import VERDICTS, Row
 from stablab.truth.ladder import Batch, size_of, subset
@@ -20,16 +21,22 @@ from stablab.truth.ladder import Batch, size_of, subset
 WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fail clearly
 
 _MOST_CANDIDATES, _CANDIDATES_AT_ONCE = 256, 16
-_KEPT_CHUNKS = 8
+KEPT_CHUNKS = 8
+_OF_THE_WITNESS = ("kinds", "witness", "reproduce", "blame", "exception")
 
 
 class Trial:
     """Every target, judged on one batch. A `key` picks a target's quantity."""
 
-    def __init__(self, lab: Lab, bench: Bench, batch: Batch) -> None:
+    def __init__(self, lab: Lab, bench: Bench, batch: Batch, judged: Judged | None = None) -> None:
         self.lab, self.bench, self.batch = lab, bench, batch
-        self.judged = judge(bench, batch)
+        self.judged = judged or judge(bench, batch)
         self.judgements = {(j.subject, j.quantity): j for j in self.judged.judgements}
+
+    @property
+    def can_move(self) -> bool:
+        """Whether inputs have neighbours. The function is called at none of the user's own."""
+        return not all(map(self.bench.setup.is_given, self.bench.wrt))
 
     def passes(self, key: Key, level: int, share: float = 1.0) -> Array:
         """Points that were judged, with errors within this share of the level's threshold."""
@@ -121,8 +128,39 @@ class Trial:
         """The row, with a convicted input as its witness, if there is one."""
         if (found := self.convict(key, level, among, margin)) is None:
             return None
-        (point, element), j, bench = found, self.judgements[key], self.bench
+        (point, element), j = found, self.judgements[key]
         level = int(j.grades.levels[np.searchsorted(j.suspects.points, point), element])
+        own = self._row_at(key, point, element, level)
+        return msgspec.structs.replace(
+            row,
+            verdict=VERDICTS[level],
+            max_ulp=max(row.max_ulp or 0, own.witness.ulp[element] or 0, key=float),  # type: ignore[union-attr]
+            **{name: getattr(own, name) for name in _OF_THE_WITNESS},
+        )
+
+    def unjudged(self, row: Row, key: Key, among: Array) -> Row | None:
+        """The row, with a NaN or an inf that has no truth in range as its witness."""
+        c = self.judgements[key].comparison
+        lost = ~np.isfinite(c.computed) & ~c.judged & among[:, None]
+        if not len(points := np.flatnonzero(lost.any(axis=1))):
+            return None
+        point = int(points[np.abs(self.judged.signed_size[points]).argmin()])
+        element, subject = int(lost[point].argmax()), self.bench.subjects[key[0]]
+        own = self._row_at(key, point, element, STABLE)
+        one, raised = (
+            subset(self.batch, slice(point, point + 1)),
+            self.judged.computed[key[0]].raised,
+        )
+        own.kinds, own.blame = (
+            [],
+            rows.without_result(subject, one, key[1], element, raised.get(point)),
+        )
+        return msgspec.structs.replace(
+            row, **{name: getattr(own, name) for name in _OF_THE_WITNESS}
+        )
+
+    def _row_at(self, key: Key, point: int, element: int, level: int) -> Row:
+        j, bench = self.judgements[key], self.bench
         counts = tally(bench, self.batch, self.judged, [])[key]
         counts.findings = {
             0: Finding(
@@ -135,16 +173,11 @@ class Trial:
                 element=element,
                 computed=j.comparison.computed[point],
                 judged=j.comparison.judged[point],
+                raised=self.judged.computed[key[0]].raised.get(point),
             )
         }
         certifier = self.lab.certifier(bench.fmt, bench.length, bench.settings)
-        own = rows.row(*key, counts, lambda finding: certifier)
-        return msgspec.structs.replace(
-            row,
-            verdict=VERDICTS[level],
-            max_ulp=max(row.max_ulp or 0, own.witness.ulp[element] or 0, key=float),  # type: ignore[union-attr]
-            **{name: getattr(own, name) for name in ("kinds", "witness", "reproduce", "blame")},
-        )
+        return rows.row(*key, counts, lambda finding: certifier)
 
     def proof_beside(self, row: Row, key: Key, other: Key, level: int) -> Row | None:
         """An input that `other` passes, by more than luck, and that `key` clearly fails."""
@@ -170,22 +203,37 @@ class Sweep:
 
     def __init__(self, lab: Lab, fmt: Format) -> None:
         self.lab, self.bench = lab, lab.bench(fmt, lab.length)
-        self._kept: dict[int, Trial] = {}
+        self.chunks = [chunk for chunk in lab.chunks if chunk.fmt == fmt]
+        self._kept = {
+            number: Trial(lab, *judged)
+            for (name, number), judged in lab.kept.items()
+            if name == fmt.name
+        }
 
     def __iter__(self) -> Iterator[Trial]:
-        return map(self._trial, plan(self.bench, self.lab.long_rows))
+        return map(self.trial, self.chunks)
 
-    def firsts(self) -> list[Trial]:
-        """The first chunk; with --vary, the first at each value."""
-        chunks: dict[object, Chunk] = {}
-        for chunk in plan(self.bench, self.lab.long_rows):
-            chunks.setdefault(chunk.varied, chunk)
-        return [*map(self._trial, chunks.values())]
-
-    def _trial(self, chunk: Chunk) -> Trial:
+    def trial(self, chunk: Chunk) -> Trial:
         if (trial := self._kept.get(chunk.number)) is None:
             bench = self.lab.bench(chunk.fmt, chunk.length, chunk.settings)
             trial = Trial(self.lab, bench, draw(bench, chunk)[0])
-            if chunk.number < _KEPT_CHUNKS:
+            if chunk.number < KEPT_CHUNKS:
                 self._kept[chunk.number] = trial
         return trial
+
+    def judged_already(self, chunk: Chunk, batch: Batch) -> Trial | None:
+        """The sweep's own trial of this number, if it has just these inputs and settings."""
+        trial = self._kept.get(chunk.number)
+        if trial is None or repr(trial.bench.settings) != repr(chunk.settings):
+            return None
+        same = all(np.array_equal(x, batch[k], equal_nan=True) for k, x in trial.batch.items())
+        return trial if same else None
+
+    def worse_verdict(self, row: Row, key: Key, other: int) -> Row | None:
+        """Proof, from the sweep, of a verdict above `other`."""
+        levels = [n for n in (UNSTABLE, INACCURATE) if other < n <= VERDICTS.index(row.verdict)]
+        point = levels and witness_of(self.lab, row)
+        if point and Trial(self.lab, point.bench, point.batch).convict(key, levels[0]):
+            return row
+        proofs = (trial.proof(row, key, level) for level in levels for trial in self)
+        return next(filter(None, proofs), None)

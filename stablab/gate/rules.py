@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
-from typing import Any
+from typing import Any, Literal
 
 from stablab.analysis.nearby import CLEARLY
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
@@ -11,6 +11,7 @@ from stablab.errors import StablabError, unknown
 from stablab.gate.baseline import Entry
 from stablab.inputs.literals import number_or_nan
 from stablab.outcome import Ruling, Status
+from stablab.report import wording
 from stablab.result import VERDICTS, Number, Row, Verdict, plain
 
 _FAIL_ON = {"unstable": UNSTABLE, "inaccurate": INACCURATE}
@@ -68,6 +69,35 @@ class Rules:
                 return Ruling("known", reason, row) if ruling.status == "passed" else ruling
             reason += f"; the baseline has {known:g}"
         return Ruling("failed", reason, row)
+
+
+def undefined_class(row: Row) -> Literal["deliberate", "unstated", "stated"] | None:
+    """That of the row's undefined points which matters most."""
+    if not (found := row.undefined_at):
+        return None
+    if found.stated:
+        return "stated"
+    return "deliberate" if found.deliberate == row.undefined else "unstated"
+
+
+def with_undefined(ruling: Ruling, known: str | None, is_news: bool) -> Ruling:
+    """Undefined points fail if the user stated their cause, or if `is_news` and none was `known`.
+
+    `known` is their class in the baseline, or in the target that this one is compared with.
+    """
+    row, own = ruling.row, undefined_class(ruling.row)
+    if not row.undefined_at or ruling.status == "failed":
+        return ruling
+    share, names = wording.undefined(row), " and ".join(row.undefined_at.arguments)
+    if own == "stated" and known != "stated":
+        reason = f"{share}, for values of {names} that you gave. {wording.WAY_TO_ASSUME}"
+    elif own == "unstated" and is_news and known in (None, "deliberate"):
+        reason = f"{share}, unlike the baseline. {wording.WAY_TO_ASSUME}"
+    elif ruling.status == "passed":
+        return Ruling("known" if known else "warning", share, row)
+    else:
+        return Ruling(ruling.status, f"{ruling.reason}; {share}", row)
+    return Ruling("failed", reason, wording.at_undefined(row))
 
 
 def level_of(row: Row | Entry) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree as ET
 
-from stablab.outcome import Outcome, overall
+from stablab.outcome import Outcome, overall, unchecked
 from stablab.report import gate, wording
 from stablab.report.ownership import FileKind
 from stablab.report.wording import printable
@@ -44,6 +44,11 @@ def junit(outcomes: Sequence[Outcome]) -> bytes:
                 add(case, "error", ruling.reason, message=ruling.reason)
             elif ruling.status != "passed":
                 add(case, "system-out", f"{ruling.status}: {ruling.reason}")
+    for name, rows in unchecked(outcomes).items():
+        suite = add(root, "testsuite", name=f"{name} (not checked)")
+        for row in rows:
+            case = add(suite, "testcase", classname=name, name=gate.one_line(row))
+            add(case, "skipped", message="in the baseline, but not checked")
     for element in (root, *root):
         for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(count, str(len(element.findall(f".//{tag}"))))
@@ -66,6 +71,10 @@ def markdown(outcomes: Sequence[Outcome]) -> bytes:
     lines += _table(
         ("Study", "Row", "Result", "Why"),
         [(o.name, gate.subject(r, o), r.status, r.reason) for o, r in rulings],
+    )
+    lines += _table(
+        ("In the baseline, but not checked", "Rows"),
+        [(name, ", ".join(rows)) for name, rows in unchecked(outcomes).items()],
     )
     failures = [(o, ruling) for o in outcomes for ruling in gate.chief_failures(o)]
     for outcome, ruling in failures[:_MOST_PROOFS]:
@@ -100,6 +109,7 @@ def annotations(outcome: Outcome, workspace: Path) -> Iterator[str]:
 
     if outcome.error is not None:
         yield command("error", outcome.error, outcome.file)
+    yield from (command("warning", line, outcome.file) for line in gate.gone([outcome]))
     chief = gate.chief_failures(outcome)  # GitHub shows only ten of each level
     for ruling in [*chief, *(r for r in gate.notable(outcome) if r.status != "failed")]:
         message = f"{gate.subject(ruling, outcome)}: {ruling.reason}"

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
 
-from stablab.outcome import SIMULATED, Outcome, Ruling, overall
+from stablab.outcome import NOTABLE, SIMULATED, Outcome, Ruling, overall, unchecked
 from stablab.report import terminal, wording
 from stablab.report.terminal import text
+from stablab.result import Row
 
 _STYLES = {
     "passed": "green",
@@ -19,7 +20,6 @@ _STYLES = {
     "failed": "bold red",
     "error": "bold red",
 }
-NOTABLE = ("failed", "undecided", "improved")
 _MOST_LINES, _MOST_PROOFS = 12, 3
 
 
@@ -49,7 +49,16 @@ def notable(outcome: Outcome) -> list[Ruling]:
         for r in outcome.having("warning")
         if r.reason.removeprefix(f"{r.row.verdict}, ") not in plain
     ]
-    return outcome.having(*NOTABLE) + news
+    undefined = [r for r in outcome.having("known") if r.row.undefined and not r.row.wrt]
+    return outcome.having(*NOTABLE) + news + undefined
+
+
+def gone(outcomes: Sequence[Outcome]) -> list[str]:
+    """A sentence for each study of which the baseline has rows that this run left out."""
+    return [
+        one_line(f"in the baseline, but not checked: study {name!r}: {', '.join(rows)}")
+        for name, rows in unchecked(outcomes).items()
+    ]
 
 
 def chief_failures(outcome: Outcome) -> list[Ruling]:
@@ -60,6 +69,12 @@ def chief_failures(outcome: Outcome) -> list[Ruling]:
     for ruling in failed:
         chief.setdefault(ruling.row.target, ruling)
     return list(chief.values())[:_MOST_PROOFS]
+
+
+def _is_undefined(row: Row) -> bool:
+    """Other than on purpose, and in what is really run."""
+    found = row.undefined_at
+    return bool(found and found.deliberate < row.undefined and not row.simulated)
 
 
 def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]:
@@ -78,6 +93,8 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
         lines.append(("more", f"--json lists the other {len(rulings) - _MOST_LINES}"))
     if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
         lines.append(("warning", f"a gradient is unstable, {SIMULATED}"))
+    if any(_is_undefined(r.row) for r in outcome.having("warning")):
+        lines.append(("note", wording.WAY_TO_ASSUME))
     if outcome.result and with_notes:
         lines += [("note", note) for note in outcome.result.notes]
     for label, words in lines:
@@ -107,6 +124,10 @@ def verdict(outcomes: Sequence[Outcome]) -> str:
 def closing(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
     if not chief_failures(outcomes[-1]):  # which end in a blank line
         yield ""
+    lines = gone(outcomes)
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"--json lists {len(lines) - _MOST_LINES} more such studies"]
+    yield from (terminal.labelled("warning", _STYLES["warning"], line) for line in lines)
     yield text((verdict(outcomes), _STYLES[overall(outcomes)]))
     if any(outcome.having("improved") for outcome in outcomes):
         yield text("Run with --update-baseline to keep the improvements.")

@@ -220,10 +220,15 @@ def headline(row: Row, rows: Sequence[Row]) -> Text:
     label = wording.quantity(row, rows) + " (simulated)" * row.simulated
     kinds = ", ".join(row.kinds if row.points == 1 else row.kinds[:1])
     kinds = row.exception.partition(":")[0] if row.exception else kinds
+    word, shown = verdict(row.verdict), row.witness
+    # A gate's proof may be a NaN or an inf that the verdict excludes.
+    if shown and row.points > 1 and shown.ulp[shown.index] is None and row.verdict != "undecided":
+        undefined = shown.exact[shown.index] == "undefined"
+        word = "UNDEFINED" if undefined else "OUT OF RANGE", STYLES["unstable"]
     return text(
         (row.target, "bold"),
         f"  {row.dtype}  {label}  ",
-        verdict(row.verdict),
+        word,
         f"  {kinds}".rstrip(),
     )
 

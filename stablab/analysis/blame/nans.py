@@ -10,8 +10,8 @@ from stablab.analysis.subject import Subject
 from stablab.analysis.undefined import is_deliberate
 from stablab.graph.emulate import emulate
 from stablab.graph.nans import is_indeterminate, nan_sources
-from stablab.graph.node import Node
-from stablab.graph.primitives import ELEMENTWISE
+from stablab.graph.node import Node, ordered
+from stablab.graph.primitives import ELEMENTWISE, Form
 from stablab.tracing.adapter import Cause, Raised
 from stablab.truth.exact import UNDEFINED
 from stablab.truth.ladder import Batch, Goal
@@ -47,6 +47,19 @@ def without_value(
     )
     found = [Culprit("undefined", x.origin, _undefined(x, point), x) for x in sources[:1]]
     return found or ([exception(raised)] if raised else [])
+
+
+def first_infinity(subject: Subject, point: Batch) -> list[Culprit]:
+    """The first elementwise step that makes an infinity from finite numbers."""
+    for path, _ in subject.formula.paths_as_computed(point) if subject.optional_formula else ():
+        steps = [x for x in ordered(path.trace.outputs) if x.is_float]
+        values = {x: y[0].astype(float) for x, y in zip(steps, emulate(steps, point), strict=True)}
+        for node in (x for x in steps if x.form is Form.MAP and values.keys() >= {*x.args}):
+            result, *operands = np.broadcast_arrays(*(values[x] for x in (node, *node.args)))
+            if (fresh := np.isinf(result) & np.isfinite(operands).all(axis=0)).any():
+                step = written(node.op, [float(x[fresh][0]) for x in operands])
+                return [Culprit("undefined", node.origin, f"{step} gives {result[fresh][0]}", node)]
+    return []
 
 
 def _sources(subject: Subject, point: Batch, element: tuple[int, int] | None) -> list[Node]:

@@ -4,23 +4,20 @@ import hashlib
 import inspect
 import io
 import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
-from stablab.analysis.dispatch.parcel import behaviour, pack
+from stablab.analysis.dispatch.parcel import behaviour, pack, spelled
 from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.tally import Key, Tally
 from stablab.errors import StablabError
-from stablab.graph.node import ordered
 from stablab.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -46,7 +43,7 @@ class Checkpoint:
     def __init__(self, lab: "Lab", chunks: int) -> None:
         digest = hashlib.sha256()
         for fact in (chunks, *_facts(lab)):
-            digest.update(hashlib.sha256(_spelled(fact)).digest())
+            digest.update(hashlib.sha256(spelled(fact)).digest())
         self.path = folder() / f"{digest.hexdigest()[:32]}{_SUFFIX}"
         self.problem: str | None = None  # why the last write failed
         self._settings = lab.setup.study.set
@@ -115,12 +112,12 @@ def _facts(lab: "Lab") -> Iterator[Any]:
     setup, study = lab.setup, lab.setup.study
     yield [getattr(study, f.name) for f in fields(study) if f.name not in _WHERE_IT_RUNS]
     yield lab.identities, lab.versions
-    code = pack(lab).code
+    code = [function.__code__ for function in pack(lab).functions]
     files = {each.co_filename for each in code}
     for target in (*setup.targets, setup.reference):
         with suppress(TypeError, ValueError):
             files.add(inspect.getfile(inspect.unwrap(target.function)))
-    yield sorted(set(map(_spelled, code)))
+    yield sorted(set(map(spelled, code)))
     for file in sorted(files):
         with suppress(OSError):  # a notebook's cell has no file
             yield Path(file).read_bytes()
@@ -130,23 +127,4 @@ def _facts(lab: "Lab") -> Iterator[Any]:
         yield behaviour(bench)
         for subject in (*bench.subjects, bench.reference):
             if formula := subject.optional_formula:
-                nodes = ordered([*formula.root.trace.outputs, *formula.root.tests])
-                place = {node: n for n, node in enumerate(nodes)}
-                yield [(n.op, [place[arg] for arg in n.args], dict(n.params)) for n in nodes]
-
-
-def _spelled(value: Any) -> bytes:
-    """The same in every process: with no addresses, and with arrays in full."""
-    if isinstance(value, bytes):
-        return value
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype}{value.shape}".encode() + value.tobytes()
-    if isinstance(value, CodeType):
-        return _spelled((value.co_code, value.co_consts, value.co_names))
-    if isinstance(value, dict):
-        return _spelled(list(value.items()))
-    if isinstance(value, set | frozenset):
-        return _spelled(sorted(map(_spelled, value)))
-    if isinstance(value, list | tuple):
-        return b"[%b]" % b",".join(map(_spelled, value))
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).encode(errors="replace")
+                yield formula.outline()

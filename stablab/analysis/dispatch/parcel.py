@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+import numpy as np
 
 from stablab import pickling
 from stablab.analysis.bench import Bench
@@ -28,7 +30,7 @@ _PYTHON = sys.implementation.cache_tag
 @dataclass(frozen=True)
 class Parcel:
     content: bytes | None
-    code: list[CodeType]  # of the user's functions that the study can reach
+    functions: list[FunctionType]  # the user's own that the study can reach
     problem: str = ""  # why there is no content
 
 
@@ -46,13 +48,13 @@ def pack(lab: "Lab") -> Parcel:
         reference=in_memory(study.reference),
         inputs=None if study.inputs is None else setup.generator,
     )
-    code: list[CodeType] = []
+    functions: list[FunctionType] = []
     for version in (whole, study):
         try:
-            return Parcel(_pickled((type(lab), version, lab.identities), code), code)
+            return Parcel(_pickled((type(lab), version, lab.identities), functions), functions)
         except USER_EXCEPTIONS as error:
             problem = describe(error)
-    return Parcel(None, code, problem)
+    return Parcel(None, functions, problem)
 
 
 def unpack(content: bytes) -> "Lab":
@@ -75,7 +77,24 @@ def behaviour(bench: Bench) -> str:
     return digest.hexdigest()
 
 
-def _pickled(value: Any, code: list[CodeType]) -> bytes:
+def spelled(value: Any) -> bytes:
+    """The same in every process: with no addresses, and with arrays in full."""
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    if isinstance(value, CodeType):
+        return spelled((value.co_code, value.co_consts, value.co_names))
+    if isinstance(value, dict):
+        return spelled(list(value.items()))
+    if isinstance(value, set | frozenset):
+        return spelled(sorted(map(spelled, value)))
+    if isinstance(value, list | tuple):
+        return b"[%b]" % b",".join(map(spelled, value))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).encode(errors="replace")
+
+
+def _pickled(value: Any, functions: list[FunctionType]) -> bytes:
     """The value, then the user's modules that its functions import only when they are called."""
     modules = _users_modules()
     imported: dict[str, ModuleType] = {}
@@ -83,7 +102,7 @@ def _pickled(value: Any, code: list[CodeType]) -> bytes:
     class Pickler(pickling.Pickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, FunctionType) and is_own(item.__code__.co_filename):
-                code.append(item.__code__)
+                functions.append(item)
                 for name in imports_of(item.__code__, item.__globals__.get("__package__")):
                     if name in modules:
                         imported[name] = modules.pop(name)

@@ -50,6 +50,7 @@ def run(
 
     # Where the bits are the same, one point reuses the kernels that the sweep compiled.
     mapped = len(arrays[0]) > 1 or _is_pointwise(function, arrays)
+    mapped = mapped and not _convolves(function, arrays)
     if cotangents is None:
         return _run(values, arrays, [], mapped)
     with_gradients = partial(_differentiate, function, list(batch))
@@ -100,6 +101,19 @@ def _is_pointwise(function: Callable[..., Any], arrays: list[Array]) -> bool:
     with suppress(*USER_EXCEPTIONS):
         types = [jax.ShapeDtypeStruct(shape, x.dtype) for x in arrays]
         return keeps_places(jax.make_jaxpr(function)(*types).jaxpr)
+    return False
+
+
+def _convolves(function: Callable[..., Any], arrays: list[Array]) -> bool:
+    """`vmap` makes convolutions one grouped one, in which a point's inf turns others' to NaN."""
+
+    def has_one(jaxpr: Any) -> bool:
+        own = any(eqn.primitive.name.startswith("conv_") for eqn in jaxpr.eqns)
+        return own or any(map(has_one, jax.extend.core.subjaxprs(jaxpr)))
+
+    with suppress(*USER_EXCEPTIONS):
+        types = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in arrays]
+        return has_one(jax.make_jaxpr(function)(*types).jaxpr)
     return False
 
 
