@@ -51,6 +51,7 @@ class Run(Struct, kw_only=True):
     verdict: Verdict
     first_failure: str | None
     output_error: Number | None  # against the whole model in float64; null if the model raised
+    gradient_error: float | None = None  # the length of its error, over the gradient's own
     gradients_finite: bool | None
     gradient_underflow: float | None
     loss_scale: float | None

@@ -72,6 +72,33 @@ class Checkpointed(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=False)
 
 
+class Sum(nn.ModuleList):
+    def __init__(self, *branches):
+        super().__init__(branches)
+
+    def forward(self, x):
+        return sum(branch(x) for branch in self)
+
+
+class Experts(nn.Module):
+    """A sound top-k mixture, whose routing flips at near ties."""
+
+    def __init__(self, k, dropout):
+        super().__init__()
+        self.k, self.router = k, nn.Linear(16, 4)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(16, 16), nn.Dropout(dropout)) for _ in range(4)
+        )
+
+    def forward(self, x):
+        weights, chosen = self.router(x).softmax(-1).topk(self.k)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            tokens, rank = torch.where(chosen == number)
+            mixed.index_add_(0, tokens, expert(x[tokens]) * weights[tokens, rank, None])
+        return mixed
+
+
 def around(suspect, x):
     """The first layer passes `x` on as it is, so that tests know what the suspect sees."""
     width = x.shape[-1]

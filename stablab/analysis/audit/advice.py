@@ -21,10 +21,25 @@ def advise(model: Model, judged: Judged) -> Advice | None:
     return Advice(
         keep=list(judged.setting.keep),
         wide=list(judged.setting.wide),
-        verified=not judged.suspects and judged.run.output_error not in (None, "inf"),
+        verified=not judged.suspects and judged.run.output_error is not None,
         output_error=judged.run.output_error,
         still_failing=list(judged.suspects),
     )
+
+
+def _senders(judged: Judged, holder: str) -> list[str]:
+    """The modules whose rounded results reach `holder`, directly or through wide ones."""
+    reached = [holder]
+    senders: dict[str, None] = {}
+    for receiver in reached:
+        for source, target in judged.flows:
+            if is_within(target, receiver) and not any(is_within(source, x) for x in reached):
+                kept = next((x for x in judged.setting.keep if is_within(source, x)), source)
+                if kept in judged.setting.wide:
+                    reached.append(kept)
+                else:
+                    senders[kept] = None
+    return list(senders)
 
 
 def _widened(model: Model, judged: Judged) -> Setting:
@@ -35,6 +50,11 @@ def _widened(model: Model, judged: Judged) -> Setting:
         holder = next((outer for outer in setting.keep if is_within(name, outer)), None)
         if holder is None:
             keep[name] = None
+        elif {"amplification", "mismatch"} & {*finding.kinds}:
+            # Its arithmetic is in float32 now, so what it is given has been rounded too far.
+            senders = _senders(judged, holder)
+            keep |= dict.fromkeys(senders or [holder.rpartition(".")[0]])
+            wide |= {*filter(None, senders)}
         elif finding.site.backward and finding.receiver is not None:
             # The gradient does not fit, so the tensor that it belongs to must stay wide.
             keep[finding.receiver] = None

@@ -1,6 +1,5 @@
 """An audit from start to end: the model, each format and mode, the advice and the suspects."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from stablab.analysis.audit.advice import advise
-from stablab.analysis.audit.findings import tolerance
 from stablab.analysis.audit.rows import Judged, judge, merged
 from stablab.analysis.audit.suspects import save_suspect
 from stablab.analysis.targets import label_of, load_function
@@ -127,10 +125,4 @@ def _notes(model: Model, runs: Sequence[Judged]) -> Iterator[str]:
     if raised := [r.run for r in runs if any("error" in row.kinds for row in r.run.results)]:
         where = "; ".join(f"{run.dtype}, {run.mode}" for run in raised)
         yield f"the modules after the one that raised have no rows ({where})"
-    for judged in runs:
-        run, error = judged.run, float(judged.run.output_error or 0)
-        if run.verdict != "unstable" and error > tolerance(judged.setting.format):
-            harm = (
-                f"off by {error:.2g} of their largest value" if error < math.inf else "not finite"
-            )
-            yield f"in {run.dtype}, {run.mode}, no module is to blame, yet the outputs are {harm}"
+    yield from dict.fromkeys(judged.caveat for judged in runs if judged.caveat)

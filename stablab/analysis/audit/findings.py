@@ -3,6 +3,9 @@
 A module is `unstable` if it raises; if it passes on a result that is further from its own work in
 float64 than rounding its inputs explains; or if it passes on a NaN, an inf or a result that
 underflows whole, and the model's outputs or gradients suffer. Lesser trouble is `inaccurate`.
+
+A small error is explained by moving the inputs by several eps. One that leaves no digit right is
+explained only by what a single eps does: the problem itself must be that ill-conditioned.
 """
 
 import math
@@ -10,22 +13,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stablab.analysis.rows import located
-from stablab.formats import FORMATS, Format
+from stablab.formats import FLOAT32, FORMATS, Format
 from stablab.result import VERDICTS, Blame, Verdict
 from stablab.tracing.torch.watch.records import Activity, Event, Handover, Mishap, Site, Watched
 
-NUDGE = 8  # times eps: how far inputs are moved to see what their rounding explains
 _INACCURATE = 10  # times eps
-_NO_DIGIT_RIGHT = 0.25
+NO_DIGIT_RIGHT = 0.25
 _FEW_STEPS = 8  # subnormals: a result below this has lost nearly all its digits
 # How PyTorch and oneDNN say that this device cannot run an operation in this format.
 _NO_KERNEL = ("not implemented for", "Unsupported dtype", "could not create a primitive")
+_PLAIN_NAMES = {"lift_fresh": "the constant", "local_scalar_dense": "the number"}
 _KINDS: dict[Mishap, str] = {
     "overflow": "overflow",
     "constant": "underflow",
     "underflow": "underflow",
     "invalid": "nan",
     "rounding": "rounding",
+    "difference": "mismatch",
+    "tie": "near-tie",
 }
 
 
@@ -39,15 +44,20 @@ class Finding:
     receiver: str | None = None  # of a result that the format cannot hold
 
 
+def _eps(fmt: Format) -> float:
+    """Float64 can differ from the reference only by a `.float()`, which asks for that precision."""
+    return max(fmt.eps, FLOAT32.eps)
+
+
 def tolerance(fmt: Format) -> float:
     """The relative error above which a result is wrong, as in the verdict on a function."""
-    return max(20 * fmt.eps, math.sqrt(fmt.eps))
+    return max(20 * _eps(fmt), math.sqrt(_eps(fmt)))
 
 
 def needs_probing(watched: Watched, fmt: Format) -> bool:
     """Whether some verdict depends on how much the inputs' rounding explains."""
     return any(
-        handover.weighty > _INACCURATE * fmt.eps and not handover.nonfinite
+        handover.weighty > _INACCURATE * _eps(fmt) and not handover.nonfinite
         for activity in watched.activities
         for handover in activity.handovers
     )
@@ -55,7 +65,7 @@ def needs_probing(watched: Watched, fmt: Format) -> bool:
 
 def is_harmed(watched: Watched, fmt: Format) -> bool:
     ending = watched.ending
-    return ending is None or not ending.gradients_finite or ending.output_error > tolerance(fmt)
+    return not (ending and ending.gradients_finite and ending.error_beyond_ties <= tolerance(fmt))
 
 
 def counted_births(activity: Activity) -> list[Event]:
@@ -124,19 +134,21 @@ def _of_handover(handover: Handover, fmt: Format, harmed: bool) -> Finding | Non
             return finding(verdict, text, "constant", "overflow")
         return finding(verdict, text, small if small in causes else "rounding", "invalid")
 
-    text = f"it passes on a {what} that is off by {_percent(handover.error)} of its largest value"
+    text = f"it passes on a {what} that is off by {percent(handover.error)} of its largest value"
     cause = _cause_of_error(causes)
     # An overflow is no rounding error, however sensitive the module is.
     error = handover.weighty if cause == "overflow" else handover.unexplained
-    if error > tolerance(fmt) and not (backward and cause == "underflow"):  # a loss scale mends it
+    wrong = error > tolerance(fmt) or handover.beyond_one_eps > NO_DIGIT_RIGHT
+    subnormal = max(handover.largest, handover.site.call.gradient_in) < held.smallest_normal
+    if wrong and not (backward and (cause == "underflow" or subnormal)):  # a loss scale mends those
         return finding("unstable", text, cause)
-    if error > _INACCURATE * fmt.eps:
+    if error > _INACCURATE * _eps(fmt):
         return finding("inaccurate", text, cause)
-    if handover.weighty > _NO_DIGIT_RIGHT:
+    if handover.weighty > NO_DIGIT_RIGHT:
         text += "; rounding its inputs could do as much"
         return Finding("inaccurate", ["ill-conditioned"], handover.site, text)
-    if handover.error > _NO_DIGIT_RIGHT:
-        text = f"a row of small results is off by {_percent(handover.error)} of its largest value"
+    if handover.error > NO_DIGIT_RIGHT:
+        text = f"a row of small results is off by {percent(handover.error)} of its largest value"
         return finding("inaccurate", text, "rounding")
     return None
 
@@ -150,7 +162,9 @@ def _cause_of_error(causes: dict[Mishap, Event]) -> Mishap:
     return "underflow" if first else "rounding"
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
+    if share < 0.001:
+        return "under 0.1%"
     return (
         f"{share:.1%}" if share < 0.1 else f"{share:,.0%}" if share < 1e4 else f"{100 * share:.1e}%"
     )
@@ -159,14 +173,20 @@ def _percent(share: float) -> str:
 def _detail(event: Event) -> str:
     fmt = FORMATS[event.dtype]
     operation = event.site.operation.strip("_").replace("to_copy", "cast")
-    operation = f"{'in the backward pass, ' * event.site.backward}{operation}"
-    return {
+    operation = _PLAIN_NAMES.get(operation, operation)
+    differs = f"{operation} differs from float64's"
+    if event.size > 1 and event.count:
+        differs += f" in {event.count:,} of {event.size:,.0f} elements"
+    text = {
         "overflow": f"{operation} reaches {event.size:.6g}, and {fmt.name} ends at {fmt.max:.5g}",
         "invalid": f"{operation} gives NaN or inf",
         "constant": f"the constant {event.size:.3g} is 0 in {fmt.name}",
         "underflow": f"{operation} gives {event.size:.3g}, which is 0 in {fmt.name}",
-        "rounding": f"the error first shows at {operation}: {_percent(event.size)}",
+        "rounding": f"the error first shows at {operation}: {percent(event.size)}",
+        "difference": differs,
+        "tie": differs,
     }[event.mishap]
+    return f"in the backward pass, {text}" if event.site.backward else text
 
 
 def described(finding: Finding) -> tuple[str, list[Blame]]:

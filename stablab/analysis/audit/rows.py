@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from stablab.analysis.audit import underflow
 from stablab.analysis.audit.findings import (
-    NUDGE,
     Finding,
     chief_finding,
     counted_births,
@@ -15,12 +14,13 @@ from stablab.analysis.audit.findings import (
     needs_probing,
     tolerance,
 )
+from stablab.analysis.audit.outputs import model_findings
 from stablab.audit_result import Mode, ModuleRow, Run
 from stablab.formats import FORMATS, Format
 from stablab.result import VERDICTS, plain
 from stablab.tracing.torch.watch.model import Model, Setting
 from stablab.tracing.torch.watch.precision import is_within
-from stablab.tracing.torch.watch.records import Activity, Watched
+from stablab.tracing.torch.watch.records import Activity, Mismatch, Watched
 
 _WORTH_A_LOSS_SCALE = 0.5  # the share of a module's gradients, all tiny, that one would save
 
@@ -31,7 +31,9 @@ class Judged:
     run: Run
     # The modules that fail, or in which a NaN or an inf is born: failures first, earliest first.
     suspects: dict[str, Finding]
+    flows: list[tuple[str, str]]  # each module that passes values on, with the one that takes them
     unchecked: set[str]
+    caveat: str | None  # about the reference
 
 
 def judge(model: Model, setting: Setting) -> Judged:
@@ -39,16 +41,21 @@ def judge(model: Model, setting: Setting) -> Judged:
     mode: Mode = "autocast" if setting.autocast else "cast"
     watched = model.watch(setting, tolerance(fmt))
     if needs_probing(watched, fmt):
-        watched = model.watch(setting, tolerance(fmt), NUDGE * fmt.eps)
+        watched.activities = model.probe(setting, tolerance(fmt))
     found = {a.name: chief_finding(a, watched, fmt) for a in watched.activities}
     if setting.input_gradients and any(_is_an_inputs(f, setting) for f in found.values() if f):
         return judge(model, replace(setting, input_gradients=False))
+    for whole in model_findings(watched, fmt, [f for f in found.values() if f]):
+        name = whole.site.call.module
+        if name not in found:  # it runs no operation of its own
+            kind = type(model.module.get_submodule(name)).__name__
+            watched.activities.append(Activity(name, kind))
+        found[name] = _graver(found.get(name), whole)
     room = underflow.room(
         max((_peak(a, True, fmt) or 0 for a in watched.activities), default=0), fmt
     )
-    rows = [
-        _row(activity, found[activity.name], fmt, mode, room) for activity in watched.activities
-    ]
+    mismatches = watched.ending.mismatches if watched.ending else []
+    rows = [_row(a, found[a.name], mismatches, fmt, mode, room) for a in watched.activities]
     suspects = [
         (row.module, finding)
         for row in rows
@@ -56,7 +63,22 @@ def judge(model: Model, setting: Setting) -> Judged:
     ]
     suspects.sort(key=lambda pair: (pair[1].verdict != "unstable", pair[1].site.step))
     rows = _failures_in_order(rows, [name for name, _ in suspects])
-    return Judged(setting, _run(watched, rows, fmt, mode, room), dict(suspects), watched.unchecked)
+    run = _run(watched, rows, fmt, mode, room)
+    caveat = watched.ending.caveat if watched.ending else None
+    flows = [
+        (a.name, h.receiver)
+        for a in watched.activities
+        for h in a.handovers
+        if h.receiver is not None and not h.site.backward
+    ]
+    return Judged(setting, run, dict(suspects), flows, watched.unchecked, caveat)
+
+
+def _graver(local: Finding | None, whole: Finding) -> Finding:
+    """A finding of a module's own arithmetic says more, unless its verdict is milder."""
+    if local is None or VERDICTS.index(local.verdict) < VERDICTS.index(whole.verdict):
+        return whole
+    return local
 
 
 def _is_an_inputs(finding: Finding, setting: Setting) -> bool:
@@ -92,7 +114,12 @@ def _peak(activity: Activity, backward: bool, fmt: Format) -> float | None:
 
 
 def _row(
-    activity: Activity, finding: Finding | None, fmt: Format, mode: Mode, room: int
+    activity: Activity,
+    finding: Finding | None,
+    mismatches: Sequence[Mismatch],
+    fmt: Format,
+    mode: Mode,
+    room: int,
 ) -> ModuleRow:
     peaks = [(size, FORMATS[dtype]) for (_, dtype), (size, _) in activity.peaks.items()]
     size, held = max(peaks, key=lambda peak: peak[0] / peak[1].max, default=(None, None))
@@ -101,6 +128,8 @@ def _row(
     errors = [
         math.inf if h.nonfinite else h.error for h in activity.handovers if not h.site.backward
     ]
+    if finding and "mismatch" in finding.kinds:
+        errors += [m.error for m in mismatches if m.site.call.module == activity.name]
     row = ModuleRow(
         module=activity.name,
         type=activity.kind,
@@ -143,6 +172,7 @@ def _run(watched: Watched, rows: list[ModuleRow], fmt: Format, mode: Mode, room:
         verdict=max((row.verdict for row in rows), key=VERDICTS.index, default="stable"),
         first_failure=next((row.module for row in rows if row.verdict == "unstable"), None),
         output_error=plain(ending and ending.output_error),
+        gradient_error=ending.gradient_error if ending and ending.gradients_finite else None,
         gradients_finite=ending.gradients_finite if ending else None,
         gradient_underflow=underflow.share_lost(gradients, fmt),
         loss_scale=2.0**shift if gradients else None,

@@ -7,6 +7,7 @@ import numpy as np
 
 from stablab.analysis.audit.findings import Finding
 from stablab.analysis.audit.rows import Judged, judge
+from stablab.analysis.audit.suspect_files import LOADER_FILE, write_suspect
 from stablab.audit_result import Suspect
 from stablab.errors import StablabError
 from stablab.formats import Array
@@ -18,20 +19,6 @@ _SMALL_ENOUGH = 64  # elements
 _WORTH_CUTTING = 1024
 _FURTHER = 8  # how far beyond the real inputs a sweep looks, where they do no harm yet
 _SWEPT_ELEMENTS = 2**15
-_LOADER = '''"""One call of a module, saved by `stablab audit`."""
-
-from pathlib import Path
-
-from stablab.tracing.torch.watch.replay import Replay, load
-
-
-class Suspect(Replay):
-    def forward({parameters}):
-        return super().forward({arguments})
-
-
-module = Suspect(*load(Path(__file__).with_name("module.pickle")))
-'''
 
 
 def save_suspect(model: Model, judged: Judged, folder: Path) -> Suspect:
@@ -39,6 +26,8 @@ def save_suspect(model: Model, judged: Judged, folder: Path) -> Suspect:
     name, finding = next(iter(judged.suspects.items()))
     if any(event.site.operation == "cast" for event in finding.events):
         raise StablabError("the format cannot hold a weight or an input, so no formula is at fault")
+    if "amplification" in finding.kinds:
+        raise StablabError("the error builds up across modules, so no one formula is at fault")
     arguments = model.arguments_of(finding.site.call, judged.setting)
     if arguments is None:
         raise StablabError("its inputs could not be caught")
@@ -53,19 +42,11 @@ def save_suspect(model: Model, judged: Judged, folder: Path) -> Suspect:
     part = _cut_down(call, arrays, Setting(fmt), finding, model.seed)
     files = {key: folder / f"{key}.npy" for key in arrays}
     parts = files if part is arrays else {key: folder / f"{key}.part.npy" for key in arrays}
-    loader = _LOADER.format(parameters=", ".join(["self", *arrays]), arguments=", ".join(arrays))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "module.pickle").write_bytes(pickled)
-        (folder / "suspect.py").write_text(loader, "utf-8")
-        for key in arrays:
-            np.save(files[key], arrays[key])
-            np.save(parts[key], part[key])
-    except OSError as error:
-        raise StablabError(f"cannot write {folder}: {error.strerror or error}") from error
+    saved = {files[key].name: arrays[key] for key in arrays}
+    write_suspect(folder, arrays, pickled, saved | {parts[key].name: part[key] for key in arrays})
 
     harmless = finding.verdict != "unstable"
-    words = ["stablab", "sweep" if harmless else "explain", f"{folder / 'suspect.py'}:module"]
+    words = ["stablab", "sweep" if harmless else "explain", f"{folder / LOADER_FILE}:module"]
     words += ["--dtype", fmt.name]
     for key, values in part.items():
         if values.dtype.kind == "i":

@@ -21,6 +21,16 @@ def name(row: ModuleRow) -> str:
     return row.module or f"{row.type}.forward"
 
 
+def _where(row: ModuleRow) -> str:
+    """Its name within a sentence, where a bare index would read as a count."""
+    return f"module {row.module}" if row.module.isdigit() else name(row)
+
+
+def _is_of_the_model(row: ModuleRow) -> bool:
+    """Whether its finding comes from comparing the whole model with float64."""
+    return bool({"amplification", "mismatch", "near-tie"} & {*row.kinds})
+
+
 def number(value: Number | None) -> str:
     if value is None:
         return "-"
@@ -66,7 +76,9 @@ def ending(run: Run) -> str:
     if run.output_error is None:
         return "raises"
     if run.output_error == "inf":
-        return "NaN or inf"
+        reshaped = any({"mismatch", "near-tie"} & {*row.kinds} for row in run.results)
+        finite = not any(row.nonfinite for row in run.results)
+        return "other shape" if reshaped and finite else "NaN or inf"
     return number(run.output_error) if run.gradients_finite else "NaN gradient"
 
 
@@ -81,9 +93,14 @@ class Answer:
 
     @property
     def chief(self) -> ModuleRow | None:
-        """The first failure; or else the first overflow, or the first warning."""
-        found = [row for row in self.rows if row.verdict != "stable"]
-        return min(found, key=lambda r: (-VERDICTS.index(r.verdict), not r.nonfinite), default=None)
+        """The first failure; or else the first overflow, what moves the outputs, or a warning."""
+
+        def rank(row: ModuleRow) -> tuple[int, bool, bool]:
+            if row.verdict == "unstable":
+                return -VERDICTS.index(row.verdict), False, False
+            return -VERDICTS.index(row.verdict), not row.nonfinite, not _is_of_the_model(row)
+
+        return min((row for row in self.rows if row.verdict != "stable"), key=rank, default=None)
 
     @property
     def headline(self) -> str:
@@ -94,8 +111,7 @@ class Answer:
             for run in self.runs
             if any((r.module, r.verdict) == (row.module, row.verdict) for r in run.results)
         ]
-        where = "module " * row.module.isdigit() + name(row)
-        return f"{_HEADLINES[row.verdict]} {where} ({' and '.join(modes)})"
+        return f"{_HEADLINES[row.verdict]} {_where(row)} ({' and '.join(modes)})"
 
     @property
     def advice(self) -> list[tuple[str, str | None]]:
@@ -125,6 +141,14 @@ def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
     if advice.keep == [""]:
         if not advice.verified:
             return f"It goes wrong in float32 too ({modes}). Change the code.", None
+        rows = [row for row in runs[0].results if row.verdict == "unstable"]
+        if rows and all(row.module and _is_of_the_model(row) for row in rows):
+            return (
+                f"Keeping submodules in float32 is not enough ({modes}): the values that reach "
+                f"{_where(rows[0])} are already rounded too far, as the model's inputs or in "
+                "its own forward. Keep them in float32, or centre them first.",
+                None,
+            )
         return (
             f"Keeping submodules in float32 is not enough ({modes}): the model's own forward "
             "needs it. Widen the operands of the step that fails with .float(), or move that "

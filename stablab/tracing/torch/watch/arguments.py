@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from stablab.tracing.torch.watch import masks
 from stablab.tracing.torch.watch.shadows import is_float
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Place = tuple[Hashable, ...]  # the keys, indices and attribute names that lead to a tensor
 
 
 def as_arguments(inputs: Any) -> Arguments:
@@ -22,30 +23,36 @@ def as_arguments(inputs: Any) -> Arguments:
     return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
 
 
-def tensors_within(value: Any) -> list[torch.Tensor]:
-    """Each one once, in order: those in containers, and those in objects' attributes."""
+def tensors_by_place(value: Any) -> dict[Place, torch.Tensor]:
+    """Those in containers, and those in objects' attributes, in order."""
     seen: dict[int, Any] = {}
 
-    def visit(item: Any) -> None:
-        if id(item) not in seen:
+    def visit(item: Any, place: Place) -> Iterator[tuple[Place, torch.Tensor]]:
+        if isinstance(item, torch.Tensor):
+            yield place, item
+        elif id(item) not in seen:
             seen[id(item)] = item
-            for part in _parts(item):
-                visit(part)
+            for key, part in _parts(item).items():
+                yield from visit(part, (*place, key))
 
-    visit(value)
-    return [item for item in seen.values() if isinstance(item, torch.Tensor)]
+    return dict(visit(value, ()))
 
 
-def _parts(value: Any) -> list[Any]:
+def tensors_within(value: Any) -> list[torch.Tensor]:
+    """Each one once."""
+    return list({id(x): x for x in tensors_by_place(value).values()}.values())
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
-        return list(value.values())
+        return value
     if isinstance(value, tuple | list):
-        return list(value)
-    if isinstance(value, torch.Tensor | type(torch)) or callable(value):  # a model is no data
-        return []
+        return dict(enumerate(value))
+    if isinstance(value, type(torch)) or callable(value):  # a model is no data
+        return {}
     if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return list(getattr(value, "__dict__", {}).values())
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {})
 
 
 def copied(arguments: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
@@ -58,7 +65,8 @@ def copied(arguments: Arguments, change: Callable[[torch.Tensor], torch.Tensor])
 
 
 def floats_in(value: Any) -> list[torch.Tensor]:
-    return list(filter(is_float, tensors_within(value)))
+    """One that is there twice is listed twice, since a cast may copy it in one format only."""
+    return list(filter(is_float, tensors_by_place(value).values()))
 
 
 def loss_in(returned: Any) -> torch.Tensor | None:

@@ -65,6 +65,12 @@ class Attribution:
         self._last = Site(call, operation, origin, False, self.steps)
         return self._last
 
+    def boundary(self, returning: bool) -> tuple[Call, Site]:
+        """The call that is starting or returning, and the site of the one that passes values."""
+        call = self._stack[-1]
+        owner = call if returning else self._stack[-2] if len(self._stack) > 1 else self.root
+        return call, Site(owner, "", None, False, self.steps)
+
     def site_of(self, error: BaseException) -> Site:
         if self._raised is not None and self._raised[0] is error:
             call = self._raised[1]

@@ -14,6 +14,7 @@ from stablab.tracing.torch.watch.shadows import (
     WHOLE,
     Shadow,
     flat,
+    is_near_zero,
     largest,
     row_errors,
     seen_as,
@@ -22,6 +23,7 @@ from stablab.tracing.torch.watch.shadows import (
 
 _DRIFT = 10  # times eps: the first operation past it is named if the module's result is wrong
 _NUDGES_ALLOWED = 3
+NUDGE = 8  # times eps: how far inputs are moved to see what their rounding explains
 
 
 class Ledger:
@@ -112,6 +114,8 @@ class Ledger:
         """Measures the tensor. A bad one is then repaired, so later modules are judged fairly."""
         view = (tensor.shape, tensor.stride(), tensor.storage_offset())
         site = shadow.site
+        if site is None and shadow.gradient and receiver is not None:  # the loss's own, of a sum
+            receiver.gradient_in = max(receiver.gradient_in, largest(tensor))
         if site is None or shadow.weights or not shadow.lanes:
             return
         lanes = [seen_as(tensor, lane) for lane in shadow.lanes]
@@ -129,10 +133,14 @@ class Ledger:
         # A gradient may be zero by symmetry, or where a unit saturates: its own size is no scale.
         scale = max(size, site.call.gradient_in) if site.backward else min(size, 1.0)
         allowed = self.format.smallest_subnormal
-        errors = left = row_errors(tensor, lanes[LOCAL], masked, allowed, scale)
+        errors = row_errors(tensor, lanes[LOCAL], masked, allowed, scale)
+        explained = torch.zeros_like(errors)
         for nudged in lanes[LOCAL + 1 :]:
             change = row_errors(nudged, lanes[LOCAL], masked, 0, scale)
-            left = torch.minimum(left, (errors - _NUDGES_ALLOWED * change).clamp_min(0))
+            explained = torch.maximum(explained, _NUDGES_ALLOWED * change)
+        beyond_one_eps = float((errors - explained / NUDGE).max())
+        if beyond_one_eps > 0 and is_near_zero(tensor, lanes[LOCAL], masked, self.tolerance):
+            beyond_one_eps = 0.0
         error = weighty = float(errors.max())
         if not site.backward:
             error = float(row_errors(tensor, lanes[LOCAL], masked, allowed).max())
@@ -145,12 +153,24 @@ class Ledger:
                 size,
                 error,
                 weighty,
-                float(left.max()),
+                max(float((errors - explained).max()), 0.0),
+                max(beyond_one_eps, 0.0),
+                self._accumulated(tensor, lanes[WHOLE], masked, site),
                 dict(shadow.causes),
             )
         )
         if nonfinite or weighty > self.tolerance:
             self._repair(tensor, shadow)
+
+    def _accumulated(
+        self, tensor: torch.Tensor, whole: torch.Tensor, masked: torch.Tensor | None, site: Site
+    ) -> float:
+        scale = max(float(sizes(whole, masked).max()), site.call.gradient_in * site.backward)
+        error = float(
+            row_errors(tensor, whole, masked, self.format.smallest_subnormal, scale).max()
+        )
+        is_large = error > self.tolerance
+        return 0.0 if is_large and is_near_zero(tensor, whole, masked, self.tolerance) else error
 
     def _repair(self, tensor: torch.Tensor, shadow: Shadow) -> None:
         self.repaired, shadow.nonfinite = True, False

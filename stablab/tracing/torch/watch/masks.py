@@ -47,6 +47,11 @@ def constant_of(values: torch.Tensor, given: bool = False) -> list[float]:
     return [least] if rest.numel() and not rest.any() else []
 
 
+def anywhere(values: torch.Tensor) -> torch.Tensor:
+    """The elements that are large enough to hold a mask, whatever its constant."""
+    return positions(values, (_MILDEST, -_MILDEST))
+
+
 def positions(values: torch.Tensor, constants: Iterable[float]) -> torch.Tensor:
     """The elements that one of these constants has swamped."""
     found = torch.zeros_like(values, dtype=torch.bool)

@@ -1,11 +1,11 @@
 """A user's model with its example inputs. Only ever copies of them are run."""
 
 import copy
-import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,24 +14,31 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from stablab.errors import StablabError
-from stablab.formats import FLOAT32, Format
+from stablab.formats import FLOAT32, FLOAT64, Format
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.torch.adapter import compiler_is_loaded, device_named, uncompiled
+from stablab.tracing.torch.tensors import is_plain
 from stablab.tracing.torch.watch import precision
 from stablab.tracing.torch.watch.arguments import (
     Arguments,
+    Place,
     as_arguments,
     copied,
     floats_in,
     is_mask,
     loss_in,
+    tensors_by_place,
     tensors_within,
 )
 from stablab.tracing.torch.watch.attribution import Attribution
-from stablab.tracing.torch.watch.ledger import Ledger
+from stablab.tracing.torch.watch.comparison import Results
+from stablab.tracing.torch.watch.ending import NoReferenceError, ending_of
+from stablab.tracing.torch.watch.ledger import NUDGE, Ledger
 from stablab.tracing.torch.watch.observer import Observer
-from stablab.tracing.torch.watch.records import Call, Ending, Watched
-from stablab.tracing.torch.watch.shadows import Lanes, is_float, largest, row_errors
+from stablab.tracing.torch.watch.recording import Recording, Values, hook_boundaries
+from stablab.tracing.torch.watch.records import Activity, Call, Watched
+from stablab.tracing.torch.watch.reference import Guidance, Reference
+from stablab.tracing.torch.watch.shadows import Lanes, is_float
 
 VERSION = str(torch.__version__)
 
@@ -174,74 +181,119 @@ class Model:
             return module(*arguments[0], **arguments[1])
 
     def _backward(
-        self, returned: Any, leaves: Sequence[torch.Tensor], observer: Observer | None = None
-    ) -> list[torch.Tensor]:
+        self,
+        returned: Any,
+        leaves: Sequence[torch.Tensor],
+        mode: Observer | Reference | None = None,
+    ) -> list[torch.Tensor | None]:
         """From the loss, or else from a random direction of unit length in each output."""
         loss = loss_in(returned)
         ends = [x for x in (floats_in(returned) if loss is None else [loss]) if x.requires_grad]
         if self.no_backward or not ends or not leaves:
             return []
-        generator = torch.Generator().manual_seed(self.seed)
+        # Not the factory's seed, or the direction would be its random input. A norm ignores that.
+        generator = torch.Generator().manual_seed(self.seed ^ 0x5EED)
         drawn = [torch.randn(x.shape, generator=generator, device="cpu") for x in ends]
         weights = [
             (w / w.norm() if loss is None else torch.ones_like(w)).to(x)
             for w, x in zip(drawn, ends, strict=True)
         ]
-        if observer is not None:
+        if isinstance(mode, Observer):
             for weight in weights:
-                observer.give_gradient(weight)
-        with observer or nullcontext():
-            found = torch.autograd.grad(ends, leaves, weights, allow_unused=True)
-        return [gradient for gradient in found if gradient is not None]
+                mode.give_gradient(weight)
+        with mode or nullcontext():
+            return list(torch.autograd.grad(ends, leaves, weights, allow_unused=True))
 
-    def watch(self, setting: Setting, tolerance: float, nudge: float | None = None) -> Watched:
-        """A result that is not finite, or further than `tolerance` from its shadow, is repaired
-        as it leaves its module. With `nudge`, the effect of so large a change of inputs is probed.
+    def watch(self, setting: Setting, tolerance: float) -> Watched:
+        """Runs the model operation by operation beside its shadows, and then the reference.
+
+        A result that is not finite, or further than `tolerance` from its shadow, is repaired as it
+        leaves its module.
         """
+        watched, real, shadows, recording = self._observe(setting, tolerance, Lanes(None))
+        if real is not None:
+            run_reference = partial(self._reference, setting, recording, tolerance)
+            watched.ending = ending_of(real, shadows, run_reference, tolerance)
+        return watched
+
+    def probe(self, setting: Setting, tolerance: float) -> list[Activity]:
+        """The activities of `watch`, with what rounding each module's inputs explains."""
+        lanes = Lanes(NUDGE * setting.format.eps)
+        return self._observe(setting, tolerance, lanes)[0].activities
+
+    def _observe(
+        self, setting: Setting, tolerance: float, lanes: Lanes
+    ) -> tuple[Watched, Results | None, dict[Place, Values], Recording]:
+        """Also returns the model's unrepaired results, unless it raises, and their shadows."""
         module, arguments, leaves = self._prepare(setting)
         attribution = Attribution(module)
         ledger = Ledger(setting.format, attribution.kinds, tolerance)
-        observer = Observer(attribution, ledger, Lanes(nudge))
+        observer = Observer(attribution, ledger, lanes)
+        hook_boundaries(module, attribution, observer.record_boundary)
         originals = dict(chain(self.module.named_parameters(), self.module.named_buffers()))
         for name, tensor in chain(module.named_parameters(), module.named_buffers()):
             observer.give(tensor, originals.get(name, tensor), weights=True)
         for new, old in zip(tensors_within(arguments), tensors_within(self.arguments), strict=True):
             observer.give(new, old, weights=False)
+        real, shadows, raised = None, {}, None
         try:
             with self._running():
                 with observer:
                     returned = self._forward(module, arguments, setting)
-                outputs = [x.detach() for x in floats_in(returned)]
-                references = [observer.take(x) for x in outputs]
-                gradients = self._backward(returned, leaves, observer)
+                outputs = _outputs(returned)
+                shadows = {place: observer.take(x) for place, x in outputs.items() if is_float(x)}
+                real = Results(outputs, self._backward(returned, leaves, observer))
         except USER_EXCEPTIONS as error:
             site = attribution.site_of(error)
-            if not ledger.repaired and self._unwatched(setting, []) is not None:
+            if not ledger.repaired and self._unwatched(setting) is not None:
                 where = site.call.module or type(module).__name__
                 raise StablabError(
                     f"cannot watch {where}: it raises only while watched, with {describe(error)}"
                 ) from error
             ledger.activity(site.call)
             raised = site, describe(error)
-            return Watched(list(ledger.activities.values()), None, raised, observer.unchecked)
-        for gradient in filter(is_float, gradients):
-            observer.take_gradient(gradient)
-        ending: Ending | None = _ending(outputs, gradients, references)
-        if ledger.repaired:
-            del module, leaves, returned, gradients
-            ending = self._unwatched(setting, references)
-        return Watched(list(ledger.activities.values()), ending, None, observer.unchecked)
+        if real is not None:
+            for gradient in filter(is_float, real.gradients):
+                observer.take_gradient(gradient)
+            if ledger.repaired:
+                del module, leaves, returned, real
+                real = self._unwatched(setting)
+        watched = Watched(list(ledger.activities.values()), None, raised, observer.unchecked)
+        return watched, real, shadows, observer.recording
 
-    def _unwatched(
-        self, setting: Setting, references: Sequence[tuple[torch.Tensor, torch.Tensor]]
-    ) -> Ending | None:
+    def _unwatched(self, setting: Setting) -> Results | None:
         """None if the model raises."""
         module, arguments, leaves = self._prepare(setting)
         with self._running(), suppress(*USER_EXCEPTIONS):  # it may well refuse its own NaN
             returned = self._forward(module, arguments, setting)
-            outputs = [x.detach() for x in floats_in(returned)]
-            return _ending(outputs, self._backward(returned, leaves), references)
+            return Results(_outputs(returned), self._backward(returned, leaves))
         return None
+
+    def _reference(
+        self, watched: Setting, recording: Recording, tolerance: float, guidance: Guidance
+    ) -> tuple[Results, Reference]:
+        """The model in float64; or in float32 if it raises, as `self.linear(x.float())` does."""
+        reasons = []
+        for fmt in (FLOAT64, FLOAT32):
+            setting = Setting(fmt, input_gradients=watched.input_gradients)
+            module, arguments, leaves = self._prepare(setting)
+            attribution, dtype = Attribution(module), getattr(torch, fmt.name)
+            reference = Reference(attribution, recording, dtype, tolerance, guidance)
+            hook_boundaries(module, attribution, reference.compare)
+            try:
+                with self._running():
+                    with reference:
+                        returned = self._forward(module, arguments, setting)
+                    gradients = (
+                        [] if guidance == "free" else self._backward(returned, leaves, reference)
+                    )
+            except USER_EXCEPTIONS as error:
+                reasons.append(f"in {fmt.name} the model raised {describe(error)}")
+                continue
+            if not reference.shares_draws:
+                raise NoReferenceError(f"the model draws other random numbers in {fmt.name}")
+            return Results(_outputs(returned), gradients), reference
+        raise NoReferenceError(reasons[0])
 
     def arguments_of(self, call: Call, setting: Setting) -> Arguments | None:
         """What one call of a module is really given."""
@@ -263,20 +315,8 @@ class Model:
         return tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), seen[-1])
 
 
-def _ending(
-    outputs: Sequence[torch.Tensor],
-    gradients: Sequence[torch.Tensor],
-    references: Sequence[tuple[torch.Tensor, torch.Tensor]],
-) -> Ending:
-    def error(output: torch.Tensor, reference: torch.Tensor, masked: torch.Tensor) -> float:
-        if output.shape != reference.shape or not (output.isfinite() | masked).all():
-            return math.inf
-        scale = float(reference.masked_fill(masked, 0).abs().max())
-        return float(row_errors(output, reference, masked, least_scale=scale).max())
-
-    errors = [error(x, *pair) for x, pair in zip(outputs, references, strict=False)]
-    finite = all(math.isfinite(largest(x)) for x in filter(is_float, gradients))
-    return Ending(max(errors, default=0.0), finite)
+def _outputs(returned: Any) -> dict[Place, torch.Tensor]:
+    return {place: x.detach() for place, x in tensors_by_place(returned).items() if is_plain(x)}
 
 
 def call_factory(factory: Callable[[], Any], label: str, seed: int) -> Any:

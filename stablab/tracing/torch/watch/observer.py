@@ -1,8 +1,9 @@
 """Running each ATen operation for real, and again in float64 on its operands' shadows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,9 +11,24 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from stablab.tracing.torch import aten
-from stablab.tracing.torch.watch import masks
+from stablab.tracing.torch.tensors import is_plain
+from stablab.tracing.torch.watch import decisions, masks
+from stablab.tracing.torch.watch.arguments import Place
 from stablab.tracing.torch.watch.attribution import Attribution
+from stablab.tracing.torch.watch.decisions import DECIDED_BY, Decision
 from stablab.tracing.torch.watch.ledger import Ledger
+from stablab.tracing.torch.watch.recording import (
+    NUMBER_OPERATIONS,
+    SUMS,
+    Boundary,
+    Draw,
+    Keys,
+    Recording,
+    Values,
+    draw_of,
+    is_random,
+    redrawn,
+)
 from stablab.tracing.torch.watch.records import Event, Site
 from stablab.tracing.torch.watch.shadows import (
     FORMAT_OF,
@@ -25,23 +41,7 @@ from stablab.tracing.torch.watch.shadows import (
     seen_as,
 )
 
-# The operand that picks a side of a jump. Shadows follow the real choice, as they do for
-# comparisons and indices, or a value that rounds across a kink would look like an error.
-_DECIDED_BY = {
-    **dict.fromkeys(["ceil", "floor", "frac", "round", "sgn", "sign", "trunc"], 0),
-    **dict.fromkeys(["floor_divide", "fmod", "heaviside", "remainder"], 0),
-    **dict.fromkeys(["hardshrink", "threshold"], 0),
-    **dict.fromkeys(["hardshrink_backward", "hardsigmoid_backward", "hardswish_backward"], 1),
-    **dict.fromkeys(["hardtanh_backward", "leaky_relu_backward", "softshrink_backward"], 1),
-    **dict.fromkeys(["_prelu_kernel_backward", "elu_backward", "threshold_backward"], 1),
-}
 _LARGE_WEIGHT = 2**18  # elements: its gradient gets no shadow while it is finite, to save memory
-
-
-def _is_random(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if any(argument.name == "dropout_p" for argument in func._schema.arguments):  # attention
-        return bool(aten.by_name(func, args, kwargs).get("dropout_p"))
-    return torch.Tag.nondeterministic_seeded in func.tags
 
 
 class Observer(aten.AtenMode):
@@ -52,33 +52,54 @@ class Observer(aten.AtenMode):
         self._shadows: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
         self._unmet: set[Shadow] = set()  # given to the model, and not yet used by it
         self._large_shapes: set[tuple[int, ...]] = set()
+        self.recording = Recording()
+        self._keys = Keys()
 
     def give(self, tensor: torch.Tensor, original: torch.Tensor, weights: bool) -> None:
         """`tensor` is `original`, cast."""
         if not is_float(tensor):
             return
+        from_data = not weights or isinstance(tensor, torch.nn.Parameter)
         tensor, original = tensor.detach(), original.detach().to(tensor.device)
         memory = flat(original)
         same_layout = original.stride() == tensor.stride() and len(memory) == len(flat(tensor))
         if not (same_layout and original.storage_offset() == tensor.storage_offset()):
             memory = flat(tensor).to(torch.float64, copy=True)
             seen_as(tensor, memory).copy_(original)
-        shadow = Shadow(tensor.dtype, [memory], weights=weights)
+        shadow = Shadow(tensor.dtype, [memory], weights=weights, from_data=from_data)
         shadow.masks = masks.constant_of(original, given=True)
         self._shadows[tensor.untyped_storage()] = shadow
         self._unmet.add(shadow)
         if weights and tensor.numel() >= _LARGE_WEIGHT:
             self._large_shapes |= {tuple(tensor.shape), tuple(tensor.shape)[::-1]}
 
-    def take(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Ends a tensor's journey. Returns it in float64, and where it is a mask."""
+    def take(self, tensor: torch.Tensor) -> Values:
+        """Measures an output of the model, and returns its shadow."""
         if tensor.untyped_storage() not in self._shadows and tensor.isnan().any():
             site = self.attribution.site("code outside PyTorch")
             self._record(tensor, [tensor] * self.lanes.count, site, [], [])
         shadow = self._shadow(tensor)
         self.ledger.hand_over(tensor, shadow, None)
-        whole = seen_as(tensor, shadow.lanes[WHOLE]) if shadow.lanes else tensor
-        return whole, masks.positions(whole, shadow.masks)
+        return _whole(tensor, shadow)
+
+    def record_boundary(
+        self, key: Hashable, site: Site, tensors: dict[Place, torch.Tensor]
+    ) -> None:
+        """Keeps the tensors that `site.call` may have made. Others were kept as they reached it."""
+        values = {}
+        for place, tensor in tensors.items():
+            if not is_float(tensor):
+                if is_plain(tensor):
+                    values[place] = Values(tensor.clone())
+                continue
+            shadow = self._shadows.get(tensor.untyped_storage())
+            if shadow is None or shadow.dtype != tensor.dtype or not shadow.lanes:
+                values[place] = _whole(
+                    tensor, Shadow(tensor.dtype, [], masks=masks.constant_of(tensor, given=True))
+                )
+            elif shadow.belongs_to(site.call):
+                values[place] = _whole(tensor, shadow)
+        self.recording.boundaries[key] = Boundary(site, values)
 
     def give_gradient(self, tensor: torch.Tensor) -> None:
         self._shadow(tensor).gradient = True
@@ -116,6 +137,8 @@ class Observer(aten.AtenMode):
         kwargs = kwargs or {}
         opaque = aten.is_higher_order(func)
         site = self.attribution.site(func.name() if opaque else aten.name_of(func))
+        if site.operation in NUMBER_OPERATIONS and is_float(args[0]):
+            self.recording.numbers[self._key(site)] = args[0].clone()
         if not opaque and aten.is_view(func):
             return func(*args, **kwargs)
         if site.operation in aten.UNINITIALISED:  # whatever the memory held is no finding
@@ -131,20 +154,32 @@ class Observer(aten.AtenMode):
         if opaque:
             self.unchecked.add(site.operation)
         written = [] if opaque else aten.written_by(func, args, kwargs)
+        random = not opaque and is_random(func, args, kwargs)
 
         def shadowed() -> list[list[torch.Tensor]] | None:
-            if opaque or _is_random(func, args, kwargs):
+            if opaque or random:
                 return None
             return self._in_float64(func, site, args, kwargs, written)
 
         early = shadowed() if any(map(is_float, written)) else None  # before they are overwritten
+        deciding = [] if opaque else decisions.deciding_operands(site.operation, args, kwargs)
+        if deciding and site.operation in DECIDED_BY:
+            self._record_decision(site, deciding, [])
         returned = func(*args, **kwargs)
         results = [*written, *aten.made_by(returned, written)]
+        draw = None
+        if random:
+            draw = self.recording.draws[self._key(site)] = draw_of(func, args, kwargs, results)
+        elif deciding and (discrete := decisions.discrete_results(returned)):
+            self._record_decision(site, deciding, discrete)
         if not any(map(is_float, results)) or self._passes_weights(site, operands, results):
             return returned
         if not written and self._is_large_gradient(site, results):
             return returned
-        lanes = early if written else shadowed()
+        if draw is not None and draw.arguments:
+            lanes: list[list[torch.Tensor]] | None = self._redrawn(draw, func, site, (args, kwargs))
+        else:
+            lanes = early if written else shadowed()
         scalars = [x for x in given if isinstance(x, int | float)]
         for place, tensor in enumerate(results):
             if is_float(tensor):
@@ -152,7 +187,44 @@ class Observer(aten.AtenMode):
                 if not values or values[0].shape != tensor.shape:  # random, or not to be had
                     values = [tensor] * self.lanes.count
                 self._record(tensor, values, site, [s for _, s in operands], scalars)
+                self._shadow(tensor).from_data |= random
+        if site.operation in SUMS:
+            self._record_sum(site, results[0])
         return returned
+
+    def _redrawn(
+        self, draw: Draw, func: Any, site: Site, given: tuple[Sequence[Any], dict[str, Any]]
+    ) -> list[list[torch.Tensor]]:
+        """The results of a random operation in each lane."""
+
+        def in_lane(lane: int, x: Any) -> Any:
+            return self.lanes.read(x, self._shadow(x), site.call)[lane] if is_float(x) else x
+
+        operands = (tree_map(partial(in_lane, lane), given) for lane in range(self.lanes.count))
+        return [redrawn(draw, func, *own) for own in operands]
+
+    def _key(self, site: Site) -> Hashable:
+        self.recording.sites[key := self._keys.next(site)] = site
+        return key
+
+    def _record_decision(
+        self, site: Site, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    ) -> None:
+        shadows = [self._shadow(x) for x in operands]
+        self.recording.decisions[self._key(site)] = Decision(
+            [x.clone() for x in operands],
+            [
+                masks.positions(x, s.masks) if s.masks else None
+                for x, s in zip(operands, shadows, strict=True)
+            ],
+            [x.clone() for x in results],
+            any(shadow.from_data for shadow in shadows),
+        )
+
+    def _record_sum(self, site: Site, tensor: torch.Tensor) -> None:
+        key, constants = self._key(site), self._shadow(tensor).masks
+        if constants and masks.positions(tensor, constants).all(-1).any():
+            self.recording.masked_sums[key] = Values(tensor.clone(), constants)
 
     def _passes_weights(
         self,
@@ -208,9 +280,11 @@ class Observer(aten.AtenMode):
                 return torch.float64 if is_format else value
 
             wide, options = tree_map(widened, (list(args), kwargs))
-            place = _DECIDED_BY.get(site.operation)
-            if place is not None and not written and is_float(args[place]):
-                wide[place] = args[place].double()
+            # Shadows follow the real side of a jump, as they do for comparisons and indices.
+            place = DECIDED_BY.get(site.operation)
+            if place is not None and is_float(args[place]):
+                in_place = any(x is args[place] for x in written)
+                wide[place] = wide[place].copy_(args[place]) if in_place else args[place].double()
             if site.operation in ("_softmax", "_log_softmax"):
                 wide[2] = False  # half_to_float
             try:
@@ -236,6 +310,8 @@ class Observer(aten.AtenMode):
         shadow.masks = list({*passed_on, *masks.filled_by(site.operation, scalars)})
         shadow.gradient = any(operand.gradient for operand in operands)
         shadow.nonfinite = any(operand.nonfinite for operand in operands)
+        takes_shape_only = site.operation.startswith("new_") or site.operation.endswith("_like")
+        shadow.from_data = not takes_shape_only and any(x.from_data for x in operands)
         for operand in operands:
             if operand.weights or operand.belongs_to(site.call):
                 for mishap, event in operand.causes.items():
@@ -244,5 +320,12 @@ class Observer(aten.AtenMode):
         self.ledger.made(tensor, [seen_as(tensor, x) for x in shadow.lanes], shadow, site, scalars)
         if old is not None and tensor.numel() < len(shadow.lanes[0]):  # the rest is as it was
             shadow.nonfinite |= old.nonfinite
+            shadow.from_data |= old.from_data
             shadow.masks = list({*shadow.masks, *old.masks})
         self._shadows[tensor.untyped_storage()] = shadow
+
+
+def _whole(tensor: torch.Tensor, shadow: Shadow) -> Values:
+    """A copy of the tensor's WHOLE lane."""
+    whole = seen_as(tensor, shadow.lanes[WHOLE]) if shadow.lanes else tensor
+    return Values(whole.to(torch.float64, copy=True), shadow.masks)

@@ -7,7 +7,11 @@ from typing import Literal, TypeAlias
 from stablab.graph.node import Origin
 
 # "invalid" is a NaN or a pole; "constant", one that rounds to zero; "rounding", any other drift.
-Mishap: TypeAlias = Literal["overflow", "invalid", "constant", "underflow", "rounding"]
+# "difference" is a decision or a number that is another in the reference; "tie", one by chance.
+Mishap: TypeAlias = Literal[
+    "overflow", "invalid", "constant", "underflow", "rounding", "difference", "tie"
+]
+MismatchOf: TypeAlias = Literal["values", "elements", "shape"]  # "elements": integers or booleans
 
 
 @dataclass(eq=False)
@@ -35,8 +39,8 @@ class Event:
     mishap: Mishap
     site: Site
     dtype: str
-    size: float  # the value that did not fit; for "rounding", the error
-    count: int = 0  # of the non-finite elements born
+    size: float  # the value that did not fit; for "rounding", the error; or a result's length
+    count: int = 0  # of the non-finite elements born, or of those that differ
     in_float64: bool = False  # whether the shadow is not finite there either
 
 
@@ -52,6 +56,8 @@ class Handover:
     error: float  # of its finite elements, relative to the row's largest value
     weighty: float  # the same, but a small row counts against the whole tensor's size, up to 1
     unexplained: float  # what is left of that beyond the inputs' rounding, if that was probed
+    beyond_one_eps: float  # the same, if the inputs may move by one eps only; 0 if it is near zero
+    accumulated: float  # its error with that of all earlier modules; 0 if it is near zero
     causes: dict[Mishap, Event]
 
 
@@ -72,11 +78,42 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """What the model gave in the end, with nothing repaired on the way."""
+class Difference:
+    """A decision, or a number that passes through Python, that is another in the reference."""
 
-    output_error: float  # against the whole model in float64; inf for a NaN or an inf
+    site: Site
+    count: int  # of its elements that differ
+    total: int
+    near_tie: bool
+    from_data: bool  # or else it differs alike on every input
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A tensor that left a call, and that is not what the reference has in its place."""
+
+    site: Site
+    what: MismatchOf
+    error: float  # as `Handover.weighty`; of "elements", the share that differ
+    cause: Difference | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the model gave in the end, with nothing repaired on the way, against the reference."""
+
+    output_error: float  # inf for a NaN or an inf
     gradients_finite: bool
+    # These four are against a reference that takes the run's side of near ties.
+    error_beyond_ties: float
+    significant_error: float  # the same, but for outputs near zero and infs that it has too
+    gradient_error: float | None
+    worst_gradient_error: float  # of a single parameter or input
+    mismatches: list[Mismatch] = field(default_factory=list)  # each is its call's own
+    mismatch_effect: float = 0.0  # the largest error that they cause in any module's values
+    wrong_constant: Difference | None = None  # the first decision that differs on every input
+    tie: Difference | None = None  # the near tie that moves the outputs
+    caveat: str | None = None  # how the reference falls short of the model in float64
 
 
 @dataclass

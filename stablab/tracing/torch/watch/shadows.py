@@ -1,12 +1,13 @@
 """Float64 copies of each tensor's memory, so that views and in-place writes need no rules.
 
-A shadow has several lanes. WHOLE is the whole model in float64. LOCAL starts afresh from the real
-values whenever they pass from one module call to another, so it differs from them by that call's
-own error alone. Two more lanes, where asked for, start from those values nudged up and down.
+A shadow has several lanes. WHOLE repeats every operation of the run in float64. LOCAL starts afresh
+from the real values whenever they pass from one module call to another, so it differs from them by
+that call's own error alone. Two more lanes, where asked for, start from those values nudged up and
+down. All lanes follow the real run's indices and branches, which `reference.py` checks.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -16,10 +17,11 @@ from stablab.tracing.torch.watch.records import Call, Event, Mishap, Site
 
 FORMAT_OF: dict[torch.dtype, Format] = {getattr(torch, name): f for name, f in FORMATS.items()}
 WHOLE, LOCAL = 0, 1
-_SHORTEST_ROW = 8  # a shorter one may be small throughout by chance
+SHORTEST_ROW = 8  # a shorter one may be small throughout by chance
+ROUNDING_NOISE = 1e-9  # a reference this much smaller than the error is zero, but for its rounding
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: Any) -> TypeGuard[torch.Tensor]:
     """Whether it can have a shadow."""
     return (
         isinstance(value, torch.Tensor)
@@ -46,6 +48,7 @@ class Shadow:
     weights: bool = False  # then one lane, never written, holds them as they were before the cast
     gradient: bool = False  # whether a loss scale would scale it, unlike a slope such as 3x²
     nonfinite: bool = False  # masks apart
+    from_data: bool = False  # whether it depends on an input, a parameter or a random draw
     masks: list[float] = field(default_factory=list)
     causes: dict[Mishap, Event] = field(default_factory=dict)
     handed_over: set[Any] = field(default_factory=set)  # the views already measured
@@ -110,7 +113,20 @@ def sizes(values: torch.Tensor, ignored: torch.Tensor | None = None) -> torch.Te
 
 def row_maxima(values: torch.Tensor) -> torch.Tensor:
     """Rows lie along the last axis. Where that is short, the whole tensor is one row."""
-    return values.amax(-1) if values.ndim and values.shape[-1] >= _SHORTEST_ROW else values.max()
+    return values.amax(-1) if values.ndim and values.shape[-1] >= SHORTEST_ROW else values.max()
+
+
+def is_near_zero(
+    computed: torch.Tensor, reference: torch.Tensor, ignored: torch.Tensor | None, tolerance: float
+) -> bool:
+    """Whether the result is zero by chance or by symmetry, so that its relative error says nothing.
+
+    That takes two of three signs: it has few elements; the reference is zero; the error is within
+    `tolerance` of 1. The mean of a normalised tensor is such a result.
+    """
+    error = float(sizes(computed.double() - reference, ignored).max())
+    is_zero = float(sizes(reference, ignored).max()) <= ROUNDING_NOISE * error
+    return sum([computed.numel() < SHORTEST_ROW, is_zero, error <= tolerance]) >= 2
 
 
 def row_errors(
