@@ -16,11 +16,11 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
+from stablab import crashes
 from stablab.errors import StablabError
 from stablab.inputs.literals import number_or_nan
 from stablab.tracing.calling import describe
@@ -29,8 +29,20 @@ from stablab.tracing.source import is_users
 _Answer = TypeVar("_Answer")
 _GRACE = 1.0  # seconds for the process to say where it is stuck, or to end by itself
 _LONGEST_TIMEOUT = 1e6
+_FAILED = "Failed: "  # starts the stack file if the process ended with an exception
 # The lab is imported first, so that a timeout counts the study alone.
-_START = "import sys; sys.path[:] = sys.argv[2:]; import stablab.api; stablab.isolation.serve()"
+_START = f"""
+import sys
+stack_file, sys.path[:] = sys.argv[1], sys.argv[2:]
+from stablab import crashes
+try:
+    import stablab.api
+    stablab.isolation.serve()
+except BaseException as error:
+    with open(stack_file, "w", errors="replace") as stack:
+        stack.write({_FAILED!r} + crashes.explain(error))
+    sys.exit(2)
+"""
 
 
 def seconds(value: Any) -> float | None:
@@ -91,6 +103,9 @@ class Isolation:
                 return content
             elif kind == "error":
                 raise StablabError(content)
+            elif kind == "unreadable":
+                self._stop(0)
+                raise StablabError(f"its result could not be read: {content}")
             else:
                 raise StablabError(self._last_words(process, limit, late=kind == "late"))
 
@@ -113,6 +128,8 @@ class Isolation:
     ) -> str:
         stack = self._stack_file.read_text(errors="replace") if self._stack_file.exists() else ""
         self._stop(0 if late else _GRACE)
+        if stack.startswith(_FAILED):
+            return f"the process that ran it failed: {stack.removeprefix(_FAILED)}"
         frames = re.findall(r'File "(.+)", line (\d+)', stack)
         lines = (
             f" at {Path(file).name}:{n}" for file, n in frames if file[0] != "<" and is_users(file)
@@ -160,9 +177,12 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 
 def _relay(pipe: IO[bytes], messages: "queue.Queue[Any]") -> None:
-    with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-        while True:
-            messages.put(pickle.load(pipe))
+    try:
+        with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                messages.put(pickle.load(pipe))
+    except Exception as error:  # the reader would otherwise wait for ever
+        messages.put(("unreadable", crashes.explain(error)))
     messages.put(("ended", None))
 
 
@@ -207,9 +227,9 @@ def _attempt(
         return "done", pickle.loads(job)(progress=lambda *news: tell("progress", news))
     except StablabError as error:
         return "error", str(error)
+    except Exception as error:  # users' exceptions are caught earlier, so it is ours
+        return "error", crashes.explain(error)
     except BaseException as error:
-        if isinstance(error, Exception):  # users' exceptions are caught earlier, so it is ours
-            traceback.print_exc()
         return "error", f"the study was stopped by {describe(error)}"
     finally:
         faulthandler.cancel_dump_traceback_later()

@@ -11,6 +11,7 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import random
 import shlex
 import signal
@@ -26,6 +27,7 @@ from unittest import mock
 import numpy as np
 
 from stablab.cli import flags, main
+from stablab.crashes import TRACEBACK_VARIABLE
 from stablab.isolation import Isolation
 from stablab.studyfile import CONTROL_KEYS, OPTION_KEYS
 
@@ -267,15 +269,22 @@ class Hang(KeyboardInterrupt):
 
 
 def run(words):
-    """The exit code and standard output, as a UTF-8 terminal would take it."""
+    """The exit code, or else a traceback; and standard output, as a UTF-8 terminal takes it."""
     out = io.TextIOWrapper(io.BytesIO(), "utf-8")
     errors = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace")
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+        mock.patch.dict(os.environ, {TRACEBACK_VARIABLE: "1"}),
+    ):
         try:
             main(words)
         except SystemExit as stop:
             code = stop.code
     out.flush()
+    errors.flush()
+    if "Traceback (most recent call last)" in (said := errors.buffer.getvalue().decode()):
+        code = said
     return code, out.buffer.getvalue().decode()
 
 
@@ -305,11 +314,7 @@ def outcomes(reader, numbers):
         kept = {path: path.read_bytes() for path in map(Path, ("k.py", "base.json"))}
         for number in numbers:
             words = READERS[reader](random.Random(number))
-            try:
-                code = run(words)[0]
-            except Exception:
-                code = traceback.format_exc()
-            yield number, words, code
+            yield number, words, run(words)[0]
             for path, content in kept.items():
                 path.write_bytes(content)
 

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.console import Console
 
-BAD_INPUT = 2  # the exit code
-
 _QUIET_SECONDS = 1.0  # a run this short shows no progress
 _PLAIN_INTERVAL = 20.0  # seconds between lines of progress where there is no terminal
 

@@ -7,7 +7,8 @@ import typer
 
 from stablab.cli import flags
 from stablab.cli.answers import RESULTS
-from stablab.cli.output import BAD_INPUT, complain, console, print_json, working, wrote
+from stablab.cli.exiting import ERROR
+from stablab.cli.output import complain, console, print_json, working, wrote
 from stablab.errors import StablabError
 
 Files = Annotated[
@@ -69,4 +70,4 @@ def run(
     if finished and (index := write_index(out or RESULTS)):
         wrote(index, json)
     if errors:
-        raise typer.Exit(BAD_INPUT)
+        raise typer.Exit(ERROR)

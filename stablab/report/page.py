@@ -7,6 +7,7 @@ import jinja2
 from joblib import Parallel, delayed
 
 from stablab.audit_result import Audit
+from stablab.crashes import starting_workers
 from stablab.report import overview, wording
 from stablab.report.audit import plot, words
 from stablab.report.ownership import FileKind
@@ -26,8 +27,10 @@ def render(
     results: Sequence[Result], progress: Callable[[float, str], None], audits: Sequence[Audit] = ()
 ) -> str:
     workers = Parallel(-1 if len(results) >= _WORTH_WORKERS else 1, return_as="generator")
+    with starting_workers():
+        answers = workers(delayed(_encoded_pictures)(result) for result in results)
     drawn = []
-    for encoded in workers(delayed(_encoded_pictures)(result) for result in results):
+    for encoded in answers:
         drawn.append(encoded)
         progress(len(drawn) / len(results), "drawing plots")
     environment = jinja2.Environment(

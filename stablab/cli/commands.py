@@ -1,0 +1,59 @@
+"""The commands, by name."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+from typer.main import get_command
+
+from stablab.cli import auditing, checking, diagnosing, listing, measuring, reporting, running
+from stablab.version import VERSION
+
+
+class _Group(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except EOFError as error:  # which Typer would take for the user's wish to abort
+            raise SystemExit(repr(error)) from error
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, rich_markup_mode=None)
+app.command("list")(listing.list_ops)
+app.command("eval")(measuring.evaluate)
+app.command("sweep")(measuring.sweep)
+app.command("compare")(measuring.compare)
+app.command("explain")(diagnosing.explain)
+app.command("hunt")(diagnosing.hunt)
+app.command("fix")(diagnosing.fix)
+app.command("run")(running.run)
+app.command("check")(checking.check)
+app.command("report")(reporting.report)
+app.command("audit")(auditing.audit)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"stablab {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _stablab(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find overflow, cancellation and NaN gradients before a training run does.
+
+    \b
+    Start with:
+      stablab sweep softmax
+      stablab sweep losses.py:focal
+    """
+
+
+def dispatch(args: list[str] | None) -> None:
+    """Runs the command that `args` name. Calling `app` itself would replace `sys.excepthook`."""
+    get_command(app)(args, prog_name="stablab")
