@@ -42,11 +42,18 @@ _DAMAGE = (
 _NO_PICKLES = "stablab never loads those, since they can run code. Save it as .npy or .safetensors"
 
 
-def read_array(path: str | Path, name: str, single: bool = False, shared: bool = False) -> Array:
+def read_array(
+    path: str | Path,
+    name: str,
+    single: bool = False,
+    shared: bool = False,
+    note: Callable[[str], None] = lambda _: None,
+) -> Array:
     """The array for argument `name`: int64 if the file holds integers, else float64.
 
     `FILE:KEY` picks an array or a column. With `single`, the file is one value, not samples.
-    With `shared`, other arguments come from the same file.
+    With `shared`, other arguments come from the same file. `note` is told what a table holds
+    besides the samples.
     """
     file, key = _split(str(path))
     try:
@@ -59,7 +66,9 @@ def read_array(path: str | Path, name: str, single: bool = False, shared: bool =
                 return _widened(read(stream, lambda keys: _choose(keys, key, name)))
             if file.stat().st_size > MAX_TEXT_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text")
-            table = tables.read(stream.read(), name, key, shared)
+            table = tables.read(
+                stream.read(), name, key, shared, lambda text: note(f"{file}: {text}")
+            )
     except OSError as error:
         raise StablabError(f"cannot read {file}: {error.strerror or error}") from error
     except _DAMAGE as error:
