@@ -179,7 +179,7 @@ def test_changed_data_and_changed_code_together_are_not_green(run):
         "--assume 'x < 15' --range x=full",
         "--shape x=scalar",
         "--inputs k.py:draw",
-        "--reference k.py:f --set k=2 --grad",
+        "--reference k.py:f --set k=2 --grad --range x=0:10",
     ],
 )
 def test_a_baselines_inputs_are_drawn_again_for_changed_code(run, flags):

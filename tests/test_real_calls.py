@@ -157,3 +157,15 @@ def test_one_samples_infinity_does_not_spoil_a_convolution_of_another():
     data = {"v": [[0.25, 0.5, 1, 3], [-np.inf, 0, 1, 1]], "w": np.ones((2, 4))}
     result = stablab.sweep(lambda v, w: jnp.convolve(v, w), data=data, dtype="f32", grad=False)
     assert (result.verdict, result.results[0].nonfinite) == ("stable", 0)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_jax_witness_is_that_of_a_plain_call(seed):
+    jnp = pytest.importorskip("jax.numpy")
+
+    def variance(x):
+        return jnp.mean(x * x) - jnp.mean(x) ** 2
+
+    row = row_of(stablab.sweep(variance, dtype="float32", seed=seed, grad=False, samples=190))
+    plain = variance(jnp.asarray(row.witness.inputs["x"], "float32"))
+    assert (row.verdict, row.witness.computed) == ("unstable", [float(plain)])

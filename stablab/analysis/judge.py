@@ -9,7 +9,7 @@ import numpy as np
 from stablab.analysis import undefined
 from stablab.analysis.bench import Bench, Layout, Quantity
 from stablab.analysis.sensitivity import QUICK_MOVES, Sensitivity
-from stablab.analysis.subject import about
+from stablab.analysis.subject import Subject, about
 from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects, in_ulps_of
 from stablab.errors import StablabError
 from stablab.formats import Array
@@ -20,6 +20,7 @@ from stablab.truth.ladder import Batch, Goal, size_of, subset
 
 # How many points of each symptom get their S in full, round by round.
 CONFIRMED_BY_ROUND = tuple(2 * 4**n for n in range(9))
+_MOST_REPLAYED = 24
 
 
 def across(merge: np.ufunc, rows: Array) -> Array:
@@ -97,31 +98,77 @@ def judge(bench: Bench, batch: Batch) -> Judged:
     """
     if not (admitted := bench.admits(batch)).all():
         batch = _with_examples(bench, batch, admitted)
-    judged = _judge(bench, batch, admitted, may_stack=True)
-    if all(_fails_alone(bench, batch, judged, j) for j in judged.judgements):
-        return judged
-    return _judge(bench, batch, admitted, may_stack=False)
+    judged = _judge(bench, batch, admitted, _compute(bench, batch, may_stack=True))
+    # A witness must fail when it is replayed, and a call on many inputs may give other results.
+    if not all(_same_unstacked(bench, batch, judged, j) for j in judged.judgements):
+        judged = _judge(bench, batch, admitted, _compute(bench, batch, may_stack=False))
+    if replayed := _replay_mapped(bench, batch, judged):
+        judged = _judge(bench, batch, admitted, judged.computed)
+        for j in (j for j in judged.judgements if j.subject in replayed):
+            j.confirmed &= np.isin(np.arange(len(admitted)), replayed[j.subject])
+    return judged
 
 
-def _fails_alone(bench: Bench, batch: Batch, judged: Judged, j: Judgement) -> bool:
-    """Whether the worst result of a call on many numbers at once is that of its own number."""
-    subject, failing = bench.subjects[j.subject], np.flatnonzero(j.level == j.level.max())
-    if j.level.max() == STABLE or not subject.stacks or subject.target.op or bench.length:
-        return True
-    failing = failing[j.confirmed[failing]] if j.confirmed[failing].any() else failing
-    point = int(j.worst_first(failing, judged.signed_size)[0])
-    if point in judged.computed[j.subject].raised:
-        return True
-    one, result = subset(batch, slice(point, point + 1)), j.comparison.computed[point]
-    return subject.replaying(one, j.quantity.place, j.quantity.wrt, result) is not None
-
-
-def _judge(bench: Bench, batch: Batch, admitted: Array, may_stack: bool) -> Judged:
+def _compute(bench: Bench, batch: Batch, may_stack: bool) -> list[Computed]:
     with_gradients = any(quantity.is_gradient for quantity in bench.quantities)
-    computed = [
+    return [
         about(s.target.label, partial(s.compute, batch, with_gradients, may_stack))
         for s in bench.subjects
     ]
+
+
+def _worst_failures(j: Judgement, judged: Judged) -> Array:
+    """The points with the batch's verdict, if that is a failure; its witness first."""
+    failing = np.flatnonzero((j.level == j.level.max()) & (j.level > STABLE))
+    failing = j.worst_first(failing, judged.signed_size)
+    return failing[np.argsort(~j.confirmed[failing], kind="stable")]
+
+
+def _same_unstacked(bench: Bench, batch: Batch, judged: Judged, j: Judgement) -> bool:
+    """Whether the worst result of one call on many numbers is that of its own number."""
+    subject = bench.subjects[j.subject]
+    if not subject.stacks or subject.target.op or bench.length:
+        return True
+    for point in _worst_failures(j, judged)[:1]:
+        if point not in judged.computed[j.subject].raised:
+            one, result = subset(batch, slice(point, point + 1)), j.comparison.computed[point]
+            return subject.replaying(one, j.quantity.place, j.quantity.wrt, result) is not None
+    return True
+
+
+def _replay_mapped(bench: Bench, batch: Batch, judged: Judged) -> dict[int, list[int]]:
+    """Under `vmap`, sums may add in another order than in a plain call.
+
+    If that changes a subject's witness, its worst points get their results from plain calls.
+    Returns those points, by subject.
+    """
+    replayed = {}
+    for place, subject in enumerate(bench.subjects):
+        if not subject.adapter.compiles_each_shape or size_of(batch) == 1:
+            continue
+        computed = judged.computed[place]
+        worst = [_worst_failures(j, judged) for j in judged.judgements if j.subject == place]
+        changed = [_call_alone(subject, batch, computed, n) for x in worst for n in x[:1]]
+        if any(changed):
+            replayed[place] = sorted({int(n) for x in worst for n in x[:_MOST_REPLAYED]})
+            for point in replayed[place]:
+                _call_alone(subject, batch, computed, point)
+    return replayed
+
+
+def _call_alone(subject: Subject, batch: Batch, computed: Computed, point: int) -> bool:
+    """Put one point's own results in `computed`. Returns whether they differ."""
+    alone = subject.compute(subset(batch, slice(point, point + 1)), bool(computed.gradients))
+    pairs = [*zip(computed.values, alone.values, strict=True)]
+    pairs += [(computed.gradients[name], x) for name, x in alone.gradients.items()]
+    changed = False
+    for whole, own in pairs:
+        changed |= not np.array_equal(whole[point].astype(float), own[0].astype(float), True)
+        whole[point] = own[0]
+    return changed
+
+
+def _judge(bench: Bench, batch: Batch, admitted: Array, computed: list[Computed]) -> Judged:
     inputs, values = bench.float_inputs(batch), bench.truth(False)(batch, Goal(bench.fmt))
     for subject, result in zip(bench.subjects, computed, strict=True):
         if [y.size for y in result.values] != [y.near.size for y in values]:

@@ -22,6 +22,7 @@ WELL_WITHIN = 0.25  # of the threshold: an error must then grow eightfold to fai
 
 _MOST_CANDIDATES, _CANDIDATES_AT_ONCE = 256, 16
 KEPT_CHUNKS = 8
+_MOST_REPLAYED = 8
 _OF_THE_WITNESS = ("kinds", "witness", "reproduce", "blame", "exception")
 
 
@@ -126,8 +127,19 @@ class Trial:
         self, row: Row, key: Key, level: int, among: Array | None = None, margin: float = CLEARLY
     ) -> Row | None:
         """The row, with a convicted input as its witness, if there is one."""
-        if (found := self.convict(key, level, among, margin)) is None:
+        left = np.ones(size_of(self.batch), bool) if among is None else among.copy()
+        is_mapped = len(left) > 1 and self.bench.subjects[key[0]].adapter.compiles_each_shape
+        if (found := self.convict(key, level, left, margin)) is None:
             return None
+        other: tuple[int, int] | None = found
+        for _ in range(_MOST_REPLAYED * is_mapped):  # `vmap` may sum in another order
+            if other is None:
+                break
+            alone = Trial(self.lab, self.bench, subset(self.batch, slice(other[0], other[0] + 1)))
+            if replayed := alone.proof(row, key, level, margin=1):
+                return replayed
+            left[other[0]] = False
+            other = self.convict(key, level, left, margin)
         (point, element), j = found, self.judgements[key]
         level = int(j.grades.levels[np.searchsorted(j.suspects.points, point), element])
         own = self._row_at(key, point, element, level)
