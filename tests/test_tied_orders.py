@@ -59,6 +59,7 @@ def test_what_does_not_depend_on_the_order_is_judged_in_full(length):
         return b.total(b.square(b.gather(x, order(x), -1)))
 
     exact = values(total, [row])
+    assert not exact.depends_on_order().any()
     assert accepts(exact, row @ row).all()
     assert not accepts(exact, row @ row * (1 + 1e-6)).any()
     slopes = gradients(total, [row])
@@ -74,6 +75,7 @@ def test_any_order_of_a_large_tie_is_right_and_no_nan_is(length):
         return weighted(b.square(x), order(x, ranks=slice(2)))
 
     exact, slopes = values(two, [row]), gradients(two, [row])
+    assert exact.depends_on_order().all()
     pairs = list(itertools.permutations(range(length), 2))
     for i, j in pairs[:: len(pairs) // 50 + 1]:
         assert accepts(exact, row[i] ** 2 + 10 * row[j] ** 2).all()

@@ -106,6 +106,13 @@ class Exact:
         nearest.unlisted = self.unlisted
         return nearest
 
+    def depends_on_order(self) -> Array:
+        """Where another order of tied elements may give another value."""
+        listed = (
+            np.zeros(self.near.shape, bool) if self.others is None else self.others.astype(bool)
+        )
+        return listed if self.unlisted is None else listed | self.unlisted
+
     def as_band(self) -> "Exact":
         """With everything between the values of different orders counted as right."""
         if self.others is None:

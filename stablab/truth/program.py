@@ -138,7 +138,10 @@ def _sign_as_comparisons(node: Node) -> Node | None:
 
 
 def _mark_kinks(outputs: list[Node]) -> list[Node]:
-    """Mark the decisions whose operands move continuously with the inputs."""
+    """Mark the decisions whose operands move continuously with the inputs.
+
+    A comparison with the parameter `at_point` looks for equal elements, so no nudge decides it.
+    """
     moving: set[Node] = set()
     marked: dict[Node, Node] = {}
     for node in ordered(outputs):
@@ -146,7 +149,8 @@ def _mark_kinks(outputs: list[Node]) -> list[Node]:
         if moves and node.is_float and node.op not in _STEPS:
             moving.add(node)
         # An open sort takes every order at a tie, which includes those of the one-sided limits.
-        is_kink = moves and node.op in _DECISIONS and not _is_open_sort(node)
+        exempt = _is_open_sort(node) or "at_point" in node.params
+        is_kink = moves and node.op in _DECISIONS and not exempt
         params = {**node.params, "kink": True} if is_kink else node.params
         marked[node] = replace(node, args=tuple(marked[arg] for arg in node.args), params=params)
     return [marked[node] for node in outputs]

@@ -9,13 +9,13 @@ import torch
 from stablab.graph import build as b
 from stablab.graph.formulas import all_of
 from stablab.graph.indexing import wrapped
-from stablab.graph.node import Node, as_boolean, constant
-from stablab.tracing.torch import aten
+from stablab.graph.node import Node, as_boolean
+from stablab.tracing.torch import arguments, aten
 from stablab.tracing.torch.memory import address
 from stablab.tracing.torch.recording import Recording, in_custom_forward
 from stablab.tracing.torch.rules import DECOMPOSED, RULES, attempt
-from stablab.tracing.torch.rules.indexing import MOVES, fills_a_mask, moved
-from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_array, to_tensor
+from stablab.tracing.torch.rules.indexing import MOVES, RESAMPLINGS, fills_a_mask, moved, resampled
+from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array, to_tensor
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 # The argument with the masks, in operations whose shapes depend on a mask's values.
@@ -41,7 +41,9 @@ class Operations(aten.AtenMode):
         name = func.overloadpacket.__name__
         if func.namespace == "prims" and hasattr(func, "impl_aten"):
             return self._follow(func.impl_aten, args, kwargs)
-        if name not in RULES and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+        # In inference mode, `var` arrives with its old argument `unbiased`, in the place of `dim`.
+        has_rule = name in RULES and all(x.name != "unbiased" for x in func._schema.arguments)
+        if not has_rule and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             return self._follow(func.decompose, args, kwargs)
         with self.recording.state(paused=True, operation=f"{func.namespace}.{name}"):
             if func.namespace == "aten" and name in _SPECIAL:
@@ -82,8 +84,11 @@ class Operations(aten.AtenMode):
             results = [to_array(tensor) for tensor in outputs]
         elif name in MOVES:
             results = attempt(moved, func, operands, settings)
-        elif name in RULES:
-            results = _by_rule(name, func, operands, settings, outputs[0])
+        elif name in RESAMPLINGS:
+            results = attempt(resampled, func, operands[0], args, options)
+        elif name in RULES and is_plain(outputs[0]):
+            given = aten.by_name(func, operands, settings)
+            results = attempt(arguments.call, RULES[name], func, args, given, outputs[0])
         elif results is None:
             results = _NO_FORMULA
         recording.store(outputs, results, in_place=not made)
@@ -169,25 +174,3 @@ def _flat(values: Any) -> list[Any]:
 
 def _are_integers(tensors: Sequence[torch.Tensor]) -> bool:
     return all(is_plain(x) and not x.is_floating_point() for x in tensors)
-
-
-def _as_dtype(x: Any, dtype: np.dtype[Any]) -> Any:
-    if not isinstance(x, Node) or x.dtype == dtype:
-        return x
-    return constant(x.params["value"], dtype) if x.op == "const" else b.cast(x, dtype)
-
-
-def _by_rule(
-    name: str, func: Any, operands: list[Any], settings: dict[str, Any], output: torch.Tensor
-) -> Any:
-    if not is_plain(output):
-        return None
-    dtype = NODE_DTYPES[output.dtype]
-    if settings.pop("dtype", None) and operands and output.is_floating_point():
-        operands[0] = b.cast(operands[0], dtype) if isinstance(operands[0], Node) else operands[0]
-    if torch.Tag.pointwise in func.tags and output.is_floating_point():
-        tests = {"where": 0, "masked_fill": 1}
-        operands = [
-            x if i == tests.get(name) else _as_dtype(x, dtype) for i, x in enumerate(operands)
-        ]
-    return attempt(RULES[name], *operands, **settings)

@@ -2,6 +2,7 @@
 
 A rule takes the operation's arguments, with nodes for tensors. It returns a node or plain numbers
 for each output, which the recorder broadcasts and casts to what the real operation returned.
+It names every argument that it handles, since the others are refused: `**options` receives none.
 """
 
 from stablab.tracing.torch.rules import indexing, layers, linalg, losses, pointwise, reductions

@@ -1,6 +1,7 @@
 """What rules share."""
 
 from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any, TypeAlias
 
 from stablab.formats import Array
@@ -31,9 +32,11 @@ def fused(rules: Mapping[str, Rule]) -> dict[str, Rule]:
         return b.widen(x) if isinstance(x, Node) else x
 
     def widened(rule: Rule) -> Rule:
-        return lambda *args, **kwargs: rule(
-            *map(wide, args), **{key: wide(x) for key, x in kwargs.items()}
-        )
+        @wraps(rule)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return rule(*map(wide, args), **{key: wide(x) for key, x in kwargs.items()})
+
+        return run
 
     return {name: widened(rule) for name, rule in rules.items()}
 

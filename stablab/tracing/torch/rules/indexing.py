@@ -11,7 +11,8 @@ import torch
 from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph.indexing import pad, pick, put, wrapped
-from stablab.graph.node import BOOL, Node, Operand, apply, as_nodes, constant
+from stablab.graph.node import BOOL, REAL, Node, Operand, apply, as_nodes, constant
+from stablab.tracing.torch.memory import behind_autograd
 from stablab.tracing.torch.rules.common import Rule, fixed, scaled
 
 # These only copy their tensors' elements, or zero, so running them on positions says where to.
@@ -23,8 +24,11 @@ _MOVES = """cat stack flip roll rot90 repeat tril triu diag_embed block_diag im2
 MOVES = {
     *_MOVES.split(),
     *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
-    *(f"upsample_nearest{n}d" for n in (1, 2, 3)),
 }
+RESAMPLINGS = {
+    f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)
+}
+_DIGIT_BITS = 7  # every dtype holds whole numbers of this many bits
 
 
 def moved(func: Any, operands: Sequence[Any], settings: dict[str, Any]) -> list[Node]:
@@ -48,6 +52,19 @@ def moved(func: Any, operands: Sequence[Any], settings: dict[str, Any]) -> list[
         parts, places = (sources, places - 1) if places.all() else ([zero, *sources], places)
         results.append(b.rearrange(partial(_picked, places), *parts))
     return results
+
+
+def resampled(func: Any, x: Node, args: Sequence[Any], settings: dict[str, Any]) -> Node:
+    """Nearest-neighbour resampling, whose index arithmetic depends on the dtype and the layout.
+
+    So the kernel itself is asked, with the positions one digit at a time in a tensor like `x`.
+    """
+    places: Any = 0
+    for shift in range(0, x.size.bit_length(), _DIGIT_BITS):
+        digits = torch.from_numpy((_places(x) >> shift) % 2**_DIGIT_BITS)
+        found = func(torch.empty_like(args[0]).copy_(digits), *args[1:], **settings)
+        places = places + (found.cpu().long().numpy() << shift)
+    return pick(x, places)
 
 
 def _picked(places: Array, *arrays: Array) -> Array:
@@ -80,13 +97,14 @@ def _put(
     if reduce is None:
         return put(x, places, new)
     combine, neutral = _REDUCTIONS[reduce]
+    if not x.is_float and math.isinf(neutral):
+        x, new = b.cast(x, REAL), b.cast(new, REAL)
     old = x if include_self else _put(x, places, neutral)
     result = put(b.widen(old), places, b.widen(new), combine)
-    if reduce == "mean":
-        return result / _put(
-            constant(np.ones(x.shape), result.dtype), places, 1, "sum", include_self
-        )
-    return result
+    if reduce != "mean":
+        return result
+    mean = result / _put(constant(np.ones(x.shape), result.dtype), places, 1, "sum", include_self)
+    return mean if x.is_float else b.floor(mean)
 
 
 def _subscripted(x: Node, indices: Sequence[Node | None]) -> Node:
@@ -135,17 +153,20 @@ def _on_axis(x: Node, dim: int, index: Node) -> Node:
     return _subscripted(x if x.ndim else b.flatten(x), [*[None] * (dim % max(x.ndim, 1)), index])
 
 
-def _embedding(table: Node, index: Node, padding: int = -1, *_: Any) -> Node:
-    """PyTorch documents that the row at `padding` gets no gradient."""
+def _embedding(table: Node, index: Node, padding: int = -1, by_frequency: bool = False) -> Node:
+    """The row at `padding` gets no gradient. `by_frequency` divides a row's by its count."""
+    if by_frequency:
+        counts = _put(constant(np.zeros((table.shape[0], 1)), table.dtype), index, 1, "sum")
+        table = behind_autograd(table, table / b.maximum(counts, 1))
     if padding >= 0:
         table = b.where(b.eq(b.positions(table, 0), padding), apply("detach", table), table)
     return pick(table, _on_axis(table, 0, index))
 
 
 def _index_reduce(
-    x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
+    x: Node, dim: int, index: Node, new: Operand, how: str | None = None, include_self: bool = True
 ) -> Node:
-    return _put(x, _on_axis(x, dim, index), values, reduce, **options)
+    return _put(x, _on_axis(x, dim, index), new, how, include_self)
 
 
 def _corner(x: Node, like: Node, but: int | None = None) -> Node:
@@ -153,7 +174,7 @@ def _corner(x: Node, like: Node, but: int | None = None) -> Node:
     return b.index(x, tuple(map(slice, sizes)))
 
 
-def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+def _gather(x: Node, dim: int, index: Node) -> Node:
     if not (x.ndim and index.ndim):
         return pick(x, index)
     if index.op == "const":
@@ -170,10 +191,15 @@ def _lane_places(x: Node, dim: int, index: Node) -> Node:
 
 
 def _scatter(
-    x: Node, dim: int, index: Node, values: Operand, reduce: str | None = None, **options: bool
+    x: Node,
+    dim: int,
+    index: Node,
+    values: Operand,
+    reduce: str | None = None,
+    include_self: bool = True,
 ) -> Node:
     values = _corner(values, index) if isinstance(values, Node) and values.ndim else values
-    return _put(x, _lane_places(x, dim, index), values, reduce, **options)
+    return _put(x, _lane_places(x, dim, index), values, reduce, include_self)
 
 
 def _masked_places(x: Node, mask: Node) -> tuple[Node, Node]:

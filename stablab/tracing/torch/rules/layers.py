@@ -16,6 +16,7 @@ from stablab.graph.indexing import windows
 from stablab.graph.linalg import transposed
 from stablab.graph.node import BOOL, Node, along, apply, constant
 from stablab.tracing.refusal import Unsupported
+from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.rules.common import Rule, fused, scaled
 
 
@@ -38,7 +39,7 @@ def _layer_norm(
     x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float
 ) -> tuple[Node, ...]:
     unit, *statistics = _standardised(x, range(-len(shape), 0), eps)
-    return _affine(unit, weight, bias), *statistics
+    return _affine(unit, weight, bias), *map(detached, statistics)
 
 
 def _group_norm(x: Node, weight: Node | None, bias: Node | None, *sizes: Any) -> tuple[Node, ...]:
@@ -100,11 +101,15 @@ def _attention(
 
 
 def _flash_attention(
-    query: Node, key: Node, value: Node, dropout_p: float = 0, is_causal: bool = False, **rest: Any
+    query: Node,
+    key: Node,
+    value: Node,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    attn_mask: Node | None = None,
+    scale: float | None = None,
 ) -> Node:
-    return _attention(
-        query, key, value, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=True, **rest
-    )
+    return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa=True)
 
 
 def _windows(x: Node, fill: float, rank: int, *geometry: Sequence[int] | int) -> Node:
@@ -172,7 +177,7 @@ RULES: dict[str, Rule] = fused(
         "native_layer_norm": _layer_norm,
         "native_group_norm": _group_norm,
         **dict.fromkeys(["native_batch_norm", "cudnn_batch_norm"], _batch_norm),
-        "_safe_softmax": lambda x, dim, *_: _softmax_of_allowed(x, x > -math.inf, dim),
+        "_safe_softmax": lambda x, dim: _softmax_of_allowed(x, x > -math.inf, dim),
         "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
         "convolution": _convolution,
         **{f"avg_pool{n}d": partial(_avg_pool, n) for n in (2, 3)},

@@ -1,7 +1,6 @@
 """Products, distances, and the factorisations that need no iteration."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.linalg import cholesky, lu, solve_triangular, transposed
 from stablab.graph.node import Node, Operand, apply
+from stablab.tracing.torch.memory import behind_autograd, detached
 from stablab.tracing.torch.rules.common import Rule, fused, scaled
 
 
@@ -16,8 +16,12 @@ def _plus(x: Node, product: Node, beta: float = 1, alpha: float = 1) -> Node:
     return scaled(product, alpha) if beta == 0 else scaled(x, beta) + scaled(product, alpha)
 
 
-def _add_product(x: Node, p: Node, q: Node, **factors: float) -> Node:
-    return _plus(x, f.matmul(p, q), **factors)
+def _add_product(x: Node, p: Node, q: Node, beta: float = 1, alpha: float = 1) -> Node:
+    return _plus(x, f.matmul(p, q), beta, alpha)
+
+
+def _add_products(x: Node, p: Node, q: Node, beta: float = 1, alpha: float = 1) -> Node:
+    return _plus(x, f.einsum("bik,bkj->ij", p, q), beta, alpha)
 
 
 def _trilinear(p: Node, q: Node, r: Node, *axes: Sequence[int]) -> Node:
@@ -26,7 +30,7 @@ def _trilinear(p: Node, q: Node, r: Node, *axes: Sequence[int]) -> Node:
     return f.contract([p, q, r], labels, result)
 
 
-def _cdist(x: Node, y: Node, order: float = 2, *_: Any) -> Node:
+def _cdist(x: Node, y: Node, order: float = 2) -> Node:
     return f.norm(b.expand_dims(x, -2) - b.expand_dims(y, -3), order, -1)
 
 
@@ -39,14 +43,12 @@ def _diagonal(a: Node) -> Node:
     return b.rearrange(lambda x: np.diagonal(x, 0, -2, -1), a)
 
 
-def _cholesky(a: Node, upper: bool = False, check_errors: bool = False) -> list[Operand]:
+def _cholesky(a: Node, upper: bool = False) -> list[Operand]:
     """PyTorch's gradient is that of the factor of (A + Aᵀ)/2."""
     size = a.shape[-1]
-    rest = (a + transposed(a)) / 2
     read = b.where(np.tri(size, dtype=bool) ^ upper, a, transposed(a))
     # The value comes from one triangle alone, even if the other differs.
-    rest = apply("detach", read) + (rest - apply("detach", rest))
-    factor = cholesky(rest)
+    factor = cholesky(behind_autograd(read, (a + transposed(a)) / 2))
     broken = apply("isnan", _diagonal(factor))
     failed = b.where(f.any_of(broken, -1), b.reduce("argmax", broken, -1) + 1, 0)
     return [transposed(factor) if upper else factor, failed]
@@ -59,8 +61,15 @@ def _solve_triangular(
 
 
 def _cholesky_solve(rhs: Node, factor: Node, upper: bool = False) -> Node:
+    """The value reads one triangle of L. PyTorch's gradient is that of L·Lᵀ, with all of L."""
     lower = transposed(factor) if upper else factor
-    return _solve_triangular(transposed(lower), _solve_triangular(lower, rhs, False), True)
+    held = detached(lower)
+
+    def solved(y: Node) -> Node:
+        return _solve_triangular(transposed(held), _solve_triangular(held, y, False), True)
+
+    x = detached(solved(rhs))
+    return solved(behind_autograd(rhs, rhs - f.matmul(lower, f.matmul(transposed(lower), x))))
 
 
 def _slogdet(a: Node) -> tuple[Node, Node]:
@@ -81,7 +90,7 @@ RULES: dict[str, Rule] = {
     **fused(
         {
             **dict.fromkeys(["addmm", "addmv", "baddbmm"], _add_product),
-            "addbmm": lambda x, p, q, **factors: _plus(x, f.einsum("bik,bkj->ij", p, q), **factors),
+            "addbmm": _add_products,
             "_trilinear": _trilinear,
             **dict.fromkeys(["_cdist_forward", "_euclidean_dist"], _cdist),
             "_pdist_forward": _pdist,

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.node import Node, along, apply
+from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.rules.common import Rule, fixed, fused, scaled
 
 _NONE, _MEAN, _SUM = range(3)
@@ -89,6 +90,12 @@ def _alignments(log_probs: Node, labels: Sequence[int], blank: int) -> Node:
     return reduce(_logaddexp, ends) if ends else b.number(-math.inf, log_probs)
 
 
+def _sequence_loss(log_probs: Node, labels: Sequence[int], blank: int) -> Node:
+    """PyTorch's gradient has the probabilities added, which a log-softmax in front takes out."""
+    mass = b.total(b.exp(log_probs))
+    return (mass - detached(mass)) - _alignments(log_probs, labels, blank)
+
+
 def _ctc_loss(
     log_probs: Node,
     targets: Node,
@@ -105,9 +112,9 @@ def _ctc_loss(
         fixed(x, "a length").astype(int).ravel() for x in (input_lengths, target_lengths)
     )
     rows = labels if labels.ndim == 2 else np.split(labels, np.cumsum(lengths))
-    losses = -b.stack(
+    losses = b.stack(
         [
-            _alignments(b.index(log_probs, (slice(time), n)), list(rows[n][:length]), blank)
+            _sequence_loss(b.index(log_probs, (slice(time), n)), list(rows[n][:length]), blank)
             for n, (time, length) in enumerate(zip(times, lengths, strict=True))
         ]
     )

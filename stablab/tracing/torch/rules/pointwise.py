@@ -16,12 +16,14 @@ from stablab.graph import formulas as f
 from stablab.graph import special
 from stablab.graph.build import number, where
 from stablab.graph.node import BOOL, Node, Operand, apply, as_boolean, as_nodes, constant
+from stablab.tracing import conventions
 from stablab.tracing.refusal import Unsupported
+from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.rules.common import Rule, fixed, fused, is_number, scaled
 
 _SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp exp2 expm1
     floor hypot isinf isnan le lgamma log log10 log1p log2 logaddexp lt maximum minimum neg
-    rsqrt sigmoid sign sin sinh sqrt tan tanh eq where"""
+    rsqrt sigmoid sign sin sinh sqrt tan tanh where"""
 _SPECIAL = ("erfcx", "i0e", "i1e", "log_ndtr", "ndtri")
 
 
@@ -46,9 +48,24 @@ def _add(op: str, x: Operand, y: Operand, alpha: float = 1) -> Node:
 
 def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Node:
     quotient = _with_scalar("div", x, y)
-    return {None: quotient, "floor": b.floor(quotient), "trunc": b.truncate(quotient)}[
-        rounding_mode
-    ]
+    if rounding_mode != "floor":
+        return b.truncate(quotient) if rounding_mode else quotient
+    top, bottom = as_nodes([x, y])
+    if not bottom.is_float or conventions.is_finite_constant(bottom):
+        return b.floor(quotient)
+    return b.floor(quotient) - (apply("isinf", bottom) & _opposite(top, bottom))
+
+
+def _opposite(x: Node, y: Node) -> Node:
+    return (x < 0) & (y > 0) | (x > 0) & (y < 0)
+
+
+def _remainder(x: Node, y: Node) -> Node:
+    """With the sign of `y`, which may be infinite."""
+    if not y.is_float or conventions.is_finite_constant(y):
+        return f.remainder(x, y)
+    rest = conventions.fmod(x, y)
+    return where(_opposite(rest, y), rest + y, rest)
 
 
 def _power(x: Operand, y: Operand) -> Node:
@@ -97,7 +114,12 @@ def _nan_to_num(
 
 
 def _logit(p: Node, eps: float | None = None) -> Node:
-    return f.logit(p if eps is None or eps < 0 else apply("clip", p, eps, 1 - number(eps, p)))
+    if eps is None or eps < 0:
+        return conventions.logit(p)
+    high = 1 - number(eps, p)
+    # Above 0.5 the bounds cross, and the lower one is tested first.
+    clamped = apply("clip", p, eps, high) if eps <= 0.5 else where(p < eps, eps, high)
+    return f.logit(clamped) if eps else conventions.logit(clamped)
 
 
 def _mvlgamma(x: Node, p: int) -> Node:
@@ -177,7 +199,6 @@ def _rrelu(
     lower: float = 1 / 8,
     upper: float = 1 / 3,
     training: bool = False,
-    **_: Any,
 ) -> Node:
     if training:
         raise Unsupported("because it is random")
@@ -207,7 +228,7 @@ def _arange(*bounds: float) -> Operand:
 
 
 def _linspace(start: Operand, end: Operand, steps: int) -> Node:
-    first, last = as_nodes([start, end])
+    first, last = map(detached, as_nodes([start, end]))  # the kernel reads them as numbers
     counts = constant(np.arange(steps, dtype=np.float64))
     return first if steps == 1 else (first * (steps - 1 - counts) + last * counts) / (steps - 1)
 
@@ -250,8 +271,8 @@ RULES: dict[str, Rule] = {
     "copysign": _on_nodes(f.copysign),
     "gt": lambda x, y: apply("lt", y, x),
     "ge": lambda x, y: apply("le", y, x),
-    "ne": lambda x, y: apply("isnan", x) if x is y else ~b.eq(x, y),
-    "eq": lambda x, y: ~apply("isnan", x) if x is y else b.eq(x, y),
+    "ne": conventions.unequal,
+    "eq": conventions.equal,
     "logical_not": lambda x: ~x,
     "bitwise_not": lambda x: ~x if x.dtype == BOOL else -x - 1,
     "isposinf": lambda x: apply("isinf", x) & (x > 0),
@@ -268,19 +289,19 @@ RULES: dict[str, Rule] = {
     "hardshrink": lambda x, size=0.5: where(abs(x) <= size, 0, x),
     "log_sigmoid_forward": lambda x: -b.softplus(-x),
     **dict.fromkeys(["clone", "_to_copy", "lift_fresh_copy", "_conj_physical"], lambda x: x),
-    "copy": lambda x, source, *_: source,
+    "copy": lambda x, source: source,
     "fill": lambda x, value: value,
-    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], lambda *_: 0),
-    **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda *_: 1),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], lambda like=None: 0),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda like=None: 1),
     **dict.fromkeys(["full", "full_like", "new_full", "scalar_tensor"], lambda *args: args[-1]),
-    "eye": np.eye,
+    "eye": lambda rows, columns=None: np.eye(rows, columns),
     "arange": _arange,
     "linspace": _linspace,
     "logspace": lambda start, end, steps, base=10: apply("pow", base, _linspace(start, end, steps)),
     **fused(
         {
-            "remainder": _on_nodes(f.remainder),
-            "fmod": _on_nodes(f.fmod),
+            "remainder": _on_nodes(_remainder),
+            "fmod": _on_nodes(conventions.fmod),
             "addcmul": lambda x, p, q, value=1: x + scaled(p, value) * q,
             "addcdiv": lambda x, p, q, value=1: x + scaled(p, value) / q,
             "lerp": lambda start, end, weight: start + weight * (end - start),
@@ -290,8 +311,8 @@ RULES: dict[str, Rule] = {
             "logaddexp2": f.logaddexp2,
             "logit": _logit,
             "sinc": f.sinc,
-            "xlogy": f.xlogy,
-            "special_xlog1py": partial(f.xlogy, logarithm="log1p"),
+            "xlogy": _on_nodes(conventions.xlogy),
+            "special_xlog1py": _on_nodes(partial(conventions.xlogy, logarithm="log1p")),
             "special_entr": f.entr,
             "special_spherical_bessel_j0": _spherical_j0,
             "mvlgamma": _mvlgamma,
