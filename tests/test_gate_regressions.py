@@ -293,3 +293,11 @@ def assert_holds(opened, stored):
             assert_holds(*pair)
     else:
         assert opened == stored
+
+
+def test_an_element_that_overflowed_in_format_1_is_no_regression(run):
+    entry = {"verdict": "unstable", "stable_at": [{"x": "[300,300]"}]}
+    study = {"seed": 0, "samples": 1, "rows": {"k.py:f float16 value": entry}}
+    Path("b.json").write_text(json.dumps({"baseline_format": 1, "studies": {"k.py:f": study}}))
+    become("np.cumprod(x)")
+    assert run(f"{STUDY} --dtype float16 --samples 1 --at x=[300,300]")[0] == 0

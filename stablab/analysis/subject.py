@@ -249,10 +249,12 @@ class Subject:
             return
         point = subset(batch, points[:1])
         step = agreement.first_wrong_step(formula, point)
-        last = formula.root.trace.outputs[0].origin
-        place = (
-            f"{step.call or 'the step'}{at(step)}" if step else f"a step up to the one{at(last)}"
-        )
+        if step:
+            place = f"{step.call or 'the step'}{at(step)}"
+        elif last := formula.root.trace.outputs[0].origin:
+            place = f"a step that leads to the result{at(last)}"
+        else:
+            place = "some step"
         inputs = ", ".join(
             f"{k} = {literals.write(point[k][0], self.fmt)[:120]}" for k in self.names
         )

@@ -123,12 +123,11 @@ class Guard:
         """An input that passed in the baseline, or lies between two that did, and fails now."""
         failing, luck = self.rules.failing_levels, passes.involves_luck(entry.kinds)
         levels = [n for n in (INACCURATE, UNSTABLE) if n in failing or n > level_of(entry)]
-        finite = passes.NO_NAN + passes.NO_INF + passes.PASSES[UNSTABLE]
         listed = [
-            (trial, np.full(len(trial.judged.admitted), outcome))
-            for records, outcome in (
-                (entry.stable_at, finite + passes.PASSES[INACCURATE]),
-                (entry.at_worst_inaccurate_at, finite),
+            (trial, passes.as_listed(trial, case.key, level))
+            for records, level in (
+                (entry.stable_at, INACCURATE),
+                (entry.at_worst_inaccurate_at, UNSTABLE),
             )
             for trial in self._listed(case, records)
         ]

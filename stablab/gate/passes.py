@@ -75,6 +75,18 @@ def _outcomes(trial: Trial, key: Key, share: float) -> Array:
     return found + sum(bit * trial.passes(key, level, share) for level, bit in PASSES.items())
 
 
+def as_listed(trial: Trial, key: Key, level: int) -> Array:
+    """The outcomes of inputs that format 1 lists as passing `level`.
+
+    Some element of each was judged, and others may have overflowed. So only one that has no
+    judged element left is known to have lost a finite result.
+    """
+    passed = sum(bit for other, bit in PASSES.items() if other >= level)
+    if (j := trial.judgements.get(key)) is None:
+        return np.zeros(size_of(trial.batch), int)
+    return passed + (NO_NAN + NO_INF) * ~j.comparison.judged.any(axis=1)
+
+
 def _not_finite(trial: Trial, key: Key, judged_only: bool = False) -> Iterator[tuple[int, Array]]:
     """The points with a NaN, then those with an inf, but for what the verdict forgives."""
     if (j := trial.judgements.get(key)) is None:
