@@ -219,16 +219,17 @@ def test_widening_leaves_indices_alone():
     assert defined_by(result, "gaps")(np.float16([1000, 0])).tolist() == [[0, 1000], [-1000, 0]]
 
 
-def test_a_fix_that_holds_only_in_the_ranges_says_so():
+def test_a_rule_with_a_condition_is_right_on_both_sides_of_it():
     def growth(rate, years):
         return (1 + rate) ** years - 1
 
     ranges = {"rate": (0, 0.1), "years": (1, 30)}
     result = stablab.fix(growth, dtype="float32", range=ranges, **QUICK)
-    assert result.fix.assumes == [
-        "the arguments stay in the ranges that were studied",
-        "the arguments come from numpy; --framework names another",  # `**` took any library's
-    ]
+    rates, years = np.float32([[1e-9, -3, -1, np.inf, 0], [2, 3, 2, 0, np.inf]])
+    found = defined_by(result, "growth")(rates, years)
+    assert found == pytest.approx([2e-9, -9, -1, 0, 0], rel=1e-6, abs=0)
+    # `**` took any library's arrays.
+    assert result.fix.assumes == ["the arguments come from numpy; --framework names another"]
 
 
 def test_a_fix_that_holds_only_for_some_settings_says_so():
@@ -236,10 +237,10 @@ def test_a_fix_that_holds_only_for_some_settings_says_so():
         return sign * np.log(np.exp(x) + floor)
 
     result = stablab.fix(floored, dtype="float32", **QUICK)
-    with pytest.raises(ValueError, match="math domain"):
-        defined_by(result, "floored")(1.0, floor=0.0)
-    (assumption,) = result.fix.assumes
-    assert "floor=0.0" in assumption
+    assert result.fix.assumes == ["floor > 0"]
+    assert defined_by(result, "floored")(0.0, floor=np.array([1, 3])) == pytest.approx(
+        np.log([2, 4])
+    )
 
 
 def test_a_function_that_is_widened_already_is_not_widened_twice():
@@ -275,11 +276,17 @@ def test_widening_the_whole_replaces_the_widening_of_a_part(wide, back):
     ("after", "objection"),
     [
         ("expm1(a) * 1.000000001", "another function"),
-        ("expm1(a) + (count(a) - 1) * a * 1e-9", "another function on longer rows"),
+        ("expm1(a) * (1 + (count(a) - 1) * 1e-9)", "another function on longer rows"),
         ("expm1(a) + where(0.5 < a, (a + 1e3) - 1e3 - a, 0)", "worse"),
-        ("expm1(a) * ((a + 1e6) / (a + 1e6))", "float16 values worse"),
+        ("expm1(a) * ((tanh(a) + 1e6) / (tanh(a) + 1e6))", "float16 values worse"),
+        ("2 * exp(a / 2) * sinh(a / 2)", "values worse beyond the ranges"),
+        ("expm1(a) + 0 * a", "values worse beyond the ranges"),
+        ("expm1(where(a < -2, -2, a))", "beyond the ranges"),
     ],
-    ids=["not the same", "right at one shape", "worse in a region", "worse in a format"],
+    ids=[
+        *("not the same", "right at one shape", "worse in a region", "worse in a format"),
+        *("worse when large", "worse at infinity", "another function when negative"),
+    ],
 )
 def test_verification_refuses_a_planted_bad_rule(monkeypatch, after, objection):
     def gap(x):
@@ -289,6 +296,7 @@ def test_verification_refuses_a_planted_bad_rule(monkeypatch, after, objection):
     monkeypatch.setattr(moves, "_BY_OP", moves.defaultdict(list, planted))
     monkeypatch.setattr(moves.guards, "PROCEDURES", {})
     monkeypatch.setattr("stablab.analysis.fixing.search.widenings", lambda *_: [])
+    monkeypatch.setattr(moves, "guarded", lambda tests, new, *_: new)  # a guard would mend it
     result = stablab.fix(gap, dtype="float32", range={"x": (-1, 1)}, **QUICK)
     assert result.fix is None
     assert objection in result.notes[0]

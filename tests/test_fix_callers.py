@@ -101,7 +101,7 @@ def test_each_way_of_breaking_a_caller_is_noticed(rewrite, kinds):
     assert [call.kind.words for call in broken] == kinds
 
 
-def test_what_no_conversion_mends_is_an_assumption(monkeypatch):
+def test_a_rewrite_is_refused_if_no_conversion_mends_a_caller(monkeypatch):
     def gap(x):
         return np.exp(x) - 1
 
@@ -109,8 +109,30 @@ def test_what_no_conversion_mends_is_an_assumption(monkeypatch):
     monkeypatch.setattr(moves, "_BY_OP", moves.defaultdict(list, planted))
     monkeypatch.setattr(moves.guards, "PROCEDURES", {})
     monkeypatch.setitem(spellings.AS_FLOATS, "numpy", ["np.asarray(A)"])
-    _, fix = fixed(gap, dtype="float32", range={"x": (-1, 1)})
-    assert fix.assumes == [
-        "x is not an integer array or an unsigned integer array or a Python int, "
-        "which the original took"
-    ]
+    monkeypatch.setattr("stablab.analysis.fixing.search.widenings", lambda *_: [])
+    result = stablab.fix(gap, dtype="float32", range={"x": (-1, 1)}, **QUICK)
+    assert result.fix is None
+    assert "no longer works where x is an integer array" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "words"),
+    [
+        (lambda x, y, c=2.0: np.sum(np.multiply(x, y)) / c, set()),
+        (lambda x, y, c=2.0: np.sum(np.multiply(x, y) / c), {"c is an array"}),
+        (
+            lambda x, y, c=2.0: np.sum(np.multiply(x, y)) / c + 0 * np.max(np.abs(x)),
+            {"x and y are each empty"},
+        ),
+        (
+            lambda x, y, c=2.0: (np.sum(np.multiply(x, y)) / c).astype(
+                np.result_type(np.asarray(x), 1.0)
+            ),
+            {"x is in a narrower format than the rest"},
+        ),
+    ],
+    ids=["sound", "setting inside a sum", "maximum of nothing", "rounds to the first's format"],
+)
+def test_other_shapes_and_mixed_formats_are_tried(rewrite, words):
+    lab = Lab(Study.of(lambda x, y, c=2.0: np.sum(x * y) / c, dtype="float32"))
+    assert {*map(str, Callers(lab.bench(lab.formats[0], lab.length)).broken(rewrite))} == words

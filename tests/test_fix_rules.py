@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 from stablab.analysis.fixing import series, spellings
 from stablab.analysis.fixing.algebra import cancel, regroupings
+from stablab.analysis.fixing.conditions import guarded, unproved
 from stablab.analysis.fixing.editing import Edit, apply
 from stablab.analysis.fixing.reading import Reading, Scope
 from stablab.analysis.fixing.rules import RULES, Rewrite
 from stablab.analysis.fixing.template import DoesNotApply, build
-from stablab.analysis.fixing.terms import Axis, Terms
+from stablab.analysis.fixing.terms import Axis, Terms, is_scalar
 
 ARRAYS, SHAPE = "abpq", (2, 3)
 EDGES = [0, 0, 1, -1, 0.5, 1e-9, -1e-9, 0.3, -0.8, 2, 7, -20, 150, 260]
@@ -35,6 +36,10 @@ def running(step):
 ELEMENTWISE = {
     **{op: getattr(mp, op) for op in spellings.ARITY if hasattr(mp, op) and op != "det"},
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "eq", "pow")},
+    "le": operator.le,
+    "both": operator.mul,
+    "not": lambda a: 1 - a,
+    "isfinite": lambda a: 1,
     "div": operator.truediv,
     "square": lambda a: a * a,
     "floor": mp.floor,
@@ -59,6 +64,7 @@ ALONG = {
     "sum": mp.fsum,
     "prod": mp.fprod,
     "max": max,
+    "largest_size": lambda row: max(map(abs, row)),
     "mean": lambda row: mp.fsum(row) / len(row),
     "norm": lambda row: mp.norm(row),
     "std": lambda row: mp.sqrt(mp.fsum((x - y) ** 2 for x in row for y in row) / 2) / len(row),
@@ -110,10 +116,19 @@ def exact(term, values):
     return np.frompyfunc(lambda *x: real(ELEMENTWISE[op], *x), len(args), 1)(*args)
 
 
-def sides(rule, make, keep):
+def sides(rule, make, keep, condition=None):
+    """With a `condition`, the right side is guarded by it as in a printed fix."""
     bound = {k: make.raw("name", key=k, name=k, scalar=k in "cn") for k in f"{ARRAYS}cn"}
     bound["axis"] = Axis("-1", keep)
-    return [build(x.replace("cancel(", "("), bound, make, {}) for x in (rule.before, rule.after)]
+    old, new = (
+        build(x.replace("cancel(", "("), bound, make, {}) for x in (rule.before, rule.after)
+    )
+    tests = unproved((condition or "").replace("cancel(", "("), bound, make)
+    return [old, guarded([x for x in tests if not is_scalar(x)], new, old, make, {})]
+
+
+def of_settings(when):
+    return " and ".join(x for x in when.split(" and ") if not {*re.findall(r"\w+", x)} & {*ARRAYS})
 
 
 @cache
@@ -128,7 +143,8 @@ def points(when, edges):
         if edges and attempt % 5 == 1:
             point["a"][0] = 0
         point |= {"c": float(rng.choice([0.5, 2, 1e-3, -1.5])), "n": int(rng.integers(1, 5))}
-        if all(np.all(eval(part, dict(point))) for part in (when or "True").split(" and ")):
+        parts = (when or "True").replace("cancel(", "(").split(" and ")
+        if all(np.all(eval(part, dict(point))) for part in parts):
             found.append(point)
         if len(found) == (10 if edges else 3):
             break
@@ -141,11 +157,11 @@ def evaluated(term, point):
         return np.array(exact(term, values), object).astype(float)
 
 
-def counterexample(rule):
+def counterexample(rule, condition=None):
     compared = 0
     for keep in ("True", None) if "fit(" in rule.after or "kept(" in rule.after else ("True",):
-        before, after = sides(rule, Terms(), keep)
-        for point in points(rule.when, True):
+        before, after = sides(rule, Terms(), keep, condition)
+        for point in points(of_settings(rule.when) if condition else rule.when, True):
             try:
                 old = evaluated(before, point)
             except ValueError:  # the left side needs its axis kept
@@ -161,6 +177,12 @@ def counterexample(rule):
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.before)
 def test_a_rule_is_an_identity_wherever_its_condition_holds(rule):
     assert counterexample(rule) is None
+
+
+@pytest.mark.parametrize("rule", [x for x in RULES if x.when or x.near], ids=lambda x: x.before)
+def test_a_guarded_rule_is_an_identity_on_both_sides_of_its_condition(rule):
+    for condition in filter(None, (rule.when, rule.near)):
+        assert counterexample(rule, condition) is None
 
 
 @pytest.mark.parametrize(
@@ -216,6 +238,42 @@ def test_each_right_side_prints_as_code_that_computes_it(framework):
                 text
             )
     assert unprintable == (["cbrt(a) - cbrt(b)"] if framework == "torch" else [])
+
+
+ROWS = [
+    [[-np.inf, 0.5, 2], [-np.inf] * 3],
+    [[np.inf, 0.5, -2], [np.inf, -np.inf, 0]],
+    [[-3, -0.5, 2], [0, 0, 0]],
+    np.zeros((2, 0)),
+    np.zeros((0, 3)),
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_rule_on_rows_keeps_the_results_for_infinities_and_empty_rows(framework):
+    names = ["math", "np", "special", *(["torch", "F"] if framework == "torch" else [])]
+    space = {name: pytest.importorskip(spellings.MODULES[name]) for name in names}
+    convert = space["torch"].tensor if framework == "torch" else np.array
+    on_rows = re.compile(r"\b(sum|mean|prod|norm|softmax|logsumexp|cumsum|cumprod)\(")
+    # Two empty vectors have no angle to keep, and PyTorch has no spelling of `count`.
+    for rule in (x for x in RULES if on_rows.search(x.before) and "acos" not in x.before):
+        if framework == "torch" and "count" in rule.before:
+            continue
+        old, new = (
+            printed(lambda make, r=rule, n=n: sides(r, make, "True")[n], framework)[0]
+            for n in (0, 1)
+        )
+        for a in (np.array(x, float) for x in ROWS):
+            others = convert(np.resize([0.5, 2, 1.5], a.shape))
+            results = []
+            for text in (old, new):
+                exec(text, space)
+                results.append(np.array(space["f"](convert(a), *[others] * 3, 2.0, 2).tolist()))
+            expected, found = results
+            assert expected.shape == found.shape, new
+            worked = ~np.isnan(expected).any(axis=-1)
+            assert np.allclose(found[worked], expected[worked], 1e-7, 1e-7), (new, a)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
-"""Whether a rewrite still takes the integer arrays, numbers and lists that the original took."""
+"""Whether a rewrite still takes what the original took: other types, empty arrays, array settings.
+
+Every call keeps to the ranges and values that the user stated.
+"""
 
 import math
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,11 +18,13 @@ from stablab.analysis.binding import Signature
 from stablab.analysis.fixing import spellings
 from stablab.analysis.fixing.editing import Edit, apply, filled
 from stablab.analysis.fixing.reading import Reading
+from stablab.analysis.fixing.unbounded import numeric_settings
+from stablab.analysis.formula import in_format
 from stablab.analysis.targets import Target
 from stablab.errors import StablabError
-from stablab.formats import FLOAT32, FLOAT64, Array, Format, format_of
+from stablab.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.inputs import families
-from stablab.truth.ladder import Batch
+from stablab.truth.ladder import Batch, size_of, subset
 
 _POINTS = 3
 _DIGITS = 0.6  # the share that must agree; enough to notice float32 on the way to float64
@@ -41,12 +48,18 @@ _KINDS = (
     Kind("a Python int", np.int64, is_number=True, is_python=True),
     Kind("a list", is_python=True),
 )
+_EMPTY, _HALF, _ARRAY = Kind("empty"), Kind("in a narrower format than the rest"), Kind("an array")
 
 
 @dataclass(frozen=True)
 class Call:
     kind: Kind
     names: tuple[str, ...]  # the arguments of that kind
+
+    def __str__(self) -> str:
+        return (
+            f"{' and '.join(self.names)} {'are each' if self.names[1:] else 'is'} {self.kind.words}"
+        )
 
 
 class Callers:
@@ -55,30 +68,69 @@ class Callers:
 
     def broken(self, function: Callable[..., Any]) -> list[Call]:
         """The calls that gave a result before, and now raise or give another."""
-        return [call for call in self._accepted if not self._holds(function, call)]
-
-    def restrictions(self, function: Callable[..., Any]) -> Iterator[str]:
-        broken = self.broken(function)
-        alone = {call.kind for call in broken if len(call.names) == 1}
-        kinds: dict[tuple[str, ...], list[str]] = {}
-        for call in broken:
-            if len(call.names) == 1 or call.kind not in alone:
-                kinds.setdefault(call.names, []).append(call.kind.words)
-        for names, words in kinds.items():
-            verb = "is not" if len(names) == 1 else "are not each"
-            yield f"{' and '.join(names)} {verb} {' or '.join(words)}, which the original took"
+        calls = [call for call in self._accepted if not self._holds(function, call)]
+        return calls + [
+            call
+            for call, arrays, old in self._reshaped
+            if not _is_like(old, new := self._run(function, arrays))
+            or (call.kind is _EMPTY and not all(map(_keeps_values, old, new or ())))
+        ]
 
     @cached_property
-    def _examples(self) -> tuple[Format, Batch]:
+    def _examples(self) -> Batch:
         """In float64, as Python numbers are, if the function runs in it."""
         bench, setup = self.bench, self.bench.setup
-        drawn = families.benign(FLOAT64, bench.domains, _POINTS)
-        # The user's own values are the likeliest to be in the function's domain.
         own = {k: x[-_POINTS:] for k, x in bench.examples.items()}
+        drawn = subset(families.benign(FLOAT64, bench.domains, _POINTS), slice(size_of(own)))
         batch = {k: x if setup.is_given(k) or setup.op else drawn[k] for k, x in own.items()}
-        batch = setup.typed(batch, FLOAT64)
-        runs = self._run(self.original.target.function, FLOAT64, batch) is not None
-        return (FLOAT64, batch) if runs else (bench.fmt, own)
+        choices = [(batch, FLOAT64), (own, FLOAT64), (own, bench.fmt)]
+        typed = (in_format(setup.typed(x, fmt), list(own), fmt) for x, fmt in choices)
+        return next((x for x in typed if self._of_original(x)), own)
+
+    @cached_property
+    def _reshaped(self) -> list[tuple[Call, Batch, list[Array]]]:
+        """Calls with other shapes or mixed formats, each with what the original returns."""
+        calls = [*self._empty(), *self._mixed(), *self._array_settings()]
+        return [(call, x, old) for call, x in calls if (old := self._of_original(x))]
+
+    def _empty(self) -> Iterator[tuple[Call, Batch]]:
+        """Each length in turn as 0; alone, and as a batch of two."""
+        shapes = {k: x.shape[1:] for k, x in self._examples.items()}
+        for length in dict.fromkeys(n for shape in shapes.values() for n in shape):
+            names = tuple(k for k, shape in shapes.items() if length in shape)
+            for batch in ((), (2,)):
+                arrays = {k: x[:1] for k, x in self._examples.items()}
+                for name in names:
+                    shape = (*batch, *(0 if n == length else n for n in shapes[name]))
+                    arrays[name] = np.zeros((1, *shape), arrays[name].dtype)
+                yield Call(_EMPTY, names), arrays
+
+    def _mixed(self) -> Iterator[tuple[Call, Batch]]:
+        for name in self.bench.wrt if self.bench.wrt[1:] else ():
+            yield Call(_HALF, (name,)), {**self._examples, name: FLOAT16.cast(self._examples[name])}
+
+    def _array_settings(self) -> Iterator[tuple[Call, Batch]]:
+        """Each numeric setting, in the shape of each argument and of each result."""
+        arrays = subset(self._examples, slice(1))
+        shapes = dict.fromkeys([*(x.shape[1:] for x in arrays.values()), *self.bench.shapes])
+        dtype = next((arrays[name].dtype for name in self.bench.wrt), self.bench.fmt.dtype)
+        for (name, value), shape in product(numeric_settings(self.bench).items(), shapes):
+            yield Call(_ARRAY, (name,)), {**arrays, name: np.full((1, *shape), value, dtype)}
+
+    def _of_original(self, batch: Batch, plain: Collection[str] = ()) -> list[Array] | None:
+        """None if the original raises, or may not be called there."""
+        bench, setup = self.bench, self.bench.setup
+        values = {k: x if k not in bench.wrt else x.astype(float) for k, x in batch.items()}
+        for name in filter(setup.is_given, bench.domains):
+            stated = bench.examples[name].reshape(size_of(bench.examples), -1)
+            rows = values[name].reshape(size_of(batch), values[name][0].size)
+            if not all(any(np.array_equal(row, x) for x in stated) for row in rows):
+                return None
+        try:
+            is_admitted = bench.admits(values).all()
+        except StablabError:  # an assumption needs another shape
+            return None
+        return self._run(self.original.target.function, batch, plain) if is_admitted else None
 
     @cached_property
     def _accepted(self) -> dict[Call, list[Array]]:
@@ -86,14 +138,14 @@ class Callers:
         names, found = self.bench.wrt, {}
         for kind in _KINDS:
             for chosen in dict.fromkeys([*((name,) for name in names), tuple(names)]):
-                values = self._called(self.original.target.function, call := Call(kind, chosen))
+                values = self._of_original(*self._arguments(call := Call(kind, chosen)))
                 if values and any(np.isfinite(y.astype(float)).any() for y in values):
                     found[call] = values
         return found
 
     def _holds(self, function: Callable[..., Any], call: Call) -> bool:
         """Where the original is itself inaccurate, the rewrite must agree with its own floats."""
-        old, new = self._accepted[call], self._called(function, call)
+        old, new = self._accepted[call], self._run(function, *self._arguments(call))
         if new is None:
             return False
         formats = (format_of(y.dtype) for y in old)
@@ -101,29 +153,26 @@ class Callers:
         if _agree(old, new, fmt):
             return True
         if fmt == FLOAT64:  # it may have lost digits on the way, as PyTorch does with integers
-            before = self._called(self.original.target.function, call, as_floats=True)
+            before = self._of_original(*self._arguments(call, as_floats=True))
             fmt = FLOAT32 if before and not _agree(before, old, fmt) else fmt
-        of_floats = self._called(function, call, as_floats=True)
+        of_floats = self._run(function, *self._arguments(call, as_floats=True))
         return of_floats is not None and _agree(of_floats, new, fmt, nan_too=True)
 
-    def _called(
-        self, function: Callable[..., Any], call: Call, as_floats: bool = False
-    ) -> list[Array] | None:
-        (fmt, examples), kind = self._examples, call.kind
-        batch = dict(examples)
+    def _arguments(self, call: Call, as_floats: bool = False) -> tuple[Batch, Collection[str]]:
+        """The arrays, and the names of those that are passed as Python numbers or lists."""
+        batch, kind = dict(self._examples), call.kind
         for name in call.names:
-            x = self._whole(name, examples[name]) if kind.dtype else examples[name]
+            x = self._whole(name, batch[name]) if kind.dtype else batch[name]
             x = x.reshape(len(x), -1)[:, 0] if kind.is_number else x
             batch[name] = x.astype(kind.dtype) if kind.dtype else x
             if as_floats:
-                batch[name] = batch[name].astype(float)
-        if as_floats or not kind.is_python:
-            return self._run(function, fmt, batch)
-        plain = {name: batch[name][0].tolist() for name in call.names}
-        return self._run(function, fmt, batch | {k: examples[k] for k in plain}, plain)
+                batch[name] = batch[name].astype(self._examples[name].dtype)
+        return batch, call.names if kind.is_python and not as_floats else ()
 
     def _whole(self, name: str, x: Array) -> Array:
         """Small whole numbers, in the argument's range if it has any that are not huge."""
+        if self.bench.setup.is_given(name):
+            return np.nan_to_num(x, posinf=0, neginf=0).clip(-_LARGEST_START, _LARGEST_START)
         domain, counting = self.bench.domains[name], 1 + np.arange(x.size).reshape(x.shape) % 4
         low, high = math.ceil(max(domain.low, -_LARGEST_START)), domain.high
         if low > min(high, _LARGEST_START):
@@ -132,27 +181,37 @@ class Callers:
         return np.minimum(start - 1 + counting, math.floor(min(high, start + 3)))
 
     def _run(
-        self,
-        function: Callable[..., Any],
-        fmt: Format,
-        batch: Batch,
-        plain: dict[str, Any] | None = None,
+        self, function: Callable[..., Any], batch: Batch, plain: Collection[str] = ()
     ) -> list[Array] | None:
-        """None if it raises. `plain` values stand in for arguments, at the first point alone."""
-        adapter, names, given = self.original.adapter, self.original.names, plain or {}
-        bound = Signature(Target("", function)).bind(
-            adapter.prepare(function, fmt.dtype), names, self.bench.settings
-        )
+        """None if it raises. `plain` arguments are Python values, at the first point alone."""
+        adapter, names = self.original.adapter, list(batch)
+        settings = {k: x for k, x in self.bench.settings.items() if k not in batch}
+        bound = Signature(Target("", function)).bind(function, names, settings)
+        given = {name: batch[name][0].tolist() for name in plain}
 
         def call(*arrays: Any) -> Any:
             return bound(*(given.get(k, x) for k, x in zip(names, arrays, strict=True)))
 
-        arrays = {k: fmt.cast(batch[k]) if batch[k].dtype.kind == "f" else batch[k] for k in names}
+        if plain:  # JAX takes its precision from the arrays
+            batch = subset({**batch, **{k: self._examples[k] for k in plain}}, slice(1))
         try:
-            computed = adapter.run(call, {k: x[:1] if given else x for k, x in arrays.items()})
+            with warnings.catch_warnings(action="ignore"):  # such as about an empty mean
+                return adapter.run(call, batch).values
         except StablabError:
             return None
-        return computed.values
+
+
+def _is_like(old: list[Array], new: list[Array] | None) -> bool:
+    """Whether the results have the same shapes, and no narrower format."""
+    return (
+        new is not None
+        and [x.shape for x in old] == [y.shape for y in new]
+        and all(y.dtype.itemsize >= x.dtype.itemsize for x, y in zip(old, new, strict=True))
+    )
+
+
+def _keeps_values(old: Array, new: Array) -> bool:
+    return bool((np.isclose(new.astype(float), old.astype(float), atol=0) | (old != old)).all())
 
 
 def _agree(expected: list[Array], found: list[Array], fmt: Format, nan_too: bool = False) -> bool:

@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy as np
 from stablab.analysis.bench import Bench, Quantity
 from stablab.analysis.binding import Signature
 from stablab.analysis.fixing.memory import Memory
+from stablab.analysis.fixing.unbounded import Unbounded, numeric_settings, with_array_setting
 from stablab.analysis.judge import judge
 from stablab.analysis.lab import Lab
 from stablab.analysis.nearby import ABOVE, BELOW, CLEARLY, NEARBY, neighbours, spread
@@ -26,6 +29,7 @@ from stablab.analysis.witness import Certifier
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
 from stablab.result import Row
+from stablab.truth.exact import BEYOND_RANGE, INFINITE
 from stablab.truth.ladder import size_of
 
 ORIGINAL = 0  # its place among a hearing's subjects
@@ -35,6 +39,7 @@ _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
 _EACH_SIDE = 4  # of the gate's neighbours, so what the gate calls worse is worse here too
 _WORTH_TIMING = 256  # inputs; with fewer, fixed costs hide the cost of each
 _LEAST_SHARE = 1 / 8  # of a sweep's inputs, however slow they are to judge
+_FEWEST_BEYOND = 72
 
 Levels: TypeAlias = dict[tuple[Format, Quantity], int]
 
@@ -78,15 +83,53 @@ class Hearing:
                 continue
             for level in (UNSTABLE, INACCURATE):
                 passed = (old.level >= STABLE) & (old.level < level) & (old.level != UNDECIDED)
-                points = np.flatnonzero(passed & (new.margin(level) >= CLEARLY))
-                if len(points):
+                worse = passed & (new.margin(level) >= CLEARLY)
+                if level == UNSTABLE and not quantity.is_gradient:
+                    worse |= self._loses_infinity(subject, quantity)
+                if len(points := np.flatnonzero(worse & ~self._spoilt_by_infinity)):
                     yield quantity, level, points[np.argsort(-new.margin(level)[points])]
+
+    def _loses_infinity(self, subject: int, quantity: Quantity) -> Array:
+        """Where the right result is ±inf, and the original gives it but this one does not."""
+        truth = self.judged.truth[False][quantity.place]
+        old, new, exact, state = (
+            x.reshape(len(x), -1).astype(float)
+            for x in (
+                self.judged.computed[ORIGINAL].values[quantity.place],
+                self.judged.computed[subject].values[quantity.place],
+                truth.near,
+                truth.state,
+            )
+        )
+        right = np.isin(state, (INFINITE, BEYOND_RANGE)) & (old == np.copysign(np.inf, exact))
+        # Just beyond the format's range, its largest numbers are as good an answer.
+        least = np.where(state == INFINITE, np.inf, self.bench.fmt.max / 2)
+        return (right & ~(new * np.copysign(1, exact) >= least)).any(axis=1)
+
+    @cached_property
+    def _spoilt_by_infinity(self) -> Array:
+        """Where an infinite input makes a NaN of some result of the original."""
+        has_infinity = np.isinf(self.bench.float_inputs(self.inputs.batch)).any(axis=1)
+        values = (y.reshape(len(y), -1) for y in self.judged.computed[ORIGINAL].values)
+        return has_infinity & np.any([(y != y).any(axis=1) for y in values], axis=0)
+
+    def worked(self) -> Array:
+        """The points at which the original's values are right, and not by luck."""
+        values = {q: x for q, x in self.of(ORIGINAL).items() if not q.is_gradient}
+        points = np.arange(size_of(self.inputs.batch))
+        for quantity, outcome in values.items():
+            points = points[(outcome.level[points] <= STABLE) & ~self._spoilt_by_infinity[points]]
+            if len(points):
+                points = points[self._steady(self.inputs.some(points), quantity, INACCURATE)]
+        return points
 
     def regression(self, subject: int, known: Levels) -> tuple[Quantity, Inputs] | None:
         """Inputs on which it is worse than the original, whose verdicts are `known`."""
         for quantity, level, points in self.suspects(subject):
-            inputs = self.inputs.some(points[spread(len(points), _MOST_SUSPECTS)])
-            if known.get((self.bench.fmt, quantity), STABLE) >= level:
+            points = points[spread(len(points), _MOST_SUSPECTS)]
+            inputs = self.inputs.some(points)
+            may_be_luck = known.get((self.bench.fmt, quantity), STABLE) >= level
+            if may_be_luck or isinstance(self.bench, Unbounded):
                 inputs = inputs.some(self._steady(inputs, quantity, level))
             for point in range(size_of(inputs.batch)):  # alone, so that S is worked out in full
                 alone = Hearing(self.bench, inputs.some(np.array([point])))
@@ -129,11 +172,25 @@ class Rewritten:
 
     def on(self, bench: Bench) -> Subject | None:
         """None if it raises, or returns other shapes or types than the original."""
+        if bench not in self._subjects and isinstance(bench, Unbounded):
+            subject = self.on(bench.studied)
+            self._subjects[bench] = None
+            with suppress(StablabError):  # it cannot be traced
+                self._subjects[bench] = subject and bench.adopt(subject)
         if bench not in self._subjects:
             old = bench.subjects[ORIGINAL]
             target = Target(self.label, self.function, old.target.gradient, None, old.adapter.name)
-            new = Subject(Signature(target), old.adapter, old.fmt, bench.examples, bench.settings)
+            new = Subject(
+                Signature(target),
+                old.adapter,
+                old.fmt,
+                bench.examples,
+                bench.settings,
+                bench.admits,
+            )
             new.stacks = old.stacks and bench.length is None
+            # By the same thresholds, so that a cast to float32 cannot lower them.
+            new.precision = old.precision  # type: ignore[method-assign]
             try:
                 fits = new.shapes == old.shapes and _keeps_types(old, new)
             except StablabError:
@@ -157,6 +214,7 @@ class Court:
         self.affordable = 1.0  # the share of a sweep's inputs that can be judged in that time
         self._rounds = 0
         self._memories: dict[Bench, Memory] = {}
+        self._unbounded: dict[Format, Unbounded] = {}
 
     def timed(self, inputs: Inputs) -> Hearing:
         """The original's hearing, whose cost sets how many inputs are drawn from now on."""
@@ -186,6 +244,33 @@ class Court:
             bench = self.lab.bench(fmt, chunk.length, chunk.settings)
             found.append(Inputs(bench, draw(bench, chunk)[0]))
         return found
+
+    def beyond(self, fmt: Format, share: float) -> Inputs:
+        """Inputs of any sign and size, and infinities; as many as a share of a sweep has."""
+        if fmt not in self._unbounded:
+            self._unbounded[fmt] = Unbounded(self.lab.bench(fmt, self.lab.length))
+        return self._drawn(self._unbounded[fmt], share)
+
+    def with_array_settings(self, share: float) -> list[Inputs]:
+        """Such inputs for each setting that the original takes as an array."""
+        return [self._drawn(bench, share) for bench in self._array_settings]
+
+    @cached_property
+    def _array_settings(self) -> list[Unbounded]:
+        bench = self.lab.bench(max(self.lab.formats, key=lambda f: f.precision), self.lab.length)
+        found = (with_array_setting(bench, *item) for item in numeric_settings(bench).items())
+        return list(filter(None, found))
+
+    def _drawn(self, bench: Unbounded, share: float) -> Inputs:
+        self._rounds += 1
+        study = self.lab.setup.study
+        count = study.samples * share * self.affordable / (bench.elementwise_size or 1)
+        rng = np.random.default_rng([study.seed, self._rounds])
+        return Inputs(bench, bench.draw(rng, max(round(count), _FEWEST_BEYOND)))
+
+    def is_studied(self, bench: Bench) -> bool:
+        """Whether its verdicts count. On other benches a rewrite need only be no worse."""
+        return bench.fmt in self.lab.formats and not isinstance(bench, Unbounded)
 
     def hear(self, inputs: Inputs, subjects: Sequence[Subject] = ()) -> Hearing:
         bench = beside(inputs.bench, subjects)

@@ -13,11 +13,12 @@ from stablab.analysis.fixing import spellings
 from stablab.analysis.fixing.patching import lines_of
 from stablab.analysis.fixing.reading import Reading, Scope, Site
 from stablab.analysis.fixing.template import DoesNotApply, build
-from stablab.analysis.fixing.terms import Axis, Term, is_scalar
+from stablab.analysis.fixing.terms import TESTS, Axis, Term, is_scalar
 from stablab.graph.node import ordered, scalar_value
 
 _LINE = 88  # characters
 _NOUNS = {
+    "abs": "size",
     "exp": "weights",
     "cbrt": "root",
     "sub": "difference",
@@ -55,6 +56,11 @@ def apply(reading: Reading, edit: Edit) -> str:
     if _meaning(result) is None:
         raise DoesNotApply
     return renamed(pruned(result, reading), printer.preferred, printer.aliases)
+
+
+def as_source(reading: Reading, site: Site, term: Term) -> str:
+    """A term of Python numbers, as it would be written at a site."""
+    return _Printer(reading, Edit({})).source(site, term)
 
 
 class Text:
@@ -175,8 +181,12 @@ class _Printer:
         self._taken = _words(reading.text) | self._outer
 
     def source(self, site: Site, term: Term) -> str:
-        self.site, root = site, self._lowered(term)
         known = self.reading.first_site
+        operands = (x for y in ordered([term], stop=known.__contains__) for x in y.args)
+        written = (x for x in operands if x in known or x.op == "name")
+        arrays = (x for x in written if not is_scalar(x) and x.op not in TESTS)
+        self._like = next(arrays, None)  # gives its format and device to a setting
+        self.site, root = site, self._lowered(term)
         new = ordered([root], stop=known.__contains__)
         self._uses = Counter(arg for node in new for arg in node.args)
         return ast.unparse(self._tree(root))
@@ -198,9 +208,14 @@ class _Printer:
         new = make.rebuilt(term, tuple(map(self._lowered, term.args)))
         op, args, axis = new.op, new.args, new.params.get("axis")
         spelled = op in spellings.TEMPLATES[self.dialect]
+        on_setting = is_scalar(new) and self.dialect != "math" and self.reading.has_setting(new)
         if torch and op in spellings.NEEDS_AXIS and axis == Axis():
             spelled = False
-        if op in spellings.DEFINITIONS and not spelled:
+        if on_setting and op == "sqrt":
+            new = make.raw("pow", *args, make.number(0.5))
+        elif on_setting and args and op not in spellings.TAKES_ANY_NUMBER:
+            new = self._lowered(make(op, self._as_array(args[0]), *args[1:]))
+        elif op in spellings.DEFINITIONS and not spelled:
             bound = {**dict(zip("ab", args, strict=False)), "axis": axis}
             new = self._lowered(build(spellings.DEFINITIONS[op], bound, make, self.wanted))
         elif op == "detach" and spellings.TEMPLATES[self.dialect][op] == "A":
@@ -210,12 +225,19 @@ class _Printer:
             if clamp := {"maximum": "clamp_min", "minimum": "clamp_max"}.get(op):
                 new = make(clamp, array, number)
             else:
-                full = make("full_like", array, number)
+                is_fixed = not self.reading.has_setting(number)
+                full = make("full_like", array, number) if is_fixed else self._as_array(number)
                 new = make(op, *(full if x is number else x for x in args))
         if term in self.wanted:
             self.wanted.setdefault(new, self.wanted[term])
         self._defined[term] = self._defined[new] = new
         return new
+
+    def _as_array(self, setting: Term) -> Term:
+        """`math` would refuse a setting that is passed as an array, or drop its gradient."""
+        if self._like is None:
+            raise DoesNotApply
+        return self.make("as_array", setting, self._like)
 
     def _tree(self, term: Term) -> ast.expr:
         held = [name for name, x in self.site.names.items() if x is term]
@@ -264,14 +286,18 @@ class _Printer:
         template = re.sub("(, )?AXIS", lambda m: self._axis(term, m[1] or ""), template)
         if len(re.findall(r"\bA\b", template)) > 1:
             self._uses[args[0]] += 1
-        operands = dict(zip("ABC", map(self._tree, args), strict=False))
+        letters = re.findall(r"\b[ABC]\b", template)
+        operands = {k: self._tree(x) for k, x in zip("ABC", args, strict=False) if k in letters}
 
         def fill(tree: ast.AST) -> ast.AST | None:
             if isinstance(tree, ast.Name) and tree.id in spellings.MODULES:
                 return ast.Name(module_name(spellings.MODULES[tree.id], self.reading.scope))
             return operands.get(tree.id) if isinstance(tree, ast.Name) else None
 
-        return substituted(ast.parse(template, mode="eval").body, fill)  # type: ignore[return-value]
+        tree = substituted(ast.parse(template, mode="eval").body, fill)
+        if op == "promote" and self.dialect != "torch":  # one call takes any number of arrays
+            tree.args[1:] = tree.args[1].args  # type: ignore[attr-defined]
+        return tree  # type: ignore[return-value]
 
     def _axis(self, term: Term, comma: str) -> str:
         axis = term.params["axis"]
@@ -294,10 +320,14 @@ class _Printer:
         return ast.Name(self._written[term][0])
 
     def _as_written(self, tree: ast.expr) -> ast.expr:
+        whole = self.reading.at[tree].term
+
         def keep(part: ast.AST) -> ast.AST | None:
             site = self.reading.at.get(part)
             if site in self.within and part is not tree:
                 return self._tree(self.within[site])
+            if site and part is not tree and site.term in self.wanted and site.term is not whole:
+                return self._tree(site.term)
             if isinstance(part, ast.Constant) and isinstance(part.value, float):
                 return ast.Name(ast.get_source_segment(self.reading.text, part) or repr(part.value))
             if site and isinstance(part, ast.Name) and self.site.names.get(part.id) is site.term:

@@ -4,7 +4,7 @@ import ast
 import difflib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -117,7 +117,8 @@ class _Fixer:
         blamed = {entry.source for row in faulty_rows for entry in row.blame}
         search = Search(self.court, source, scope, blamed, self.in_time)
         faulty = {inputs.bench for inputs in failures}
-        search.learn([*failures, *(x for x in ordinary if x.bench in faulty)])
+        ordinary = [x for x in ordinary if x.bench in faulty]
+        search.learn([*failures, *ordinary, *self._working_beyond({x.fmt for x in faulty})])
         best = self._best(search) if faults(search.known, INACCURATE) else None
         if best is None:
             return self._no_fix(self._why_none(search), [*failures, *search.screen])
@@ -141,6 +142,13 @@ class _Fixer:
             if worst.level:
                 worst_rows.append(self._row(fmt, key, worst))
         return failures, ordinary, worst_rows
+
+    def _working_beyond(self, formats: Collection[Format]) -> Iterator[Inputs]:
+        """A few inputs beyond the study that the original gets right, for screening."""
+        for fmt in (x for x in self.lab.formats if x in formats):
+            with suppress(StablabError):  # it cannot be traced, so no rewrite will be verified
+                inputs = self.court.beyond(fmt, 0)
+                yield inputs.some(self.court.hear(inputs).worked())
 
     def _row(self, fmt: Format, key: Key, found: Tally) -> Row:
         return rows.row(
@@ -175,6 +183,8 @@ class _Fixer:
                 if rank[:2] <= promised[:2]:
                     break
             search.learn(found.lessons)
+            if found.objection:
+                search.narrow(candidate)
         return best and best[1:]
 
     def _leader(
@@ -188,6 +198,8 @@ class _Fixer:
             if not found.objection:
                 return candidate, found
             candidate.rejected = found.objection
+            if candidate.new_failures:
+                search.narrow(candidate)
             rejected = sum(bool(x.rejected) for x in search.candidates.values())
             if rejected > _MOST_REJECTED or not self.in_time(_OVERTIME):
                 break
@@ -207,6 +219,13 @@ class _Fixer:
                     _, new = search.loaded(converted)
                     if {*(left := callers.broken(new.function))} < {*broken}:
                         text, rewrite, broken = converted, new, left
+        if broken:  # no single line helps where all the arguments are Python numbers
+            with suppress(DoesNotApply):
+                converted = candidate.text
+                for name in reversed(self.bench.wrt):
+                    *_, converted = conversions(Reading(converted, search.scope), name, [name])
+                if not callers.broken((new := search.loaded(converted)[1]).function):
+                    return converted, new
         return text, rewrite
 
     def _hunt_options(self) -> dict[str, Any]:
@@ -250,12 +269,11 @@ class _Fixer:
         self, search: Search, candidate: Candidate, found: Verification
     ) -> Iterator[str]:
         sameness, function = self.verifier.sameness, found.rewrite.function
-        yield from dict.fromkeys(step.assumes for step in candidate.steps if step.assumes)
-        if not sameness.holds_everywhere(function):
-            yield "the arguments stay in the ranges that were studied"
+        yield from dict.fromkeys(x for step in candidate.steps for x in step.assumes)
+        for name in self.lab.setup.study.set:
+            yield f"{name} keeps the value that was set, since no other was tried"
         for name, value in sameness.settings_that_matter(function):
             yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
-        yield from self.verifier.callers.restrictions(function)
         was_guessed = not self.lab.setup.study.framework and _has_only_operators(search.root.text)
         if was_guessed and not _has_only_operators(found.text):
             yield f"the arguments come from {search.scope.framework}; --framework names another"

@@ -2,13 +2,14 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from stablab.analysis.fixing import guards
 from stablab.analysis.fixing.algebra import View, regroupings
-from stablab.analysis.fixing.editing import Edit, apply
+from stablab.analysis.fixing.conditions import guarded, is_fallback, unproved, variables
+from stablab.analysis.fixing.editing import Edit, apply, as_source
 from stablab.analysis.fixing.inlining import inlined
 from stablab.analysis.fixing.reading import Reading, Site
 from stablab.analysis.fixing.rules import RULES, Rewrite
@@ -27,7 +28,17 @@ _NEARBY = 3  # operations between a site and a blamed line
 class Move:
     rule: str
     text: str
-    assumes: str = ""  # of the settings, which verification cannot vary
+    assumes: tuple[str, ...] = ()  # of the settings
+    narrower: Callable[[], Iterator["Move"]] = lambda: iter(())  # the same, on fewer inputs
+
+
+@dataclass
+class _Match:
+    """A rule at a site. The edits after the first keep the original on more inputs."""
+
+    rule: Rewrite
+    assumes: tuple[str, ...]
+    edits: list[Edit]
 
 
 def moves(reading: Reading, blamed: Collection[str]) -> Iterator[Move]:
@@ -39,24 +50,34 @@ def moves(reading: Reading, blamed: Collection[str]) -> Iterator[Move]:
         if site.term.args and not is_scalar(site.term) and not isinstance(site.tree, ast.Name)
     ]
     distance = distances(reading, blamed)
-    found: list[tuple[int, str, Edit, str]] = []
+    found: list[tuple[int, str, Edit, tuple[str, ...], list[Edit]]] = []
     everywhere: dict[tuple[str, Rewrite | None], Edit] = {}  # one rule, or all of one name
     for site in reversed(sites):  # outermost first
-        for rule, term, names, assumes in folder.rewrites(site):
-            found.append((distance[site], rule.name, Edit({site: term}, names), assumes))
+        for match in () if is_fallback(site) else folder.rewrites(site):
+            rule, assumes, (edit, *narrower) = match.rule, match.assumes, match.edits
+            found.append((distance[site], rule.name, edit, assumes, narrower))
             for key in [] if assumes else [(rule.name, rule), (rule.name, None)]:
                 together = everywhere.setdefault(key, Edit({}))
                 if not any(outer in together.changes for outer in _outward(site)):
-                    together.changes[site] = term
-                    together.names |= names
+                    together.changes |= edit.changes
+                    together.names |= edit.names
         for name, procedure in guards.PROCEDURES.items():
-            found += [(distance[site], name, edit, "") for edit in procedure(reading, site)]
-    found += [(0, key[0], edit, "") for key, edit in everywhere.items() if len(edit.changes) > 1]
+            found += [(distance[site], name, edit, (), []) for edit in procedure(reading, site)]
+    found += [(0, key[0], x, (), []) for key, x in everywhere.items() if len(x.changes) > 1]
     for text in inlined(reading):
         yield Move("inline a helper", text)
-    for _, name, edit, assumes in sorted(found, key=lambda x: (x[0], x[1] == "reorder")):
+
+    def printed(
+        name: str, edit: Edit, assumes: tuple[str, ...], narrower: Sequence[Edit] = ()
+    ) -> Iterator[Move]:
+        def others() -> Iterator[Move]:
+            return (move for x in narrower for move in printed(name, x, assumes))
+
         with suppress(DoesNotApply):
-            yield Move(name, apply(reading, edit), assumes)
+            yield Move(name, apply(reading, edit), assumes, others)
+
+    for entry in sorted(found, key=lambda x: (x[0], x[1] == "reorder")):
+        yield from printed(*entry[1:])
 
 
 def _outward(site: Site | None) -> Iterator[Site]:
@@ -78,12 +99,6 @@ def distances(reading: Reading, blamed: Collection[str]) -> dict[Site, int]:
         users = [x for x in terms if any(arg in steps and arg.args for arg in x.args)]
         steps = dict.fromkeys([*users, *(arg for x in steps for arg in x.args)], step) | steps
     return {site: steps.get(site.term, _NEARBY) for site in reading.sites}
-
-
-def _admits(bound: Bindings) -> bool:
-    if "c" in bound and not is_scalar(bound["c"]):
-        return False
-    return "n" not in bound or (is_scalar(bound["n"]) and value_of(bound["n"]).is_integer())
 
 
 class _Folder:
@@ -116,22 +131,54 @@ class _Folder:
         for form in forms[:2]:
             yield from regroupings(form, self.make)
 
-    def rewrites(self, site: Site) -> Iterator[tuple[Rewrite, Term, dict[Term, str], str]]:
+    def rewrites(self, site: Site) -> Iterator[_Match]:
         seen = {site.term}
-        for part, whole in self._views(site.term):
-            for rule in _BY_OP[part.op]:
-                for bound in filter(_admits, matches(rule.pattern, part, {})):
+        for view in self._views(site.term):
+            for rule in _BY_OP[view[0].op]:
+                for bound in filter(self._fits, matches(rule.pattern, view[0], {})):
                     own = {k: self._original.get(x, x) for k, x in bound.items()}
-                    names: dict[Term, str] = {}
                     with suppress(DoesNotApply):
-                        new = whole(build(rule.after, own, self.make, names))
-                        if new not in seen:
+                        match = self._match(rule, own, site, view)
+                        if (new := match.edits[0].changes[site]) not in seen:
                             seen.add(new)
-                            yield rule, new, names, self._assumption(rule, own)
+                            yield match
 
-    def _assumption(self, rule: Rewrite, bound: Bindings) -> str:
-        if "n" not in bound or bound["n"].op == "const":
-            return ""
-        site = self.reading.first_site.get(bound["n"])
-        least = rule.when.rpartition(">= ")[2]
-        return f"{ast.unparse(site.tree) if site else 'n'} is an int, at least {least}"
+    def _fits(self, bound: Bindings) -> bool:
+        if "c" in bound and not is_scalar(bound["c"]):
+            return False
+        if (n := bound.get("n")) is None:
+            return True
+        return is_scalar(n) and value_of(n).is_integer() and not self.reading.has_setting(n)
+
+    def _match(self, rule: Rewrite, bound: Bindings, site: Site, view: View) -> _Match:
+        make, (part, whole) = self.make, view
+        names: dict[Term, str] = {}
+        new, old = build(rule.after, bound, make, names), self._unfolded(part)
+        tests = unproved(rule.when, bound, make)
+        assumed = (x for x in tests if is_scalar(x) and self.reading.has_setting(x))
+        assumes = tuple(as_source(self.reading, site, x) for x in assumed)
+        when = [x for x in tests if not is_scalar(x)]
+
+        def only(tests: list[Term]) -> Edit:
+            own = dict(names)
+            if site.term.op in ("mul", "div"):  # all factors inside, where rules can join them
+                return Edit({site: guarded(tests, whole(new), site.term, make, own)}, own)
+            return Edit({site: whole(guarded(tests, new, old, make, own))}, own)
+
+        if "axis" in bound:  # a test of each element cannot choose between reductions
+            return _Match(rule, assumes, [only([])])
+        regions = [when]
+        if rule.near:
+            regions.append(unproved(rule.near, bound, make))
+        elif part.op in ("add", "sub"):
+            terms = {"a": old, "b": self._unfolded(part.args[1])}
+            regions.append([*when, *unproved("abs(a) < abs(b) / 2", terms, make)])
+        finite = [make("isfinite", x) for x in variables(new, old)]
+        regions += [[*tests, *finite] for tests in regions]
+        return _Match(rule, assumes, [*map(only, regions)])
+
+    def _unfolded(self, term: Term) -> Term:
+        """As the source has it, or else with operands as the source has them."""
+        if term in self._original:
+            return self._original[term]
+        return self.make.rebuilt(term, tuple(self._original.get(x, x) for x in term.args))

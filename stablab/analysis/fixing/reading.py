@@ -6,12 +6,13 @@ because every rewrite is verified by running it.
 
 import ast
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from stablab.analysis.fixing.spellings import ARITY, LANES, LIBRARIES, REDUCTIONS, SYNONYMS
 from stablab.analysis.fixing.terms import Axis, Term, Terms, is_scalar
-from stablab.graph.node import scalar_value
+from stablab.graph.node import ordered, scalar_value
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -20,6 +21,7 @@ _OPERATORS: dict[type, str] = {
     ast.Div: "div",
     ast.Pow: "pow",
     ast.MatMult: "dot",
+    ast.BitAnd: "both",
     ast.Lt: "lt",
     ast.LtE: "le",
     ast.Eq: "eq",
@@ -80,6 +82,11 @@ class Reading:
         declared = (x for x in ast.walk(function) if isinstance(x, ast.Global | ast.Nonlocal))
         outer = {name for x in declared for name in x.names}
         self.unused = {x for x in self.unused if outer.isdisjoint(_changed(x))}
+
+    def has_setting(self, term: Term) -> bool:
+        """Whether it depends on a setting, which a caller may pass as an array."""
+        parts = ordered([term], stop=lambda x: x.op == "count")
+        return any(x.op == "name" and x.params["name"] in self.scope.settings for x in parts)
 
     def _leaf(self, name: str, is_setting: bool) -> Term:
         known = {"value": self.scope.numbers[name]} if name in self.scope.numbers else {}
@@ -276,6 +283,10 @@ class Reading:
                 return None
         if op == "max" and rest and not is_scalar(other := self._read(rest[0])):
             return self.make("maximum", self._read(array), other)
+        if op == "max" and "initial" in keywords:
+            is_size = self._read(array).op == "abs"
+            if re.fullmatch("0" if is_size else r"-\w+\.inf", ast.unparse(keywords["initial"])):
+                del keywords["initial"]  # it matters only for an empty row
         texts = dict(zip(("axis", "keepdims"), map(ast.unparse, rest), strict=False))
         for keyword, value in keywords.items():
             own = {"dim": "axis", "keepdim": "keepdims"}.get(keyword, keyword)

@@ -1,23 +1,34 @@
 """The rewrite rules, as data. Each side is in the syntax of `graph/patterns.py`.
 
 Any letter matches any expression; but `c` matches only a Python number, such as a setting, and
-`n` only a whole one. Sums and products match in any order and grouping. `when` is where the two
-sides are equal. Whether the user's inputs stay there is settled by verification.
+`n` only a whole constant. Sums and products match in any order and grouping.
+
+`when` is where the two sides are equal. The printed code tests it and keeps the left side
+elsewhere; a condition on a setting becomes an assumption instead. `near` is where the left side
+needs the rewrite, and is tested in place of `when` if rounding makes the right side worse
+elsewhere. For a sum it defaults to where the terms cancel.
 """
 
 from dataclasses import dataclass
 
+from stablab.analysis.fixing.spellings import PEAK, SCALABLE, SHIFT
 from stablab.graph.patterns import Rule
 
 
 @dataclass(frozen=True)
 class Rewrite(Rule):
     when: str = ""
+    near: str = ""
     folds: bool = False  # other rules see the left side as the right, wherever it stands
 
 
-def _fold(name: str, before: str, after: str, when: str = "") -> Rewrite:
-    return Rewrite(name, before, after, when, folds=True)
+def _fold(name: str, before: str, after: str) -> Rewrite:
+    return Rewrite(name, before, after, folds=True)
+
+
+_NEAR_ONE = "abs(cancel(a - 1)) < 0.5"
+_CLOSE = "2 * abs(cancel(a - b)) < b"
+_UNEQUAL = "~(cancel(a - b) == 0)"
 
 
 _BUILT_INS = [
@@ -40,16 +51,17 @@ _BUILT_INS = [
     _fold("norm", "sqrt(sum(square(a)))", "norm(a)"),
     _fold("mean", "sum(a) / count(b)", "mean(a)"),
     _fold("division", "a * (1 / b)", "a / b"),
-    Rewrite("log1p", "log(a)", "log1p(cancel(a - 1))"),
-    Rewrite("log1p", "log2(a)", "log1p(cancel(a - 1)) / log(2)"),
-    Rewrite("log1p", "log10(a)", "log1p(cancel(a - 1)) / log(10)"),
-    Rewrite("log1p", "a ** b", "exp(b * log1p(cancel(a - 1)))", "a > 0"),
-    Rewrite("expm1", "a ** b - 1", "expm1(b * log(a))", "a > 0"),
-    Rewrite("expm1", "sqrt(a) - 1", "expm1(log1p(cancel(a - 1)) / 2)", "a > 0"),
+    Rewrite("log1p", "log(a)", "log1p(cancel(a - 1))", near=_NEAR_ONE),
+    Rewrite("log1p", "log2(a)", "log1p(cancel(a - 1)) / log(2)", near=_NEAR_ONE),
+    Rewrite("log1p", "log10(a)", "log1p(cancel(a - 1)) / log(10)", near=_NEAR_ONE),
+    Rewrite("log1p", "a ** b", "exp(b * log1p(cancel(a - 1)))", "0 < a", _NEAR_ONE),
+    Rewrite("expm1", "a ** b - 1", "expm1(b * log(a))", "0 < a"),
+    Rewrite("expm1", "a ** b - 1", "expm1(b * log1p(cancel(a - 1)))", "0 < a"),
+    Rewrite("expm1", "sqrt(a) - 1", "expm1(log1p(cancel(a - 1)) / 2)", "0 < a"),
     Rewrite("expm1", "exp(a) - exp(b)", "exp(b) * expm1(cancel(a - b))"),
     Rewrite("hypot", "sqrt(square(a) + square(b))", "hypot(a, b)"),
     Rewrite("hypot", "sqrt(square(a) + square(b) + square(p))", "hypot(hypot(a, b), p)"),
-    Rewrite("hypot", "sqrt(square(a) + c)", "hypot(a, sqrt(c))", "c >= 0"),
+    Rewrite("hypot", "sqrt(square(a) + c)", "hypot(a, sqrt(c))", "0 <= c"),
     _fold("erfc", "1 - erf(a)", "erfc(a)"),
     _fold("erfc", "1 + erf(a)", "erfc(-a)"),
     Rewrite("other tail", "1 - ndtr(a)", "ndtr(-a)"),
@@ -61,12 +73,32 @@ _BUILT_INS = [
 
 _LOG_SPACE = [
     Rewrite("logaddexp", "log(exp(a) + exp(b))", "logaddexp(a, b)"),
-    Rewrite("logaddexp", "log(exp(a) + c)", "logaddexp(a, log(c))", "c > 0"),
+    Rewrite("logaddexp", "log(exp(a) + c)", "logaddexp(a, log(c))", "0 < c"),
+    # The gradient of PyTorch's logaddexp underflows early in float16. These do without it.
+    *(
+        Rewrite(
+            "logaddexp by its larger term",
+            before,
+            f"""{opening} larger = b < a; gap = where(larger, b - a, a - b);
+            where(larger, a, b) + log1p(exp(gap))""",
+            when,
+        )
+        for before, opening, when in [
+            ("log(exp(a) + exp(b))", "", ""),
+            ("log(exp(a) + c)", "offset = log(c); b = offset;", "0 < c"),
+        ]
+    ),
+    Rewrite(
+        "log of a sum, by sign",
+        "log(exp(a) + b)",
+        """large = 0 < a; high = where(large, a, 0);
+        high + log(exp(where(large, 0, a)) + b * exp(-high))""",
+    ),
     Rewrite(
         "logaddexp",
         "log(p * exp(a) + q * exp(b))",
         "logaddexp(a + log(p), b + log(q))",
-        "p > 0 and q > 0",
+        "0 < p and 0 < q",
     ),
     Rewrite("log of a difference", "log(exp(a) - exp(b))", "a + log(-expm1(b - a))"),
     Rewrite("log of a difference", "log(expm1(a))", "a + log(-expm1(-a))"),
@@ -76,48 +108,55 @@ _LOG_SPACE = [
         """near = -0.7 < a; close = log(-expm1(where(near, a, -1)));
         where(near, close, log1p(-exp(where(near, -1, a))))""",
     ),
+    # A library's log_softmax makes a whole row NaN where one element is +inf.
+    Rewrite("log-softmax", "log_softmax(a)", "a - kept(logsumexp(a))"),
     Rewrite("log of exp", "log(exp(a))", "a"),
     Rewrite("log of exp", "log(exp(a) / b)", "a - log(b)"),
     Rewrite("log of exp", "log(exp(a) * b)", "a + log(b)"),
-    Rewrite("log of a product", "log(a * b)", "log(a) + log(b)", "a > 0"),
-    Rewrite("log of a product", "log(a / b)", "log(a) - log(b)", "a > 0"),
-    Rewrite("log of a power", "log(a ** b)", "b * log(a)", "a > 0"),
+    Rewrite("log of a product", "log(a * b)", "log(abs(a)) + log(abs(b))"),
+    Rewrite("log of a product", "log(a / b)", "log(abs(a)) - log(abs(b))"),
+    Rewrite("log of a power", "log(a ** b)", "b * log(abs(a))"),
     Rewrite("log of a power", "log(square(a))", "2 * log(abs(a))"),
     Rewrite("log of a power", "log(sqrt(a))", "log(a) / 2"),
     Rewrite("log-space product", "log(prod(a))", "sum(log(abs(a)))"),
     Rewrite("log-space product", "log(cumprod(a))", "cumsum(log(abs(a)))"),
-    Rewrite("log-space product", "prod(a) ** b", "exp(b * sum(log(a)))", "a > 0"),
     # Through logs, a geometric mean of size 1e-40 loses a hundred ulps. These forms do not.
-    Rewrite("root of each factor", "prod(a) ** c", "prod(a ** c)", "a > 0"),
-    Rewrite("root of each factor", "prod(a) ** c", "prod(abs(a) ** c)", "a.prod(-1) > 0"),
-    Rewrite("log-space product", "1 - prod(1 - a)", "-expm1(sum(log1p(-a)))", "a < 1"),
-    Rewrite("log-space product", "prod(1 + a) - 1", "expm1(sum(log1p(a)))", "a > -1"),
+    Rewrite("root of each factor", "prod(a) ** c", "prod(abs(a) ** c) * prod(sign(a)) ** c"),
+    *(
+        Rewrite(
+            "log-space product",
+            before,
+            f"""small = kept(largest_size(a)) < 1; logs = log1p({sign}where(small, a, 0));
+            where(fit(small), {sign}expm1(sum(logs)), {before})""",
+        )
+        for sign, before in [("-", "1 - prod(1 - a)"), ("", "prod(1 + a) - 1")]
+    ),
     Rewrite("log-determinant", "log(det(a))", "log_abs_det(a)"),
     Rewrite("log-determinant", "log(abs(det(a)))", "log_abs_det(a)"),
     Rewrite("log-gamma", "log(gamma(a))", "lgamma(a)"),
-    Rewrite("log-gamma", "gamma(a) / gamma(b)", "exp(lgamma(a) - lgamma(b))", "a > 0 and b > 0"),
+    Rewrite("log-gamma", "gamma(a) / gamma(b)", "exp(lgamma(a) - lgamma(b))", "0 < a and 0 < b"),
     Rewrite("one exponential", "exp(a) * exp(b)", "exp(a + b)"),
     Rewrite("one exponential", "exp(a) / exp(b)", "exp(a - b)"),
     Rewrite("one exponential", "sqrt(exp(a))", "exp(a / 2)"),
-    Rewrite("one exponential", "a ** b * exp(p)", "exp(b * log(a) + p)", "a > 0"),
-    Rewrite("one exponential", "exp(a) / gamma(b)", "exp(a - lgamma(b))", "b > 0"),
+    Rewrite("one exponential", "a ** b * exp(p)", "exp(b * log(a) + p)", "0 < a"),
+    Rewrite("one exponential", "exp(a) / gamma(b)", "exp(a - lgamma(b))", "0 < b"),
     Rewrite("one exponential", "exp(a) / expm1(a)", "-1 / expm1(-a)"),
-    Rewrite("decaying exponential", "b / expm1(a)", "b * exp(-a) / -expm1(-a)"),
+    Rewrite("decaying exponential", "b / expm1(a)", "b * exp(-a) / -expm1(-a)", near="1 < a"),
     Rewrite("max shift", "log(cumsum(exp(a)))", "logcumsumexp(a)"),
     Rewrite(
         "max shift",
         "log(mean(exp(a)))",
-        "peak = detach(kept(max(a))); fit(peak) + log(mean(exp(a - peak)))",
+        f"{SHIFT}; fit(shift) + log(mean(exp(a - shift)))",
     ),
     Rewrite(
         "max shift",
         "log(mean(exp(a)))",
-        "peak = detach(kept(max(a))); fit(peak) + log1p(mean(expm1(a - peak)))",
+        f"{SHIFT}; fit(shift) + log1p(mean(expm1(a - shift)))",
     ),
     Rewrite(
         "max shift",
         "log(sum(b * exp(a)))",
-        "peak = detach(kept(max(a))); fit(peak) + log(sum(b * exp(a - peak)))",
+        f"{SHIFT}; fit(shift) + log(sum(b * exp(a - shift)))",
     ),
     Rewrite(
         "max shift",
@@ -138,20 +177,20 @@ _LOG_SPACE = [
     Rewrite(
         "log1p of all but the largest",
         "logsumexp(a)",
-        """peak = detach(kept(max(a))); largest = cast(a == peak, dtype(a));
-        rest = sum(exp(a - peak) - largest) + (sum(largest) - 1); fit(peak) + log1p(rest)""",
+        f"""{SHIFT}; largest = cast(a == shift, dtype(a));
+        rest = sum(exp(a - shift) - largest) + (sum(largest) - 1); fit(shift) + log1p(rest)""",
     ),
     Rewrite(
         "binomial coefficient as a product",
         "lgamma(a + n) - lgamma(a + 1) - lgamma(n)",
         "series_sum(log1p(a / k), 1, n)",
-        "a > -1 and n >= 2",
+        "-1 < a and 2 <= n",
     ),
     Rewrite(
         "rising factorial",
         "lgamma(a + n) - lgamma(a)",
         "series_sum(log(abs(a + k)), 0, n)",
-        "n >= 1",
+        "1 <= n",
     ),
     Rewrite(
         "Stirling's series for a difference",
@@ -223,14 +262,13 @@ _SIGMOIDS = [
 ]
 
 # Dividing by a power of two changes no digit, so ordinary inputs give the same bits as before.
-_PEAK = "peak = detach(kept(max(abs(a))))"
 _SCALES = [
-    f"{_PEAK}; scale = where(0 < peak, peak, 1)",
-    f"{_PEAK}; scale = exp2(floor(log2(where(0 < peak, peak, 1))))",
+    f"{SCALABLE}; scale = where(scalable, peak, 1)",
+    f"{SCALABLE}; scale = exp2(floor(log2(where(scalable, peak, 1))))",
 ]
 _SHRINKS = [
-    f"{_PEAK}; scale = maximum(peak, 1)",
-    f"{_PEAK}; scale = exp2(floor(log2(maximum(peak, 2))) - 1)",
+    f"{PEAK}; scale = maximum(peak, 1)",
+    f"{PEAK}; scale = exp2(floor(log2(maximum(peak, 2))) - 1)",
 ]
 
 _NORMS = [
@@ -241,6 +279,7 @@ _NORMS = [
             ("norm(a)", "fit(scale) * norm(a / scale)"),
             ("a / norm(a)", "unit = a / scale; unit / norm(unit)"),
             ("sqrt(mean(square(a)))", "fit(scale) * sqrt(mean(square(a / scale)))"),
+            ("mean(square(a))", "mean(square(a / scale)) * fit(scale) * fit(scale)"),
             (
                 "std(a)",
                 "unit = a / scale; fit(scale) * sqrt(mean(square(unit - kept(mean(unit)))))",
@@ -262,13 +301,8 @@ _NORMS = [
             )
             for total in ("mean", "sum")
         ]
-        + [("mean(square(a))", "mean(square(a / scale)) * fit(scale) * fit(scale)")]
     ),
-    Rewrite(
-        "scaled norm",
-        "norm(a)",
-        f"{_SCALES[0]}; unit = where(0 < peak, a / scale, 1); fit(peak) * norm(unit)",
-    ),
+    Rewrite("scaled norm", "norm(a)", "length(a)"),
     Rewrite(
         "scaled norm",
         "sum(a ** c) ** b",
@@ -293,11 +327,11 @@ _NORMS = [
     Rewrite(
         "zero guard",
         "norm(a)",
-        "zero = kept(max(abs(a))) == 0; where(fit(zero), 0, norm(where(zero, 1, a)))",
+        "zero = kept(largest_size(a)) == 0; where(fit(zero), 0, norm(where(zero, 1, a)))",
     ),
     Rewrite("zero guard", "sqrt(a)", "zero = a == 0; where(zero, 0, sqrt(where(zero, 1, a)))"),
     Rewrite(
-        "zero guard", "a ** c", "zero = a == 0; where(zero, 0, where(zero, 1, a) ** c)", "c > 0"
+        "zero guard", "a ** c", "zero = a == 0; where(zero, 0, where(zero, 1, a) ** c)", "0 < c"
     ),
     Rewrite("zero guard", "a * log(a)", "a * log(where(a == 0, 1, a))"),
     Rewrite("zero guard", "a * log(a / b)", "a * log(where(a == 0, 1, a / b))"),
@@ -346,14 +380,13 @@ _MOMENTS = [
 
 _DIFFERENCES = [
     Rewrite("cancel by hand", "a - b", "cancel(a - b)"),
-    Rewrite("conjugate", "sqrt(a) - sqrt(b)", "cancel(a - b) / (sqrt(a) + sqrt(b))", "a + b > 0"),
-    Rewrite("conjugate", "sqrt(a) - b", "cancel(a - square(b)) / (sqrt(a) + b)", "b > 0"),
+    Rewrite("conjugate", "sqrt(a) - sqrt(b)", "cancel(a - b) / (sqrt(a) + sqrt(b))", _UNEQUAL),
+    Rewrite("conjugate", "sqrt(a) - b", "cancel(a - square(b)) / (sqrt(a) + b)", "0 < b"),
     Rewrite(
         "conjugate, by sign",
         "sqrt(a) - b",
-        """root = sqrt(a); cancels = 0 < b;
-        conjugate = cancel(a - square(b)) / where(cancels, root + b, 1);
-        where(cancels, conjugate, root - b)""",
+        """root = sqrt(a); direct = root - b; cancels = abs(direct) < b / 2;
+        where(cancels, cancel(a - square(b)) / where(cancels, root + abs(b), 1), direct)""",
     ),
     Rewrite(
         "conjugate",
@@ -364,26 +397,28 @@ _DIFFERENCES = [
         "conjugate",
         "cbrt(a) - cbrt(b)",
         "cancel(a - b) / (square(cbrt(a)) + cbrt(a) * cbrt(b) + square(cbrt(b)))",
-        "a != b",
+        _UNEQUAL,
     ),
     Rewrite("common denominator", "a / b - p / q", "cancel(a * q - p * b) / (b * q)"),
     Rewrite("common denominator", "a / b + p / q", "cancel(a * q + p * b) / (b * q)"),
     Rewrite("common denominator", "a / b - p", "cancel(a - p * b) / b"),
     Rewrite("difference of squares", "square(a) - square(b)", "(a - b) * (a + b)"),
     Rewrite("difference of squares", "1 - square(a)", "(1 - a) * (1 + a)"),
-    Rewrite("log of a ratio", "log(a) - log(b)", "log1p(cancel(a - b) / b)"),
-    Rewrite("log of a ratio", "log1p(a) - log(a)", "log1p(1 / a)"),
-    Rewrite("log of a ratio", "log(a / b)", "log1p(cancel(a - b) / b)"),
+    Rewrite("log of a ratio", "log(a) - log(b)", "log1p(cancel(a - b) / b)", near=_CLOSE),
+    Rewrite("log of a ratio", "log1p(a) - log(a)", "log1p(1 / a)", near="1 < a"),
+    Rewrite("log of a ratio", "log(a / b)", "log1p(cancel(a - b) / b)", near=_CLOSE),
     Rewrite(
         "log of a ratio",
         "p * log(a) - q * log(b)",
         "cancel(p - q) * log(a) + q * log1p(cancel(a - b) / b)",
+        near=_CLOSE,
     ),
     Rewrite(
         "difference of powers",
         "a ** p - b ** p",
         "b ** p * expm1(p * log1p(cancel(a - b) / b))",
-        "a > 0 and b > 0",
+        "0 < a and 0 < b",
+        "b < 2 * a and a < 1000 * b and abs(a ** p - b ** p) < b ** p / 2",
     ),
     Rewrite(
         "sum to product",
@@ -394,6 +429,16 @@ _DIFFERENCES = [
         "sum to product",
         "cos(a) - cos(b)",
         "half = cancel(a - b) / 2; -2 * sin(b + half) * sin(half)",
+    ),
+    # These round no angle, which matters where the angles are huge.
+    *(
+        Rewrite(
+            "angle addition",
+            f"{function}(a) - {function}(b)",
+            f"""step = cancel(a - b);
+            {slope}(b) * sin(step) - 2 * {function}(b) * square(sin(step / 2))""",
+        )
+        for function, slope in [("sin", "cos"), ("cos", "-sin")]
     ),
     Rewrite("sum to product", "tan(a) - tan(b)", "sin(cancel(a - b)) / (cos(a) * cos(b))"),
     Rewrite("difference of angles", "atan(a) - atan(b)", "atan2(cancel(a - b), 1 + a * b)"),

@@ -82,12 +82,13 @@ class Sameness:
         self.original = self.bench.subjects[0]
         self._rng = np.random.default_rng([lab.setup.study.seed, len(lab.formats)])
         self._samples: dict[str, _Sample | None] = {}
+        self._has_given = any(map(lab.setup.is_given, self.bench.domains))
 
     def difference(self, function: Callable[..., Any], known: Batch) -> str | None:
-        """Where it is another function, in the study's ranges. `known` has inputs to include."""
+        """Where it is another function, if anywhere. `known` has inputs to include."""
         if not self._agrees(function, self._sample("own", self.bench.domains, known)):
             return "it is another function"
-        for name, domains in self._other_shapes():
+        for name, domains in [self._everywhere(), *self._other_shapes()]:
             if not self._agrees(function, self._sample(name, domains)):
                 return f"it is another function {name}"
         return None
@@ -96,21 +97,23 @@ class Sameness:
     def other_shapes(self) -> int:
         return sum(self._samples.get(name) is not None for name, _ in self._other_shapes())
 
-    def holds_everywhere(self, function: Callable[..., Any]) -> bool:
-        """Beyond the study's ranges too."""
-        domains = {
+    def _everywhere(self) -> tuple[str, dict[str, Domain]]:
+        return "beyond the ranges studied", {
             name: d if d.integer else replace(d, low=-math.inf, high=math.inf)
             for name, d in self.bench.domains.items()
         }
-        return self._agrees(function, self._sample("everywhere", domains))
 
     def settings_that_matter(self, function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
-        """Each setting with another value of which it is another function, and that value."""
+        """Each setting with another value of which it is another function, and that value.
+
+        A setting that the user gave is not tried at other values.
+        """
         bench, own = self.bench, inspect.unwrap(self.original.target.function)
         defaults = {k: p.default for k, p in inspect.signature(own).parameters.items()}
         words = [x for x in own.__code__.co_consts if isinstance(x, str) and x.isidentifier()]
-        for name, value in {**defaults, **bench.settings}.items():
-            for other in [] if name in bench.domains else _other_values(value, words):
+        for name, value in defaults.items():
+            is_stated = name in bench.domains or name in bench.settings
+            for other in [] if is_stated else _other_values(value, words):
                 settings = {**bench.settings, name: other}
                 sample = self._sample(f"{name}={other!r}", bench.domains, settings=settings)
                 if not self._agrees(function, sample):
@@ -127,14 +130,22 @@ class Sameness:
             single = self.bench.length is None
             return replace(d, shape=tuple(min(n, 9) + 1 if n > 1 or single else 1 for n in d.shape))
 
-        yield "on longer rows", {name: longer(d) for name, d in domains.items()}
-        yield (
-            "on a batch",
-            {
-                name: replace(d, shape=(unused, *(min(n, 9) for n in d.shape)) if d.shape else ())
-                for name, d in domains.items()
-            },
-        )
+        def stacked(d: Domain) -> Domain:
+            row = d.shape if self._has_given else tuple(min(n, 9) for n in d.shape)
+            return replace(d, shape=(unused, *row) if row else ())
+
+        if self.bench.length is None or not self._has_given:  # the user gave no longer row
+            yield "on longer rows", {name: longer(d) for name, d in domains.items()}
+        yield "on a batch", {name: stacked(d) for name, d in domains.items()}
+
+    def _examples(self, domains: Mapping[str, Domain], settings: Mapping[str, Any]) -> Batch:
+        """Stated inputs in the shapes of `domains`: the only ones that a function is called at."""
+        bench = self.bench
+        batch = {
+            k: np.array([np.resize(point, domains[k].shape) for point in x])
+            for k, x in bench.examples.items()
+        }
+        return subset(batch, bench.setup.admits(batch, bench.fmt, settings))
 
     def _formula(
         self, function: Callable[..., Any], examples: Batch, settings: Mapping[str, Any]
@@ -143,8 +154,13 @@ class Sameness:
         bound = Signature(Target("", function)).bind(
             adapter.prepare(function, fmt.dtype), list(examples), settings
         )
+        setup = self.bench.setup
+
+        def admits(batch: Batch) -> Array:
+            return setup.admits(batch, fmt, settings) & (not self._has_given)
+
         with warnings.catch_warnings(action="ignore"):  # about shapes that the user never chose
-            return Formula(bound, adapter, fmt, examples)
+            return Formula(bound, adapter, fmt, examples, admits)
 
     def _sample(
         self,
@@ -168,8 +184,9 @@ class Sameness:
                 parts = [bench.examples, known, *([] if given else parts)]
             batch = {k: np.concatenate([part[k] for part in parts]) for k in domains}
             batch = bench.setup.typed(batch, bench.fmt)
-            examples = subset(batch, slice(min(size_of(batch), _BENIGN_POINTS)))
             try:
+                if not size_of(examples := self._examples(domains, settings)):
+                    return None
                 formula = self._formula(self.original.target.function, examples, settings)
                 moved = {k: x if domains[k].integer else x * (1 - _NUDGE) for k, x in batch.items()}
                 truth, nudged = formula.values(batch, _GOAL), formula.values(moved, _GOAL)

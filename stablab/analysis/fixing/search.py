@@ -34,13 +34,18 @@ _ROUNDING = 0.02  # of the failing share; differences below this are luck, and b
 class Candidate:
     text: str
     steps: tuple[Move, ...] = ()
+    parent: "Candidate | None" = None
     module: str = ""
     rewrite: Rewritten | None = None
     levels: Levels | None = None  # on the screening batch; None if it does not run
-    badness: float = 0.0  # its share of failing inputs, with unstable and new failures weighted
-    new_failures: int = 0
+    failing: float = 0.0  # its share of failing inputs, with unstable ones weighted
+    new_failures: float = 0.0  # the share that the original passes and it fails
     rejected: str = ""
     expanded: bool = False
+
+    @property
+    def badness(self) -> float:
+        return self.failing + self.new_failures
 
     @property
     def widened(self) -> bool:
@@ -120,7 +125,7 @@ class Search:
             best = self._least_badness()
             open_ = [x for x in self._pool if not x.expanded and not x.widened]
             open_ = [x for x in open_ if len(x.steps) < _DEPTH and x.badness]
-            beam = [self.root] if not self.root.expanded else sorted(open_, key=_promise)[:_BEAM]
+            beam = _best_few(open_, _BEAM) if self.root.expanded else [self.root]
             for parent in beam:
                 self._expand(parent)
                 if self._is_done():
@@ -181,10 +186,11 @@ class Search:
         module = self.source.module(text, self.scope)
         return module, Rewritten(f"{self.source.name} (fixed)", load(module, self.source.name))
 
-    def _add(self, parent: Candidate, steps: Iterable[Move]) -> None:
+    def _add(self, parent: Candidate, steps: Iterable[Move]) -> list[Candidate]:
+        """Screen the results of these steps, and return the best."""
         new = []
         for step in islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES):
-            child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step))
+            child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step), parent)
             try:
                 child.module, child.rewrite = self.loaded(child.text)
             except USER_EXCEPTIONS:
@@ -192,9 +198,26 @@ class Search:
             new.append(child)
         if self.in_time() or parent is self.root:
             if len(new) > _SHORTLIST:
-                glanced = sorted(self._judge(new, self._glance), key=_promise)
-                new = [x for n, x in enumerate(glanced) if n < _SHORTLIST or x.widens_all]
+                glanced = self._judge(new, self._glance)
+                best = _best_few(glanced, _SHORTLIST)
+                new = [*best, *(x for x in glanced if x.widens_all and x not in best)]
             self._screen(new)
+            harmful = [x for x in new if x.new_failures and x.failing < parent.failing]
+            if narrower := [step for x in harmful[:_BEAM] for step in x.steps[-1].narrower()]:
+                new += self._add(parent, narrower)
+        return sorted((x for x in new if x in self._pool), key=_promise)
+
+    def narrow(self, candidate: Candidate) -> None:
+        """Take each step of a refused candidate on fewer inputs, and the later ones after it."""
+        later: list[str] = []
+        while (parent := candidate.parent) is not None:
+            step = candidate.steps[-1]
+            best = self._add(parent, step.narrower())
+            for rule in later:
+                for start in best[:1]:
+                    steps = moves(Reading(start.text, self.scope), self._blamed(start))
+                    best = self._add(start, [x for x in steps if x.rule == rule])
+            candidate, later = parent, [step.rule, *later]
 
     def _screen(self, candidates: list[Candidate]) -> None:
         self._pool += self._judge(candidates, self.screen)
@@ -207,8 +230,8 @@ class Search:
         ]
         everyone = [self.root, *running]
         for candidate in everyone:
-            candidate.levels, candidate.badness, candidate.new_failures = {}, 0.0, 0
-        total = sum(size_of(inputs.batch) for inputs in screen)
+            candidate.levels, candidate.failing, candidate.new_failures = {}, 0.0, 0.0
+        total = sum(size_of(x.batch) for x in screen if self.court.is_studied(x.bench))
         for inputs in screen:
             subjects = [x.rewrite.on(inputs.bench) for x in running]  # type: ignore[union-attr]
             try:
@@ -227,13 +250,19 @@ class Search:
                     (x.level == INACCURATE).sum() + 4 * (x.level == UNSTABLE).sum()
                     for x in outcomes.values()
                 )
-                if asked := inputs.bench.fmt in self.court.lab.formats:
+                if self.court.is_studied(inputs.bench):
                     candidate.levels = worst(candidate.levels or {}, hearing.levels(place))
-                candidate.badness += float(weights * asked + new) / total
-                candidate.new_failures += new
+                    candidate.failing += float(weights) / total
+                candidate.new_failures += new / total
         return running
 
 
-def _promise(candidate: Candidate) -> tuple[float, ...]:
-    badness = -(-candidate.badness // _ROUNDING)
+def _best_few(candidates: list[Candidate], most: int) -> list[Candidate]:
+    """And two that would be the best but for their new failures, which another step may remove."""
+    bold = sorted(candidates, key=lambda x: _promise(x, with_new_failures=False))
+    return list(dict.fromkeys([*sorted(candidates, key=_promise)[:most], *bold[:2]]))
+
+
+def _promise(candidate: Candidate, with_new_failures: bool = True) -> tuple[float, ...]:
+    badness = -(-(candidate.badness if with_new_failures else candidate.failing) // _ROUNDING)
     return badness, candidate.widens_all, len(candidate.module) + _STEP * len(candidate.steps)

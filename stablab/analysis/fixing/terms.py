@@ -13,9 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stablab.graph.node import REAL, Node, ordered, scalar_value
-from stablab.graph.primitives import PRIMITIVES, Form
+from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
 
 Term: TypeAlias = Node
+
+TESTS = {"lt", "le", "eq", "ne", "isfinite", "both", "not"}
+_POSITIVE = {"exp", "sigmoid", "softplus", "cosh", "pi", "count"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Terms:
                 return self.number(0) if op == "log" else a
             if op in ("square", "abs") and a.op == "neg":
                 return self(op, a.args[0])
+            if op == "abs" and _is_nonnegative(a):
+                return a
             return None
         left, right = scalar_value(a), scalar_value(b)
         if op in ("add", "sub") and right == 0:
@@ -97,6 +102,21 @@ def _is_negative(term: Term) -> bool:
     return term.op == "neg" or (scalar_value(term) or 0) < 0
 
 
+def is_positive(term: Term) -> bool:
+    """Whether its form shows that it is positive at every finite input."""
+    if term.op == "add":
+        return all(map(_is_nonnegative, term.args)) and any(map(is_positive, term.args))
+    if term.op in ("mul", "div", "sqrt", "sum", "mean"):
+        return all(map(is_positive, term.args))
+    return term.op in _POSITIVE or (scalar_value(term) or 0) > 0
+
+
+def _is_nonnegative(term: Term) -> bool:
+    if term.op in ("add", "mul", "div", "sum", "mean"):
+        return all(map(_is_nonnegative, term.args))
+    return term.op in ("square", "abs", "sqrt", "norm") or is_positive(term)
+
+
 def is_scalar(term: Term) -> bool:
     """Whether it is a Python number, such as a setting, and not an array."""
     return term.params["scalar"]
@@ -109,10 +129,14 @@ def value_of(term: Term, given: Mapping[Term, float] | None = None) -> float:
     if "value" in term.params:
         return float(term.params["value"])
     primitive = PRIMITIVES.get(term.op)
-    if primitive is None or primitive.form is not Form.MAP or primitive.kernel is None:
+    if primitive is None or primitive.form not in ELEMENTWISE or primitive.kernel is None:
+        return math.nan
+    args = [value_of(x, given) for x in term.args]
+    is_unknown_test = primitive.form is not Form.MAP and any(map(math.isnan, args))
+    if is_unknown_test or len(args) != primitive.arity:
         return math.nan
     with np.errstate(all="ignore"):
-        return float(primitive.kernel(*(np.array(value_of(x, given)) for x in term.args)))
+        return float(primitive.kernel(*map(np.array, args)))
 
 
 def sole_variables(term: Term) -> list[Term]:

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from stablab.analysis import rows
+from stablab.analysis.bench import Bench
 from stablab.analysis.fixing.callers import Callers
 from stablab.analysis.fixing.court import ORIGINAL, Court, Levels, Rewritten, worst
 from stablab.analysis.fixing.sameness import Sameness
+from stablab.analysis.fixing.unbounded import Unbounded
 from stablab.analysis.replay import Inputs, merged
 from stablab.analysis.tally import Finding, Key, Tally
 from stablab.analysis.witness import Certifier
@@ -18,7 +20,7 @@ from stablab.result import Row
 from stablab.truth.ladder import size_of
 
 FIXED = 1  # its place among a hearing's subjects
-_OTHER_FORMATS_SHARE = 1 / 8
+_BEYOND_SHARE, _SPOT_SHARE = 1 / 2, 1 / 8  # of the samples
 _LESSONS = 8  # failing inputs of each kind that the search is given
 
 
@@ -33,6 +35,13 @@ class Verification:
     tallies: dict[Format, dict[Key, Tally]] = field(default_factory=dict)
     fresh_inputs: int = 0
     other_formats: list[str] = field(default_factory=list)
+
+
+def _where(bench: Bench) -> str:
+    """How its inputs differ from the study's, to end an objection."""
+    if not isinstance(bench, Unbounded):
+        return ""
+    return f" when {bench.setting} is an array" if bench.setting else " beyond the ranges studied"
 
 
 class Verifier:
@@ -61,6 +70,8 @@ class Verifier:
             own = (x.batch for x in screen if x.bench is self.sameness.bench)
             batch = next(own, self.sameness.bench.examples)
             found.objection = self.sameness.difference(rewrite.function, batch) or ""
+        if not found.objection and (broken := self.callers.broken(rewrite.function)):
+            found.objection = f"it no longer works where {broken[0]}"
         found.lessons = []
         return found
 
@@ -72,12 +83,16 @@ class Verifier:
                 found.fresh_inputs += size_of(inputs.batch)
 
     def finish(self, found: Verification) -> None:
-        """The other formats, where it need only be no worse; then a hunt."""
+        """Where it need only be no worse: beyond the study, and in other formats. Then a hunt."""
+        for fmt in self.lab.formats:
+            self._hear(found, self.court.beyond(fmt, _BEYOND_SHARE))
+        for inputs in [] if found.objection else self.court.with_array_settings(_SPOT_SHARE):
+            self._hear(found, inputs)
         for fmt in FORMATS.values():
             if fmt in self.lab.formats or self.lab.setup.why_skip(fmt) or found.objection:
                 continue
             try:
-                parts = self.court.fresh(fmt, _OTHER_FORMATS_SHARE)
+                parts = [*self.court.fresh(fmt, _SPOT_SHARE), self.court.beyond(fmt, _SPOT_SHARE)]
             except StablabError:  # the original does not run in it
                 continue
             for inputs in parts:
@@ -91,20 +106,20 @@ class Verifier:
     def _hear(self, found: Verification, inputs: Inputs) -> None:
         if found.objection:
             return
-        fmt = inputs.bench.fmt
+        fmt, where = inputs.bench.fmt, _where(inputs.bench)
         if (subject := found.rewrite.on(inputs.bench)) is None:
-            found.objection = f"it raises, or returns another type, in {fmt.name}"
+            found.objection = f"it raises, or returns another type, in {fmt.name}{where}"
             return
         hearing = self.court.hear(inputs, [subject])
-        before = worst(found.before, hearing.levels(ORIGINAL))
+        before = worst(found.before, {} if where else hearing.levels(ORIGINAL))
         self._known = worst(self._known, before)
         if hearing.of(FIXED).keys() != hearing.of(ORIGINAL).keys():
-            found.objection = f"it has no gradient in {fmt.name}"
+            found.objection = f"it has no gradient in {fmt.name}{where}"
         elif regression := hearing.regression(FIXED, self._known):
             what = "gradient" if regression[0].is_gradient else "value"
-            found.objection = f"it makes some {fmt.name} {what}s worse"
+            found.objection = f"it makes some {fmt.name} {what}s worse{where}"
             found.lessons.append(regression[1])
-        if fmt in self.lab.formats:
+        if self.court.is_studied(inputs.bench):
             found.before, found.after = before, worst(found.after, hearing.levels(FIXED))
             found.lessons.append(hearing.failures(FIXED, _LESSONS))
             for key, part in hearing.tallies().items():

@@ -4,19 +4,19 @@ import ast
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import reduce
 
 from stablab.analysis.fixing import spellings
 from stablab.analysis.fixing.editing import Edit, Text, apply, filled, pruned, put, renamed
 from stablab.analysis.fixing.moves import Move, distances
 from stablab.analysis.fixing.reading import Reading, Site
 from stablab.analysis.fixing.template import DoesNotApply
-from stablab.analysis.fixing.terms import Term, is_scalar
+from stablab.analysis.fixing.terms import TESTS, Term, Terms, is_scalar
 from stablab.graph.node import ordered
 
 _MOST_PARTS = 12
-_TESTS = {"lt", "le", "eq", "ne"}
 _WIDER = re.compile(r"float(32|64)\)?$|else None$")
-_BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\))$")
+_BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\)+)$")
 
 
 def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[Move]:
@@ -33,7 +33,7 @@ def widenings(reading: Reading, blamed: Collection[str], wide: str) -> Iterator[
         if site.term.args
         and not is_scalar(site.term)
         and not isinstance(site.tree, ast.Name | ast.Tuple)
-        and site.term.op not in _TESTS
+        and site.term.op not in TESTS
         and site not in casts
         and not _names_a_type(site)
     ]
@@ -86,7 +86,7 @@ def _casts(reading: Reading) -> dict[Site, Site]:
     found, settings, integers = {}, reading.scope.settings, reading.scope.integers
     for site in reading.sites:
         operand = reading.at.get(_operand(site.tree))  # type: ignore[arg-type]
-        if operand is None or operand.term.op in _TESTS:
+        if operand is None or operand.term.op in TESTS:
             continue
         outer = site.parent and site.parent.tree
         is_a_branch = isinstance(outer, ast.IfExp) and _operand(outer)
@@ -133,15 +133,18 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
         and site.parent.term in part
         and site.term not in part
         and not is_scalar(site.term)
-        and site.term.op not in _TESTS
+        and site.term.op not in TESTS
         and not _names_a_type(site)
         and not (site.term.op == "name" and site.term.params["name"] in looped)
     ]
-    like = next((x.term for x in entries if x.term in last.names.values()), None)
-    like = like or next(iter(reading.arguments.values()), None)
-    if like is None or not entries:
+    integers = [x for k, x in reading.arguments.items() if k in reading.scope.integers]
+    named = [x.term for x in entries if x.term in last.names.values()]
+    if len(named) < len(entries):
+        named = [x for x in ordered([last.term]) if x in reading.arguments.values()] or named
+    floats = [x for x in dict.fromkeys(named) if x not in integers]
+    if not floats or not entries:
         raise DoesNotApply
-    narrow = make("cast", last.term, make("float_type", like))
+    narrow = make("cast", last.term, _common_type(floats, make))
     if last.parent in _casts(reading) and not _widens(last.parent):  # that will round it
         narrow = last.term
     inner = [x for x in entries if _within(x, last)]
@@ -154,6 +157,11 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     return apply(
         reading, Edit({**changes, last: narrow}, names, within={x: widened[x.term] for x in inner})
     )
+
+
+def _common_type(arrays: list[Term], make: Terms) -> Term:
+    """The float format that arithmetic on all of them has, as the original's result did."""
+    return reduce(lambda a, b: make("promote", a, b), arrays[1:], make("float_type", arrays[0]))
 
 
 def _set_by_loops(reading: Reading, part: set[Term]) -> set[str]:
@@ -179,8 +187,13 @@ def _whole(reading: Reading, wide: str) -> str:
         raise DoesNotApply
     name = "dtype" if "dtype" not in re.findall(r"(?<![.\w])\w+", reading.text) else "input_dtype"
     templates = spellings.TEMPLATES[scope.framework]
-    together = floats[0] if scope.framework == "torch" else ", ".join(floats)  # it takes only two
-    lines = [f"{name} = {filled(templates['float_type'], scope, A=together)}"]
+    takes_many = scope.framework != "torch"
+    common = filled(
+        templates["float_type"], scope, A=", ".join(floats if takes_many else floats[:1])
+    )
+    for other in [] if takes_many else floats[1:]:
+        common = filled(templates["promote"], scope, A=common, B=other)
+    lines = [f"{name} = {common}"]
     lines += [f"{x} = {filled(templates[f'to_{wide}'], scope, A=x)}" for x in floats]
     dtype = make.raw("name", key=object(), name=name, scalar=False)
     casts = _casts(reading)  # one that ends the function is replaced
