@@ -101,6 +101,14 @@ def test_an_unsorted_result_is_still_judged_element_by_element():
     assert not accepts(exact, 7 / 36)[0, :6].any()
 
 
+def test_the_change_between_two_inputs_is_that_of_the_order_that_moves_most():
+    def picked(x):
+        return b.gather(b.square(x), order(x, ranks=slice(1)), -1)
+
+    before, after = values(picked, [[-1, -3]]), values(picked, [[-2, -4]])
+    assert before.change_in_any_order(after, FLOAT32).tolist() == [[16 - 9]]
+
+
 def test_an_order_that_makes_ties_in_a_later_sort():
     def chained(x):
         return sort(b.gather(x, order(x, ranks=slice(2)), -1), stable=False)[1]

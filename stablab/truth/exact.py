@@ -92,7 +92,7 @@ class Exact:
 
     def closest(self, computed: Array, fmt: Format) -> "Exact":
         """Of each band or list of right answers, the one nearest to what was computed."""
-        if self.others is not None:
+        if self.others is not None and self.upper is None:
             computed = np.broadcast_to(computed, self.near.shape).ravel()
             return self._chosen(lambda x, places: x._distance(computed[places]))
         if self.upper is None:
@@ -115,11 +115,26 @@ class Exact:
 
     def as_band(self) -> "Exact":
         """With everything between the values of different orders counted as right."""
-        if self.others is None:
+        if self.others is None or self.upper is not None:
             return self
         low = self._chosen(lambda x, _: x.near)
         low.upper = self._chosen(lambda x, _: -x.near)
+        low.others = self.others.copy()
         return low
+
+    def change_in_any_order(self, after: "Exact", fmt: Format) -> Array:
+        """The most that one order's value moves, where both list the same orders; else 0."""
+        change = np.zeros(self.near.shape)
+        if self.others is None or after.others is None:
+            return change
+        for place in map(tuple, np.argwhere(self.others.astype(bool) & after.others.astype(bool))):
+            old, new = self.others[place], after.others[place]
+            if len(old.near) == len(new.near):
+                with np.errstate(all="ignore"):
+                    rests = new.offset * fmt.ulp(new.near) - old.offset * fmt.ulp(old.near)
+                    moved = np.abs((new.near - old.near) + rests)
+                change[place] = moved.max(initial=0, where=np.isfinite(moved))
+        return change
 
     def _chosen(self, cost: Callable[["Exact", Array], Array]) -> "Exact":
         """The listed value of least `cost`, which is given values and their elements' places."""
