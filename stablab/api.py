@@ -43,6 +43,7 @@ def sweep(
     **options: Any,
 ) -> Result:
     """Where values and gradients go wrong, over extreme inputs. Only with `out` is it saved."""
+    _check_folder(out, options.get("dtype"), no_plot)
     work = partial(_measure, "sweep", target, options)
     return _saved(within(timeout, work, progress), out, no_plot)
 
@@ -57,6 +58,7 @@ def compare(
 ) -> Result:
     """Several targets on the same inputs, against the first one's truth or the `reference`."""
     listed = targets[0] if len(targets) == 1 and isinstance(targets[0], list | tuple) else targets
+    _check_folder(out, options.get("dtype"), no_plot)
     work = partial(_measure, "compare", listed, options)
     return _saved(within(timeout, work, progress), out, no_plot)
 
@@ -124,6 +126,7 @@ def audit(
     with naming_the_extra():
         from stablab.analysis.audit.audit import audit
 
+    _check_folder(out, dtype, no_plot, audit=True)
     folder = None if out is None else Path(out)
     report = progress or (lambda *_: None)
     found = audit(target, example_inputs, dtype, mode, device, seed, folder, report)
@@ -144,6 +147,13 @@ def keep_in_float32(
     keep, wide = ([names] if isinstance(names, str) else names for names in (keep, wide))
     convert(model, Study.of("", dtype=dtype).dtype[0], autocast, keep, wide)
     return model
+
+
+def _check_folder(out: _Folder, dtype: Any, no_plot: bool, audit: bool = False) -> None:
+    if out is not None:
+        from stablab.report.files import check_folder
+
+        check_folder(Path(out), dtype, plot=not no_plot, audit=audit)
 
 
 def _refuse(why: str, names: Sequence[str], options: dict[str, Any]) -> None:

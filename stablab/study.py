@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,6 +47,7 @@ class Study:
     exhaustive: bool = False
     jobs: int | None = None  # None: as many as pay
     cluster: str | None = None
+    notes: tuple[str, ...] = ()  # on how its files were read; not an option
 
     @classmethod
     def of(cls, target: TargetSpec | Sequence[TargetSpec], **options: Any) -> "Study":
@@ -57,14 +59,16 @@ class Study:
         for key in options.keys() - _READERS.keys():
             if key in GATE_KEYS:
                 raise StablabError(f"{key} is for a gate: `assert_stable`, or the command line")
-            raise unknown("option", key, (f.name for f in fields(cls) if f.name != "target"))
-        values = {key: _READERS[key](key, v) for key, v in options.items() if v is not None}
+            raise unknown("option", key, _READERS)
+        notes: list[str] = []
+        readers = _READERS | {k: partial(_READERS[k], note=notes.append) for k in ("at", "data")}
+        values = {key: readers[key](key, v) for key, v in options.items() if v is not None}
         study = cls(tuple(_callable_or_text("target", x) for x in targets), **values)
         study._check()
         if study.exhaustive:
             _check_exhaustive(values)
         first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
-        return replace(study, set={**study.set, **first})
+        return replace(study, set={**study.set, **first}, notes=tuple(notes))
 
     def _check(self) -> None:
         if self.samples > MAX_SAMPLES:
@@ -190,15 +194,15 @@ def _array(what: str, value: Any) -> Array:
     return array
 
 
-def _fixed(name: str, value: Any, shared: bool) -> Array:
+def _fixed(name: str, value: Any, **reading: Any) -> Array:
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith("@")):
-        value = read_array(os.fspath(value).removeprefix("@"), name, single=True, shared=shared)
+        value = read_array(os.fspath(value).removeprefix("@"), name, single=True, **reading)
     return _array(f"--at {name}", value)
 
 
-def _samples(name: str, value: Any, shared: bool) -> Array:
+def _samples(name: str, value: Any, **reading: Any) -> Array:
     if isinstance(value, str | os.PathLike):
-        value = read_array(os.fspath(value).removeprefix("@"), name, shared=shared)
+        value = read_array(os.fspath(value).removeprefix("@"), name, **reading)
     return np.atleast_1d(_array(f"--data {name}", value))
 
 
@@ -256,14 +260,15 @@ def _by_name(read: Callable[[str, Any], Any]) -> Callable[[str, Any], dict[str, 
     return reader
 
 
-def _from_files(read: Callable[[str, Any, bool], Array]) -> Callable[[str, Any], dict[str, Any]]:
+def _from_files(read: Callable[..., Array]) -> Callable[..., dict[str, Any]]:
     """`read` is told whether another argument names the same file."""
 
-    def reader(key: str, value: Any) -> dict[str, Any]:
+    def reader(key: str, value: Any, note: Callable[[str], None]) -> dict[str, Any]:
         given = _by_name(lambda name, item: item)(key, value)
         files = {k: str(x) for k, x in given.items() if isinstance(x, str | os.PathLike)}
         return {
-            k: read(k, x, [*files.values()].count(files.get(k, "")) > 1) for k, x in given.items()
+            k: read(k, x, shared=[*files.values()].count(files.get(k, "")) > 1, note=note)
+            for k, x in given.items()
         }
 
     return reader
@@ -314,7 +319,7 @@ def _cotangent(key: str, value: Any) -> Any:
     return _literal("--cotangent", value)
 
 
-_READERS: dict[str, Callable[[str, Any], Any]] = {
+_READERS: dict[str, Callable[..., Any]] = {
     "dtype": _formats,
     "at": _from_files(_fixed),
     "range": _by_name(_range),

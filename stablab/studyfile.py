@@ -15,7 +15,7 @@ from stablab.storage import decoded
 from stablab.study import GATE_KEYS, Study, switch, with_grad
 
 MAX_BYTES = 2**24
-OPTION_KEYS = tuple(f.name for f in fields(Study) if f.name != "target")
+OPTION_KEYS = tuple(f.name for f in fields(Study) if f.name not in ("target", "notes"))
 # For the commands that run a study, rather than for the measurement.
 CONTROL_KEYS = ("timeout", "no_plot", *GATE_KEYS, "baseline")
 _FOR_THE_RUN = ("out", "json", "junit", "markdown", "update_baseline")

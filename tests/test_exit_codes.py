@@ -164,3 +164,10 @@ def test_an_exception_in_the_second_process_is_one_line(capfd, monkeypatch):
             with pytest.raises(StablabError, match=said):
                 isolation.call(work)
     assert capfd.readouterr().err == ""
+
+
+def test_a_function_that_runs_out_of_memory_is_an_error_and_no_failure(run):
+    with open("m.py", "w") as file:
+        file.write("def f(x):\n    if (x > 100).any(): bytes(2**62)\n    return x\ng = lambda x: x")
+    code, _, err = run("check m.py:f --reference m.py:g --dtype float32 --samples 64 --no-grad")
+    assert (code, err) == (2, "error: out of memory\n")

@@ -132,7 +132,7 @@ def test_python_keeps_a_users_result(run):
     Path("result.json").write_text("[1]")
     with pytest.raises(stablab.StablabError, match=r"result\.json is not a stablab result"):
         stablab.sweep("loads.py:f", dtype="float16", samples=8, out=".")
-    assert Path("result.json").read_text() == "[1]"
+    assert Path("result.json").read_text() == "[1]" and not Path("loaded").exists()
 
 
 def test_only_stablabs_plots_are_replaced_or_deleted(run):

@@ -40,7 +40,8 @@ def run(tmp_path, monkeypatch, capfd):
 
 
 def test_a_gap_in_the_first_row_hides_no_overflow(run):
-    assert run("check softmax:naive --dtype float32 --data x=first_row_gap.csv")[0] == 1
+    code, out, _ = run("check softmax:naive --dtype float32 --data x=first_row_gap.csv")
+    assert code == 1 and "column 'name' (labels)" in " ".join(out.split())
     notes = []
     table = read_array("first_row_gap.csv", "x", note=notes.append)
     np.testing.assert_array_equal(table, [[x, 1, 2] for x in (NAN, 500.5, 600.5, 700.5)])

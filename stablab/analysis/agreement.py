@@ -64,6 +64,7 @@ def beyond_rounding(formula: Formula, batch: Batch) -> Array:
     exact = formula.values(batch, Goal(formula.fmt, max_bits=512))
     state, expected = _flat([y.state for y in exact]), _flat([y.near for y in exact])
     steady = ((state == KNOWN) | (state == UNDEFINED)).all(axis=1)
+    steady &= ~_flat([y.depends_on_order() for y in exact]).any(axis=1)
     rng, noise = np.random.default_rng(0), max(16 * _eps(formula), 2.0**-30)
     for size in (0, *[noise] * _NOISY_COPIES):
         moved = {k: batch[k] * (1 + size * rng.uniform(-1, 1, batch[k].shape)) for k in formula.wrt}

@@ -206,10 +206,14 @@ class Formula:
         shapes = [batch[name].shape[1:] for name in self.wrt] if of_gradients else self.shapes
         result = Enclosed.unresolved(shapes, size_of(batch), goal)
 
+        any_path = np.zeros(size_of(batch), bool)  # the order of ties decides the way
+
         def exactly(path: Path, points: Array) -> Answers:
             tests = path.conditions_with_kinks if of_gradients else path.conditions
             found = enclose(tests, subset(batch, points), replace(goal, certify=False))
             result.tied[points] |= found.tied
+            for x in found.outputs:
+                any_path[points] |= x.depends_on_order().reshape(len(points), -1).any(axis=1)
             return [(x.near > 0.5, x.state) for x in found.outputs]
 
         for path, points in self._route(batch, exactly):
@@ -221,6 +225,10 @@ class Formula:
             else:
                 for whole in result.outputs:
                     whole.state[points] = path
+        for whole in result.outputs if any_path.any() else ():
+            part = whole[any_path]
+            part.unlisted = np.ones(part.near.shape, bool)
+            whole[any_path] = part
         return result
 
     def paths_as_computed(self, batch: Batch) -> Iterator[tuple[Path, Array]]:

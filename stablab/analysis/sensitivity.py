@@ -150,8 +150,5 @@ def _distance(before: Exact, after: Exact, fmt: Format) -> Array:
         )
 
     with np.errstate(all="ignore"):
-        if before.upper is None and after.upper is None:
-            return np.abs(gap(after, before))
-        return np.maximum(
-            np.maximum(gap(after, before.upper or before), gap(before, after.upper or after)), 0
-        )
+        rise, fall = gap(after, before.upper or before), gap(before, after.upper or after)
+        return np.maximum(np.maximum(rise, fall), before.change_in_any_order(after, fmt))

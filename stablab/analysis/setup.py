@@ -37,7 +37,7 @@ class Setup:
         else:
             self.reference = definition_of(first.op) if first.op else first
         self.op = self.reference.op
-        self.notes = self._add_built_ins() if study.libraries else []
+        self.notes = [*study.notes, *(self._add_built_ins() if study.libraries else ())]
         self.unsupported: dict[tuple[Target, str], str] = {}  # by format, with what it raised
         self.signatures = {target: Signature(target) for target in (*self.targets, self.reference)}
         self.generated = self.generate(np.random.default_rng(0), 8) if study.inputs else {}

@@ -97,7 +97,7 @@ def run_each(
     for point in range(count):
         try:
             values, gradients = call(point)
-        except StablabError:
+        except (StablabError, MemoryError):
             raise
         except USER_EXCEPTIONS as error:
             raised[point] = classify(error)

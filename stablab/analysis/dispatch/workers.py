@@ -16,6 +16,7 @@ import joblib
 from stablab.analysis.dispatch.parcel import behaviour, pack, unpack
 from stablab.analysis.dispatch.survey import Survey
 from stablab.analysis.plan import Chunk
+from stablab.crashes import starting_workers
 from stablab.errors import StablabError
 from stablab.fenv import ieee_mode
 from stablab.forks import follow
@@ -121,7 +122,8 @@ def _share(
         parallel = joblib.Parallel(
             min(workers, max(len(tasks), 2)), return_as="generator", batch_size=1, timeout=timeout
         )
-        answers = parallel(joblib.delayed(_work)(*task) for task in tasks)
+        with starting_workers():
+            answers = parallel(joblib.delayed(_work)(*task) for task in tasks)
     try:
         for task, answer in zip(tasks, answers, strict=True):
             if isinstance(answer, str):
