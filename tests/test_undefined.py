@@ -78,6 +78,7 @@ def test_a_masked_block_of_an_online_softmax_is_a_singularity():
         (lambda x: x * np.inf, {"x": 0}),
         (lambda x: x / np.linalg.norm(x), {"x": [0, 0, 0]}),
         (lambda x: np.maximum(x, 0) / np.maximum(x, 0).sum(), {"x": [-1, -2, -3]}),
+        (lambda x: np.maximum(x, 0) / np.maximum(x, 0).sum(), {"x": [-1, 0, -3]}),
         (lambda x, y: x / y, {"x": 0, "y": 0}),
         (lambda x, y: np.log(x) - np.log(y), {"x": 0, "y": 0}),
         (lambda x, keep: np.sum(x * keep) / np.sum(keep), {"x": [1, 2], "keep": [0, 0]}),
@@ -88,6 +89,11 @@ def test_nan_with_no_limit_is_undefined(function, at):
     row = value_at(function, **at)
     assert (row.verdict, row.undefined, row.undefined_at.stated) == ("undecided", 1, 1)
     assert set(row.witness.exact) == {"undefined"}
+
+
+def test_a_limit_that_only_seems_to_settle_is_not_shown_as_exact():
+    row = value_at(lambda x: np.sin(x) / x + 1e-30 * np.log(np.abs(x)), x=0)
+    assert row.witness.exact == ["undefined"]
 
 
 def test_an_indeterminate_form_is_a_singularity_against_a_reference_too():

@@ -10,7 +10,7 @@ from stablab.analysis import undefined
 from stablab.analysis.bench import Bench, Layout, Quantity
 from stablab.analysis.sensitivity import QUICK_MOVES, Sensitivity
 from stablab.analysis.subject import Subject, about
-from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects, in_ulps_of
+from stablab.analysis.verdict import STABLE, Comparison, Grades, Suspects
 from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.graph.structure import largest_by_group
@@ -190,9 +190,9 @@ def _judge(bench: Bench, batch: Batch, admitted: Array, computed: list[Computed]
             crashed = [n for n, x in found.raised.items() if x.cause is Cause.BUG and numbers[n]]
         if (gaps := without_value[subject]) and not quantity.is_gradient:
             truth = gaps.with_limits(truth, quantity.place)
-        fmt = bench.subjects[subject].precision(quantity.output)
-        result, truth = found.of(quantity.place, quantity.wrt), in_ulps_of(fmt, truth, bench.fmt)
-        c = Comparison(result, truth, fmt, states, crashed)
+        result = found.of(quantity.place, quantity.wrt)
+        precision = bench.subjects[subject].precision(quantity.output)
+        c = Comparison(result, truth, bench.fmt, states, crashed, precision)
         j = Judgement(subject, quantity, c, Suspects(c, layout, inputs, bench.units[quantity]))
         if gaps:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved

@@ -34,7 +34,7 @@ class Undefined:
     """One target's results, as (points, elements of all outputs)."""
 
     classes: Array  # where no NaN came back, what one in a gradient would be
-    limits: Exact | None  # KNOWN at singularities
+    limits: Exact | None  # UNDEFINED but at singularities
     shapes: Sequence[Shape]
 
     def with_limits(self, truth: Exact, output: int) -> Exact:
@@ -43,7 +43,7 @@ class Undefined:
             return truth
         own = self.limits[:, _columns(self.shapes, output)]
         whole = truth.map(lambda x: x.reshape(own.state.shape).copy())
-        whole[own.state == KNOWN] = own[own.state == KNOWN]
+        whole[own.state != UNDEFINED] = own[own.state != UNDEFINED]
         return whole
 
     def classes_of(self, quantity: Quantity, layout: Layout) -> Array:
@@ -100,15 +100,18 @@ def find(
     classes[deliberate & no_value] = DELIBERATE
     found = limits(bench.formula, batch, may_have_limit & ~deliberate, Goal(bench.fmt))
     if found is not None:
-        classes[found.state == KNOWN] = DEFINED
+        if not (found.state == KNOWN).any():  # else those left open are likely singularities too
+            found.state[...] = UNDEFINED
+        classes[found.state != UNDEFINED] = DEFINED
     return Undefined(classes, found, bench.shapes)
 
 
 def limits(formula: Formula, batch: Batch, wanted: Array, goal: Goal) -> Exact | None:
-    """As (points, elements of all outputs): KNOWN where one is `wanted` and there is one."""
+    """As (points, elements of all outputs): the limits of the `wanted` ones, as `Limits.at`."""
     if not wanted.any():
         return None
     result = Exact.unresolved(wanted.shape, goal.certify)
+    result.state[...] = UNDEFINED
     arguments = {name: batch[name] for name in formula.names}
     for path, points in _paths(formula, batch, wanted):
         keys = np.hstack([_joined([x[points] for x in arguments.values()]), wanted[points]])

@@ -38,7 +38,6 @@ def in_ulps_of(fmt: Format, truth: Exact, own: Format) -> Exact:
         truth,
         offset=truth.offset * (own.ulp(truth.near) / fmt.ulp(truth.near)),
         state=np.where(beyond, BEYOND_RANGE, truth.state),
-        upper=truth.upper and in_ulps_of(fmt, truth.upper, own),
     )
 
 
@@ -47,6 +46,7 @@ class Comparison:
 
     For a gradient, `values` holds the state of the values that each element's gradient is of.
     At the points in `crashed`, a programming error was raised, which fails whatever the truth is.
+    `precision` is the format that judges it, if that is narrower than the inputs' own.
     """
 
     def __init__(
@@ -56,10 +56,12 @@ class Comparison:
         fmt: Format,
         values: Array | None = None,
         crashed: Sequence[int] = (),
+        precision: Format | None = None,
     ) -> None:
-        self.fmt, self.is_gradient = fmt, values is not None
+        self.fmt, self.is_gradient = precision or fmt, values is not None
         self.computed = computed.reshape(len(computed), -1).astype(np.float64, copy=False)
-        self.exact = truth.map(lambda x: x.reshape(self.computed.shape)).closest(self.computed, fmt)
+        exact = truth.map(lambda x: x.reshape(self.computed.shape)).closest(self.computed, fmt)
+        self.exact = in_ulps_of(self.fmt, exact, fmt)
         state, finite = self.exact.state, np.isfinite(self.computed)
         self.judged, self.unresolved = state == KNOWN, state == UNRESOLVED
         self.singular = np.zeros(state.shape, bool)  # infinite, as the slope truly is
@@ -72,7 +74,7 @@ class Comparison:
             self.unresolved = has_value & self.unresolved | (values == UNRESOLVED)
         self.crashed = np.array(crashed, np.intp)
         self.judged[self.crashed], self.unresolved[self.crashed] = True, False
-        self.ulps = np.abs(self.exact.error(self.computed, fmt))
+        self.ulps = np.abs(self.exact.error(self.computed, self.fmt))
         if not (finite.all() and self.judged.all()):
             self.ulps = np.where(self.judged, np.where(finite, self.ulps, np.inf), np.nan)
 

@@ -147,12 +147,12 @@ def _replaced(old: Exact, mask: Array, new: Exact) -> Exact:
 
 def _band_limit(values: Sequence[Exact], goal: Goal) -> Exact:
     """From the limit of the bands' lower ends to that of their upper ends."""
-    limit = band([*_extrapolate(values, goal), *_extrapolate([x.upper or x for x in values], goal)])
+    limit = band([*extrapolate(values, goal), *extrapolate([x.upper or x for x in values], goal)])
     limit.unlisted = values[-1].unlisted
     return limit
 
 
-def _extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
+def extrapolate(values: Sequence[Exact], goal: Goal) -> tuple[Exact, Exact]:
     """Two values that the limit lies between, from three values ever closer to the point.
 
     They settle, fade to zero, or grow as fast as a logarithm at least. Else it is unresolved.

@@ -9,6 +9,7 @@ gradients, it is extrapolated from enclosures, and not itself proved.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,18 +17,21 @@ from stablab.formats import Array
 from stablab.graph.node import REAL, Node, apply, argument, constant, ordered
 from stablab.graph.primitives import ELEMENTWISE, Form
 from stablab.graph.simplify import Simplifier
-from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import PRECISIONS, Batch, Goal, enclose, nudge_name, size_of, subset
-from stablab.truth.limits import _extrapolate
+from stablab.truth.limits import DRIFT_DISTANCES, drift_goal, extrapolate, unless_drifting
 from stablab.truth.program import Program
 
 _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps from the point
 # The side of each ray, and its speeds: one random set, its mirror image, or halfway, all equal.
 _RAYS = (1, 0), (-1, 1), (1, 0.5), (1, 1), (-1, 0)
+_Ray: TypeAlias = tuple[int, float]
 _SIDE, _MIRROR, _DISTANCE = "ray side", "ray mirror", "ray distance"  # no argument's names
 _MAKE_INFINITIES = {"input", "log", "log2", "log10", "log1p", "atanh", "erfinv", "ndtri", "lgamma"}
 _MAX_BITS = 4096
-_SLOW_NUMBERS = 2**9  # input numbers that one enclosure leaves to mpmath; other points get no limit
+_SLOW_NUMBERS = (
+    2**9
+)  # input numbers that one enclosure leaves to mpmath; other points stay unresolved
 
 
 class Limits:
@@ -45,47 +49,56 @@ class Limits:
         return Program(_approaching(self.outputs, zeros=True))
 
     def at(self, batch: Batch, wanted: Array, goal: Goal) -> Exact:
-        """As (points, elements of all outputs). Only `wanted` ones can be KNOWN."""
-        result = Exact.unresolved(wanted.shape, goal.certify)
-        result.state[...] = UNDEFINED
-        for name in ("_with_large_numbers", "_with_small_numbers"):
-            if len(points := np.flatnonzero((wanted & (result.state == UNDEFINED)).any(axis=1))):
-                open_ = (wanted & (result.state == UNDEFINED))[points]
-                found = self._common(getattr(self, name), subset(batch, points), open_, goal)
-                result[points] = found.where(open_, result[points])
-        return result
+        """As (points, elements of all outputs): the limits of the `wanted` elements.
 
-    def _common(self, program: Program, batch: Batch, wanted: Array, goal: Goal) -> Exact:
-        """The limit that the rays share; UNRESOLVED if they share none; UNDEFINED along all."""
+        One is UNDEFINED if there is no finite limit, and UNRESOLVED if that is not known.
+        """
         common = Exact.unresolved(wanted.shape, goal.certify)
         common.state[...] = UNDEFINED
+        ruled_out = ~wanted
         for ray in _RAYS:
-            points = np.flatnonzero((wanted & (common.state != UNRESOLVED)).any(axis=1))
-            if not len(points):
+            undecided = ~ruled_out & (common.state != UNRESOLVED)
+            if not len(points := np.flatnonzero(undecided.any(axis=1))):
                 break
-            so_far, own = common[points], self._along(program, subset(batch, points), ray, goal)
-            same = (own.state == KNOWN) & (np.abs(so_far.error(own.near, goal.fmt)) <= 1)
-            differs = (own.state != UNDEFINED) & ~same & (so_far.state == KNOWN)
+            so_far = common[points]
+            own = self._along(subset(batch, points), undecided[points], ray, goal)
+            both = (own.state == KNOWN) & (so_far.state == KNOWN) & undecided[points]
+            differs = both & ~(np.abs(so_far.error(own.near, goal.fmt)) <= 1)
             # Few rays would not show it of each element, as of a one-hot whose place varies.
-            differs |= (differs & wanted[points]).any(axis=1, keepdims=True)
-            so_far = own.where(so_far.state == UNDEFINED, so_far)
-            so_far.state[differs | ~np.isin(so_far.state, (KNOWN, UNDEFINED))] = UNRESOLVED
-            common[points] = so_far
+            ruled_out[points] |= differs.any(axis=1, keepdims=True)
+            ruled_out[points] |= (own.state == INFINITE) | (own.state == BEYOND_RANGE)
+            common[points] = own.where(
+                (so_far.state == UNDEFINED) | (own.state == UNRESOLVED), so_far
+            )
+        common.state[ruled_out] = UNDEFINED
         return common
 
-    def _along(self, program: Program, batch: Batch, ray: tuple[int, float], goal: Goal) -> Exact:
+    def _along(self, batch: Batch, wanted: Array, ray: _Ray, goal: Goal) -> Exact:
+        """The limit along one ray. It is UNDEFINED where the formula is."""
+        found = self._limit(self._with_large_numbers, batch, wanted, ray, goal)
+        left = wanted & (found.state == UNDEFINED)
+        if len(points := np.flatnonzero(left.any(axis=1))):
+            more = self._limit(
+                self._with_small_numbers, subset(batch, points), left[points], ray, goal
+            )
+            found[points] = more.where(left[points], found[points])
+        return found
+
+    def _limit(self, program: Program, batch: Batch, wanted: Array, ray: _Ray, goal: Goal) -> Exact:
         first = self._near(program, batch, ray, _APPROACH[0], goal)
-        if len(points := np.flatnonzero((first.state == KNOWN).any(axis=1))):
-            some = subset(batch, points)
-            closer = [self._near(program, some, ray, ulps, goal) for ulps in _APPROACH[1:]]
-            limit = _extrapolate([first[points], *closer], goal)[1]
-            vanishes = (limit.state == KNOWN) & (limit.near == 0)
-            first[points] = limit.like(np.zeros(limit.near.shape)).where(vanishes, limit)
+        if not len(points := np.flatnonzero((wanted & (first.state == KNOWN)).any(axis=1))):
+            return first
+        some = subset(batch, points)
+        closer = [self._near(program, some, ray, ulps, goal) for ulps in _APPROACH[1:]]
+        limit = extrapolate([first[points], *closer], goal)[1]
+        limit = limit.like(np.zeros(limit.near.shape)).where(limit.near == 0, limit)
+        if goal.certify:  # the check is slow, so it is for the limits that are shown
+            closest = [self._near(program, some, ray, x, drift_goal(goal)) for x in DRIFT_DISTANCES]
+            limit = unless_drifting(limit, closest, goal)
+        first[points] = limit
         return first
 
-    def _near(
-        self, program: Program, batch: Batch, ray: tuple[int, float], ulps: float, goal: Goal
-    ) -> Exact:
+    def _near(self, program: Program, batch: Batch, ray: _Ray, ulps: float, goal: Goal) -> Exact:
         (side, mirror), count = ray, size_of(batch)
         moved = {
             **batch,
@@ -103,7 +116,7 @@ class Limits:
 
         found = enclosed(slice(None), _MAX_BITS if goal.certify else PRECISIONS[0] - 1)
         slow = np.flatnonzero((found.state == UNRESOLVED).any(axis=1))
-        most = max(_SLOW_NUMBERS // max(sum(batch[name][0].size for name in self.wrt), 1), 4)
+        most = max(_SLOW_NUMBERS // max(sum(batch[name][0].size for name in self.wrt), 1), 1)
         if len(slow := slow[:most]) and not goal.certify:
             found[slow] = enclosed(slow, _MAX_BITS)
         return found
