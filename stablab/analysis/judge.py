@@ -217,7 +217,7 @@ def _judge(bench: Bench, batch: Batch, admitted: Array, computed: list[Computed]
         return judged
 
     judged.truth[True] = _gradient_truth(bench, batch, values)
-    has_value = np.hstack([(y.state == KNOWN).reshape(len(inputs), -1) for y in values])
+    states = np.hstack([y.state.reshape(len(inputs), -1) for y in values])
     of_gradients = [
         compare(
             subject,
@@ -225,7 +225,7 @@ def _judge(bench: Bench, batch: Batch, admitted: Array, computed: list[Computed]
             _value_states(
                 bench.layouts[quantity],
                 [j for j in of_values if j.subject == subject],
-                has_value,
+                states,
                 inputs,
                 judged.truth[True][quantity.place],
             ),
@@ -262,20 +262,21 @@ def _gradient_truth(bench: Bench, batch: Batch, values: Sequence[Exact]) -> list
 
 
 def _value_states(
-    layout: Layout, values: Sequence[Judgement], has_value: Array, inputs: Array, gradient: Exact
+    layout: Layout, values: Sequence[Judgement], states: Array, inputs: Array, gradient: Exact
 ) -> Array:
     """For each element of a gradient: UNDEFINED if a linked value is excluded, else their state.
 
     An infinite output that a mask makes, as in a log-softmax, spares the finite gradients.
+    `states` are the formula's own, so a singularity has no value here.
     """
-    judged = np.hstack([j.comparison.judged for j in values]) & has_value
+    judged = np.hstack([j.comparison.judged for j in values]) & (states == KNOWN)
     if judged.all():
         return np.full((1, 1), KNOWN)
 
     def linked(mask: Array) -> Array:
         return largest_by_group(mask, layout.outputs, layout.elements) > 0
 
-    unresolved = np.hstack([j.comparison.unresolved for j in values])
+    unresolved = states == UNRESOLVED
     excluded = linked(~judged & ~unresolved)
     if (has_mask := np.isinf(inputs).any(axis=1, keepdims=True)).any():
         masked = has_mask & np.hstack([j.comparison.exact.state == INFINITE for j in values])

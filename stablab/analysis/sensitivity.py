@@ -104,7 +104,9 @@ class Sensitivity:
                 moved[name] = fmt.step(x, step)
             else:
                 moved[name] = x + step * self.ulps.ulp(np.clip(x, -self.ulps.max, self.ulps.max))
-        found = self.bench.truth(self.of_gradients)(moved, Goal(fmt, max_bits=_MAX_BITS))
+        found = self.bench.truth(self.of_gradients)(
+            moved, Goal(fmt, max_bits=_MAX_BITS, check_drift=False)
+        )
         changes = [
             _distance(before[repeated], after.map(lambda x: x.reshape(len(repeated), -1)), fmt)
             for before, after in zip(self.truth, found, strict=True)

@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from stablab.cli import auditing, checking, diagnosing, listing, measuring, reporting, running
+from stablab.fenv import ieee_mode
 from stablab.version import VERSION
 
 
@@ -54,6 +55,7 @@ def _stablab(
     """
 
 
+@ieee_mode()
 def dispatch(args: list[str] | None) -> None:
     """Runs the command that `args` name. Calling `app` itself would replace `sys.excepthook`."""
     get_command(app)(args, prog_name="stablab")

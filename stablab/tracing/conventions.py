@@ -1,4 +1,4 @@
-"""What NumPy, SciPy and JAX give at the edges: NaN, infinities and the ends of an integer type."""
+"""What the array libraries give at the edges: NaN, infinities and the ends of an integer type."""
 
 import math
 from typing import Any
@@ -53,6 +53,18 @@ def fmod(x: Node, y: Node) -> Node:
         return f.fmod(x, y)
     endless = apply("isinf", y)
     return b.where(endless, apply("given", x, x), f.fmod(x, b.where(endless, 1, y)))
+
+
+def floor_divmod(x: Node, y: Node) -> tuple[Node, Node]:
+    """An infinite `x` has neither result. Over an infinite `y` the quotient is 0 or -1."""
+    quotient = apply("given", b.floor(x / y), x)
+    if not y.is_float or is_finite_constant(y):
+        return quotient, f.remainder(x, y)
+    endless = apply("isinf", y)
+    below = endless & (x * b.sign(y) < 0)
+    rest = f.remainder(x, b.where(endless, 1, y))
+    rest = b.where(endless, apply("given", b.where(below, y, x), x), rest)
+    return quotient - b.cast(below, x.dtype), rest
 
 
 def logit(p: Node) -> Node:

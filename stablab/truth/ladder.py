@@ -42,6 +42,7 @@ class Goal:
     at_nudge: bool = False  # evaluate at the nudged inputs, instead of only deciding ties there
     tolerance: float = TOLERANCE
     max_bits: int = PRECISIONS[-1]
+    check_drift: bool = True  # of a gradient's limit; it is slow, and a rough value needs none
     digits: int = 22  # of the decimals
 
 

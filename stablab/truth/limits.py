@@ -75,7 +75,9 @@ def _limits(
             undefined = Exact.unresolved(limit.state[kinked].shape, goal.certify)
             undefined.state[...] = UNDEFINED
             limit[kinked] = undefined
-        if len(smooth := np.flatnonzero(~is_kinked)):  # only these are worth the check's cost
+        if goal.check_drift and len(
+            smooth := np.flatnonzero(~is_kinked)
+        ):  # only these are worth the check's cost
             directions = np.stack(probes)[:, smooth]
             checked = _between(gradients, subset(batch, smooth), wrt, directions, goal, True)
             for limit, better in zip(limits, checked, strict=True):
@@ -130,7 +132,7 @@ def _between(
         for side, mask, *values in zip(sides, singular, *approach, strict=True):
             side[points] = _replaced(side[points], mask[points], _band_limit(values, goal))
     finite = [mask & (x.state == KNOWN) for x, mask in zip(sides, singular, strict=True)]
-    if check_drift and len(points := np.flatnonzero(_any(finite))):
+    if check_drift and goal.check_drift and len(points := np.flatnonzero(_any(finite))):
         approach = [enclosed(points, ulps, drift_goal(goal)) for ulps in DRIFT_DISTANCES]
         for side, mask, *values in zip(sides, finite, *approach, strict=True):
             checked = unless_drifting(side[points], values, goal)

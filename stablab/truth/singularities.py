@@ -17,21 +17,21 @@ from stablab.formats import Array
 from stablab.graph.node import REAL, Node, apply, argument, constant, ordered
 from stablab.graph.primitives import ELEMENTWISE, Form
 from stablab.graph.simplify import Simplifier
-from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact, band
 from stablab.truth.ladder import PRECISIONS, Batch, Goal, enclose, nudge_name, size_of, subset
 from stablab.truth.limits import DRIFT_DISTANCES, drift_goal, extrapolate, unless_drifting
 from stablab.truth.program import Program
 
 _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps from the point
-# The side of each ray, and its speeds: one random set, its mirror image, or halfway, all equal.
+# The side of each ray, and its speeds: one random set, or its mirror image. Halfway between them,
+# the large and small numbers all have one speed.
 _RAYS = (1, 0), (-1, 1), (1, 0.5), (1, 1), (-1, 0)
 _Ray: TypeAlias = tuple[int, float]
 _SIDE, _MIRROR, _DISTANCE = "ray side", "ray mirror", "ray distance"  # no argument's names
 _MAKE_INFINITIES = {"input", "log", "log2", "log10", "log1p", "atanh", "erfinv", "ndtri", "lgamma"}
 _MAX_BITS = 4096
-_SLOW_NUMBERS = (
-    2**9
-)  # input numbers that one enclosure leaves to mpmath; other points stay unresolved
+# Input numbers that one enclosure leaves to mpmath. Further points stay unresolved.
+_SLOW_NUMBERS = 2**9
 
 
 class Limits:
@@ -90,11 +90,12 @@ class Limits:
             return first
         some = subset(batch, points)
         closer = [self._near(program, some, ray, ulps, goal) for ulps in _APPROACH[1:]]
-        limit = extrapolate([first[points], *closer], goal)[1]
+        last, limit = extrapolate([first[points], *closer], goal)
         limit = limit.like(np.zeros(limit.near.shape)).where(limit.near == 0, limit)
         if goal.certify:  # the check is slow, so it is for the limits that are shown
             closest = [self._near(program, some, ray, x, drift_goal(goal)) for x in DRIFT_DISTANCES]
-            limit = unless_drifting(limit, closest, goal)
+            checked = unless_drifting(band([last, limit]), closest, goal)
+            limit = limit.where(checked.state == KNOWN, checked)
         first[points] = limit
         return first
 
@@ -106,9 +107,9 @@ class Limits:
             _DISTANCE: np.full(count, ulps),
         }
         for seed, name in enumerate(self.wrt):
-            share = np.random.default_rng(seed).integers(2**20, size=batch[name].shape[1:]) / 2**20
+            share = np.random.default_rng(seed).random(batch[name].shape[1:])
             inward = np.where(batch[name] > 0, -1.0, 1.0)  # of the usual domains
-            moved[nudge_name(name)] = side * inward * ulps * (1 + share + mirror * (1 - 2 * share))
+            moved[nudge_name(name)] = side * inward * ulps * (2 - share if mirror else 1 + share)
 
         def enclosed(points: Array | slice, bits: int) -> Exact:
             aim = replace(goal, at_nudge=True, max_bits=bits)

@@ -72,18 +72,6 @@ def _right_shift(x: Node, n: Node) -> Node:
     return b.where(n < 0, -b.cast(x < 0, INT), b.floor(x / _power_of_two(n)))
 
 
-def _divmod(x: Node, y: Node) -> tuple[Node, Node]:
-    """An infinite `x` has neither result. Over an infinite `y` the quotient is 0 or -1."""
-    quotient = apply("given", b.floor(x / y), x)
-    if not y.is_float or conventions.is_finite_constant(y):
-        return quotient, f.remainder(x, y)
-    endless = apply("isinf", y)
-    below = endless & (x * b.sign(y) < 0)
-    rest = f.remainder(x, b.where(endless, 1, y))
-    rest = b.where(endless, apply("given", b.where(below, y, x), x), rest)
-    return quotient - b.cast(below, x.dtype), rest
-
-
 def _modf(x: Node) -> tuple[Node, Node]:
     return b.where(apply("isinf", x), 0, x - b.truncate(x)), b.truncate(x)
 
@@ -124,10 +112,10 @@ NUMPY: dict[str, Formula] = {
     "ceil": f.ceil,
     "trunc": b.truncate,
     "fix": b.truncate,
-    "floor_divide": wide(lambda x, y: _divmod(x, y)[0]),
-    "remainder": wide(lambda x, y: _divmod(x, y)[1]),
+    "floor_divide": wide(lambda x, y: conventions.floor_divmod(x, y)[0]),
+    "remainder": wide(lambda x, y: conventions.floor_divmod(x, y)[1]),
     "fmod": wide(conventions.fmod),
-    "divmod": wide(_divmod),
+    "divmod": wide(conventions.floor_divmod),
     "modf": _modf,
     "frexp": _frexp,
     "copysign": f.copysign,

@@ -53,19 +53,7 @@ def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Node:
     top, bottom = as_nodes([x, y])
     if not bottom.is_float or conventions.is_finite_constant(bottom):
         return b.floor(quotient)
-    return b.floor(quotient) - (apply("isinf", bottom) & _opposite(top, bottom))
-
-
-def _opposite(x: Node, y: Node) -> Node:
-    return (x < 0) & (y > 0) | (x > 0) & (y < 0)
-
-
-def _remainder(x: Node, y: Node) -> Node:
-    """With the sign of `y`, which may be infinite."""
-    if not y.is_float or conventions.is_finite_constant(y):
-        return f.remainder(x, y)
-    rest = conventions.fmod(x, y)
-    return where(_opposite(rest, y), rest + y, rest)
+    return conventions.floor_divmod(top, bottom)[0]
 
 
 def _power(x: Operand, y: Operand) -> Node:
@@ -300,7 +288,7 @@ RULES: dict[str, Rule] = {
     "logspace": lambda start, end, steps, base=10: apply("pow", base, _linspace(start, end, steps)),
     **fused(
         {
-            "remainder": _on_nodes(_remainder),
+            "remainder": _on_nodes(lambda x, y: conventions.floor_divmod(x, y)[1]),
             "fmod": _on_nodes(conventions.fmod),
             "addcmul": lambda x, p, q, value=1: x + scaled(p, value) * q,
             "addcdiv": lambda x, p, q, value=1: x + scaled(p, value) / q,
