@@ -86,18 +86,19 @@ def with_undefined(ruling: Ruling, known: str | None, is_news: bool) -> Ruling:
     `known` is their class in the baseline, or in the target that this one is compared with.
     """
     row, own = ruling.row, undefined_class(ruling.row)
-    if not row.undefined_at or ruling.status == "failed":
+    if not row.undefined_at:
         return ruling
-    share, names = wording.undefined(row), " and ".join(row.undefined_at.arguments)
+    share, names = wording.undefined(row), ", ".join(row.undefined_at.arguments)
+    reason = None
     if own == "stated" and known != "stated":
-        reason = f"{share}, for values of {names} that you gave. {wording.WAY_TO_ASSUME}"
+        reason = f"{share}, for values that you gave ({names})"
     elif own == "unstated" and is_news and known in (None, "deliberate"):
-        reason = f"{share}, unlike the baseline. {wording.WAY_TO_ASSUME}"
-    elif ruling.status == "passed":
+        reason = f"{share}, unlike the baseline"
+    if reason and ruling.status != "failed":
+        return Ruling("failed", f"{reason}. {wording.WAY_TO_ASSUME}", wording.at_undefined(row))
+    if ruling.status == "passed":
         return Ruling("known" if known else "warning", share, row)
-    else:
-        return Ruling(ruling.status, f"{ruling.reason}; {share}", row)
-    return Ruling("failed", reason, wording.at_undefined(row))
+    return Ruling(ruling.status, f"{ruling.reason}; {share}", row)
 
 
 def level_of(row: Row | Entry) -> int:

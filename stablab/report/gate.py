@@ -93,7 +93,8 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
         lines.append(("more", f"--json lists the other {len(rulings) - _MOST_LINES}"))
     if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
         lines.append(("warning", f"a gradient is unstable, {SIMULATED}"))
-    if any(_is_undefined(r.row) for r in outcome.having("warning")):
+    unsaid = not any(wording.WAY_TO_ASSUME in r.reason for r in outcome.rulings)
+    if unsaid and any(_is_undefined(r.row) for r in outcome.having("warning", "failed")):
         lines.append(("note", wording.WAY_TO_ASSUME))
     if outcome.result and with_notes:
         lines += [("note", note) for note in outcome.result.notes]
