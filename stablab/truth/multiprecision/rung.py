@@ -115,6 +115,8 @@ class MpIntervals:
             if size > _PRINTABLE_MAGNITUDE or (size > 0 and width >= size):
                 return "-inf" if x[0][0] else "inf"
             known = digits if width == -math.inf else (size - min(width, size)) * 3 // 10
-            return mp.to_str(_centre(x, self.bits), int(min(max(known, 1), digits)))
+            # Python refuses to print the integers that a mantissa of 16,384 bits leads to.
+            centre = mp.mpf_pos(_centre(x, self.bits), 4 * digits + 32, mp.round_nearest)
+            return mp.to_str(centre, int(min(max(known, 1), digits)))
 
         return _each(one, a[0])
