@@ -24,7 +24,6 @@ from truth_checks import (
     wrong,
 )
 
-import stablab
 from stablab.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS
 from stablab.graph import build as b
 from stablab.graph.build import cos, exp, log, sin, sqrt, square
@@ -267,10 +266,7 @@ def test_cancelling_formulas_resolve_over_the_whole_range(name, fmt):
     assert max(sweep(name, fmt, {FLOAT64: 24, FLOAT32: 60}.get(fmt, 100))) < 0.01
 
 
-def test_a_tiny_value_that_needs_the_highest_precision_can_be_printed():
-    def below_one(x):
-        return np.where(np.tanh(x) < np.tanh(x + 1), np.exp(-x), 0)
-
-    result = stablab.evaluate(below_one, at={"x": 5000}, dtype="float32", grad=False)
-    found = mpmath.mpf(result.results[0].witness.exact[0])
-    assert abs(found / mpmath.exp(-5000) - 1) < 1e-12
+def test_a_tiny_value_with_the_longest_mantissa_can_be_printed():
+    rung = MpIntervals(16384)
+    (text,) = rung.decimals(rung.functions["exp"](rung.exact(np.array([-5000.0]))), 22)
+    assert abs(Decimal(text) / Decimal(-5000).exp() - 1) < 1e-20
