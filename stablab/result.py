@@ -123,7 +123,7 @@ class Row(Struct, kw_only=True):
     unresolved: int
     excluded: int
     nonfinite: int
-    undefined: int = 0
+    undefined: int | UnsetType = UNSET  # release 0.1.0 did not count them
     max_ulp: Number | None
     median_ulp: Number | None
     kinds: list[str]
@@ -142,6 +142,16 @@ class Row(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         require_format(self.dtype)
+        require(0 <= (self.undefined or 0) <= max(self.points, 0), "`undefined` is above `points`")
+
+    @property
+    def undefined_share(self) -> float:
+        return self.undefined / self.points if self.undefined else 0.0
+
+    @property
+    def undefined_by_accident(self) -> bool:
+        """Whether it has undefined points that the function does not mark itself."""
+        return self.undefined_at is not UNSET and self.undefined_at.deliberate != self.undefined
 
 
 class Curve(Struct, kw_only=True, omit_defaults=True):

@@ -64,6 +64,7 @@ WORDS = {
     "data": ["x=x.npy", "x=t.csv", "y=t.csv:b", "x=x.npz:x", "x=k.py", "x=."],
     "inputs": ["k.py:draw", "k.py:f"],
     "set": ["eps=0", "axis=0", "axis=5", "lo=1", "exclusive=true", "y=2", "eps=[1,2]", "x=1"],
+    "assume": ["x > 0", "0 < x < 1", "sum(x) == 1", "x[0] > x[1]", "not x", "x ** x > lo", "np.e"],
     "vary": ["eps=1,2", "length=2,3", "axis=0,1", "lo=-1,50"],
     "reference": TARGETS,
     "framework": ["numpy"],

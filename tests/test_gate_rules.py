@@ -53,7 +53,7 @@ def test_two_wins_over_one_and_one_over_three(run, names, code):
         ("k.py:good --max-ulp nan", "max_ulp must be"),
         ("k.py:good --update-baseline", "needs --baseline"),
         ("k.py:good --baseline none.json", "Create it with --update-baseline"),
-        ("k.py:good --junit k.py/j.xml", "cannot write"),
+        ("k.py:good --junit k.py/j.xml", "is not a folder"),
     ],
 )
 def test_bad_usage(run, flags, message):

@@ -123,11 +123,6 @@ def test_a_users_file_in_the_way_of_a_result_is_named_first(run, command, folder
     assert_refused_early(run, command, f"{folder}/{name}", content)
 
 
-@pytest.mark.parametrize("name", ["suspect.py", "module.pickle", "x.npy"])
-def test_a_users_file_in_the_way_of_a_suspect_is_named_first(run, name):
-    assert_refused_early(run, "audit loads.py:f --out mine", f"mine/bfloat16/{name}")
-
-
 def test_python_keeps_a_users_result(run):
     Path("result.json").write_text("[1]")
     with pytest.raises(stablab.StablabError, match=r"result\.json is not a stablab result"):

@@ -61,6 +61,7 @@ def _unmeasured(target: str, dtype: str, quantity: str, which: str) -> Row:
         unresolved=0,
         excluded=0,
         nonfinite=0,
+        undefined=0,
         max_ulp=None,
         median_ulp=None,
         kinds=[],

@@ -77,7 +77,7 @@ def undefined_class(row: Row) -> Literal["deliberate", "unstated", "stated"] | N
         return None
     if found.stated:
         return "stated"
-    return "deliberate" if found.deliberate == row.undefined else "unstated"
+    return "unstated" if row.undefined_by_accident else "deliberate"
 
 
 def with_undefined(ruling: Ruling, known: str | None, is_news: bool) -> Ruling:

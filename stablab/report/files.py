@@ -25,7 +25,6 @@ PLOT = FileKind(
     rb"|.{33}PLTE\xff{3}\xf0{3}\xe4{3}\xbe{3}\x96{3}\x64{3}\x32{3}\0{3}"
     rb"|.{8}IHDR\0\0\x03\xf0.{17}tEXtSoftware\0Matplotlib.{0,99}pHYs\0\0\x0e\xc4)",
 )
-_SUSPECT = FileKind("suspect", rb'"""One call of a module, saved by `stablab audit`')
 
 
 def load(path: str | Path) -> Result:
@@ -54,16 +53,6 @@ def check_folder(folder: Path, dtype: Any, plot: bool, audit: bool = False) -> N
     for fmt in Study.of("", dtype=dtype or ("float16,bfloat16" if audit else None)).dtype:
         if plot:
             PLOT.check(folder / f"{fmt.name}.png")
-        if audit:
-            _check_suspect(folder / fmt.name)
-
-
-def _check_suspect(folder: Path) -> None:
-    """Its arrays and its pickle carry no mark, so they are known by the loader beside them."""
-    _SUSPECT.check(loader := folder / "suspect.py")
-    if not _SUSPECT.matches(loader):
-        for file in (folder / "module.pickle", *sorted(folder.glob("*.npy"))):
-            _SUSPECT.check(file)
 
 
 def save(

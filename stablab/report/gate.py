@@ -9,7 +9,6 @@ from rich.console import Console, RenderableType
 from stablab.outcome import NOTABLE, SIMULATED, Outcome, Ruling, overall, unchecked
 from stablab.report import terminal, wording
 from stablab.report.terminal import text
-from stablab.result import Row
 
 _STYLES = {
     "passed": "green",
@@ -71,12 +70,6 @@ def chief_failures(outcome: Outcome) -> list[Ruling]:
     return list(chief.values())[:_MOST_PROOFS]
 
 
-def _is_undefined(row: Row) -> bool:
-    """Other than on purpose, and in what is really run."""
-    found = row.undefined_at
-    return bool(found and found.deliberate < row.undefined and not row.simulated)
-
-
 def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]:
     status = outcome.status
     word = status.upper() if status in ("failed", "error") else status
@@ -94,7 +87,8 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
     if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
         lines.append(("warning", f"a gradient is unstable, {SIMULATED}"))
     unsaid = not any(wording.WAY_TO_ASSUME in r.reason for r in outcome.rulings)
-    if unsaid and any(_is_undefined(r.row) for r in outcome.having("warning", "failed")):
+    real = (r.row for r in outcome.having("warning", "failed") if not r.row.simulated)
+    if unsaid and any(row.undefined_by_accident for row in real):
         lines.append(("note", wording.WAY_TO_ASSUME))
     if outcome.result and with_notes:
         lines += [("note", note) for note in outcome.result.notes]

@@ -24,8 +24,8 @@ class Cell:
     @property
     def undefined(self) -> str:
         """Such as "54% undefined"; nothing if no input is."""
-        row = max(self.rows, key=lambda row: row.undefined)
-        return f"{wording.share(row.undefined, row.points)} undefined" if row.undefined else ""
+        share = max(row.undefined_share for row in self.rows)
+        return f"{wording.percent(share)} undefined" if share else ""
 
 
 @dataclass(frozen=True)

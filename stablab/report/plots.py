@@ -185,7 +185,7 @@ def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]
         weight="bold",
     )
     undefined = [row for row in result.results if row.dtype == dtype and row.undefined]
-    if row := max(undefined, key=lambda row: row.undefined, default=None):
+    if row := max(undefined, key=lambda row: row.undefined_share, default=None):
         words = f"{looks[row.target].name[:30]} is {wording.undefined(row)}"
         figure.text(1 - 0.2 / width, 1 - 0.3 / height, wording.printable(words), ha="right")
     handles, labels = [], []

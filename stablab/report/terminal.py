@@ -138,8 +138,8 @@ def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Renderable
     for target, group in groupby((row for row in rows if row.undefined), lambda row: row.target):
         own = list(group)
         own = [row for row in own if row.quantity == "value"] or own
-        chief = max(own, key=lambda row: row.undefined / row.points)
-        shares = {wording.share(row.undefined, row.points) for row in own}
+        chief = max(own, key=lambda row: row.undefined_share)
+        shares = {wording.percent(row.undefined_share) for row in own}
         sentence = wording.undefined(chief)
         if chief.wrt:
             sentence = f"the gradient is {sentence}"
@@ -154,7 +154,7 @@ def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Renderable
         yield indented(table)
         for entry in found.blame[:1]:
             yield indented(text((f"{entry.file}:{entry.line}", "dim"), f"  {entry.detail}"))
-        if found.deliberate < chief.undefined and chief.points > 1:
+        if chief.undefined_by_accident and chief.points > 1:
             yield indented(text((wording.WAY_TO_ASSUME, "dim")))
         yield ""
 

@@ -115,20 +115,17 @@ def outcome(row: Row) -> str:
     return f"{element}computed {computed(witness.computed[witness.index], row.dtype)}, exact {true}"
 
 
-def share(count: int, points: int) -> str:
+def percent(share: float) -> str:
     """Such as "54%"; never "0%" or "100%" for a share that is not."""
-    if count * 100 < points:
-        return "under 1%"
-    return f"{min(round(100 * count / points), 99 + (count == points))}%"
+    return "under 1%" if share < 0.01 else f"{min(round(100 * share), 99 + (share == 1))}%"
 
 
 def undefined(row: Row) -> str:
     """Such as "undefined at 54% of inputs"; nothing if it never is."""
     if not row.undefined:
         return ""
-    on_purpose = row.undefined_at.deliberate == row.undefined if row.undefined_at else False
-    where = f"at {share(row.undefined, row.points)} of inputs" if row.points > 1 else "here"
-    return f"undefined {where}" + ", on purpose" * on_purpose
+    where = f"at {percent(row.undefined_share)} of inputs" if row.points > 1 else "here"
+    return f"undefined {where}" if row.undefined_by_accident else f"undefined {where}, on purpose"
 
 
 def at_undefined(row: Row) -> Row:
