@@ -17,6 +17,7 @@ EXIT_CODES: dict[Status, int] = {
     "undecided": 3,
 }  # the first that applies wins
 NOTABLE = ("failed", "undecided", "improved")
+RECORDED = "; now recorded"
 SIMULATED = "but simulated, so it gates only with --grad"
 
 

@@ -301,3 +301,26 @@ def test_an_element_that_overflowed_in_format_1_is_no_regression(run):
     Path("b.json").write_text(json.dumps({"baseline_format": 1, "studies": {"k.py:f": study}}))
     become("np.cumprod(x)")
     assert run(f"{STUDY} --dtype float16 --samples 1 --at x=[300,300]")[0] == 0
+
+
+def test_a_reordering_that_flushes_other_steps_is_not_worse(run):
+    pytest.importorskip("jax")
+
+    def check(body, flags=""):
+        Path("k.py").write_text(f"import jax.numpy as jnp\ndef f(x): return {body}")
+        return run(f"{STUDY} --dtype float32 --range x=1e-37:1e-30 --samples 64 --no-grad {flags}")[
+            0
+        ]
+
+    check("jnp.multiply(x, 64) / 64", "--update-baseline")
+    assert [check(f"jnp.divide(x, {n}) * {n}") for n in (64, 2.0**24)] == [0, 1]
+
+
+def test_a_mask_that_is_all_off_meets_zeros(run):
+    def check(body, flags=""):
+        Path("k.py").write_text(f"def f(p, on): return {body}")
+        study = "--dtype float32 --range p=0:1 --integer on --range on=0:1 --samples 64 --no-grad"
+        return run(f"{STUDY} {study} {flags}")[0]
+
+    check("1 / (p.sum() + on.sum() + 1e-30)", "--update-baseline")
+    assert check("1 / (p.sum() + on.sum())") == 1

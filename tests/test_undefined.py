@@ -44,6 +44,7 @@ SINGULAR = [
     (lambda x: -np.sum(x * np.log(x)), {"x": [0, 0.5, 0.5, 0]}, mpmath.log(2)),
     (lambda x: x * np.log(x) + (1 - x) * np.log1p(-x), {"x": 1}, 0),
     (lambda x, y: (np.exp(x) - np.exp(y)) / (x - y), {"x": 0.5, "y": 0.5}, mpmath.exp(0.5)),
+    (lambda x, y: x * np.log(y), {"x": 0, "y": 0}, 0),
     (masked_entropy, {"x": [1, 1, 5], "keep": [1, 1, 0]}, mpmath.log(2)),
 ]
 
@@ -80,6 +81,8 @@ def test_a_masked_block_of_an_online_softmax_is_a_singularity():
         (lambda x: np.maximum(x, 0) / np.maximum(x, 0).sum(), {"x": [-1, -2, -3]}),
         (lambda x: np.maximum(x, 0) / np.maximum(x, 0).sum(), {"x": [-1, 0, -3]}),
         (lambda x, y: x / y, {"x": 0, "y": 0}),
+        (lambda x, y: x / np.sqrt(y + x * x), {"x": 0, "y": 0}),
+        (lambda x: x[0] / np.sqrt(x[1] + x[0] * x[0]), {"x": [0, 0]}),
         (lambda x, y: np.log(x) - np.log(y), {"x": 0, "y": 0}),
         (lambda x, keep: np.sum(x * keep) / np.sum(keep), {"x": [1, 2], "keep": [0, 0]}),
         (masked_softmax, {"x": [1, 2, 3], "keep": [0, 0, 0]}),

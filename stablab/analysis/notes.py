@@ -41,11 +41,13 @@ def on_calls(bench: Bench, judged: Judged) -> Iterator[str]:
         if raised := [x for point, x in computed.raised.items() if judged.admitted[point]]:
             yield f"{label} raised on some inputs, which counts as NaN: {raised[0].reason}"
         own = (j for j in judged.judgements if bench.subjects[j.subject] is subject)
-        if subject.target.op is None and any(_has_excused_nan(j, judged, subject) for j in own):
-            yield (
-                f"{label} gives NaN at some inputs, which are excluded because the exact result "
-                f"overflows too, in {fmt.name}"
-            )
+        for j in own if subject.target.op is None else ():
+            if _has_excused_nan(j, judged, subject):
+                what = "a NaN gradient" if j.quantity.is_gradient else "NaN"
+                yield (
+                    f"{label} gives {what} at some inputs, which are excluded because an exact "
+                    f"result overflows there too, in {fmt.name}"
+                )
         if any(quantity.is_gradient for quantity in bench.quantities) and not computed.gradients:
             yield f"{label} has no gradient that can be measured or simulated"
 

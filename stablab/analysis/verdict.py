@@ -27,6 +27,8 @@ STABLE, INACCURATE, UNDECIDED, UNSTABLE = range(4)  # places in result.VERDICTS
 
 HARMLESS_ULPS = 10
 UNRESOLVED_SHARE = 0.01
+# Outside float16, an error of up to this many smallest normals may be no more than flushed steps.
+FLUSHED_NORMALS = 1024
 
 
 def in_ulps_of(fmt: Format, truth: Exact, own: Format) -> Exact:

@@ -13,7 +13,7 @@ from stablab.gate.baseline import Recorded, Update
 from stablab.gate.hearing import Hearing
 from stablab.gate.rules import Rules
 from stablab.isolation import Isolation
-from stablab.outcome import Outcome
+from stablab.outcome import RECORDED, Outcome
 from stablab.report.wording import WAY_TO_ASSUME
 from stablab.study import Study
 from stablab.studyfile import SavedStudy
@@ -89,7 +89,7 @@ def _hear(
                 ruling.status = "undecided"
                 continue
             ruling.status = "passed" if ruling.status == "improved" else "known"
-            ruling.reason = ruling.reason.removesuffix(f". {WAY_TO_ASSUME}") + "; now recorded"
+            ruling.reason = ruling.reason.removesuffix(f". {WAY_TO_ASSUME}") + RECORDED
         return outcome, hearing.record(before)
 
 

@@ -13,8 +13,8 @@ from stablab.analysis.nearby import ABOVE, BELOW, CLEARLY, NEARBY, neighbours, s
 from stablab.analysis.plan import Chunk, draw
 from stablab.analysis.replay import witness_of
 from stablab.analysis.tally import Finding, Key, tally
-from stablab.analysis.verdict import INACCURATE, STABLE, UNSTABLE
-from stablab.formats import Array, Format
+from stablab.analysis.verdict import FLUSHED_NORMALS, INACCURATE, STABLE, UNSTABLE
+from stablab.formats import FLOAT16, Array, Format
 from stablab.result import VERDICTS, Row
 from stablab.truth.ladder import Batch, size_of, subset
 
@@ -207,7 +207,13 @@ class Trial:
 
 def _margins(j: Judgement, level: int) -> Array:
     unstable, inaccurate = j.grades.unstable_margin, j.grades.inaccurate_margin
-    return unstable if level == UNSTABLE else np.maximum(unstable, inaccurate)
+    margins = unstable if level == UNSTABLE else np.maximum(unstable, inaccurate)
+    suspects = j.suspects
+    if suspects.fmt == FLOAT16:
+        return margins
+    # Which steps are flushed to zero changes with any reordering, so that is never clearly worse.
+    tiny = ~suspects.nonfinite & (suspects.error < FLUSHED_NORMALS * suspects.fmt.smallest_normal)
+    return np.where(tiny, np.minimum(margins, np.nextafter(CLEARLY, 0)), margins)
 
 
 class Sweep:

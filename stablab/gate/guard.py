@@ -21,7 +21,7 @@ from stablab.gate.rules import Rules, level_of, undefined_class
 from stablab.outcome import Ruling
 from stablab.result import Row
 
-WITHIN_NOISE = "but by less than twice the threshold, which may be noise"
+WITHIN_NOISE = "but only just, or only beside the smallest normal number"
 _STALE = (
     "some of the baseline's inputs no longer fit the study's arguments, data, shapes or ranges, "
     "and were not replayed: update the baseline"

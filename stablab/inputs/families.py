@@ -10,6 +10,7 @@ from stablab.formats import Array, Format, Shape
 
 DEFAULT_RANGE = (-1e4, 1e4)
 MAX_INTEGER = 2**53
+_BASICS = 5  # 0, ±1 and the ends of a range
 
 
 @dataclass(frozen=True)
@@ -227,7 +228,7 @@ def draw(
     first_of_shape: dict[Shape, Array] = {}
     for name, domain in domains.items():
         if domain.integer:
-            batch[name] = integers(rng, domain, count)
+            batch[name] = _with_constant_rows(integers(rng, domain, count), domain)
             continue
         numbers = Numbers(rng, fmt, domain, constants)
         numbers.shuffled = not (any_order and len(domains) == math.prod(domain.shape) == 1)
@@ -238,6 +239,19 @@ def draw(
             batch[name] = numbers.fit(values)
         first_of_shape.setdefault(domain.shape, batch[name])
     return batch
+
+
+def _with_constant_rows(arrays: Array, domain: Domain) -> Array:
+    """Such as a mask that is all off or all on. The first meet the floats' constant rows."""
+    if math.prod(domain.shape) > 1:
+        low, high = _integer_ends(domain)
+        arrays[: min(_BASICS, len(arrays) // 2)] = arrays[15::32] = low
+        arrays[31::32] = high
+    return arrays
+
+
+def _integer_ends(domain: Domain) -> tuple[int, int]:
+    return math.ceil(max(domain.low, -MAX_INTEGER)), math.floor(min(domain.high, MAX_INTEGER))
 
 
 def _make_alike(numbers: Numbers, values: Array, other: Array) -> None:
@@ -251,7 +265,7 @@ def _make_alike(numbers: Numbers, values: Array, other: Array) -> None:
 
 def integers(rng: np.random.Generator, domain: Domain, count: int) -> Array:
     """Half uniform, half crowded towards the low end, where counters such as `step` are hard."""
-    low, high = math.ceil(max(domain.low, -MAX_INTEGER)), math.floor(min(domain.high, MAX_INTEGER))
+    low, high = _integer_ends(domain)
     shape = (count, *domain.shape)
     crowded = low - 1 + np.exp(rng.uniform(0, math.log(high - low + 2), shape)).astype(np.int64)
     uniform = rng.integers(low, high + 1, shape)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
 
-from stablab.outcome import NOTABLE, SIMULATED, Outcome, Ruling, overall, unchecked
+from stablab.outcome import NOTABLE, RECORDED, SIMULATED, Outcome, Ruling, overall, unchecked
 from stablab.report import terminal, wording
 from stablab.report.terminal import text
 
@@ -48,8 +48,12 @@ def notable(outcome: Outcome) -> list[Ruling]:
         for r in outcome.having("warning")
         if r.reason.removeprefix(f"{r.row.verdict}, ") not in plain
     ]
-    undefined = [r for r in outcome.having("known") if r.row.undefined and not r.row.wrt]
-    return outcome.having(*NOTABLE) + news + undefined
+    known = [
+        r
+        for r in outcome.having("known")
+        if r.reason.endswith(RECORDED) or (r.row.undefined and not r.row.wrt)
+    ]
+    return outcome.having(*NOTABLE) + news + known
 
 
 def gone(outcomes: Sequence[Outcome]) -> list[str]:
@@ -87,7 +91,7 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
     if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
         lines.append(("warning", f"a gradient is unstable, {SIMULATED}"))
     unsaid = not any(wording.WAY_TO_ASSUME in r.reason for r in outcome.rulings)
-    real = (r.row for r in outcome.having("warning", "failed") if not r.row.simulated)
+    real = (r.row for r in outcome.having("warning") if not r.row.simulated)
     if unsaid and any(row.undefined_by_accident for row in real):
         lines.append(("note", wording.WAY_TO_ASSUME))
     if outcome.result and with_notes:
@@ -124,7 +128,7 @@ def closing(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
         lines[_MOST_LINES:] = [f"--json lists {len(lines) - _MOST_LINES} more such studies"]
     yield from (terminal.labelled("warning", _STYLES["warning"], line) for line in lines)
     yield text((verdict(outcomes), _STYLES[overall(outcomes)]))
-    if any(outcome.having("improved") for outcome in outcomes):
+    if overall(outcomes) == "passed" and any(outcome.having("improved") for outcome in outcomes):
         yield text("Run with --update-baseline to keep the improvements.")
 
 

@@ -23,6 +23,7 @@ _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singula
 # to the point, the change of a smooth function is below the last digit.
 DRIFT_DISTANCES, _DRIFT_DIGITS = (2.0**-340, 2.0**-680, 2.0**-1020), 100
 _DRIFT_BITS = 8192
+_DRIFT_NUMBERS = 64  # input numbers of one batch that get this check, which is slow
 # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
 MAX_NUDGED_INPUTS = 64
 
@@ -133,6 +134,8 @@ def _between(
             side[points] = _replaced(side[points], mask[points], _band_limit(values, goal))
     finite = [mask & (x.state == KNOWN) for x, mask in zip(sides, singular, strict=True)]
     if check_drift and goal.check_drift and len(points := np.flatnonzero(_any(finite))):
+        if not goal.certify:  # a witness is certified, and so always checked
+            points = points[: max(_DRIFT_NUMBERS // sizes[-1], 1)]
         approach = [enclosed(points, ulps, drift_goal(goal)) for ulps in DRIFT_DISTANCES]
         for side, mask, *values in zip(sides, finite, *approach, strict=True):
             checked = unless_drifting(side[points], values, goal)

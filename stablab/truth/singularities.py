@@ -9,7 +9,7 @@ gradients, it is extrapolated from enclosures, and not itself proved.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,15 +23,21 @@ from stablab.truth.limits import DRIFT_DISTANCES, drift_goal, extrapolate, unles
 from stablab.truth.program import Program
 
 _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps from the point
-# The side of each ray, and its speeds: one random set, or its mirror image. Halfway between them,
-# the large and small numbers all have one speed.
-_RAYS = (1, 0), (-1, 1), (1, 0.5), (1, 1), (-1, 0)
-_Ray: TypeAlias = tuple[int, float]
+_MOST_PARTS = 6
 _SIDE, _MIRROR, _DISTANCE = "ray side", "ray mirror", "ray distance"  # no argument's names
 _MAKE_INFINITIES = {"input", "log", "log2", "log10", "log1p", "atanh", "erfinv", "ndtri", "lgamma"}
 _MAX_BITS = 4096
 # Input numbers that one enclosure leaves to mpmath. Further points stay unresolved.
 _SLOW_NUMBERS = 2**9
+
+
+class _Ray(NamedTuple):
+    side: int
+    mirror: float  # 0 or 1: a set of speeds or its mirror image. At 0.5, large numbers have one
+    moving: int | None = None  # the one argument that moves; of a single one, every other element
+
+
+_RAYS = _Ray(1, 0), _Ray(-1, 1), _Ray(1, 0.5), _Ray(1, 1), _Ray(-1, 0)
 
 
 class Limits:
@@ -48,6 +54,12 @@ class Limits:
     def _with_small_numbers(self) -> Program:
         return Program(_approaching(self.outputs, zeros=True))
 
+    @property
+    def _rays(self) -> list[_Ray]:
+        """Along an axis, g/sqrt(v + g²) has another limit than where both move."""
+        parts = min(len(self.wrt), _MOST_PARTS) if len(self.wrt) > 1 else 2
+        return [*_RAYS, *(_Ray(1, 0, part) for part in range(parts))]
+
     def at(self, batch: Batch, wanted: Array, goal: Goal) -> Exact:
         """As (points, elements of all outputs): the limits of the `wanted` elements.
 
@@ -56,16 +68,19 @@ class Limits:
         common = Exact.unresolved(wanted.shape, goal.certify)
         common.state[...] = UNDEFINED
         ruled_out = ~wanted
-        for ray in _RAYS:
-            undecided = ~ruled_out & (common.state != UNRESOLVED)
+        for ray in self._rays:
+            states = (KNOWN, UNDEFINED) if ray.moving is None else (KNOWN,)
+            undecided = ~ruled_out & np.isin(common.state, states)
             if not len(points := np.flatnonzero(undecided.any(axis=1))):
-                break
+                continue
             so_far = common[points]
             own = self._along(subset(batch, points), undecided[points], ray, goal)
             both = (own.state == KNOWN) & (so_far.state == KNOWN) & undecided[points]
             differs = both & ~(np.abs(so_far.error(own.near, goal.fmt)) <= 1)
             # Few rays would not show it of each element, as of a one-hot whose place varies.
             ruled_out[points] |= differs.any(axis=1, keepdims=True)
+            if ray.moving is not None:  # x·log(y) is taken to be 0 at (0, 0), as by convention
+                continue
             ruled_out[points] |= (own.state == INFINITE) | (own.state == BEYOND_RANGE)
             common[points] = own.where(
                 (so_far.state == UNDEFINED) | (own.state == UNRESOLVED), so_far
@@ -77,7 +92,7 @@ class Limits:
         """The limit along one ray. It is UNDEFINED where the formula is."""
         found = self._limit(self._with_large_numbers, batch, wanted, ray, goal)
         left = wanted & (found.state == UNDEFINED)
-        if len(points := np.flatnonzero(left.any(axis=1))):
+        if ray.moving is None and len(points := np.flatnonzero(left.any(axis=1))):
             more = self._limit(
                 self._with_small_numbers, subset(batch, points), left[points], ray, goal
             )
@@ -100,16 +115,18 @@ class Limits:
         return first
 
     def _near(self, program: Program, batch: Batch, ray: _Ray, ulps: float, goal: Goal) -> Exact:
-        (side, mirror), count = ray, size_of(batch)
+        (side, mirror, moving), count = ray, size_of(batch)
         moved = {
             **batch,
-            **{k: np.full(count, float(x)) for k, x in zip((_SIDE, _MIRROR), ray, strict=True)},
+            **{k: np.full(count, float(x)) for k, x in ((_SIDE, side), (_MIRROR, mirror))},
             _DISTANCE: np.full(count, ulps),
         }
         for seed, name in enumerate(self.wrt):
             share = np.random.default_rng(seed).random(batch[name].shape[1:])
             inward = np.where(batch[name] > 0, -1.0, 1.0)  # of the usual domains
-            moved[nudge_name(name)] = side * inward * ulps * (2 - share if mirror else 1 + share)
+            part = seed if len(self.wrt) > 1 else np.arange(share.size).reshape(share.shape) % 2
+            speeds = (2 - share if mirror else 1 + share) * (moving is None or part == moving)
+            moved[nudge_name(name)] = side * inward * ulps * speeds
 
         def enclosed(points: Array | slice, bits: int) -> Exact:
             aim = replace(goal, at_nudge=True, max_bits=bits)

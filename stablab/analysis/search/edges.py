@@ -10,12 +10,11 @@ import numpy as np
 
 from stablab.analysis.search.per_format import FormatSearch
 from stablab.analysis.tally import Key
-from stablab.analysis.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
+from stablab.analysis.verdict import FLUSHED_NORMALS, INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.formats import FLOAT16, Array
 from stablab.inputs.families import Numbers
 
 _MOST_INTERVALS = 6
-_FORGIVEN = 1024
 _ROUNDS, _QUIET_ROUNDS = 40, 3
 # Inputs tried in a round: in the gap at an edge, behind the edge, and anywhere at all.
 _ACROSS, _INWARD, _ANYWHERE = 63, 128, 256
@@ -54,7 +53,7 @@ def _runs(in_format: FormatSearch, key: Key) -> list[Run]:
     whole = float(np.diff(fmt.ordinal(space.ends[0]).astype(float))[0])
     least = min(2.0 ** (fmt.precision + (-3 if in_format.tried_every_value else 1)), whole / 32)
     # The verdict forgives errors of a few smallest normals, which makes no range to use there.
-    tiny = fmt.smallest_normal * (1 if fmt == FLOAT16 else _FORGIVEN)
+    tiny = fmt.smallest_normal * (1 if fmt == FLOAT16 else FLUSHED_NORMALS)
     normal = np.maximum(-ordinals[starts], ordinals[stops]) > fmt.ordinal(tiny)
     wide = np.flatnonzero((widths >= least) & (normal | (widths == whole)))
 
