@@ -169,3 +169,15 @@ def test_a_jax_witness_is_that_of_a_plain_call(seed):
     row = row_of(stablab.sweep(variance, dtype="float32", seed=seed, grad=False, samples=190))
     plain = variance(jnp.asarray(row.witness.inputs["x"], "float32"))
     assert (row.verdict, row.witness.computed) == ("unstable", [float(plain)])
+
+
+def test_a_function_that_returns_a_scalar_for_one_element():
+    """As optax's dice loss does."""
+    jnp = pytest.importorskip("jax.numpy")
+
+    def squeezed(x):
+        return jnp.squeeze(1 - 1 / (1 + x * x))
+
+    row = row_of(stablab.sweep(squeezed, dtype="float32", samples=64))
+    (x,) = np.ravel(row.witness.inputs["x"])
+    assert_exact(row.witness.exact, [x * x / (1 + x * x)], "float32")
