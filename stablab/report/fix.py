@@ -110,10 +110,11 @@ def _cell(row: Row) -> Text:
 def _evidence(fix: Fix) -> str:
     shapes = f", also at {fix.other_shapes} other shape{'s' * (fix.other_shapes > 1)}"
     others = _listed(fix.other_formats, "or") if fix.other_formats else ""
-    formats = f" of them, nor in a spot check of {others}" if others else " of them"
+    formats = f", nor in a spot check of {others}" if others else ""
     return (
         f"the same exact function{shapes * bool(fix.other_shapes)}; better on "
-        f"{fix.fresh_inputs:,} fresh inputs and under a hunt; worse on none{formats}"
+        f"{fix.fresh_inputs:,} fresh inputs and under a hunt; worse on none of them, "
+        f"nor at other signs, sizes and infinities{formats}"
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ from stablab.analysis.lab import Lab
 from stablab.analysis.nearby import ABOVE, BELOW, CLEARLY, NEARBY, neighbours, spread
 from stablab.analysis.plan import draw, plan
 from stablab.analysis.replay import Inputs, witness_of
-from stablab.analysis.search.trials import Outcome
+from stablab.analysis.search.trials import EXCLUDED, Outcome, narrowed
 from stablab.analysis.subject import Subject
 from stablab.analysis.tally import Finding, Key, Tally, tally
 from stablab.analysis.targets import Target
@@ -83,6 +83,8 @@ class Hearing:
                 continue
             for level in (UNSTABLE, INACCURATE):
                 passed = (old.level >= STABLE) & (old.level < level) & (old.level != UNDECIDED)
+                if not quantity.is_gradient:  # a number at a singularity, which is not judged
+                    passed |= (old.level == EXCLUDED) & old.finite
                 worse = passed & (new.margin(level) >= CLEARLY)
                 if level == UNSTABLE and not quantity.is_gradient:
                     worse |= self._loses_infinity(subject, quantity)
@@ -143,7 +145,7 @@ class Hearing:
         In a coarse format one lucky rounding serves all the nearest, so a pass with failures
         further off on both sides is luck too. Failures on one side only mark a real edge.
         """
-        bench, count = inputs.bench, size_of(inputs.batch)
+        bench, count = narrowed(inputs.bench, (ORIGINAL, quantity)), size_of(inputs.batch)
         factors = [NEARBY, BELOW[:_EACH_SIDE], ABOVE[:_EACH_SIDE]]
         batch = neighbours(bench, inputs.batch, np.concatenate(factors))
         nearby = Hearing(bench, Inputs(bench, batch)).outcomes.get((ORIGINAL, quantity))
@@ -251,6 +253,15 @@ class Court:
             self._unbounded[fmt] = Unbounded(self.lab.bench(fmt, self.lab.length))
         return self._drawn(self._unbounded[fmt], share)
 
+    def working_beyond(self, fmt: Format) -> Inputs:
+        """A few such inputs, where the original's values are right and its gradients finite."""
+        inputs = self.beyond(fmt, 0)
+        _, gradients = _results(inputs, inputs.bench.subjects[ORIGINAL])
+        if len(finite := np.flatnonzero(np.isfinite(gradients).all(axis=1))):
+            inputs = inputs.some(finite)
+        values = narrowed(inputs.bench, (ORIGINAL, inputs.bench.quantities[0]))
+        return inputs.some(Hearing(values, inputs).worked())
+
     def with_array_settings(self, share: float) -> list[Inputs]:
         """Such inputs for each setting that the original takes as an array."""
         return [self._drawn(bench, share) for bench in self._array_settings]
@@ -274,7 +285,8 @@ class Court:
 
     def hear(self, inputs: Inputs, subjects: Sequence[Subject] = ()) -> Hearing:
         bench = beside(inputs.bench, subjects)
-        if self.affordable < 1:  # otherwise the truth costs little more than looking it up
+        # Otherwise the truth costs little more than looking it up.
+        if self.affordable < 1 or isinstance(bench, Unbounded):
             memory = self._memories.setdefault(inputs.bench, Memory(inputs.bench))
             bench.truth = memory  # type: ignore[method-assign, assignment]
         return Hearing(bench, inputs)
@@ -289,6 +301,28 @@ class Court:
         """The failing inputs of another command's result."""
         failing = (row for row in rows if row.verdict in ("inaccurate", "unstable"))
         return [inputs for row in failing if (inputs := witness_of(self.lab, row))]
+
+
+def _results(inputs: Inputs, subject: Subject) -> tuple[Array, Array]:
+    """The values and the gradients, each as (points, elements)."""
+    found = subject.compute(inputs.batch, any(q.is_gradient for q in inputs.bench.quantities))
+
+    def flat(arrays: Iterable[Array]) -> Array:
+        columns = (x.reshape(len(x), -1).astype(float) for x in arrays)
+        return np.hstack([np.zeros((size_of(inputs.batch), 0)), *columns])
+
+    return flat(found.values), flat(found.gradients.values())
+
+
+def where_changed(inputs: Inputs, subject: Subject) -> Inputs:
+    """Without the points at which it cannot be worse, whose truth is then not needed."""
+    old, new = (_results(inputs, x) for x in (inputs.bench.subjects[ORIGINAL], subject))
+    if old[1].shape != new[1].shape:
+        return inputs
+    before, after = np.hstack(old), np.hstack(new)
+    could_be_right = np.hstack([~np.isnan(old[0]), np.isfinite(old[1])])
+    changed = ~np.isclose(after, before, rtol=2 * inputs.bench.fmt.eps, atol=0)
+    return inputs.some((changed & could_be_right).any(axis=1))
 
 
 def beside(bench: Bench, subjects: Sequence[Subject]) -> Bench:

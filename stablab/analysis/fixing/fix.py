@@ -147,8 +147,7 @@ class _Fixer:
         """A few inputs beyond the study that the original gets right, for screening."""
         for fmt in (x for x in self.lab.formats if x in formats):
             with suppress(StablabError):  # it cannot be traced, so no rewrite will be verified
-                inputs = self.court.beyond(fmt, 0)
-                yield inputs.some(self.court.hear(inputs).worked())
+                yield self.court.working_beyond(fmt)
 
     def _row(self, fmt: Format, key: Key, found: Tally) -> Row:
         return rows.row(

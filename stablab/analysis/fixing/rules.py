@@ -100,6 +100,13 @@ _LOG_SPACE = [
         "logaddexp(a + log(p), b + log(q))",
         "0 < p and 0 < q",
     ),
+    Rewrite(
+        "max shift",
+        "log(p * exp(a) + q * exp(b))",
+        """peak = detach(maximum(a, b)); shift = where(isfinite(peak), peak, 0);
+        shift + log(p * exp(a - shift) + q * exp(b - shift))""",
+        "0 < p and 0 < q",
+    ),
     Rewrite("log of a difference", "log(exp(a) - exp(b))", "a + log(-expm1(b - a))"),
     Rewrite("log of a difference", "log(expm1(a))", "a + log(-expm1(-a))"),
     Rewrite(
@@ -443,6 +450,8 @@ _DIFFERENCES = [
     Rewrite("sum to product", "tan(a) - tan(b)", "sin(cancel(a - b)) / (cos(a) * cos(b))"),
     Rewrite("difference of angles", "atan(a) - atan(b)", "atan2(cancel(a - b), 1 + a * b)"),
     Rewrite("half angle", "1 - cos(a)", "2 * square(sin(a / 2))"),
+    # This order does not double a huge gradient before it is made small.
+    Rewrite("half angle", "1 - cos(a)", "sine = sin(a / 2); 2 * sine * sine"),
     Rewrite("half angle", "1 + cos(a)", "2 * square(cos(a / 2))"),
     Rewrite("half angle", "(1 - cos(a)) / sin(a)", "tan(a / 2)"),
     Rewrite("half angle", "cosh(a) - 1", "2 * square(sinh(a / 2))"),

@@ -172,8 +172,9 @@ class Search:
             wider.insert(1, "float32_from_float16")
         gains = (x for x in self._pool if not x.widened and x.badness < self.root.badness)
         algebra = sorted(gains, key=_promise)
+        harmless = [x for x in algebra if not x.new_failures]
         for wide in wider:
-            for parent in (self.root, *algebra[:2]):
+            for parent in (self.root, *algebra[:2], *harmless[:1]):
                 widened = (x for x in self.finalists() if x.widened and not x.new_failures)
                 if any(not faults(x.levels, self.level) for x in widened):
                     return

@@ -96,6 +96,10 @@ class Unbounded(Bench):
         batch = joined([*wide, mixed, masked, _corners(rng, free)])
         picks = rng.integers(size_of(self.examples), size=size_of(batch))
         batch = self.setup.typed({**subset(self.examples, picks), **batch}, self.fmt)
+        # Where the original returns only NaN there is nothing to keep, and judging is slowest.
+        values = self.subjects[0].compute(batch, False).values
+        has_result = np.any([(y == y).reshape(len(y), -1).any(axis=1) for y in values], axis=0)
+        batch = joined([subset(batch, has_result), subset(self.examples, slice(1))])
         if any(quantity.is_gradient for quantity in self.quantities):
             batch |= cotangents(self, rng, size_of(batch))
         return batch

@@ -8,7 +8,7 @@ from typing import Any
 from stablab.analysis import rows
 from stablab.analysis.bench import Bench
 from stablab.analysis.fixing.callers import Callers
-from stablab.analysis.fixing.court import ORIGINAL, Court, Levels, Rewritten, worst
+from stablab.analysis.fixing.court import ORIGINAL, Court, Levels, Rewritten, where_changed, worst
 from stablab.analysis.fixing.sameness import Sameness
 from stablab.analysis.fixing.unbounded import Unbounded
 from stablab.analysis.replay import Inputs, merged
@@ -109,6 +109,8 @@ class Verifier:
         fmt, where = inputs.bench.fmt, _where(inputs.bench)
         if (subject := found.rewrite.on(inputs.bench)) is None:
             found.objection = f"it raises, or returns another type, in {fmt.name}{where}"
+            return
+        if where and not size_of((inputs := where_changed(inputs, subject)).batch):
             return
         hearing = self.court.hear(inputs, [subject])
         before = worst(found.before, {} if where else hearing.levels(ORIGINAL))
