@@ -1,4 +1,4 @@
-"""Twenty faulty functions, written after the rules and not fitted to them.
+"""Twenty faulty functions, written after most of the rules.
 
 The culprit lines are model-labelled, and were marked before any tool ran on them.
 """
