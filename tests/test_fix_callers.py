@@ -136,3 +136,8 @@ def test_a_rewrite_is_refused_if_no_conversion_mends_a_caller(monkeypatch):
 def test_other_shapes_and_mixed_formats_are_tried(rewrite, words):
     lab = Lab(Study.of(lambda x, y, c=2.0: np.sum(x * y) / c, dtype="float32"))
     assert {*map(str, Callers(lab.bench(lab.formats[0], lab.length)).broken(rewrite))} == words
+
+
+def test_a_function_of_integers_alone():
+    result = stablab.fix("softmax:naive", dtype="float16", samples=8, budget=0.1, integer="x")
+    assert result.results[0].points

@@ -33,6 +33,10 @@ def masked_entropy(x, keep):
     return -np.sum(np.exp(logp) * logp)
 
 
+def correlation(x, y):
+    return np.mean((x - x.mean()) * (y - y.mean())) / (x.std() * y.std())
+
+
 SINGULAR = [
     (lambda x: np.sin(x) / x, {"x": 0}, 1),
     (lambda x: (1 - np.cos(x)) / (x * x), {"x": 0}, 0.5),
@@ -81,6 +85,7 @@ def test_a_masked_block_of_an_online_softmax_is_a_singularity():
         (lambda x: np.maximum(x, 0) / np.maximum(x, 0).sum(), {"x": [-1, -2, -3]}),
         (lambda x: np.maximum(x, 0) / np.maximum(x, 0).sum(), {"x": [-1, 0, -3]}),
         (lambda x, y: x / y, {"x": 0, "y": 0}),
+        (correlation, {"x": [0, 0, 0], "y": [0, 0, 0]}),
         (lambda x, y: x / np.sqrt(y + x * x), {"x": 0, "y": 0}),
         (lambda x: x[0] / np.sqrt(x[1] + x[0] * x[0]), {"x": [0, 0]}),
         (lambda x, y: np.log(x) - np.log(y), {"x": 0, "y": 0}),

@@ -178,8 +178,9 @@ def _judge(bench: Bench, batch: Batch, admitted: Array, computed: list[Computed]
         truth.state[~admitted] = UNDEFINED
     numbers = admitted & ~across(np.logical_or, np.isnan(inputs)) if inputs.size else admitted
     judged = Judged([], computed, {False: values}, signed_largest(inputs), numbers)
+    limits: dict[bytes, Exact | None] = {}
     without_value = [
-        undefined.find(bench, subject, batch, result, values, numbers)
+        undefined.find(bench, subject, batch, result, values, numbers, limits)
         for subject, result in zip(bench.subjects, computed, strict=True)
     ]
 

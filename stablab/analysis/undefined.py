@@ -65,8 +65,12 @@ def find(
     computed: Computed,
     truth: Sequence[Exact],
     eligible: Array,
+    known: dict[bytes, Exact | None],
 ) -> Undefined | None:
-    """None if the formula has a value at all the `eligible` points."""
+    """None if the formula has a value at all the `eligible` points.
+
+    `known` holds the batch's limits by their elements, since targets often have the same NaNs.
+    """
     count = size_of(batch)
     state = np.hstack([y.state.reshape(count, -1) for y in truth])
     no_value = ((state == UNDEFINED) | (state == INFINITE)) & eligible[:, None]
@@ -89,8 +93,8 @@ def find(
             if formula is bench.formula:
                 may_have_limit[points] &= ~sources.reached_by(lambda x: not is_indeterminate(x))
                 by_stated = sources.reached_by(lambda x: stated >= set(arguments_of([x])))
-                known = sources.reached_by(lambda x: True) & no_value[points]
-                classes[points] = np.where(known, UNSTATED + by_stated, classes[points])
+                placed = sources.reached_by(lambda x: True) & no_value[points]
+                classes[points] = np.where(placed, UNSTATED + by_stated, classes[points])
         if formula is bench.formula and subject is not bench.reference:
             deliberate[~traced & is_nan.any(axis=1)] = True  # the reference raises there
     for point, raised in computed.raised.items():
@@ -98,8 +102,10 @@ def find(
         if raised.cause is Cause.BUG:  # that is a failure wherever it happens
             classes[point], may_have_limit[point] = DEFINED, False
     classes[deliberate & no_value] = DELIBERATE
-    found = limits(bench.formula, batch, may_have_limit & ~deliberate, Goal(bench.fmt))
-    if found is not None:
+    wanted = may_have_limit & ~deliberate
+    if wanted.tobytes() not in known:
+        known[wanted.tobytes()] = limits(bench.formula, batch, wanted, Goal(bench.fmt))
+    if (found := known[wanted.tobytes()]) is not None:
         if not (found.state == KNOWN).any():  # else those left open are likely singularities too
             found.state[...] = UNDEFINED
         classes[found.state != UNDEFINED] = DEFINED

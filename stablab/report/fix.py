@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from stablab.report import hunting, wording
+from stablab.report import hunting, terminal, wording
 from stablab.report.terminal import columns, emit, indented, show_notes, text, verdict
 from stablab.result import Fix, Result, Row
 
@@ -19,11 +19,13 @@ def show(result: Result, console: Console) -> None:
     target = result.results[0].target
     if isinstance(result.fix, Fix):
         emit(_fixed(target, result.results, result.fix), console)
+        emit(_undefined(result.fix.results), console)
         show_notes(result, console)
     elif result.verdict == "stable":
         formats = _listed(list(dict.fromkeys(row.dtype for row in result.results)))
         emit([text((target, "bold"), "  ", ("stable", "green"), f" in {formats}")], console)
         emit([text("A sweep and a hunt found nothing to fix.")], console)
+        emit(_undefined(result.results), console)
         show_notes(result, console)
     else:
         why = next((n for n in result.notes if n.startswith(_NO_FIX)), "nothing could be judged")
@@ -34,6 +36,11 @@ def show(result: Result, console: Console) -> None:
         emit(["", facts, ""], console)
         others = [note for note in result.notes if note != why]
         hunting.show(replace(result, notes=others), console)
+
+
+def _undefined(rows: Sequence[Row]) -> list[RenderableType]:
+    lines = [*terminal.undefined(rows, wording.short_names(row.target for row in rows)[1])]
+    return ["", *lines[:-1]] if lines else []
 
 
 def _at_fault(rows: Sequence[Row]) -> str:

@@ -122,7 +122,9 @@ class Limits:
             _DISTANCE: np.full(count, ulps),
         }
         for seed, name in enumerate(self.wrt):
-            share = np.random.default_rng(seed).random(batch[name].shape[1:])
+            # Mirrored speeds alone would give a correlation the same value along every ray.
+            rng = np.random.default_rng([seed, self._rays.index(ray) // 2])
+            share = rng.random(batch[name].shape[1:])
             inward = np.where(batch[name] > 0, -1.0, 1.0)  # of the usual domains
             part = seed if len(self.wrt) > 1 else np.arange(share.size).reshape(share.shape) % 2
             speeds = (2 - share if mirror else 1 + share) * (moving is None or part == moving)
@@ -134,7 +136,7 @@ class Limits:
 
         found = enclosed(slice(None), _MAX_BITS if goal.certify else PRECISIONS[0] - 1)
         slow = np.flatnonzero((found.state == UNRESOLVED).any(axis=1))
-        most = max(_SLOW_NUMBERS // max(sum(batch[name][0].size for name in self.wrt), 1), 1)
+        most = _SLOW_NUMBERS // max(sum(batch[name][0].size for name in self.wrt), 1)
         if len(slow := slow[:most]) and not goal.certify:
             found[slow] = enclosed(slow, _MAX_BITS)
         return found

@@ -80,6 +80,8 @@ class Unbounded(Bench):
     def draw(self, rng: np.random.Generator, count: int) -> Batch:
         """About `count` inputs: two thirds of any sign and size, and the rest with infinities."""
         free = {k: self.domains[k] for k in self.wrt if k != self.setting}
+        if not free:  # only integers, which have no other signs or infinities to try
+            return self._completed(rng, self.examples)
         each = max(count // 9, 2)
 
         def within(domains: Mapping[str, families.Domain], number: int) -> Batch:
@@ -93,7 +95,10 @@ class Unbounded(Bench):
         mixed = {k: rng.choice(x, each) for k, x in pool.items()}
         ordinary = families.benign(self.fmt, free, 2 * each)
         masked = _with_infinities(rng, joined([ordinary, wide[0]]))
-        batch = joined([*wide, mixed, masked, _corners(rng, free)])
+        return self._completed(rng, joined([*wide, mixed, masked, _corners(rng, free)]))
+
+    def _completed(self, rng: np.random.Generator, batch: Batch) -> Batch:
+        """With the other arguments from the examples, and with cotangents."""
         picks = rng.integers(size_of(self.examples), size=size_of(batch))
         batch = self.setup.typed({**subset(self.examples, picks), **batch}, self.fmt)
         # Where the original returns only NaN there is nothing to keep, and judging is slowest.
