@@ -107,7 +107,10 @@ def test_every_kind_of_output_shows_the_share(run, monkeypatch):
         assert share in run(f"{command} unguarded.py:acos {flags}")[1], command
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     out = run(f"check unguarded.py:acos {flags} --junit j.xml --markdown m.md")[1]
-    assert share in out.partition("::error")[0] and share in out.partition("::error")[2]
+    assert (
+        share in out.partition("::error")[0]
+        and share.replace("%", "%25") in out.partition("::error")[2]
+    )
     Path("s.toml").write_text(
         '[[study]]\ntarget = "unguarded.py:acos"\ndtype = "f32"\ndata = {x = "x.csv"}\n'
     )
