@@ -142,7 +142,14 @@ def guards_its_singularity(x):
     return np.where(x < 0, np.nan, np.sqrt(np.abs(x)))
 
 
-@pytest.mark.parametrize("function", [raises, asserts, returns_nan, fills, guards_its_singularity])
+def calls_an_assertion(x):
+    np.testing.assert_(np.all(x >= 0))
+    return np.sqrt(x)
+
+
+@pytest.mark.parametrize(
+    "function", [raises, asserts, calls_an_assertion, returns_nan, fills, guards_its_singularity]
+)
 def test_a_deliberate_raise_or_nan_is_counted_and_does_not_fail(function):
     options = {"dtype": "float32", "grad": False}
     row = row_of(stablab.assert_stable(function, data={"x": [4, -1.0, -2]}, **options))
@@ -209,6 +216,14 @@ def test_undefined_points_fail_a_gate_if_their_cause_was_stated(stated, fails):
             stablab.assert_stable(angle, **options)
     else:
         assert stablab.assert_stable(angle, **options).verdict == "stable"
+
+
+def test_a_name_error_for_arrays_is_not_hidden_by_trying_scalars():
+    def rows(x):
+        return x if x.ndim == 0 else missing(x)  # noqa: F821
+
+    with pytest.raises(stablab.StablabError, match="NameError"):
+        stablab.sweep(rows, dtype="float32", samples=8)
 
 
 def test_a_nan_beside_an_overflow_is_mentioned():

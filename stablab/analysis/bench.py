@@ -166,12 +166,15 @@ class Bench:
         raise StablabError(f"{target.label}: {failures[0]}")
 
     def _first_call(self, subject: Subject) -> None:
-        """A function may raise at all of the user's own inputs. That is a result, not misuse."""
+        """A function may raise at all of the user's own inputs, or in the examples' branch.
+
+        That is a result, and no sign that it takes other shapes.
+        """
         setup = self.setup
         try:
             _ = subject.on_examples
         except AlwaysRaises as error:
-            if not any(map(setup.is_given, setup.arguments)):
+            if not (error.raised[0].unbound or any(map(setup.is_given, setup.arguments))):
                 raise
             if subject.traces():
                 subject.raises_everywhere(error, subject.traced.shapes)

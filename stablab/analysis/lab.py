@@ -144,7 +144,7 @@ class Lab:
             unshaped = [
                 k for k in setup.arguments if k not in setup.study.shape and not setup.is_given(k)
             ]
-            if setup.op or not unshaped:
+            if setup.op or not unshaped or error.raised[0].unbound:
                 raise
             self.setup = Setup(
                 replace(setup.study, shape={**setup.study.shape, **dict.fromkeys(unshaped, ())})

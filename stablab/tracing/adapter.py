@@ -44,6 +44,7 @@ class Raised:
     reason: str  # the exception on one line
     cause: Cause
     origin: Origin | None  # the user's line
+    unbound: bool = False  # a name or module is missing, which other arguments would only hide
 
 
 @dataclass

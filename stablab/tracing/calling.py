@@ -58,13 +58,15 @@ def classify(error: BaseException) -> Raised:
     steps = [*traceback.walk_tb(error.__traceback__)]
     users = [(frame, line) for frame, line in steps if is_users(frame.f_code.co_filename)]
     origin = Origin(users[-1][0].f_code.co_filename, users[-1][1]) if users else None
-    if users and _is_own_raise(error, users[0][0]):
+    called = steps[steps.index(users[-1]) + 1 :][:1] if users else []
+    by_helper = any("assert" in frame.f_code.co_name for frame, _ in called)  # as torch._assert
+    if by_helper or (users and _is_own_raise(error, users[0][0])):
         cause = Cause.DELIBERATE
     elif isinstance(error, _DOMAIN_ERRORS) and not _MISUSE.search(f"{type(error)} {error}"):
         cause = Cause.DOMAIN
     else:
         cause = Cause.BUG
-    return Raised(describe(error), cause, origin)
+    return Raised(describe(error), cause, origin, isinstance(error, NameError | ImportError))
 
 
 def _is_own_raise(error: BaseException, outermost: FrameType) -> bool:
