@@ -226,6 +226,13 @@ def test_a_name_error_for_arrays_is_not_hidden_by_trying_scalars():
         stablab.sweep(rows, dtype="float32", samples=8)
 
 
+def test_a_nan_from_a_flushed_input_does_not_fail_a_gate():
+    jnp = pytest.importorskip("jax.numpy")
+    data = {"t": [1e-40, 0.5], "p": [0.0, 0.5]}
+    result = stablab.assert_stable(lambda t, p: t * jnp.log(p), data=data, dtype="f32", grad=False)
+    assert row_of(result).undefined == 1
+
+
 def test_a_nan_beside_an_overflow_is_mentioned():
     result = stablab.evaluate(lambda x: x * x * x - x * x, at={"x": 300}, dtype="half", grad=False)
     assert result.results[0].undefined == 0 and "gives NaN" in result.notes[0]

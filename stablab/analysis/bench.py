@@ -13,7 +13,7 @@ from stablab.analysis.setup import Setup
 from stablab.analysis.subject import FormatRefused, Subject, about
 from stablab.analysis.targets import Target
 from stablab.errors import StablabError
-from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
+from stablab.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format, Shape
 from stablab.graph.structure import groups
 from stablab.inputs.families import cliffs
 from stablab.tracing.adapter import Cause
@@ -278,6 +278,12 @@ class Bench:
         if of_gradients:
             return partial(self.formula.gradients, elementwise=self.elementwise_size is not None)
         return partial(self.formula.values)
+
+    def may_be_flushed(self, batch: Batch) -> Array:
+        """The points with a subnormal input, which kernels may take for zero outside float16."""
+        sizes = np.abs(self.float_inputs(batch))
+        subnormal = (sizes > 0) & (sizes < self.fmt.smallest_normal)
+        return subnormal.any(axis=1) & (self.fmt != FLOAT16)
 
     def float_inputs(self, batch: Batch) -> Array:
         """(points, elements) of all float arguments."""

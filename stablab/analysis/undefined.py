@@ -101,6 +101,9 @@ def find(
         deliberate[point] = raised.cause is Cause.DELIBERATE
         if raised.cause is Cause.BUG:  # that is a failure wherever it happens
             classes[point], may_have_limit[point] = DEFINED, False
+    # A flushed input makes 0·inf of what is exactly infinite. The verdict forgives that too.
+    flushed = (state == INFINITE) & bench.may_be_flushed(batch)[:, None]
+    classes[flushed] = np.minimum(classes[flushed], UNSTATED)
     classes[deliberate & no_value] = DELIBERATE
     wanted = may_have_limit & ~deliberate
     if wanted.tobytes() not in known:

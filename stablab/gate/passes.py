@@ -11,7 +11,7 @@ from stablab.analysis.nearby import CLEARLY, NEARBY, spread
 from stablab.analysis.tally import Key
 from stablab.analysis.verdict import INACCURATE, UNSTABLE
 from stablab.errors import StablabError
-from stablab.formats import FLOAT16, Array
+from stablab.formats import Array
 from stablab.gate.evidence import WELL_WITHIN, Trial
 from stablab.result import Row
 from stablab.truth.exact import INFINITE
@@ -91,12 +91,10 @@ def _not_finite(trial: Trial, key: Key, judged_only: bool = False) -> Iterator[t
     """The points with a NaN, then those with an inf, but for what the verdict forgives."""
     if (j := trial.judgements.get(key)) is None:
         return
-    c, fmt = j.comparison, j.comparison.fmt
+    c = j.comparison
     counts = (c.judged if judged_only else np.ones_like(c.judged)) & trial.judged.admitted[:, None]
     counts[j.suspects.points] &= ~j.grades.near_overflow
-    if fmt != FLOAT16:  # kernels may flush a subnormal input to zero
-        sizes = np.abs(trial.bench.float_inputs(trial.batch))
-        counts &= ~((sizes > 0) & (sizes < fmt.smallest_normal)).any(axis=1, keepdims=True)
+    counts &= ~trial.bench.may_be_flushed(trial.batch)[:, None]
     yield NO_NAN, (np.isnan(c.computed) & counts).any(axis=1)
     yield NO_INF, (np.isinf(c.computed) & counts).any(axis=1)
 
