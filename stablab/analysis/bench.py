@@ -283,7 +283,7 @@ class Bench:
         """The points with a subnormal input, which kernels may take for zero outside float16."""
         sizes = np.abs(self.float_inputs(batch))
         subnormal = (sizes > 0) & (sizes < self.fmt.smallest_normal)
-        return subnormal.any(axis=1) & (self.fmt != FLOAT16)
+        return np.logical_and(subnormal.any(axis=1), self.fmt != FLOAT16)
 
     def float_inputs(self, batch: Batch) -> Array:
         """(points, elements) of all float arguments."""
