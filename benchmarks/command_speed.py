@@ -79,15 +79,19 @@ def mpmath_rate():
 
 def estimated_cpu():
     """Of every float32, from evenly spread chunks."""
-    from stablab.analysis.lab import Lab
-    from stablab.study import Study
+    from stablab.commands.sweep.sweeper import Sweeper
+    from stablab.evaluation.evaluators import Evaluators
+    from stablab.evaluation.problem import resolve
+    from stablab.options.study import Study
 
-    lab = Lab(Study.of("exp:direct", dtype="float32", exhaustive=True, grad=False))
-    lab.survey(0, 1)
+    sweeper = Sweeper(
+        Evaluators(resolve(Study.of("exp:direct", dtype="float32", exhaustive=True, grad=False)))
+    )
+    sweeper.totals(0, 1)
     start = time.process_time()
-    for place in np.linspace(1, len(lab.chunks) - 2, SAMPLED_CHUNKS).astype(int):
-        lab.survey(place, place + 1)
-    return (time.process_time() - start) / SAMPLED_CHUNKS * len(lab.chunks)
+    for place in np.linspace(1, len(sweeper.chunks) - 2, SAMPLED_CHUNKS).astype(int):
+        sweeper.totals(place, place + 1)
+    return (time.process_time() - start) / SAMPLED_CHUNKS * len(sweeper.chunks)
 
 
 def show(arguments, target, cost, remark=""):

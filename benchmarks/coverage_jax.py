@@ -21,7 +21,7 @@ from jax.scipy import special, stats
 
 from stablab.errors import TraceError
 from stablab.formats import FLOAT64
-from stablab.graph.node import ordered
+from stablab.graph.node import toposort
 from stablab.tracing.jax import ADAPTER
 from stablab.tracing.jax.running import outputs_of
 from stablab.truth.exact import KNOWN
@@ -166,7 +166,7 @@ def fault(function, arrays):
     trace = ADAPTER.trace(function, arguments)
     weights = [np.linspace(1, 2, y.size).reshape(y.shape) for y in trace.outputs]
     batch = {name: x[None] for name, x in arguments.items()}
-    narrowed = any(node.dtype == np.float32 for node in ordered(trace.outputs))
+    narrowed = any(node.dtype == np.float32 for node in toposort(trace.outputs))
     tolerance = FLOAT32_TOLERANCE if narrowed else TOLERANCE
 
     def compare(nodes, expected, quantity):

@@ -15,15 +15,17 @@ from pathlib import Path
 import numpy as np
 
 import stablab
-from stablab.analysis.search.hunt import hunt
-from stablab.result import VERDICTS
+from stablab.commands.hunt.hunt import hunt
+from stablab.options.declarations import SEARCH
+from stablab.options.study import Study
+from stablab.results.rows import VERDICTS
 
 BUGS = Path(__file__).resolve().parents[1] / "tests" / "bugs"
 
 
 def brief_hunt(target, budget, **options):
     """For the verdicts alone: nothing is shrunk, and no safe range is sought."""
-    return hunt(target, options, budget, brief=True)
+    return hunt(Study.of_parsed(target, SEARCH.parse(options)), budget, brief=True)
 
 
 def measured(command, case, function, **options):

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import stablab
-from stablab.result import VERDICTS
+from stablab.results.rows import VERDICTS
 
 HERE = Path(__file__).resolve().parent
 BUGS = HERE.parent / "tests" / "bugs"

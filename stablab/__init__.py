@@ -9,8 +9,8 @@ from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stablab.api import audit, compare, evaluate, explain, fix, hunt, keep_in_float32, sweep
-    from stablab.audit_result import Audit
-    from stablab.result import Result
+    from stablab.results.audit import Audit
+    from stablab.results.result import Result
     from stablab.testing import assert_stable
 
 # Imported on first use, so that `stablab --help` need not load NumPy.
@@ -23,8 +23,8 @@ _HOMES = {
     "fix": "api",
     "hunt": "api",
     "sweep": "api",
-    "Audit": "audit_result",
-    "Result": "result",
+    "Audit": "results.audit",
+    "Result": "results.result",
     "assert_stable": "testing",
 }
 

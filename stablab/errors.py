@@ -1,15 +1,33 @@
 """Errors whose message is meant for the user."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Self
 
 
 class StablabError(Exception):
     """Bad usage or input. The command line prints the message alone and exits 2."""
 
+    def reworded(self, message: str) -> Self:
+        """This error, with its type and details, under another message."""
+        self.args = (message,)
+        return self
+
 
 class TraceError(StablabError):
     """The function runs, but its formula could not be recorded."""
+
+
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Put a target's label in front of any error that the block raises."""
+    try:
+        yield
+    except StablabError as error:
+        if not str(error).startswith(label):
+            error.reworded(f"{label}: {error}")
+        raise
 
 
 def suggestion(name: str, choices: list[str]) -> str:

@@ -35,7 +35,7 @@ def _switch(mode: Any) -> Any:
 
 @contextmanager
 def ieee_mode() -> Iterator[None]:
-    """For stablab's own work. Afterwards the thread is as the user's code left it."""
+    """A context for stablab's own work. Afterwards the thread is as the user's code left it."""
     if getattr(_thread, "users", None) is not None:
         yield
         return
@@ -49,7 +49,7 @@ def ieee_mode() -> Iterator[None]:
 
 @contextmanager
 def users_mode() -> Iterator[None]:
-    """For the user's code, within `ieee_mode`. A mode that it sets holds for its later calls."""
+    """A context for the user's code. A mode that it sets holds for its later calls."""
     if (mode := getattr(_thread, "users", None)) is None:
         yield
         return

@@ -3,6 +3,7 @@
 Numbers travel as float64 arrays, which hold every value of every format exactly.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -20,29 +21,53 @@ _EXPONENT_BITS = np.int64(0x7FF0_0000_0000_0000)
 
 @dataclass(frozen=True)
 class Format:
-    name: str
-    precision: int  # bits, with the implicit one
-    max_exponent: int
+    """A binary floating-point format with subnormals. It need not follow IEEE 754."""
+
+    name: str  # as NumPy or ml_dtypes spells it
+    bits: int
+    precision: int  # significant bits, with the implicit one
+    max: float
+    smallest_normal: float
+    seed: int  # of its own stream of inputs, which baselines draw again, so it never changes
+    aliases: tuple[str, ...] = ()
+    has_infinity: bool = True  # without one, overflow gives NaN
+    may_flush: bool = False  # whether kernels may take its subnormals for zero, as XLA's do
+
+    @classmethod
+    def ieee(cls, name: str, bits: int, precision: int, **facts: Any) -> "Format":
+        """A format whose range follows from its bits, as in IEEE 754."""
+        top = 2 ** (bits - precision - 1) - 1
+        largest = (2 - 2.0 ** (1 - precision)) * 2.0**top
+        return cls(name, bits, precision, largest, 2.0 ** (1 - top), **facts)
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        if hasattr(np, self.name):
+        if self.is_in_numpy:
             return np.dtype(self.name)
         import ml_dtypes  # takes a second, so only when bfloat16 is used
 
         return np.dtype(getattr(ml_dtypes, self.name))
 
     @property
+    def is_in_numpy(self) -> bool:
+        return hasattr(np, self.name)
+
+    @property
     def eps(self) -> float:
         return 2.0 ** (1 - self.precision)
 
     @property
-    def max(self) -> float:
-        return (2 - self.eps) * 2.0**self.max_exponent
+    def min_exponent(self) -> int:
+        return math.frexp(self.smallest_normal)[1] - 1
 
     @property
-    def smallest_normal(self) -> float:
-        return 2.0 ** (1 - self.max_exponent)
+    def max_exponent(self) -> int:
+        return math.frexp(self.max)[1] - 1
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is narrower than float32, in which libraries then compute and accumulate."""
+        return self.bits < 32
 
     @property
     def smallest_subnormal(self) -> float:
@@ -61,7 +86,8 @@ class Format:
         spacing = self.ulp(values)
         with np.errstate(all="ignore"):
             rounded = np.rint(values / spacing) * spacing
-        return np.where(np.abs(rounded) > self.max, np.copysign(np.inf, values), rounded)
+        overflow = np.copysign(np.inf, values) if self.has_infinity else np.nan
+        return np.where(np.abs(rounded) > self.max, overflow, rounded)
 
     def cast(self, x: ArrayLike) -> Array:
         """`x` as an array of the format's own dtype."""
@@ -110,24 +136,24 @@ class Format:
         return texts[int(np.argmax(self.round([*map(float, texts)]) == x))]
 
 
-FLOAT16 = Format("float16", 11, 15)
-BFLOAT16 = Format("bfloat16", 8, 127)
-FLOAT32 = Format("float32", 24, 127)
-FLOAT64 = Format("float64", 53, 1023)
-FORMATS = {fmt.name: fmt for fmt in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
-
-_ALIASES = {
-    **dict.fromkeys(["fp16", "f16", "half"], FLOAT16),
-    "bf16": BFLOAT16,
-    **dict.fromkeys(["fp32", "f32", "single"], FLOAT32),
-    **dict.fromkeys(["fp64", "f64", "double"], FLOAT64),
-}
+_RECORDS = (
+    Format.ieee("float16", 16, 11, seed=0, aliases=("fp16", "f16", "half")),
+    Format.ieee("bfloat16", 16, 8, seed=1, aliases=("bf16",), may_flush=True),
+    Format.ieee("float32", 32, 24, seed=2, aliases=("fp32", "f32", "single"), may_flush=True),
+    Format.ieee("float64", 64, 53, seed=3, aliases=("fp64", "f64", "double"), may_flush=True),
+)
+FORMATS = {fmt.name: fmt for fmt in _RECORDS}
+FLOAT16, BFLOAT16 = FORMATS["float16"], FORMATS["bfloat16"]
+FLOAT32, FLOAT64 = FORMATS["float32"], FORMATS["float64"]
+DEFAULT_FORMATS = FLOAT16, BFLOAT16, FLOAT32, FLOAT64
 
 
 def format_named(name: str) -> Format:
-    key = name.strip().lower().rpartition(".")[2]  # "torch.float16" names a format too
-    if found := FORMATS.get(key) or _ALIASES.get(key):
-        return found
+    """The format with this name or alias. A prefix, as in "torch.float16", is ignored."""
+    key = name.strip().lower().rpartition(".")[2]
+    for fmt in FORMATS.values():
+        if key in (fmt.name, *fmt.aliases):
+            return fmt
     raise unknown("dtype", name, FORMATS)
 
 
@@ -141,12 +167,18 @@ def _format_of(dtype: np.dtype[Any]) -> Format | None:
     return FORMATS.get(dtype.name) if dtype.isnative else None
 
 
+def is_narrow(dtype: DTypeLike) -> bool:
+    """Whether a dtype is a format narrower than float32."""
+    return bool((fmt := format_of(dtype)) and fmt.is_narrow)
+
+
 def convert(values: ArrayLike, dtype: DTypeLike) -> Array:
     """Cast to any dtype, rounding once."""
     array = np.asarray(values)
     if array.dtype == dtype:
         return array
-    if format_of(dtype) is BFLOAT16 and array.dtype != np.float32:
-        return BFLOAT16.cast(array)
+    fmt = format_of(dtype)
+    if fmt and not fmt.is_in_numpy and array.dtype != np.float32:
+        return fmt.cast(array)  # ml_dtypes would round twice, through float32
     with np.errstate(all="ignore"):
         return array.astype(dtype)

@@ -41,7 +41,7 @@ def allow(folder: Path) -> None:
 
 @contextmanager
 def importing_from(folder: Path) -> Iterator[set[str]]:
-    """As `allow`; and within the block, which gets their names, they win over their namesakes.
+    """Import from a folder, whose modules win over their namesakes. Yields those names.
 
     Those are in the user's other folders, as when an old and a new checkout are compared.
     """

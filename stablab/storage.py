@@ -1,6 +1,5 @@
 """Reading versioned documents, and writing files so that a failed write loses nothing."""
 
-import codecs
 import json
 import os
 import shutil
@@ -17,10 +16,17 @@ MAX_DOCUMENT_BYTES = 2**30
 _Document = TypeVar("_Document")
 
 
-def decoded(raw: bytes) -> str:
-    """UTF-8; or UTF-16 with its mark, as Windows shells redirect output. Raises UnicodeError."""
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if wide else "utf-8-sig")
+def decode(raw: bytes) -> str:
+    """A text file's content, in whichever common encoding it was saved."""
+    from bs4.dammit import UnicodeDammit  # slow to import, and most commands read no text
+
+    return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def short_path(path: str | Path) -> Path:
+    """The path from the working folder, if it lies inside that; else the path as it is."""
+    whole, here = Path(path), Path.cwd()
+    return whole.relative_to(here) if whole.is_relative_to(here) else whole
 
 
 def as_json(document: Any) -> bytes:
@@ -36,7 +42,7 @@ def read_document(file: Path, kind: type[_Document], what: str, key: str, newest
     try:
         if file.stat().st_size > MAX_DOCUMENT_BYTES:
             raise StablabError(f"{file} is over the limit of 1 GiB for a {what}")
-        document: Any = msgspec.json.decode(decoded(file.read_bytes()))
+        document: Any = msgspec.json.decode(decode(file.read_bytes()))
         version = document.get(key) if isinstance(document, dict) else None
         if not isinstance(version, int):
             raise StablabError(f"{file} is not a stablab {what}: it has no {key!r} number")
@@ -48,7 +54,7 @@ def read_document(file: Path, kind: type[_Document], what: str, key: str, newest
         return msgspec.convert(document, kind)
     except OSError as error:
         raise StablabError(f"cannot read {file}: {error.strerror or error}") from error
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+    except (msgspec.MsgspecError, RecursionError) as error:
         raise StablabError(f"{file} is not a stablab {what}: {error}") from error
 
 

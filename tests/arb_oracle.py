@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 from flint import acb, arb, ctx
 
-from stablab.graph.node import ordered
+from stablab.graph.node import toposort
 from stablab.graph.primitives import Form
 
 NAN = arb.nan()
@@ -264,7 +264,7 @@ def _at_point(order, inputs):
 
 def evaluate(output, batch, bits=2400):
     """The output's balls, batch axis first. A boolean is 0 or 1."""
-    order = ordered([output])
+    order = toposort([output])
     with precision(bits):
         points = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
         result = np.stack([_at_point(order, point) for point in points])

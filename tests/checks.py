@@ -8,7 +8,7 @@ import pytest
 
 import stablab
 from stablab.formats import FORMATS
-from stablab.result import VERDICTS
+from stablab.results.rows import VERDICTS
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

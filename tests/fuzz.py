@@ -26,10 +26,14 @@ from unittest import mock
 
 import numpy as np
 
-from stablab.cli import flags, main
+from stablab.cli import main
 from stablab.crashes import TRACEBACK_VARIABLE
-from stablab.isolation import Isolation
-from stablab.studyfile import CONTROL_KEYS, OPTION_KEYS
+from stablab.options import declarations
+from stablab.options.declarations import AUDIT, COMMAND_LINE, FIX
+from stablab.options.studyfile import CONTROL_KEYS
+from stablab.parallel.isolation import Isolation
+
+FLAGS = COMMAND_LINE.options | FIX.options | AUDIT.options
 
 HANG_SECONDS = 60
 QUICK = "--dtype float16 --samples 8"
@@ -178,17 +182,19 @@ def of_flags(rng):
     template = rng.choice(COMMANDS)
     words = [word(rng, "target") if part == "{}" else part for part in template.split()]
     taken = run([words[0], "--help"])[1]
-    keys = [k for k in flags.FLAGS if f"--{k.replace('_', '-')} " in taken and k != "cluster"]
+    keys = [k for k in FLAGS if f"--{k.replace('_', '-')} " in taken and k != "cluster"]
     for key in rng.choices(keys, k=rng.randint(1, 3)):
         if key not in WORDS:
-            words.append(rng.choice(flags.FLAGS[key].spelling.split("/")))
+            words.append(rng.choice((FLAGS[key].flag or f"--{key.replace('_', '-')}").split("/")))
         else:
             words += [f"--{key.replace('_', '-')}", word(rng, key)]
     return [part for part in words if "\0" not in part]  # which no shell can pass
 
 
 def of_studies(rng):
-    keys = [k for k in ("name", "target", "no_grad", *OPTION_KEYS, *CONTROL_KEYS) if k != "cluster"]
+    keys = [
+        k for k in ("name", "target", *declarations.STUDY.options, *CONTROL_KEYS) if k != "cluster"
+    ]
     table = {"target": rng.choice([*TARGETS, TARGETS[:2]])}
     for key in rng.choices(keys, k=rng.randint(1, 3)):
         text = word(rng, key)

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from stablab.cli import main
-from stablab.isolation import Isolation
+from stablab.parallel.isolation import Isolation
 
+CHECK = "check k.py:f --baseline b.json"
 QUICK = "--dtype float16 --samples 64"
 SOFTPLUS = {
     "good": "np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))",
@@ -47,3 +48,24 @@ def runner(folder, monkeypatch, capfd):
         return (stop.value.code, *capfd.readouterr())
 
     return run
+
+
+def become(function):
+    """Make k.py:f a function of the samples, such as "guarded.py:acos", or an expression."""
+    file, colon, name = function.partition(".py:")
+    if colon:
+        Path("k.py").write_text(Path(f"{file}.py").read_text() + f"\nf = {name}\n")
+    else:
+        write_kernels(f=function)
+
+
+def edited(run, before, after, flags="--dtype float32 --samples 256", later=""):
+    become(before)
+    assert run(f"{CHECK} {flags} --update-baseline")[0] == 0
+    assert run(f"{CHECK} {flags}")[0] == 0
+    become(after)
+    return run(f"{CHECK} {flags} {later}")
+
+
+def recorded_rows():
+    return json.loads(Path("b.json").read_text())["studies"]["k.py:f"]["rows"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stablab
-from stablab.cli import app
+from stablab.cli.app import app
 
 QUICK = {"dtype": "float16", "samples": 16}
 

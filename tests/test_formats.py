@@ -1,6 +1,9 @@
 import math
+import subprocess
+import sys
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,6 +16,7 @@ from stablab.formats import (
     FLOAT32,
     FLOAT64,
     FORMATS,
+    Format,
     convert,
     format_named,
     format_of,
@@ -136,3 +140,31 @@ def test_names():
     assert (format_of(np.float64), format_of(np.int32)) == (FLOAT64, None)
     with pytest.raises(StablabError, match="float16"):
         format_named("flaot16")
+
+
+E4M3 = Format("float8_e4m3fn", 8, 4, 448.0, 2.0**-6, seed=99, has_infinity=False)
+
+
+def test_a_format_need_not_be_ieee():
+    """Every value and every midpoint of E4M3, against ml_dtypes."""
+    values = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float)
+    assert E4M3.at_ordinal(np.arange(127)).tolist() == values.tolist()
+    assert E4M3.ulp(values[:-1]).tolist() == np.diff(values).tolist()
+    tried = np.concatenate([values, (values[1:] + values[:-1]) / 2, [464, 465, -1e3]])
+    expected = tried.astype(ml_dtypes.float8_e4m3fn).astype(float)
+    np.testing.assert_array_equal(E4M3.round(tried), expected)
+
+
+def test_a_new_format_is_one_record():
+    """In a process of its own, since the lookups of formats are cached."""
+    script = (
+        "import stablab, stablab.formats as f\n"
+        "new = f.Format('float8_e4m3fn', 8, 4, 448.0, 2.0**-6, seed=4, has_infinity=False)\n"
+        "f.FORMATS[new.name] = new\n"
+        "square = lambda x: x * x / x\n"
+        "options = dict(dtype=new.name, range={'x': (1, 99)}, exhaustive=True)\n"
+        "row = stablab.sweep(square, **options).results[0]\n"
+        "print(row.verdict, row.witness.inputs['x'], row.witness.computed)"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert printed.stdout == "unstable 22.0 ['nan']\n", printed.stderr  # 22² is above 448

@@ -4,16 +4,16 @@ The commands are imported inside `main`, so that Ctrl-C is handled while they lo
 """
 
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from stablab.cli.exiting import Supervisor
 
 
 def main(args: list[str] | None = None) -> NoReturn:
-    """Without `args`, this is the whole program, and it also handles the interpreter's exit."""
+    """Run a command and exit. Without `args`, it also handles the interpreter's own exit."""
 
     def command() -> None:
-        from stablab.cli.commands import dispatch
+        from stablab.cli.app import dispatch
 
         dispatch(args)
 
@@ -21,11 +21,3 @@ def main(args: list[str] | None = None) -> NoReturn:
     if args is None:
         supervisor.install()
     sys.exit(supervisor.run(command))
-
-
-def __getattr__(name: str) -> Any:
-    if name != "app":
-        raise AttributeError(f"module 'stablab.cli' has no attribute {name!r}")
-    from stablab.cli.commands import app
-
-    return app

@@ -1,18 +1,19 @@
 """A command's result: shown, and saved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from stablab.cli.output import console, print_json, wrote
+from stablab.cli.output import console, print_json, working, wrote
+from stablab.options.declarations import SWEEP
 
 if TYPE_CHECKING:
-    from stablab.audit_result import Audit
-    from stablab.result import Result
+    from stablab.results.audit import Audit
+    from stablab.results.result import Result
 
 RESULTS = Path("stablab-results")
-_VIEWS = {"explain": "explanation", "hunt": "hunting", "fix": "fix", "audit": "audit.terminal"}
+_VIEWS = {"explain": "explain", "hunt": "hunt", "fix": "fix", "audit": "audit.terminal"}
 
 
 def present(result: "Result | Audit", json: bool) -> None:
@@ -23,18 +24,28 @@ def present(result: "Result | Audit", json: bool) -> None:
         view.show(result, console())
 
 
+def answer(command: Callable[..., Any], target: str, options: dict[str, Any], json: bool) -> Any:
+    """Run a public function with a progress bar, and show its result."""
+    with working() as progress:
+        result = command(target, progress=progress, **options)
+    present(result, json)
+    return result
+
+
 def default_folder(targets: Sequence[str], prefix: str = "") -> Path:
     from stablab.report import folders
 
     title = prefix + " vs ".join(Path(target).name for target in targets)
-    return folders.choose(RESULTS, [folders.Source(title, targets)])[0]
+    return folders.choose(RESULTS, [folders.ResultSource(title, targets)])[0]
 
 
 def check_folder(targets: Sequence[str], out: Path | None, dtype: object, no_plot: bool) -> None:
-    """Refuses before the study runs. Another run may take a default folder in the meantime."""
+    """Refuse, before the study runs, a folder with a user's file in the way."""
     from stablab.report import files
 
-    files.check_folder(out or default_folder(targets), dtype, plot=not no_plot)
+    files.check_folder(
+        out or default_folder(targets), SWEEP.parse({"dtype": dtype}).dtype, plot=not no_plot
+    )
 
 
 def save(result: "Result | Audit", folder: Path, no_plot: bool, json: bool) -> None:

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
+
+import typer
 
 from stablab.errors import StablabError
-from stablab.outcome import Outcome
 from stablab.report import ci
+from stablab.results.check import StudyCheck, overall
+from stablab.results.gate import EXIT_CODES
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,12 @@ class CiReports:
                     raise StablabError(f"--junit and --markdown both name {path}")
                 replaced.add(whole)
 
-    def write(self, outcomes: Sequence[Outcome]) -> None:
+    def conclude(self, outcomes: Sequence[StudyCheck], json: bool) -> NoReturn:
+        """Tell the CI system what the gate decided, and exit with its code."""
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
+            for line in (x for outcome in outcomes for x in ci.annotations(outcome, workspace)):
+                print(line, file=sys.stderr if json else sys.stdout)
         reports = (self.junit, ci.JUNIT, ci.junit), (self.markdown, ci.MARKDOWN, ci.markdown)
         for path, kind, render in reports:
             if path is None:
@@ -37,6 +46,7 @@ class CiReports:
                 kind.write(path, render(outcomes))
             else:
                 _append(log, render(outcomes), path)
+        raise typer.Exit(EXIT_CODES.get(overall(outcomes), 0))
 
 
 def _log_at(path: Path) -> Path | int | None:

@@ -67,7 +67,7 @@ class Supervisor:
         os._exit(self._report(KeyboardInterrupt()))
 
     def _on_stray(self, error: BaseException | None) -> None:
-        """For an exception that nothing can catch, such as one in `__del__` or at exit."""
+        """Report an exception that nothing can catch, such as one in `__del__` or at exit."""
         if isinstance(error, KeyboardInterrupt):
             import threading
 
@@ -77,7 +77,7 @@ class Supervisor:
                 _say(f"warning: {crashes.explain(error)}")
 
     def _at_exit(self) -> None:
-        """If the interpreter's own last flush failed, it would print an exception and exit 120."""
+        """Flush, since a failure of the interpreter's own last flush would print and exit 120."""
         try:
             _flush()
         except (OSError, ValueError) as error:

@@ -1,128 +1,48 @@
-"""Every flag, declared once, so that it means the same in each command that takes it.
-
-Nothing heavy is imported here: `--help` should answer at once.
-"""
+"""Turning declared options into a command's flags."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from stablab.errors import StablabError
+from stablab.options import parsers
+from stablab.options.declarations import COMMAND_LINE
+from stablab.options.option import Option, OptionSet
 
-
-@dataclass(frozen=True)
-class Flag:
-    kind: Any
-    metavar: str | None
-    help: str
-    spelling: str | None = None
-    default: Any = None
-
-    @property
-    def by_name(self) -> bool:
-        return self.metavar is not None and self.metavar.startswith("NAME=")
-
-
-def switch(help: str, spelling: str, default: bool | None = False) -> Flag:
-    return Flag(bool | None if default is None else bool, None, help, spelling, default)
-
-
-_ONE, _MANY = str | None, list[str] | None
-
-FLAGS = {
-    "dtype": Flag(_MANY, "FORMATS", "Formats, such as float16,bf16. Default: all four."),
-    "at": Flag(_MANY, "NAME=VALUE", "Fix an argument: x=12, x=[1,2.5] or x=@x.npy."),
-    "range": Flag(_MANY, "NAME=LOW:HIGH", "Sweep an argument over a closed range, or x=full."),
-    "shape": Flag(_MANY, "NAME=SHAPE", "An argument's shape: x=16, w=4,8 or t=scalar."),
-    "integer": Flag(_MANY, "NAME", "This argument holds integers."),
-    "data": Flag(_MANY, "NAME=FILE", "Real samples along the first axis, instead of drawn ones."),
-    "inputs": Flag(_ONE, "FILE.py:FUNC", "Your generator: from a NumPy Generator to arguments."),
-    "assume": Flag(_MANY, "CONDITION", "Judge only inputs where this holds: 'b*b >= 4*a*c'."),
-    "set": Flag(_MANY, "NAME=VALUE", "A setting, such as eps=1e-6."),
-    "vary": Flag(_MANY, "NAME=VALUES", "Sweep along a setting (eps=1e-8,1e-4) or the row length."),
-    "reference": Flag(_ONE, "TARGET", "Take the truth from this op or function."),
-    "libraries": switch("Add the installed libraries' built-ins for the op.", "--libraries", None),
-    "framework": Flag(_ONE, "NAME", "numpy, torch or jax. Default: detected."),
-    "device": Flag(_ONE, "DEVICE", "Where the target runs: cpu (default) or cuda."),
-    "grad": switch(
-        "Gate on simulated gradients too; or measure values only.", "--grad/--no-grad", None
-    ),
-    "cotangent": Flag(_ONE, "WEIGHTS", "Weights on the outputs: ones, random or a list."),
-    "samples": Flag(_ONE, "N", "Inputs for each format. Default: 4096."),
-    "seed": Flag(_ONE, "N", "Which inputs. Default: 0."),
-    "exhaustive": switch(
-        "Try every value. Default formats: float16 and bfloat16.", "--exhaustive", None
-    ),
-    "jobs": Flag(_ONE, "N", "Worker processes. Default: as many as pay."),
-    "cluster": Flag(_ONE, "ADDRESS", "Run on this Dask scheduler's workers."),
-    "mode": Flag(_MANY, "MODES", "cast (the whole model) or autocast. Default: both."),
-    "budget": Flag(_ONE, "SECONDS", "How long to search."),
-    "timeout": Flag(_ONE, "SECONDS", "Stop a study that takes longer."),
-    "fail_if_worse": switch("Exit 1 if a later target is worse than the first.", "--fail-if-worse"),
-    "fail_on": Flag(_ONE, "VERDICT", "The mildest that fails: unstable (default) or inaccurate."),
-    "max_ulp": Flag(_ONE, "N", "Also fail on an error above this many ulps."),
-    "baseline": Flag(Path | None, "FILE", "Known failures in it pass; anything worse fails."),
-    "update_baseline": switch("Record what is found in the baseline.", "--update-baseline"),
-    "junit": Flag(Path | None, "FILE", "Write JUnit XML."),
-    "markdown": Flag(Path | None, "FILE", "Write a summary for a pull request."),
-    "write": switch("Edit the function in its file.", "--write"),
-    "out": Flag(Path | None, "DIR", "Where files go. Default: stablab-results/<name>."),
-    "no_plot": switch("Write no plots.", "--no-plot"),
-    "json": switch("Print the result document, alone, on standard output.", "--json"),
-}
-
-FUNCTION = (
-    "dtype",
-    "at",
-    "integer",
-    "assume",
-    "set",
-    "reference",
-    "libraries",
-    "framework",
-    "device",
-    "grad",
-    "cotangent",
-    "seed",
-)
-WORKERS = ("jobs", "cluster")
-SWEEP = (*FUNCTION, "range", "shape", "data", "inputs", "vary", "samples", "exhaustive", *WORKERS)
-SEARCH = (*FUNCTION, "range", "shape", "data", "inputs", "samples", "budget")
-GATE = ("fail_on", "max_ulp", "junit", "markdown")
-FILES = ("out", "no_plot")
-
-
+Command: TypeAlias = Callable[..., None]
 TARGET_HELP = (
     "An op (softmax), one implementation (softmax:naive) or your function (losses.py:focal)."
 )
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
+OUT_HELP = "Where files go. Default: stablab-results/<name>."
 
 
-def takes(*names: str, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add flags to a command, whose `**options` then has them as the Python API takes them.
+def takes(
+    *wanted: OptionSet | str, without: Collection[str] = (), **helps: str
+) -> Callable[[Command], Command]:
+    """A decorator that gives a command the flags of these sets and names.
 
-    Those in `helps` get that text, for a default of the command's own.
+    The command gets them as keywords, with None for one that was not given. Those in `helps` get
+    that text, for a meaning of the command's own.
     """
-    taken = {name: FLAGS[name] for name in names}
-    taken |= {name: replace(FLAGS[name], help=text) for name, text in helps.items()}
+    options: dict[str, Option] = {}
+    for item in (*wanted, *helps):
+        own = {item: COMMAND_LINE.options[item]} if isinstance(item, str) else item.options
+        options |= {k: x for k, x in own.items() if x.flag is not None and k not in options}
+    options = {name: option for name, option in options.items() if name not in without}
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**given: Any) -> None:
-            for name, flag in taken.items():
-                if flag.by_name and given[name]:
-                    given[name] = _by_name(name, given[name])
-                given[name] = given[name] if given[name] != [] else None
-            command(**given)
+            command(**given | {k: _value(k, option, given[k]) for k, option in options.items()})
 
         own = inspect.signature(command).parameters.values()
         parameters = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
-        parameters += [_parameter(name, taken[name]) for name in FLAGS if name in taken]
+        parameters += [_parameter(k, x, helps.get(k, x.description)) for k, x in options.items()]
         run.__dict__["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {p.name: p.annotation for p in parameters}
         return run
@@ -130,23 +50,25 @@ def takes(*names: str, **helps: str) -> Callable[[Callable[..., None]], Callable
     return decorate
 
 
-def _parameter(name: str, flag: Flag) -> inspect.Parameter:
-    spelling = flag.spelling or f"--{name.replace('_', '-')}"
-    option = typer.Option(spelling, metavar=flag.metavar, help=flag.help, show_default=False)
+def _parameter(name: str, option: Option, text: str) -> inspect.Parameter:
+    kind: Any = list[str] if option.repeatable else Path if option.parse is parsers.path else str
+    spelling = option.flag or f"--{name.replace('_', '-')}"
+    flag = typer.Option(spelling, metavar=option.metavar, help=text, show_default=False)
+    annotation: Any = Annotated[(kind if option.metavar else bool) | None, flag]
     return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=flag.default,
-        annotation=Annotated[flag.kind, option],
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _by_name(flag: str, items: list[str]) -> dict[str, str]:
+def _value(flag: str, option: Option, given: Any) -> Any:
+    """A flag's value as Python takes it. Its NAME=VALUE items become a dict."""
+    if not (given and str(option.metavar).startswith("NAME=")):
+        return None if given == [] else given
     values: dict[str, str] = {}
-    for item in items:
+    for item in given:
         name, equals, value = item.partition("=")
         if not equals or not name.strip():
-            raise StablabError(f"--{flag} takes {FLAGS[flag].metavar}, not {item!r}")
+            raise StablabError(f"--{flag} takes {option.metavar}, not {item!r}")
         if values.setdefault(name.strip(), value) != value:
             raise StablabError(f"--{flag} gives {name} twice")
     return values

@@ -48,7 +48,7 @@ def print_json(document: Any) -> None:
 
 @contextmanager
 def _output_to_standard_error() -> Iterator[None]:
-    """At the file descriptor too, for compiled code and child processes."""
+    """Send output to standard error, that of compiled code and child processes too."""
     _flush()
     original = os.dup(1)
     os.dup2(2, 1)

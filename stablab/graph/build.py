@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from stablab.formats import Array, Shape
+from stablab.formats import Array, Shape, is_narrow
 from stablab.graph.node import (
     BOOL,
     INT,
@@ -20,6 +20,7 @@ from stablab.graph.node import (
     as_nodes,
     as_number,
     constant,
+    of_matrices,
     promote,
 )
 
@@ -76,7 +77,7 @@ def cast(x: Node, dtype: DTypeLike) -> Node:
 
 def widen(x: Node) -> Node:
     """Half precision as float32, which is how most kernels accumulate."""
-    return cast(x, np.float32) if x.is_float and x.dtype.itemsize == 2 else x
+    return cast(x, np.float32) if is_narrow(x.dtype) else x
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
@@ -226,7 +227,7 @@ def total(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
 
 def matrix_power(a: Node, *directions: Node, exponent: float) -> Node:
     """A positive definite matrix's power, or its derivative along directions of the same shape."""
-    return Node("matrix_power", (a, *directions), a.shape, a.dtype, {"exponent": float(exponent)})
+    return of_matrices("matrix_power", (a, *directions), a.shape, exponent=float(exponent))[0]
 
 
 def recurrence(factors: Node, terms: Node, axis: int = -1) -> Node:

@@ -3,39 +3,42 @@
 This simulates gradients and finds blame. What a function computes is measured by calling it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from stablab.formats import Array, convert
-from stablab.graph.node import Node, ordered, promote
+from stablab.graph.node import Node, promote, toposort
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
 
+Adjustment: TypeAlias = Callable[[Node, Array], Array]
 
-def emulate(
-    outputs: Sequence[Node],
-    inputs: Mapping[str, Array],
-    observed: Mapping[Node, Array] | None = None,
-) -> list[Array]:
-    """Inputs and results have a leading batch axis. `observed` values stand in for their nodes."""
-    batch = max((len(x) for x in inputs.values()), default=1)
-    order = ordered(outputs)
+
+def emulate(outputs: Sequence[Node], inputs: Mapping[str, Array]) -> list[Array]:
+    """The outputs' values. Inputs and results have a leading batch axis."""
+    batch, wanted = max((len(x) for x in inputs.values()), default=1), set(outputs)
+    values = {node: x for node, x in steps(outputs, inputs) if node in wanted}
+    return [np.broadcast_to(values[node], (batch, *node.shape)) for node in outputs]
+
+
+def steps(
+    outputs: Sequence[Node], inputs: Mapping[str, Array], adjust: Adjustment | None = None
+) -> Iterator[tuple[Node, Array]]:
+    """Each node with its value, operands first. `adjust` may change a value before it is used."""
+    order = toposort(outputs)
     last_use = {arg: node for node in order for arg in node.args}
-    kept = set(outputs)
     values: dict[Node, Array] = {}
     with np.errstate(all="ignore"):
         for node in order:
-            if observed and node in observed:
-                result = np.asarray(observed[node])[None]
-            elif node.op == "input":
-                result = inputs[node.params["name"]]
-            else:
-                result = compute(node, [values[arg] for arg in node.args])
-            values[node] = convert(result, node.dtype)
+            operands = [values[arg] for arg in node.args]
+            x = inputs[node.params["name"]] if node.op == "input" else compute(node, operands)
+            x = convert(x, node.dtype)
+            values[node] = x = convert(adjust(node, x), node.dtype) if adjust else x
+            yield node, x
             for arg in node.args:
-                if last_use[arg] is node and arg not in kept:
+                if last_use[arg] is node:
                     values.pop(arg, None)
-    return [np.broadcast_to(values[node], (batch, *node.shape)) for node in outputs]
 
 
 def compute(node: Node, args: Sequence[Array]) -> Array:
@@ -44,7 +47,9 @@ def compute(node: Node, args: Sequence[Array]) -> Array:
     if kernel is None:
         return _leaf(node)[None] if node.form is Form.LEAF else _move(node, args)
     if node.form is Form.MATRIX:
-        return kernel(*args, **node.params)
+        options = {name: x for name, x in node.params.items() if name != "output"}
+        result = kernel(*args, **options)
+        return result[node.params["output"]] if "output" in node.params else result
     if node.form not in ELEMENTWISE:
         return kernel(np.ascontiguousarray(args[0]), axis=node.params["axis"])
     dtype = promote(arg.dtype for arg in node.args) if node.form is Form.TEST else node.dtype

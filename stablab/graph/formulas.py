@@ -127,12 +127,12 @@ def ceil(x: Node) -> Node:
 
 
 def remainder(x: Node, y: Node) -> Node:
-    """With the sign of `y`, as Python's % has."""
+    """The remainder with the sign of `y`, as Python's % has."""
     return x - b.cast(b.floor(x / y), x.dtype) * y
 
 
 def fmod(x: Node, y: Node) -> Node:
-    """With the sign of `x`, as C's has."""
+    """The remainder with the sign of `x`, as C's has."""
     return x - b.cast(b.truncate(x / y), x.dtype) * y
 
 

@@ -17,9 +17,9 @@ from stablab.graph import build as b
 from stablab.graph import sorting, special
 from stablab.graph.build import cos, eq, exp, log, number, sigmoid, sin, sqrt, square, where
 from stablab.graph.indexing import senders, wrapped
-from stablab.graph.node import Node, along, apply, as_number, ordered, scalar_value, stamp
+from stablab.graph.node import Node, along, apply, as_number, stamp, toposort
 
-Rule: TypeAlias = Callable[..., Node | Sequence[Node | None] | None]
+GradientRule: TypeAlias = Callable[..., Node | Sequence[Node | None] | None]
 
 rsqrt = partial(apply, "rsqrt")
 
@@ -29,7 +29,7 @@ def _only(taken: Node, g: Node) -> Node:
 
 
 def _pow(g: Node, y: Node, x: Node, power: Node) -> tuple[Node, Node]:
-    fixed = scalar_value(power)
+    fixed = power.number
     less_one = power - 1
     if fixed is not None and np.isfinite(fixed) and Fraction(fixed - 1) == Fraction(fixed) - 1:
         less_one = number(fixed - 1, y)
@@ -177,7 +177,7 @@ def _matrix_power(g: Node, y: Node, a: Node, *directions: Node) -> list[Node]:
     return [b.matrix_power(a, *kept, g, **y.params) for kept in (directions, *others)]
 
 
-AUTOGRAD: dict[str, Rule] = {
+AUTOGRAD: dict[str, GradientRule] = {
     "add": lambda g, y, p, q: (g, g),
     "sub": lambda g, y, p, q: (g, -g),
     "mul": lambda g, y, p, q: (g * q, g * p),
@@ -252,7 +252,7 @@ AUTOGRAD: dict[str, Rule] = {
     "matrix_power": _matrix_power,
 }
 
-EXACT: dict[str, Rule] = {
+EXACT: dict[str, GradientRule] = {
     **AUTOGRAD,
     "abs": lambda g, y, x: where(x < 0, -g, g),
     "maximum": lambda g, y, p, q: _either(q < p, g),
@@ -295,7 +295,7 @@ def _max_either_way(g: Node, y: Node, x: Node) -> Node:
 
 # Behind a `detach`, as in a straight-through estimator, operands can be equal all around a point
 # and still have different gradients. No nudge breaks such a tie, so either operand may win it.
-AFTER_DETACH: dict[str, Rule] = {
+AFTER_DETACH: dict[str, GradientRule] = {
     "abs": lambda g, y, x: where(_is_larger(x, number(0, x)), g, -g),
     "maximum": lambda g, y, p, q: _either(_is_larger(p, q), g),
     "minimum": lambda g, y, p, q: _either(_is_larger(q, p), g),
@@ -304,10 +304,10 @@ AFTER_DETACH: dict[str, Rule] = {
 }
 
 
-def exact_rules(outputs: Sequence[Node]) -> dict[str, Rule]:
+def exact_rules(outputs: Sequence[Node]) -> dict[str, GradientRule]:
     """`EXACT`, with `AFTER_DETACH` for the nodes that depend on a `detach`."""
     after: set[Node] = set()
-    for node in ordered(outputs):
+    for node in toposort(outputs):
         if node.op == "detach" or not after.isdisjoint(node.args):
             after.add(node)
 
@@ -321,13 +321,13 @@ def differentiate(
     outputs: Sequence[Node],
     cotangents: Sequence[Node],
     wrt: Sequence[Node],
-    rules: dict[str, Rule],
+    rules: dict[str, GradientRule],
 ) -> list[Node]:
     """The gradient of Σ cotangent·output for each of `wrt`.
 
     A gradient's node has the origin of the forward node that it came from.
     """
-    order = ordered(outputs)
+    order = toposort(outputs)
     varies = set(wrt)
     for node in order:
         if node.is_float and any(arg in varies for arg in node.args):

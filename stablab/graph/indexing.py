@@ -12,14 +12,14 @@ from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph.emulate import emulate
 from stablab.graph.formulas import smallest
-from stablab.graph.node import Node, constant, ordered
+from stablab.graph.node import Node, constant, toposort
 
 _NEUTRAL = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
 
 
 def fixed_value(node: Node) -> Array | None:
     """The value of an integer or boolean node, if no input or float has a part in it."""
-    if any(x.op == "input" or x.is_float for x in ordered([node])):
+    if any(x.op == "input" or x.is_float for x in toposort([node])):
         return None
     return emulate([node], {})[0][0]
 

@@ -5,19 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stablab.formats import Array, convert
-from stablab.graph.emulate import compute
-from stablab.graph.node import INT, Node, ordered
-from stablab.graph.primitives import ELEMENTWISE, Form
+from stablab.formats import Array
+from stablab.graph.emulate import compute, steps
+from stablab.graph.node import INT, Node, toposort
+from stablab.graph.primitives import ELEMENTWISE, Form, Trait
 
 _BITS = 62  # sources that are told apart; later ones count as the last
-# These make a NaN only from an indeterminate form, such as 0/0, 0·inf or inf − inf.
-_INDETERMINATE = {"add", "sub", "mul", "div"}
 
 
 def is_indeterminate(node: Node) -> bool:
     """Whether a NaN that this step makes may hide a finite limit, unlike that of sqrt(-1)."""
-    return node.op in _INDETERMINATE or node.form in (Form.REDUCE, Form.LANE)
+    is_arithmetic = node.traits & (Trait.ADDS | Trait.SCALES) and len(node.args) > 1
+    return bool(is_arithmetic) or node.form in (Form.REDUCE, Form.LANE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class NaNSources:
     bits: list[Array]  # for each element of each output, a bit for each of them that reaches it
 
     def reached_by(self, test: Callable[[Node], bool]) -> Array:
-        """As (points, elements of all outputs): whether a NaN is from a step that passes `test`."""
+        """For each element of all outputs, whether it has a NaN from a step that passes `test`."""
         wanted = sum({1 << min(n, _BITS) for n, node in enumerate(self.nodes) if test(node)})
         return np.hstack([bits.reshape(len(bits), -1) & wanted != 0 for bits in self.bits])
 
@@ -39,24 +38,19 @@ class NaNSources:
 def nan_sources(outputs: Sequence[Node], inputs: Mapping[str, Array]) -> NaNSources:
     """Inputs have a leading batch axis."""
     count = len(next(iter(inputs.values())))
-    order = ordered(outputs)
-    last_use = {arg: node for node in order for arg in node.args}
+    last_use = {arg: node for node in toposort(outputs) for arg in node.args}
     values: dict[Node, Array] = {}
     bits: dict[Node, Array] = {}
     sources: list[Node] = []
-    with np.errstate(all="ignore"):
-        for node in order:
-            operands = [values[arg] for arg in node.args]
-            value = inputs[node.params["name"]] if node.op == "input" else compute(node, operands)
-            values[node] = value = convert(value, node.dtype)
-            bits[node] = np.zeros((1, *node.shape), INT)
-            if node.is_float and (is_nan := np.isnan(value)).any():
-                inherited = _inherited(node, [bits[arg] for arg in node.args], operands)
-                fresh = is_nan & (inherited == 0)
-                bits[node] = np.where(fresh, 1 << min(len(sources), _BITS), inherited) * is_nan
-                sources += [node] if fresh.any() else []
-            for arg in {arg for arg in node.args if last_use[arg] is node} - {*outputs}:
-                del values[arg], bits[arg]
+    for node, value in steps(outputs, inputs):
+        values[node], bits[node] = value, np.zeros((1, *node.shape), INT)
+        if node.is_float and (is_nan := np.isnan(value)).any():
+            inherited = _inherited(node, *([x[arg] for arg in node.args] for x in (bits, values)))
+            fresh = is_nan & (inherited == 0)
+            bits[node] = np.where(fresh, 1 << min(len(sources), _BITS), inherited) * is_nan
+            sources += [node] if fresh.any() else []
+        for arg in {arg for arg in node.args if last_use[arg] is node} - {*outputs}:
+            del values[arg], bits[arg]
     return NaNSources(sources, [np.broadcast_to(bits[y], (count, *y.shape)) for y in outputs])
 
 

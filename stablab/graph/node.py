@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablab.formats import Shape, format_of
-from stablab.graph.primitives import PRIMITIVES, Form
+from stablab.formats import FLOAT32, Shape, format_of
+from stablab.graph.primitives import PRIMITIVES, Form, Trait
 
 BOOL = np.dtype(bool)
 INT = np.dtype(np.int64)
@@ -28,9 +28,28 @@ class Origin:
     call: str = ""  # the library function, such as "np.linalg.norm"
 
 
+class Expression(Protocol):
+    """What can be sorted and matched: a node, or a term of the source that `fix` reads."""
+
+    op: str
+    args: tuple[Any, ...]
+
+    @property
+    def axis(self) -> Any: ...
+
+    @property
+    def number(self) -> float | None: ...
+
+
+_Tree = TypeVar("_Tree", bound=Expression)
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """`dtype` is what the real code computes in. The truth ignores it, but for booleans."""
+    """One primitive applied to other nodes.
+
+    `dtype` is what the real code computes in; the truth ignores it, but for booleans.
+    """
 
     op: str
     args: tuple[Node, ...]
@@ -52,6 +71,19 @@ class Node:
     @property
     def form(self) -> Form:
         return PRIMITIVES[self.op].form
+
+    @property
+    def axis(self) -> int | None:
+        return self.params.get("axis")
+
+    @property
+    def number(self) -> float | None:
+        """The number that a constant holds, if it holds only one."""
+        return float(self.params["value"].item()) if self.op == "const" and self.size == 1 else None
+
+    @property
+    def traits(self) -> Trait:
+        return PRIMITIVES[self.op].traits
 
     @property
     def is_float(self) -> bool:
@@ -130,21 +162,14 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
     return Node("const", (), array.shape, kind, {"value": exact})
 
 
-def scalar_value(node: Node) -> float | None:
-    """The number that a constant holds, if it holds only one."""
-    if node.op == "const" and node.size == 1:
-        return float(node.params["value"].item())
-    return None
-
-
 def promote(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     """The widest float among `dtypes`, else an integer, else a boolean."""
     kinds = set(dtypes)
-    floats = {kind for kind in kinds if format_of(kind)}
+    floats = [fmt for kind in kinds if (fmt := format_of(kind))]
     if not floats:
         return BOOL if kinds == {BOOL} else INT
-    widest = max(floats, key=lambda kind: kind.itemsize)
-    return np.dtype(np.float32) if len(floats) > 1 and widest.itemsize == 2 else widest
+    widest = max(floats, key=lambda fmt: fmt.bits)
+    return (FLOAT32 if len(floats) > 1 and widest.is_narrow else widest).dtype
 
 
 def as_nodes(operands: Sequence[Operand]) -> list[Node]:
@@ -200,10 +225,19 @@ def along(op: str, x: Node, axis: int = -1, **params: Any) -> Node:
     return Node(op, (x,), tuple(shape), dtype, {"axis": axis, **params})
 
 
-def ordered(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+def of_matrices(op: str, operands: Sequence[Node], *shapes: Shape, **params: Any) -> list[Node]:
+    """A primitive on the last two axes. Each output is a node, which `output` tells apart."""
+    places = [{"output": n} if len(shapes) > 1 else {} for n in range(PRIMITIVES[op].outputs)]
+    return [
+        Node(op, tuple(operands), shape, operands[0].dtype, params | place)
+        for shape, place in zip(shapes, places, strict=True)
+    ]
+
+
+def toposort(outputs: Iterable[_Tree], stop: Callable[[_Tree], bool] | None = None) -> list[_Tree]:
     """Every node that `outputs` need, operands first; but none at or beyond a `stop`."""
-    order: list[Node] = []
-    seen: set[Node] = set()
+    order: list[_Tree] = []
+    seen: set[_Tree] = set()
     stack = [(node, False) for node in reversed(list(outputs))]
     while stack:
         node, expanded = stack.pop()
@@ -219,6 +253,6 @@ def ordered(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None)
 def stamp(node: Node, origin: Origin | None) -> Node:
     """Give `origin` to a new node, and to the new nodes that it was built from."""
     if origin is not None:
-        for fresh in ordered([node], stop=lambda x: x.origin is not None or x.op == "input"):
+        for fresh in toposort([node], stop=lambda x: x.origin is not None or x.op == "input"):
             fresh.origin = origin
     return node

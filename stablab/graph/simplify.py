@@ -9,13 +9,13 @@ import numpy as np
 from stablab.formats import Shape
 from stablab.graph import build as b
 from stablab.graph.emulate import compute
-from stablab.graph.node import REAL, Node, along, apply, constant, ordered
-from stablab.graph.patterns import Rule, instantiate
+from stablab.graph.node import REAL, Node, along, apply, constant, toposort
+from stablab.graph.patterns import Rule, as_graph
 from stablab.graph.primitives import ELEMENTWISE, Form
 
 
 class Simplifier:
-    """`expand` may replace a node by its definition in other primitives."""
+    """Rewrites graphs by some rules. `expand` may replace a node by its definition."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Simplifier:
         self._done: dict[Node, Node] = {}
 
     def __call__(self, outputs: Sequence[Node]) -> list[Node]:
-        for node in ordered(outputs, stop=self._done.__contains__):
+        for node in toposort(outputs, stop=self._done.__contains__):
             args = tuple(self._done[arg] for arg in node.args)
             dtype = REAL if node.is_float else node.dtype
             params = {k: v for k, v in node.params.items() if k != "flat_at_zero"}  # autograd's
@@ -55,7 +55,7 @@ class Simplifier:
             return compact
         for rule in self._rules.get(node.op, ()):
             if bound := rule.match(node):
-                return self._fit(instantiate(rule.replacement, bound, self._make), node.shape)
+                return self._fit(as_graph(rule.replacement, bound, self._make), node.shape)
         if (definition := self._expand(node)) is not None:
             return self._fit(self([definition])[0], node.shape)
         return self._share(node)

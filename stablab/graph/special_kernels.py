@@ -1,7 +1,4 @@
-"""The rarer special functions: their arities, and float64 kernels for emulation.
-
-A `_slope` is the derivative for the first operand. `unknown` is a real number that has no formula.
-"""
+"""Float64 kernels of special functions and of their slopes, from SciPy."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -26,7 +23,7 @@ def from_scipy(name: str, part: int | None = None, positive: bool = False) -> Ke
     return kernel
 
 
-def _slope(kernel: Kernel, edge: float = 0) -> Kernel:
+def slope(kernel: Kernel, edge: float = 0) -> Kernel:
     def quotient(a: Array, *others: Array) -> Any:
         step = (a - edge) * _STEP
         near, far = (kernel(a + h, *others) - kernel(a - h, *others) for h in (step, 2 * step))
@@ -35,31 +32,7 @@ def _slope(kernel: Kernel, edge: float = 0) -> Kernel:
     return quotient
 
 
-def _tail_slope(name: str) -> Kernel:
-    """From the smaller tail, whose differences keep their digits."""
+def tail_slope(name: str) -> Kernel:
+    """The slope of a distribution function, from its smaller tail, which keeps its digits."""
     lower, upper = from_scipy(name), from_scipy(f"{name}c")
-    return lambda *xs: np.where(lower(*xs) < 0.5, _slope(lower)(*xs), -_slope(upper)(*xs))
-
-
-SPECIAL: dict[str, tuple[Kernel, int]] = {
-    "besselj": (from_scipy("jv"), 1),
-    "bessely": (from_scipy("yv"), 1),
-    "besselke": (from_scipy("kve"), 1),  # eˣK(x)
-    "airy": (lambda x, order: from_scipy("airy", order)(x), 1),  # Ai; with `order` 1, Ai′
-    "exp1": (from_scipy("exp1"), 1),
-    "expi": (from_scipy("expi", positive=True), 1),
-    "si": (from_scipy("sici", 0), 1),
-    "ci": (from_scipy("sici", 1, positive=True), 1),
-    "fresnels": (from_scipy("fresnel", 0), 1),
-    "fresnelc": (from_scipy("fresnel", 1), 1),
-    "dawsn": (from_scipy("dawsn"), 1),
-    "spence": (from_scipy("spence"), 1),
-    "gammainc": (from_scipy("gammainc"), 2),
-    "gammaincc": (from_scipy("gammaincc"), 2),
-    "betainc": (from_scipy("betainc"), 3),
-    "zeta": (from_scipy("zeta"), 2),
-    "gammainc_slope": (_tail_slope("gammainc"), 2),
-    "betainc_slope": (_tail_slope("betainc"), 3),
-    "zeta_slope": (_slope(from_scipy("zeta"), edge=1), 2),
-    "unknown": (lambda x: x * np.nan, 1),
-}
+    return lambda *xs: np.where(lower(*xs) < 0.5, slope(lower)(*xs), -slope(upper)(*xs))

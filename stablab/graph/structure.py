@@ -6,7 +6,7 @@ import numpy as np
 
 from stablab.formats import Array
 from stablab.graph.emulate import compute
-from stablab.graph.node import INT, Node, ordered
+from stablab.graph.node import INT, Node, toposort
 from stablab.graph.primitives import ELEMENTWISE, Form
 
 
@@ -34,7 +34,7 @@ def groups(
             links.append(np.stack([members[linked], np.broadcast_to(top, members.shape)[linked]]))
         return top
 
-    for node in ordered(outputs):
+    for node in toposort(outputs):
         args = [labels[arg] for arg in node.args]
         if node.form is Form.LEAF:
             label = own[node.params["name"]] if node.op == "input" else np.array(-1)
@@ -47,7 +47,7 @@ def groups(
         elif node.form in ELEMENTWISE:
             label = args[0] if len(args) == 1 else join(np.stack(np.broadcast_arrays(*args)), 0)[0]
         elif node.form is Form.MATRIX:
-            label = join(join(join(np.stack(args), 0)[0], -1), -2)
+            label = join(np.stack([join(join(x, -1), -2) for x in args]), 0)[0]
         else:
             label = join(args[0], node.params["axis"])
         labels[node] = np.broadcast_to(label, node.shape)

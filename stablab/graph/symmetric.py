@@ -10,7 +10,7 @@ from stablab.formats import Array
 
 
 def matrix_power(*operands: Array, exponent: float) -> Array:
-    """In float64. NaN where the matrix is not positive definite."""
+    """A matrix's power in float64; NaN where it is not positive definite."""
     a, *directions = np.broadcast_arrays(*((x + x.swapaxes(-1, -2)) / 2 for x in operands))
     finite = np.all([np.isfinite(x) for x in (a, *directions)], axis=(0, -1, -2))
     values, vectors = np.linalg.eigh(np.where(finite[..., None, None], a, 0))

@@ -15,6 +15,8 @@ _BASICS = 5  # 0, ±1 and the ends of a range
 
 @dataclass(frozen=True)
 class Domain:
+    """The values that one argument may take."""
+
     shape: Shape
     low: float = DEFAULT_RANGE[0]
     high: float = DEFAULT_RANGE[1]
@@ -103,7 +105,7 @@ class Numbers:
         return centres * (1 + self.fraction(shape) * self.signs(shape))
 
     def fraction(self, shape: Shape) -> Array:
-        """From 1/2 down to the format's last bit."""
+        """Fractions from 1/2 down to the format's last bit."""
         return np.exp2(-self.rng.uniform(1, self.fmt.precision, shape))
 
     def mixed(self, shape: Shape) -> Array:
@@ -201,7 +203,7 @@ def _rows(numbers: Numbers, count: int, size: int) -> Array:
 
 
 def _arrays(numbers: Numbers, count: int, shape: Shape) -> Array:
-    """Of a matrix, half the draws take a family for the whole, and half one for each row."""
+    """Arrays from the families. Half of the matrices take one for the whole, half one a row."""
     size = math.prod(shape)
     arrays = _rows(numbers, count, size)
     if len(shape) > 1 and (half := count // 2):
@@ -220,7 +222,7 @@ def draw(
     constants: Iterable[float] = (),
     any_order: bool = False,
 ) -> dict[str, Array]:
-    """`count` inputs from all the families. `constants` are those in the function's formula.
+    """Draw `count` inputs from all the families. `constants` are those in the formula.
 
     With `any_order`, inputs of one number may come kind by kind, which saves a shuffle.
     """
@@ -242,7 +244,7 @@ def draw(
 
 
 def _with_constant_rows(arrays: Array, domain: Domain) -> Array:
-    """Such as a mask that is all off or all on. The first meet the floats' constant rows."""
+    """The arrays with some constant rows, such as a mask that is all off or all on."""
     if math.prod(domain.shape) > 1:
         low, high = _integer_ends(domain)
         arrays[: min(_BASICS, len(arrays) // 2)] = arrays[15::32] = low

@@ -1,32 +1,23 @@
 """Arrays from users' files: .npy, .npz, .safetensors and CSV. Pickles are never loaded."""
 
-import json
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from stablab.errors import StablabError, unknown
-from stablab.formats import Array
+from stablab.formats import BFLOAT16, Array
 from stablab.inputs import tables
 
 MAX_NUMBERS = 2**27  # in one array: a GiB of float64
 MAX_TEXT_BYTES = 2**27
-_MAX_HEADER_BYTES = 10**8
-_SAFETENSORS_TYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
+_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -59,16 +50,11 @@ def read_array(
     try:
         if not file.is_file():
             raise StablabError(f"no such file for {name}: {file}")
-        with file.open("rb") as stream:
-            start = stream.read(16)
-            stream.seek(0)
-            if read := _binary_reader(file, start):
-                return _widened(read(stream, lambda keys: _choose(keys, key, name)))
-            if file.stat().st_size > MAX_TEXT_BYTES:
-                raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text")
-            table = tables.read(
-                stream.read(), name, key, shared, lambda text: note(f"{file}: {text}")
-            )
+        if read := _binary_reader(file):
+            return _widened(read(file, lambda keys: _choose(keys, key, name)))
+        if file.stat().st_size > MAX_TEXT_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text")
+        table = tables.read(file.read_bytes(), name, key, shared, lambda x: note(f"{file}: {x}"))
     except OSError as error:
         raise StablabError(f"cannot read {file}: {error.strerror or error}") from error
     except _DAMAGE as error:
@@ -96,10 +82,12 @@ def _choose(keys: Collection[str], key: str | None, name: str) -> str:
 _Chooser = Callable[[Collection[str]], str]
 
 
-def _binary_reader(file: Path, start: bytes) -> Callable[[IO[bytes], _Chooser], Array] | None:
-    """By what the file starts with, whatever it is called. None for text."""
+def _binary_reader(file: Path) -> Callable[[Path, _Chooser], Array] | None:
+    """The reader for what the file starts with, whatever it is called. None for text."""
+    with file.open("rb") as stream:
+        start = stream.read(16)
     if start.startswith(b"\x93NUMPY"):
-        return lambda stream, choose: _npy(stream)
+        return _npy
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _npz
     if start[4:9] == b"\0\0\0\0{":
@@ -111,23 +99,13 @@ def _binary_reader(file: Path, start: bytes) -> Callable[[IO[bytes], _Chooser], 
     return None
 
 
-def _npy(stream: IO[bytes]) -> Array:
-    npy = np.lib.format
-    first = npy.read_magic(stream) == (1, 0)
-    shape, by_columns, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-        stream
-    )
-    if dtype.hasobject:
-        raise ValueError(f"it holds pickled objects. {_NO_PICKLES}")
-    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:
-        dtype = _dtype_named("bfloat16")  # NumPy saves it without its name
-    elif dtype.kind not in "biuf":
-        raise ValueError(f"it holds {dtype} values, not real numbers of a known type")
-    return _numbers(stream, dtype, shape, "F" if by_columns else "C")
+def _npy(file: Path, choose: _Chooser) -> Array:
+    with file.open("rb") as stream:
+        return _load(stream)
 
 
-def _npz(stream: IO[bytes], choose: _Chooser) -> Array:
-    with zipfile.ZipFile(stream) as archive:
+def _npz(file: Path, choose: _Chooser) -> Array:
+    with zipfile.ZipFile(file) as archive:
         names = archive.namelist()
         if any(name.endswith(".pkl") for name in names):
             raise ValueError(f"it is a PyTorch pickle. {_NO_PICKLES}")
@@ -135,38 +113,49 @@ def _npz(stream: IO[bytes], choose: _Chooser) -> Array:
         if not keys:
             raise ValueError("it is an archive without .npy arrays. Save a spreadsheet as CSV")
         with archive.open(f"{choose(keys)}.npy") as member:
-            return _npy(member)
+            return _load(member)
 
 
-def _safetensors(stream: IO[bytes], choose: _Chooser) -> Array:
-    """Read here, since the library cannot give NumPy a bfloat16 tensor without the whole file."""
-    if (length := int.from_bytes(stream.read(8), "little")) > _MAX_HEADER_BYTES:
-        raise ValueError("its header is damaged")
-    header = json.loads(stream.read(length))
-    entry = header[choose([key for key in header if key != "__metadata__"])]
-    if entry["dtype"] not in _SAFETENSORS_TYPES:
-        raise ValueError(f"it holds {entry['dtype']} values, not real numbers of a known type")
-    dtype, (start, end) = _dtype_named(_SAFETENSORS_TYPES[entry["dtype"]]), entry["data_offsets"]
-    if start < 0 or end - start != math.prod(entry["shape"]) * dtype.itemsize:
-        raise ValueError("its header is damaged")
-    stream.seek(8 + length + start)
-    return _numbers(stream, dtype, entry["shape"], "C")
+def _load(stream: IO[bytes]) -> Array:
+    """An array in NumPy's format. Its header is read first, so that a huge one is refused."""
+    npy = np.lib.format
+    first = npy.read_magic(stream) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    if dtype.hasobject:
+        raise ValueError(f"it holds pickled objects. {_NO_PICKLES}")
+    is_bfloat16 = dtype == np.dtype("V2")  # NumPy saves it without its name
+    if not (is_bfloat16 or dtype.kind in "biuf"):
+        raise ValueError(f"it holds {dtype} values, not real numbers of a known type")
+    _check_size(shape)
+    stream.seek(0)
+    try:
+        array = npy.read_array(stream, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError("it is cut short, or its header is damaged") from error
+    return array.view(BFLOAT16.dtype) if is_bfloat16 else array
 
 
-def _dtype_named(name: str) -> np.dtype[Any]:
-    import ml_dtypes
+def _safetensors(file: Path, choose: _Chooser) -> Array:
+    import ml_dtypes  # which also lets the library find bfloat16 by its name
+    import safetensors
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+    try:
+        with safetensors.safe_open(file, "numpy") as tensors:
+            header = tensors.get_slice(key := choose(tensors.keys()))
+            _check_size(header.get_shape())
+            if float8 := _FLOAT8.get(kind := header.get_dtype()):  # it gives these only as bytes
+                raw = dict(safetensors.deserialize(file.read_bytes()))[key]["data"]
+                return np.frombuffer(raw, getattr(ml_dtypes, float8)).reshape(header.get_shape())
+            if not re.fullmatch(r"BOOL|[IU]\d+|B?F\d\d", kind):
+                raise ValueError(f"it holds {kind} values, not real numbers of a known type")
+            return tensors.get_tensor(key)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is damaged: {error}") from error
 
 
-def _numbers(stream: IO[bytes], dtype: np.dtype[Any], shape: Collection[int], order: Any) -> Array:
-    if min(shape, default=0) < 0:
-        raise ValueError("its header is damaged")
+def _check_size(shape: Collection[int]) -> None:
     if (count := math.prod(shape)) > MAX_NUMBERS:
         raise ValueError(f"it holds {count:,} numbers, over the limit of {MAX_NUMBERS:,}")
-    if len(raw := stream.read(count * dtype.itemsize)) < count * dtype.itemsize:
-        raise ValueError("it is cut short")
-    return np.frombuffer(raw, dtype).reshape(tuple(shape), order=order)
 
 
 def _widened(array: Array) -> Array:

@@ -73,11 +73,3 @@ def write(values: Array, fmt: Format) -> str:
     if len(runs) > 3 or max((n for _, n in runs), default=0) < _SHORTEST_RUN:
         return f"[{','.join(items)}]"
     return "+".join(f"[{item}]*{n}" if n > 1 else f"[{item}]" for item, n in runs)
-
-
-def number_or_nan(value: Any) -> float:
-    """A Python number or a flag's text, as a float. NaN for anything else, booleans included."""
-    try:
-        return math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan

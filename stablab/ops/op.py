@@ -96,7 +96,11 @@ class Diagnostic:
 
 @dataclass(frozen=True)
 class Op:
-    """`definition` is read as real arithmetic, so it need not be stable. It fixes the settings."""
+    """An entry of the catalogue.
+
+    Its `definition` is read as real arithmetic, so it need not be stable, and it fixes the
+    settings.
+    """
 
     name: str
     formula: str

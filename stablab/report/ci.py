@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree as ET
 
-from stablab.outcome import Outcome, overall, unchecked
 from stablab.report import gate, wording
 from stablab.report.ownership import FileKind
 from stablab.report.wording import printable
+from stablab.results.check import StudyCheck, overall, unchecked
 
 JUNIT = FileKind("JUnit report", rb'<\?xml [^>]*>\s*<testsuites name="stablab"')
 MARKDOWN = FileKind(
@@ -20,7 +20,7 @@ _MOST_ROWS, _MOST_PROOFS = 60, 8  # a comment on a pull request holds 65,536 cha
 _LEVELS = {"failed": "error", "undecided": "error", "warning": "warning", "improved": "notice"}
 
 
-def junit(outcomes: Sequence[Outcome]) -> bytes:
+def junit(outcomes: Sequence[StudyCheck]) -> bytes:
     """A suite for each study and a case for each row. What could not be judged is an error."""
 
     def add(parent: ET.Element, tag: str, body: str = "", **attributes: str) -> ET.Element:
@@ -34,16 +34,16 @@ def junit(outcomes: Sequence[Outcome]) -> bytes:
         if outcome.error is not None:
             case = add(suite, "testcase", classname=outcome.name, name="study")
             add(case, "error", outcome.error, message=gate.one_line(outcome.error))
-        for ruling in outcome.rulings:
+        for check in outcome.checks:
             case = add(
-                suite, "testcase", classname=outcome.name, name=gate.subject(ruling, outcome)
+                suite, "testcase", classname=outcome.name, name=gate.row_name(check, outcome)
             )
-            if ruling.status == "failed":
-                add(case, "failure", gate.proof(ruling, outcome), message=ruling.reason)
-            elif ruling.status == "undecided":
-                add(case, "error", ruling.reason, message=ruling.reason)
-            elif ruling.status != "passed":
-                add(case, "system-out", f"{ruling.status}: {ruling.reason}")
+            if check.status == "failed":
+                add(case, "failure", gate.proof(check, outcome), message=check.reason)
+            elif check.status == "undecided":
+                add(case, "error", check.reason, message=check.reason)
+            elif check.status != "passed":
+                add(case, "system-out", f"{check.status}: {check.reason}")
     for name, rows in unchecked(outcomes).items():
         suite = add(root, "testsuite", name=f"{name} (not checked)")
         for row in rows:
@@ -60,25 +60,25 @@ def _for_xml(text: str) -> str:
     return _NOT_XML.sub("\ufffd", printable(text))
 
 
-def markdown(outcomes: Sequence[Outcome]) -> bytes:
+def markdown(outcomes: Sequence[StudyCheck]) -> bytes:
     lines = [f"## Numerical stability: {overall(outcomes)}", "", gate.verdict(outcomes), ""]
     by_urgency = sorted(outcomes, key=lambda outcome: outcome.status == "passed")
     lines += _table(
         ("Study", "Result", "Rows"),
         [(o.name, o.status, o.error or gate.counts(o)) for o in by_urgency],
     )
-    rulings = [(o, ruling) for o in by_urgency for ruling in gate.notable(o)]
+    checks = [(o, check) for o in by_urgency for check in gate.notable(o)]
     lines += _table(
         ("Study", "Row", "Result", "Why"),
-        [(o.name, gate.subject(r, o), r.status, r.reason) for o, r in rulings],
+        [(o.name, gate.row_name(r, o), r.status, r.reason) for o, r in checks],
     )
     lines += _table(
         ("In the baseline, but not checked", "Rows"),
         [(name, ", ".join(rows)) for name, rows in unchecked(outcomes).items()],
     )
-    failures = [(o, ruling) for o in outcomes for ruling in gate.chief_failures(o)]
-    for outcome, ruling in failures[:_MOST_PROOFS]:
-        proof = gate.proof(ruling, outcome)
+    failures = [(o, check) for o in outcomes for check in gate.chief_failures(o)]
+    for outcome, check in failures[:_MOST_PROOFS]:
+        proof = gate.proof(check, outcome)
         fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", proof)))
         lines += [f"### {_for_markdown(outcome.name)}", "", f"{fence}text", proof, fence, ""]
     return "\n".join(lines).encode(errors="replace")
@@ -96,7 +96,7 @@ def _for_markdown(text: str) -> str:
     return wording.markdown(text[:400])
 
 
-def annotations(outcome: Outcome, workspace: Path) -> Iterator[str]:
+def annotations(outcome: StudyCheck, workspace: Path) -> Iterator[str]:
     """Workflow commands, on the blamed line where that is in the repository."""
 
     def command(level: str, message: str, file: str | None, line: int | None = None) -> str:
@@ -111,13 +111,13 @@ def annotations(outcome: Outcome, workspace: Path) -> Iterator[str]:
         yield command("error", outcome.error, outcome.file)
     yield from (command("warning", line, outcome.file) for line in gate.gone([outcome]))
     chief = gate.chief_failures(outcome)  # GitHub shows only ten of each level
-    for ruling in [*chief, *(r for r in gate.notable(outcome) if r.status != "failed")]:
-        message = f"{gate.subject(ruling, outcome)}: {ruling.reason}"
-        if ruling.status == "failed":
-            message += f"\n{gate.proof(ruling, outcome)}"
-        blame = ruling.row.blame
+    for check in [*chief, *(r for r in gate.notable(outcome) if r.status != "failed")]:
+        message = f"{gate.row_name(check, outcome)}: {check.reason}"
+        if check.status == "failed":
+            message += f"\n{gate.proof(check, outcome)}"
+        blame = check.row.blame
         place = (blame[0].file, blame[0].line) if blame else (outcome.file, None)
-        yield command(_LEVELS[ruling.status], message, *place)
+        yield command(_LEVELS[check.status], message, *place)
 
 
 def _escaped(text: str, also: str = "") -> str:

@@ -1,20 +1,19 @@
 """Results and their pictures on disk."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from stablab.audit_result import Audit
-from stablab.formats import FORMATS
+from stablab.formats import FORMATS, Format
 from stablab.report.ownership import FileKind
-from stablab.result import SCHEMA, Result
+from stablab.results.audit import Audit
+from stablab.results.document import SCHEMA
+from stablab.results.result import Result
 from stablab.storage import as_json, read_document
-from stablab.study import Study
 
 RESULT_FILE = "result.json"
-PLOT_SOFTWARE = "stablab"  # in each PNG's metadata
 
 RESULT = FileKind("result", rb'\s*\{\s*"schema":\s*\d+,.*"environment":\s*\{\s*"stablab":')
 # Release 0.1.0 did not sign its plots. A sweep's have these eight greys first in their palette,
@@ -44,15 +43,11 @@ def load_any(file: Path) -> Result | Audit:
     return load(file)
 
 
-def check_folder(folder: Path, dtype: Any, plot: bool, audit: bool = False) -> None:
-    """Before a study runs: raises a StablabError if a user's file is where it would write.
-
-    `dtype` is the option as it was given.
-    """
+def check_folder(folder: Path, formats: Iterable[Format], plot: bool) -> None:
+    """Raise a StablabError, before a study runs, if a user's file is where it would write."""
     RESULT.check(folder / RESULT_FILE)
-    for fmt in Study.of("", dtype=dtype or ("float16,bfloat16" if audit else None)).dtype:
-        if plot:
-            PLOT.check(folder / f"{fmt.name}.png")
+    for fmt in formats if plot else ():
+        PLOT.check(folder / f"{fmt.name}.png")
 
 
 def save(
@@ -64,11 +59,10 @@ def save(
     """
     written = [folder / RESULT_FILE]
     replaces = RESULT.matches(written[0])
-    document: Any = result
-    if study_file:
+    if study_file and isinstance(result, Result):
         place = os.path.relpath(study_file.resolve(), folder.resolve())
-        document = {**result.to_dict(), "study_file": place}
-    RESULT.write(written[0], as_json(document) + b"\n")
+        result = msgspec.structs.replace(result, study_file=place)
+    RESULT.write(written[0], as_json(result) + b"\n")
     if plot:
         written += save_pictures(result, folder)
     for picture in (folder / f"{dtype}.png" for dtype in FORMATS):

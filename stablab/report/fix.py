@@ -1,18 +1,18 @@
 """A fix on the terminal: the diff, the rules behind it, and the figures before and after."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from stablab.report import hunting, terminal, wording
+from stablab.report import hunt, terminal, wording
 from stablab.report.terminal import columns, emit, indented, show_notes, text, verdict
-from stablab.result import Fix, Result, Row
+from stablab.results.result import Fix, NoFix, Result
+from stablab.results.rows import Row
+from stablab.storage import short_path
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-_NO_FIX = "no verified fix: "
 
 
 def show(result: Result, console: Console) -> None:
@@ -28,14 +28,14 @@ def show(result: Result, console: Console) -> None:
         emit(_undefined(result.results), console)
         show_notes(result, console)
     else:
-        why = next((n for n in result.notes if n.startswith(_NO_FIX)), "nothing could be judged")
+        why = result.no_fix or NoFix("nothing could be judged", out_of_time=False)
         emit([text((target, "bold"), "  ", ("no verified fix", "bold red"))], console)
         facts = columns(2)
-        facts.add_row(text(("Why", "bold")), text(why.removeprefix(_NO_FIX)))
+        facts.add_row(text(("Why", "bold")), text(why.reason))
         facts.add_row(text(("Next", "bold")), text(_without_a_fix(result.results, why)))
         emit(["", facts, ""], console)
-        others = [note for note in result.notes if note != why]
-        hunting.show(replace(result, notes=others), console)
+        others = [note for note in result.notes if note != why.note]
+        hunt.show(replace(result, notes=others), console)
 
 
 def _undefined(rows: Sequence[Row]) -> list[RenderableType]:
@@ -48,13 +48,13 @@ def _at_fault(rows: Sequence[Row]) -> str:
     return "unstable" if any(row.verdict == "unstable" for row in rows) else "inaccurate"
 
 
-def _without_a_fix(rows: Sequence[Row], why: str) -> str:
+def _without_a_fix(rows: Sequence[Row], why: NoFix) -> str:
     failing = [row for row in rows if row.verdict == _at_fault(rows)]
     if not failing:
         return "give a --range in which the function is defined"
-    ranged = all(map(hunting.has_safe_range, failing))
+    ranged = all(map(hunt.has_safe_range, failing))
     flags = "the --range that you need"
-    if why.endswith(" ran out"):  # each format takes its share of the time
+    if why.out_of_time:  # each format takes its share of the time
         several = len({row.dtype for row in rows}) > 1
         flags = f"a larger --budget, or only the {'--dtype and ' * several}--range that you need"
     return (
@@ -92,9 +92,7 @@ def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableT
     yield facts
     if fix.written:
         yield ""
-        file, here = Path(fix.written), Path.cwd()
-        file = file.relative_to(here) if file.is_relative_to(here) else file
-        yield Text(wording.printable(f"Wrote {file}"), "dim", no_wrap=True)
+        yield Text(wording.printable(f"Wrote {short_path(fix.written)}"), "dim", no_wrap=True)
 
 
 def _figures(before: Sequence[Row], after: Sequence[Row]) -> RenderableType:

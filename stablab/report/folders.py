@@ -12,14 +12,14 @@ import msgspec
 from stablab.errors import StablabError
 from stablab.ops import CATALOGUE
 from stablab.report.files import RESULT, RESULT_FILE
-from stablab.result import SCHEMA
+from stablab.results.document import SCHEMA
 from stablab.storage import read_document
 
 _BESIDE_FOLDERS = ("readme.md", "index.html")  # what `run` and `report` write
 
 
 @dataclass(frozen=True)
-class Source:
+class ResultSource:
     """What a result is of. A command's targets have no `name` or `file`; a saved study has."""
 
     title: str  # for the folder's name
@@ -47,7 +47,7 @@ def folder_name(name: str) -> str:
     return safe.strip(".-") or "study"
 
 
-def choose(root: Path, sources: Iterable[Source]) -> list[Path]:
+def choose(root: Path, sources: Iterable[ResultSource]) -> list[Path]:
     """For each source, the folder of its earlier result, or else the first that has none.
 
     Where names collide, they get -2, -3 and so on, also on a file system that ignores case.
@@ -73,7 +73,7 @@ def _numbered(stem: str) -> Iterator[str]:
     yield from (f"{stem}-{number}" for number in itertools.count(2))
 
 
-def _is_of(folder: Path, source: Source) -> bool:
+def _is_of(folder: Path, source: ResultSource) -> bool:
     """Whether the folder holds an earlier result of this source."""
     try:
         stored = read_document(folder / RESULT_FILE, _Stored, "result", "schema", SCHEMA)

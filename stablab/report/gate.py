@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
 
-from stablab.outcome import NOTABLE, RECORDED, SIMULATED, Outcome, Ruling, overall, unchecked
 from stablab.report import terminal, wording
 from stablab.report.terminal import text
+from stablab.results.check import StudyCheck, overall, unchecked
+from stablab.results.gate import NOTABLE, SIMULATED, WAY_TO_ASSUME, CheckResult
 
 _STYLES = {
     "passed": "green",
@@ -26,21 +27,21 @@ def one_line(name: str) -> str:
     return wording.printable(" ".join(name.split()))
 
 
-def subject(ruling: Ruling, outcome: Outcome) -> str:
-    """Such as "losses.py:focal float16 gradient logits"."""
-    row, rows = ruling.row, [other.row for other in outcome.rulings]
+def row_name(check: CheckResult, outcome: StudyCheck) -> str:
+    """A row in words, such as "losses.py:focal float16 gradient logits"."""
+    row, rows = check.row, [other.row for other in outcome.checks]
     return one_line(f"{row.target} {row.dtype} {wording.quantity(row, rows)}")
 
 
-def counts(outcome: Outcome) -> str:
-    """Such as "6 passed, 2 known"."""
-    found = Counter[str](ruling.status for ruling in outcome.rulings)
+def counts(outcome: StudyCheck) -> str:
+    """The statuses in words, such as "6 passed, 2 known"."""
+    found = Counter[str](check.status for check in outcome.checks)
     return ", ".join(
         f"{found[s]} {s}{'s' * (s == 'warning' and found[s] > 1)}" for s in _STYLES if s in found
     )
 
 
-def notable(outcome: Outcome) -> list[Ruling]:
+def notable(outcome: StudyCheck) -> list[CheckResult]:
     """Leaving out the warnings that are merely a row's own verdict."""
     plain = ("inaccurate", SIMULATED)
     news = [
@@ -51,12 +52,12 @@ def notable(outcome: Outcome) -> list[Ruling]:
     known = [
         r
         for r in outcome.having("known")
-        if r.reason.endswith(RECORDED) or (r.row.undefined and not r.row.wrt)
+        if r in outcome.recorded or (r.row.undefined and not r.row.wrt)
     ]
     return outcome.having(*NOTABLE) + news + known
 
 
-def gone(outcomes: Sequence[Outcome]) -> list[str]:
+def gone(outcomes: Sequence[StudyCheck]) -> list[str]:
     """A sentence for each study of which the baseline has rows that this run left out."""
     return [
         one_line(f"in the baseline, but not checked: study {name!r}: {', '.join(rows)}")
@@ -64,17 +65,17 @@ def gone(outcomes: Sequence[Outcome]) -> list[str]:
     ]
 
 
-def chief_failures(outcome: Outcome) -> list[Ruling]:
+def chief_failures(outcome: StudyCheck) -> list[CheckResult]:
     """The worst failure of each target, a value's before a gradient's."""
     failed = outcome.having("failed")
-    failed.sort(key=lambda ruling: wording.urgency(ruling.row), reverse=True)
-    chief: dict[str, Ruling] = {}
-    for ruling in failed:
-        chief.setdefault(ruling.row.target, ruling)
+    failed.sort(key=lambda check: wording.urgency(check.row), reverse=True)
+    chief: dict[str, CheckResult] = {}
+    for check in failed:
+        chief.setdefault(check.row.target, check)
     return list(chief.values())[:_MOST_PROOFS]
 
 
-def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]:
+def study(outcome: StudyCheck, with_notes: bool = True) -> Iterator[RenderableType]:
     status = outcome.status
     word = status.upper() if status in ("failed", "error") else status
     yield text(
@@ -82,31 +83,31 @@ def study(outcome: Outcome, with_notes: bool = True) -> Iterator[RenderableType]
         (one_line(outcome.name), "bold"),
         (f"   {counts(outcome)}".rstrip(), "dim"),
     )
-    rulings = notable(outcome)
+    checks = notable(outcome)
     lines: list[tuple[str, str]] = [
-        (r.status, f"{subject(r, outcome)}: {r.reason}") for r in rulings[:_MOST_LINES]
+        (r.status, f"{row_name(r, outcome)}: {r.reason}") for r in checks[:_MOST_LINES]
     ]
-    if len(rulings) > _MOST_LINES:
-        lines.append(("more", f"--json lists the other {len(rulings) - _MOST_LINES}"))
-    if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.rulings):
+    if len(checks) > _MOST_LINES:
+        lines.append(("more", f"--json lists the other {len(checks) - _MOST_LINES}"))
+    if any(r.reason == f"unstable, {SIMULATED}" for r in outcome.checks):
         lines.append(("warning", f"a gradient is unstable, {SIMULATED}"))
-    unsaid = not any(wording.WAY_TO_ASSUME in r.reason for r in outcome.rulings)
+    unsaid = not any(WAY_TO_ASSUME in r.reason for r in outcome.checks)
     real = (r.row for r in outcome.having("warning") if not r.row.simulated)
     if unsaid and any(row.undefined_by_accident for row in real):
-        lines.append(("note", wording.WAY_TO_ASSUME))
+        lines.append(("note", WAY_TO_ASSUME))
     if outcome.result and with_notes:
         lines += [("note", note) for note in outcome.result.notes]
     for label, words in lines:
         yield terminal.indented(
             terminal.labelled(label, _STYLES.get(label, "cyan"), one_line(words))
         )
-    for ruling in chief_failures(outcome):
+    for check in chief_failures(outcome):
         yield ""
-        yield from terminal.failure(ruling.row, [r.row for r in outcome.rulings])
+        yield from terminal.failure(check.row, [r.row for r in outcome.checks])
         yield ""
 
 
-def verdict(outcomes: Sequence[Outcome]) -> str:
+def verdict(outcomes: Sequence[StudyCheck]) -> str:
     """One sentence on all the studies."""
     found = Counter[str](outcome.status for outcome in outcomes)
     phrases = {
@@ -120,7 +121,7 @@ def verdict(outcomes: Sequence[Outcome]) -> str:
     return f"{first} {'study' if first == '1' else 'studies'} {rest}."
 
 
-def closing(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
+def closing(outcomes: Sequence[StudyCheck]) -> Iterator[RenderableType]:
     if not chief_failures(outcomes[-1]):  # which end in a blank line
         yield ""
     lines = gone(outcomes)
@@ -132,9 +133,9 @@ def closing(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
         yield text("Run with --update-baseline to keep the improvements.")
 
 
-def proof(ruling: Ruling, outcome: Outcome) -> str:
+def proof(check: CheckResult, outcome: StudyCheck) -> str:
     """The witness, the blamed line and the command that repeats it, as plain text."""
     page = io.StringIO()
     console = Console(file=page, width=160, color_system=None, force_jupyter=False)
-    terminal.emit(terminal.failure(ruling.row, [r.row for r in outcome.rulings]), console)
+    terminal.emit(terminal.failure(check.row, [r.row for r in outcome.checks]), console)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())

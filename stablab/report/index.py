@@ -7,7 +7,7 @@ from urllib.parse import quote
 from stablab.errors import StablabError
 from stablab.report import files, overview, wording
 from stablab.report.ownership import FileKind
-from stablab.result import Result
+from stablab.results.result import Result
 
 INDEX_FILE = "README.md"
 _SIGNATURE = "<!-- Written by `stablab run`, which overwrites it. -->"
@@ -22,7 +22,7 @@ page with every plot, worst input and command.
 
 
 def write_index(folder: Path) -> Path | None:
-    """Of every result in the folder, from this run or another. Someone's own README is left."""
+    """Write the index of every result in the folder, unless its README is someone's own."""
     index = folder / INDEX_FILE
     if not _INDEX.may_write(index):
         return None

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from stablab.formats import FORMATS
 from stablab.report import wording
-from stablab.result import Result, Row
+from stablab.results.result import Result
+from stablab.results.rows import Row, percent
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,9 @@ class Cell:
 
     @property
     def undefined(self) -> str:
-        """Such as "54% undefined"; nothing if no input is."""
+        """The undefined share, such as "54% undefined"; empty if there is none."""
         share = max(row.undefined_share for row in self.rows)
-        return f"{wording.percent(share)} undefined" if share else ""
+        return f"{percent(share)} undefined" if share else ""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from stablab.errors import StablabError
 from stablab.storage import write_atomically
 
+PLOT_SOFTWARE = "stablab"  # in each PNG's metadata
 _START_BYTES = 2**16
 
 
@@ -33,7 +34,7 @@ class FileKind:
         return not os.path.exists(path) or path.is_fifo() or path.is_char_device()
 
     def check(self, path: Path) -> None:
-        """Raises a StablabError that names what is in the way of `write`."""
+        """Raise a StablabError that names what is in the way of `write`, if anything is."""
         if not self.may_write(path):
             raise _in_the_way(path, f"a stablab {self.name}")
         parent = next(filter(os.path.exists, path.parents), None)

@@ -1,18 +1,17 @@
 """Results as one self-contained HTML page."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jinja2
-from joblib import Parallel, delayed
 
-from stablab.audit_result import Audit
-from stablab.crashes import starting_workers
+from stablab.parallel.pool import Pool
 from stablab.report import overview, wording
 from stablab.report.audit import plot, words
 from stablab.report.ownership import FileKind
 from stablab.report.plots import pictures
-from stablab.result import Result
+from stablab.results.audit import Audit
+from stablab.results.result import Result
 
 PAGE = FileKind("report", rb"<!doctype html>.{0,999}<title>stablab report</title>")
 _WORTH_WORKERS = 6  # results
@@ -26,9 +25,9 @@ def _encoded_pictures(result: Result | Audit) -> dict[str, str]:
 def render(
     results: Sequence[Result], progress: Callable[[float, str], None], audits: Sequence[Audit] = ()
 ) -> str:
-    workers = Parallel(-1 if len(results) >= _WORTH_WORKERS else 1, return_as="generator")
-    with starting_workers():
-        answers = workers(delayed(_encoded_pictures)(result) for result in results)
+    answers: Iterable[dict[str, str]] = map(_encoded_pictures, results)
+    if len(results) >= _WORTH_WORKERS:
+        answers = Pool.local().map(_encoded_pictures, [(result,) for result in results])
     drawn = []
     for encoded in answers:
         drawn.append(encoded)

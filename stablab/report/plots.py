@@ -17,13 +17,14 @@ from matplotlib.lines import Line2D
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from stablab.forks import side_by_side
 from stablab.formats import FORMATS
 from stablab.ops import CATALOGUE
+from stablab.parallel.pool import map_forked
 from stablab.report import wording
-from stablab.report.files import PLOT_SOFTWARE
+from stablab.report.ownership import PLOT_SOFTWARE
 from stablab.report.scale import Scale
-from stablab.result import Curve, Result, Row
+from stablab.results.result import Curve, Result
+from stablab.results.rows import Row
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 _COLOURS = ("#D55E00", "#0072B2", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#F0E442")
@@ -110,7 +111,7 @@ def pictures(result: Result) -> Iterator[tuple[str, bytes]]:
         return dtype, file.getvalue()
 
     dtypes = dict.fromkeys(result.results[curve.row].dtype for curve in result.curves.error)
-    return side_by_side(picture, list(dtypes))
+    return map_forked(picture, list(dtypes))
 
 
 def _figure(result: Result, dtype: str) -> Figure:
@@ -186,7 +187,7 @@ def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]
     )
     undefined = [row for row in result.results if row.dtype == dtype and row.undefined]
     if row := max(undefined, key=lambda row: row.undefined_share, default=None):
-        words = f"{looks[row.target].name[:30]} is {wording.undefined(row)}"
+        words = f"{looks[row.target].name[:30]} is {row.describe_undefined()}"
         figure.text(1 - 0.2 / width, 1 - 0.3 / height, wording.printable(words), ha="right")
     handles, labels = [], []
     for target, look in looks.items():

@@ -13,7 +13,9 @@ from rich.text import Text
 
 from stablab.formats import FORMATS
 from stablab.report import wording
-from stablab.result import VERDICTS, Blame, Result, Row, Verdict
+from stablab.results.gate import WAY_TO_ASSUME
+from stablab.results.result import Result
+from stablab.results.rows import VERDICTS, Blame, Row, Verdict, percent
 
 STYLES = {"stable": "green", "inaccurate": "yellow", "undecided": "magenta", "unstable": "bold red"}
 _SHOWN_ELEMENTS = 8
@@ -139,8 +141,8 @@ def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Renderable
         own = list(group)
         own = [row for row in own if row.quantity == "value"] or own
         chief = max(own, key=lambda row: row.undefined_share)
-        shares = {wording.percent(row.undefined_share) for row in own}
-        sentence = wording.undefined(chief)
+        shares = {percent(row.undefined_share) for row in own}
+        sentence = chief.describe_undefined()
         if chief.wrt:
             sentence = f"the gradient is {sentence}"
         if len(shares) > 1:
@@ -150,12 +152,12 @@ def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Renderable
         if not (found := chief.undefined_at):
             continue
         table = columns(2, gap=1)
-        table.add_row(text("at"), text(wording.inputs(wording.at_undefined(chief))))
+        table.add_row(text("at"), text(wording.inputs(chief.at_undefined())))
         yield indented(table)
         for entry in found.blame[:1]:
             yield indented(text((f"{entry.file}:{entry.line}", "dim"), f"  {entry.detail}"))
         if chief.undefined_by_accident and chief.points > 1:
-            yield indented(text((wording.WAY_TO_ASSUME, "dim")))
+            yield indented(text((WAY_TO_ASSUME, "dim")))
         yield ""
 
 

@@ -6,22 +6,19 @@ from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal
 from typing import Any
 
-import msgspec
-
 from stablab.formats import FORMATS
-from stablab.result import VERDICTS, Number, Row
+from stablab.results.rows import VERDICTS, Number, Row
 
-WAY_TO_ASSUME = "If such inputs never come, rule them out with --assume 'CONDITION'."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that users' text cannot steer a terminal."""
+    """The text with control characters spelled out, so that it cannot steer a terminal."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
 
 
 def ulps(value: Number | None) -> str:
-    """At most five characters."""
+    """An error in at most five characters."""
     if value is None:
         return "-"
     number = float(value)
@@ -55,7 +52,7 @@ def short_names(targets: Iterable[str]) -> tuple[str, dict[str, str]]:
 
 
 def quantity(row: Row, rows: Sequence[Row]) -> str:
-    """Such as "value" or "gradient x": numbered or named only where there are several."""
+    """A row's quantity, such as "value" or "gradient x", named only where there are several."""
     if row.quantity == "value":
         return f"value {row.output}" if any(other.output for other in rows) else "value"
     return f"gradient {row.wrt}" if len({other.wrt for other in rows} - {None}) > 1 else "gradient"
@@ -94,7 +91,7 @@ def exact(text: str, digits: int) -> str:
 
 
 def computed(value: Number, dtype: str) -> str:
-    """In the digits of its format, unless it came back wider."""
+    """A computed value in the digits of its format, unless it came back wider."""
     number = float(value)
     return values(number, dtype if FORMATS[dtype].round(number) == number else "float64")
 
@@ -113,27 +110,6 @@ def outcome(row: Row) -> str:
     element = f"element {witness.index}: " if len(witness.computed) > 1 else ""
     true = exact(witness.exact[witness.index], FORMATS[row.dtype].precision * 3 // 10 + 4)
     return f"{element}computed {computed(witness.computed[witness.index], row.dtype)}, exact {true}"
-
-
-def percent(share: float) -> str:
-    """Such as "54%"; never "0%" or "100%" for a share that is not."""
-    return "under 1%" if share < 0.01 else f"{min(round(100 * share), 99 + (share == 1))}%"
-
-
-def undefined(row: Row) -> str:
-    """Such as "undefined at 54% of inputs"; nothing if it never is."""
-    if not row.undefined:
-        return ""
-    where = f"at {percent(row.undefined_share)} of inputs" if row.points > 1 else "here"
-    return f"undefined {where}" if row.undefined_by_accident else f"undefined {where}, on purpose"
-
-
-def at_undefined(row: Row) -> Row:
-    """The row, with an undefined point as its witness."""
-    if not (found := row.undefined_at):
-        return row
-    shown = {"witness": found.witness, "reproduce": found.reproduce, "blame": found.blame}
-    return msgspec.structs.replace(row, **shown, kinds=[])
 
 
 def markdown(text: str) -> str:

@@ -1,13 +1,14 @@
 """What every framework's adapter provides."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
 from numpy.typing import DTypeLike
 
-from stablab.formats import Array
+from stablab.formats import Array, Format
+from stablab.graph.gradients import GradientRule
 from stablab.graph.node import Node, Origin
 
 MAX_NODES = 200_000
@@ -41,6 +42,8 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Raised:
+    """An exception of the function's, as a result keeps it."""
+
     reason: str  # the exception on one line
     cause: Cause
     origin: Origin | None  # the user's line
@@ -60,7 +63,7 @@ class Computed:
 
 
 class Adapter(Protocol):
-    """`function` takes the arguments by position, in the mapping's order; settings are bound.
+    """Calls and traces one framework's functions, which take their arguments by position.
 
     Arguments arrive as NumPy arrays, in the format's dtype or int64. A function may return an
     array, a number, or tuples, lists and dicts of them: its outputs are the leaves, in order.
@@ -69,6 +72,11 @@ class Adapter(Protocol):
     name: str
     has_autograd: bool
     compiles_each_shape: bool  # so that a new shape costs far more than many points do
+    import_seconds: float  # roughly, in a new worker
+    promotes: Collection[Format]  # the formats that a Python float beside them makes wider
+    gradient_rules: Sequence[
+        Mapping[str, GradientRule]
+    ]  # as its autograd may work, likeliest first
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         """The callable to use in one format, such as a cast copy of a module."""

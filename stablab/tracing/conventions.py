@@ -7,7 +7,7 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
-from stablab.graph.node import INT, REAL, Node, along, apply, constant, ordered
+from stablab.graph.node import INT, REAL, Node, along, apply, constant, toposort
 from stablab.graph.primitives import Form
 
 
@@ -18,7 +18,7 @@ def only_where(defined: Node, x: Node) -> Node:
 
 
 def equal(x: Node, y: Node) -> Node:
-    """`x == x` is the usual way to ask whether `x` is a number."""
+    """Equality, where `x == x` is the usual way to ask whether `x` is a number."""
     return ~apply("isnan", x) if x is y else b.eq(x, y)
 
 
@@ -28,7 +28,7 @@ def unequal(x: Node, y: Node) -> Node:
 
 def _is_argument(x: Node) -> bool:
     """Whether `x` only rearranges arguments. A sample that is NaN is never judged."""
-    moves = ordered([x], stop=lambda node: node.form is not Form.MOVE)
+    moves = toposort([x], stop=lambda node: node.form is not Form.MOVE)
     reached = [x, *(arg for node in moves for arg in node.args)]
     return all(node.op == "input" or node.form is Form.MOVE for node in reached)
 
@@ -68,12 +68,12 @@ def floor_divmod(x: Node, y: Node) -> tuple[Node, Node]:
 
 
 def logit(p: Node) -> Node:
-    """It is +inf at 1, where the quotient in its formula has no sign."""
+    """The logit, which is +inf at 1 though the quotient in its formula has no sign there."""
     return b.where(b.eq(p, 1), -b.log1p(-p), f.logit(p))
 
 
 def xlogy(x: Node, y: Node, logarithm: str = "log") -> Node:
-    """It is 0 where `x` is, even if `y` is infinite."""
+    """x·log(y), which is 0 where `x` is, even if `y` is infinite."""
     return f.xlogy(x, b.where(b.eq(x, 0) & b.eq(y, math.inf), 1, y), logarithm)
 
 

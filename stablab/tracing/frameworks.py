@@ -14,8 +14,8 @@ from stablab.tracing.adapter import Adapter
 from stablab.tracing.source import content_of, is_users, names_in
 
 _BY_PACKAGE = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy", "scipy": "numpy"}
-_EXTRAS = ("torch", "jax")
-_PREFERENCE = (*_EXTRAS, "numpy")  # the first two use NumPy for constants, not the reverse
+EXTRAS = ("torch", "jax")  # optional, slow to import, and with threads of their own
+FRAMEWORKS = (*EXTRAS, "numpy")  # likeliest first: the extras use NumPy too, for constants
 
 
 @cache
@@ -42,7 +42,7 @@ def naming_the_extra() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if (extra := _BY_PACKAGE.get(package)) not in _EXTRAS or sys.modules.get(package):
+        if (extra := _BY_PACKAGE.get(package)) not in EXTRAS or sys.modules.get(package):
             raise
         raise NotInstalled(
             f"{extra} is not installed. It is stablab's '{extra}' extra: "
@@ -67,11 +67,11 @@ def candidates(function: Callable[..., Any]) -> list[str]:
     imported = {
         _framework_of(x) for x in getattr(inspect.unwrap(function), "__globals__", {}).values()
     }
-    for framework in _EXTRAS:
+    for framework in EXTRAS:
         if framework in named:
             return [framework]
-    likely = [f for found in (named, imported) for f in _PREFERENCE if f in found]
-    loaded = [framework for framework in _PREFERENCE if sys.modules.get(framework)]
+    likely = [f for found in (named, imported) for f in FRAMEWORKS if f in found]
+    loaded = [framework for framework in FRAMEWORKS if sys.modules.get(framework)]
     return list(dict.fromkeys([*likely, "numpy", *loaded]))
 
 
@@ -101,7 +101,7 @@ def _referenced(value: Any, seen: set[int]) -> Iterator[Any]:
         inner += [
             sys.modules.get(name) or ModuleType(name)
             for name in names
-            if name.partition(".")[0] in _PREFERENCE
+            if name.partition(".")[0] in FRAMEWORKS
         ]
         inner += map(content_of, value.__closure__ or ())
         inner += [*value.__annotations__.values(), *(value.__defaults__ or ())]
@@ -114,9 +114,23 @@ def _referenced(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def instance_of(module_class: type) -> Any:
-    """With the same random weights in every run, so that a witness can be repeated."""
+    """An instance with the same random weights in every run, so that a witness can be repeated."""
     if (torch := sys.modules.get("torch")) is None:
         return module_class()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return module_class()
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Hold PyTorch to one thread. How it splits an array among threads changes last bits."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

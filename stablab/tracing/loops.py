@@ -21,12 +21,12 @@ class EndlessLoop(StablabError):
 
 
 class _Interrupt(BaseException):
-    """Not an Exception, so that neither the user's code nor an adapter handles it."""
+    """The signal to leave a loop. It is no Exception, so that nothing else handles it."""
 
 
 @contextmanager
 def loops_limited() -> Iterator[None]:
-    """Raises EndlessLoop. It needs a timer signal, which only the main thread on Unix gets."""
+    """Raise EndlessLoop if a loop never ends. It works only in the main thread, on Unix."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not (in_main_thread and hasattr(signal, "setitimer")):
         yield

@@ -8,7 +8,7 @@ import numpy as np
 from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph.formulas import BITS, PLACE_VALUES, bits
-from stablab.graph.node import Node, ordered
+from stablab.graph.node import Node, toposort
 from stablab.tracing.adapter import Condition
 
 
@@ -33,7 +33,7 @@ class Questions:
 
     def formula(self, node: Node) -> int:
         """A number shared by nodes that compute the same thing, such as `x > 0` written twice."""
-        for x in ordered([node], stop=self._formula_of.__contains__):
+        for x in toposort([node], stop=self._formula_of.__contains__):
             params = tuple((name, np.asarray(v).tobytes()) for name, v in x.params.items())
             key = (x.op, x.shape, x.dtype, params, *map(self._formula_of.get, x.args))
             self._formula_of[x] = self._formulas.setdefault(key, len(self._formulas))

@@ -52,7 +52,7 @@ def current_origin(call: str = "") -> Origin | None:
 
 
 def at(origin: Origin | None) -> str:
-    """Such as " at losses.py:7", to follow a phrase; nothing if the line is not known."""
+    """A place such as " at losses.py:7", to follow a phrase; empty if the line is not known."""
     return f" at {Path(origin.file).name}:{origin.line}" if origin else ""
 
 

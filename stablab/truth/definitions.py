@@ -23,7 +23,7 @@ from stablab.graph.build import (
     square,
     where,
 )
-from stablab.graph.node import Node, along, apply, scalar_value
+from stablab.graph.node import Node, along, apply
 
 _MAX_PRODUCT_POWER = 1024
 
@@ -49,7 +49,7 @@ def _through_core(x: Node, power: Node) -> Node:
 
 
 def _pow(x: Node, power: Node, of_size: Callable[[Node, Node], Node] = _through_logs) -> Node:
-    fixed = scalar_value(power)
+    fixed = power.number
     if fixed is not None and abs(fixed) <= _MAX_PRODUCT_POWER:
         if fixed.is_integer():
             return _whole_power(x, int(fixed))

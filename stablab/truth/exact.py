@@ -91,7 +91,7 @@ class Exact:
         return Exact(values, np.zeros(values.shape), np.full(values.shape, KNOWN), texts)
 
     def closest(self, computed: Array, fmt: Format) -> "Exact":
-        """Of each band or list of right answers, the one nearest to what was computed."""
+        """The right answer nearest to what was computed, in each band or list."""
         if self.others is not None and self.upper is None:
             computed = np.broadcast_to(computed, self.near.shape).ravel()
             return self._chosen(lambda x, places: x._distance(computed[places]))
@@ -114,7 +114,7 @@ class Exact:
         return listed if self.unlisted is None else listed | self.unlisted
 
     def as_band(self) -> "Exact":
-        """With everything between the values of different orders counted as right."""
+        """These values, with everything between those of different orders counted as right."""
         if self.others is None or self.upper is not None:
             return self
         low = self._chosen(lambda x, _: x.near)
@@ -174,7 +174,7 @@ def _assigned(
 
 
 def band(sides: Sequence[Exact]) -> Exact:
-    """From the least to the greatest of the sides that are defined."""
+    """The band from the least to the greatest of the sides that are defined."""
     low = high = sides[0]
     for side in [*sides[1:], *(x.upper for x in sides if x.upper)]:
         lower = (side.near < low.near) | (side.near == low.near) & (side.offset < low.offset)

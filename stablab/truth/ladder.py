@@ -37,6 +37,8 @@ _LEAST_POINTS = 256
 
 @dataclass(frozen=True)
 class Goal:
+    """How well a value is to be known, and how much may be spent on it."""
+
     fmt: Format
     certify: bool = False  # by mpmath alone, with decimals
     at_nudge: bool = False  # evaluate at the nudged inputs, instead of only deciding ties there
@@ -67,11 +69,11 @@ def subset(batch: Batch, points: Array | slice) -> dict[str, Array]:
     return {name: values[points] for name, values in batch.items()}
 
 
-def joined(batches: Sequence[Batch]) -> dict[str, Array]:
+def concatenate(batches: Sequence[Batch]) -> dict[str, Array]:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def size_of(batch: Batch) -> int:
+def batch_size(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
@@ -105,7 +107,7 @@ def _add_other_orders(result: Enclosed, program: Program, batch: Batch, goal: Go
 
 def _enclose_in_stable_order(program: Program, batch: Batch, goal: Goal) -> Enclosed:
     _keep_freed_memory()
-    count = size_of(batch)
+    count = batch_size(batch)
     result = Enclosed.unresolved([node.shape for node in program.outputs], count, goal)
     # The precision that each point asks for next; inf once it is done.
     wanted = np.zeros(count, np.float32)

@@ -13,7 +13,7 @@ from mpmath import mp
 
 from stablab.formats import Array
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact, band
-from stablab.truth.ladder import Batch, Enclosed, Goal, nudge_name, size_of, subset
+from stablab.truth.ladder import Batch, Enclosed, Goal, batch_size, nudge_name, subset
 
 Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
 
@@ -31,7 +31,7 @@ MAX_NUDGED_INPUTS = 64
 def true_gradients(
     gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal, elementwise: bool = False
 ) -> list[Exact]:
-    """`gradients` encloses the gradient's formula, with one output for each of `wrt`.
+    """The gradients for `wrt`, with one-sided limits where their formula has a kink or no value.
 
     The elements of an `elementwise` function do not meet, so nudging all at once is enough.
     """
@@ -60,7 +60,7 @@ def _limits(
 ) -> list[Exact]:
     # Towards the inside of the usual domains; by distinct amounts, so that every tie breaks.
     inward = np.hstack(
-        [np.where(batch[name] > 0, -1.0, 1.0).reshape(size_of(batch), -1) for name in wrt]
+        [np.where(batch[name] > 0, -1.0, 1.0).reshape(batch_size(batch), -1) for name in wrt]
     )
     count = inward.shape[1]
     amounts = 1 + np.arange(count) / 2 ** count.bit_length()
@@ -111,7 +111,7 @@ def _between(
     check_drift: bool,
 ) -> list[Exact]:
     """The band of limits along `directions`, which is (directions, points, inputs)."""
-    count = size_of(batch)
+    count = batch_size(batch)
     repeated = subset(batch, np.tile(np.arange(count), len(directions)))
     sizes = np.cumsum([batch[name][0].size for name in wrt])
     columns = np.split(directions.reshape(-1, sizes[-1]), sizes[:-1], axis=1)

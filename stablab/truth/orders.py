@@ -30,7 +30,7 @@ class Coverage(Enum):
     SAMPLE = auto()  # a tie is too large to rotate, or several sorts have ties
 
 
-class Trial(NamedTuple):
+class Reordering(NamedTuple):
     """Orders to evaluate at some points. The first is the stable one."""
 
     points: Array
@@ -46,7 +46,7 @@ class _Tie(NamedTuple):
     sort: OpenSort
 
 
-def trials(sorts: Sequence[OpenSort], found: Sequence[Exact]) -> Iterator[Trial]:
+def trials(sorts: Sequence[OpenSort], found: Sequence[Exact]) -> Iterator[Reordering]:
     """`found` holds the outputs of `Program.ties`."""
 
     def joined(arrays: Sequence[Exact]) -> Array:
@@ -72,7 +72,7 @@ def trials(sorts: Sequence[OpenSort], found: Sequence[Exact]) -> Iterator[Trial]
             orders = np.stack([stable[point][moves] for point, moves in some], axis=1)
             parts = zip(np.split(orders, starts[1:-1], axis=2), sorts, strict=True)
             shaped = [part.reshape(count, len(some), *sort.shape) for part, sort in parts]
-            yield Trial(np.array([point for point, _ in some]), shaped, coverage)
+            yield Reordering(np.array([point for point, _ in some]), shaped, coverage)
 
 
 def _ties(sorts: Sequence[OpenSort], repeats: Sequence[Array], starts: Array) -> Iterator[_Tie]:

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from stablab.formats import Shape
 from stablab.graph import build as b
 from stablab.graph.gradients import differentiate, exact_rules
-from stablab.graph.identities import IDENTITIES
-from stablab.graph.node import INT, REAL, Node, along, argument, as_number, ordered
+from stablab.graph.node import INT, REAL, Node, along, argument, as_number, toposort
+from stablab.graph.rules import IDENTITIES
 from stablab.graph.simplify import Simplifier
 from stablab.truth.definitions import DEFINITIONS, define
 from stablab.truth.rung import Rung
@@ -26,7 +26,7 @@ class Schedule:
 
     @classmethod
     def of(cls, outputs: list[Node]) -> "Schedule":
-        order = ordered(outputs)
+        order = toposort(outputs)
         last_use = {arg: node for node in order for arg in node.args}
         kept = set(outputs)
         steps = [
@@ -62,7 +62,7 @@ class OpenSort:
 
 
 class Program:
-    """With `kinks`, ties in its comparisons are reported, and a nudge of the inputs breaks them."""
+    """A simplified graph to enclose. With `kinks`, ties are reported, and a nudge breaks them."""
 
     def __init__(
         self, outputs: Sequence[Node], *, kinks: bool = False, rewrite: bool = True
@@ -81,8 +81,8 @@ class Program:
 
     @cached_property
     def open_sorts(self) -> list[OpenSort]:
-        nodes = [node for node in ordered(self.outputs) if _is_open_sort(node) and node.size]
-        upstream = set(ordered([node.args[0] for node in nodes]))
+        nodes = [node for node in toposort(self.outputs) if _is_open_sort(node) and node.size]
+        upstream = set(toposort([node.args[0] for node in nodes]))
         return [OpenSort(node, node in upstream) for node in nodes]
 
     @cached_property
@@ -97,10 +97,10 @@ class Program:
 
     @cached_property
     def reordered(self) -> "Program":
-        """With an input for each open sort: the order in which it takes tied elements."""
+        """The program with an input for each open sort: the order in which it takes ties."""
         numbers = {sort.node: n for n, sort in enumerate(self.open_sorts)}
         rebuilt: dict[Node, Node] = {}
-        for node in ordered(self.outputs):
+        for node in toposort(self.outputs):
             rebuilt[node] = replace(node, args=tuple(rebuilt[arg] for arg in node.args))
             if node in numbers:
                 axis = node.params["axis"]
@@ -119,7 +119,7 @@ def order_name(sort: int) -> str:
     return f"order {sort}"
 
 
-def cotangent_name(output: int) -> str:
+def cotangent_name(output: int | str) -> str:
     return f"cotangent {output}"  # no parameter can have a space in its name
 
 
@@ -144,7 +144,7 @@ def _mark_kinks(outputs: list[Node]) -> list[Node]:
     """
     moving: set[Node] = set()
     marked: dict[Node, Node] = {}
-    for node in ordered(outputs):
+    for node in toposort(outputs):
         moves = node.op == "input" or any(arg in moving for arg in node.args)
         if moves and node.is_float and node.op not in _STEPS:
             moving.add(node)

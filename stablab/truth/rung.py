@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, TypeAlias
 
 from stablab.formats import Array, Format
-from stablab.graph.special_kernels import SPECIAL
+from stablab.graph.primitives import SPECIAL
 
 # Arrays of one shape that together enclose an array of reals. The interpreter indexes,
 # broadcasts and selects among them without knowing what they mean.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from stablab.formats import Array
-from stablab.graph.node import REAL, Node, apply, argument, constant, ordered
+from stablab.graph.node import REAL, Node, apply, argument, constant, toposort
 from stablab.graph.primitives import ELEMENTWISE, Form
 from stablab.graph.simplify import Simplifier
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact, band
-from stablab.truth.ladder import PRECISIONS, Batch, Goal, enclose, nudge_name, size_of, subset
+from stablab.truth.ladder import PRECISIONS, Batch, Goal, batch_size, enclose, nudge_name, subset
 from stablab.truth.limits import DRIFT_DISTANCES, drift_goal, extrapolate, unless_drifting
 from stablab.truth.program import Program
 
@@ -61,7 +61,7 @@ class Limits:
         return [*_RAYS, *(_Ray(1, 0, part) for part in range(parts))]
 
     def at(self, batch: Batch, wanted: Array, goal: Goal) -> Exact:
-        """As (points, elements of all outputs): the limits of the `wanted` elements.
+        """The limits of the `wanted` elements, as (points, elements of all outputs).
 
         One is UNDEFINED if there is no finite limit, and UNRESOLVED if that is not known.
         """
@@ -115,7 +115,7 @@ class Limits:
         return first
 
     def _near(self, program: Program, batch: Batch, ray: _Ray, ulps: float, goal: Goal) -> Exact:
-        (side, mirror, moving), count = ray, size_of(batch)
+        (side, mirror, moving), count = ray, batch_size(batch)
         moved = {
             **batch,
             **{k: np.full(count, float(x)) for k, x in ((_SIDE, side), (_MIRROR, mirror))},
@@ -173,7 +173,7 @@ def _approaching(outputs: Sequence[Node], zeros: bool) -> list[Node]:
     new: dict[Node, Node] = {}
     varying: set[Node] = set()
     infinite: set[Node] = set()  # constants
-    for node in ordered(outputs):
+    for node in toposort(outputs):
         if node.op != "input" and varying.isdisjoint(node.args):
             own = node.op == "const" and np.isinf(node.params["value"]).any()
             if own or not infinite.isdisjoint(node.args):

@@ -7,7 +7,7 @@ import numpy as np
 from mpmath import libmp, mp
 
 from stablab.formats import FLOAT64, Array
-from stablab.graph.node import Node, ordered
+from stablab.graph.node import Node, toposort
 from stablab.truth import enclosure
 from stablab.truth.arithmetic import Arithmetic
 from stablab.truth.enclosure import Enclosure
@@ -79,7 +79,7 @@ def _of_floats(near: float, rest: float, width: float, ulp: float) -> Rough:
 
 class Snapshots:
     def __init__(self, outputs: Sequence[Node]) -> None:
-        self.nodes = ordered(outputs)
+        self.nodes = toposort(outputs)
         self._program = Program(self.nodes)
         self._is_small = sum(node.size for node in self.nodes) < _FEW_ELEMENTS
 

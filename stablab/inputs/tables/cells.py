@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stablab.inputs.tables.numerals import SPACED_THOUSANDS, SPREADSHEET_ERRORS, Line
+from stablab.storage import decode
 
 _LOOKALIKES = str.maketrans(
     {"−": "-", "–": "-", "∞": "inf", "\xa0": " ", "\u202f": " ", "\u2009": " "}
@@ -59,9 +60,7 @@ def cells_of(line: str, separator: str | None) -> list[str]:
 
 
 def _text(raw: bytes) -> str:
-    from bs4.dammit import UnicodeDammit  # only a text file needs it
-
-    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = decode(raw)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(
@@ -128,7 +127,7 @@ def _separator(numbered: Sequence[tuple[int, str]], comments: dict[int, str]) ->
 
 
 def _one_or_two_columns(numeric: Sequence[tuple[int, str]], header: str) -> str:
-    """For lines such as 1,5: a comma for two columns, or a separator that they lack for one."""
+    """The separator for lines such as 1,5: a comma for two columns, or else one they lack."""
     two_names = header.count(",") == 1
     padded = any(re.search(r",0\d", line) for _, line in numeric)  # a second column is never 05
     if two_names != padded:

@@ -69,7 +69,7 @@ def is_almost_a_number(cell: str) -> bool:
 
 
 def _simplified(cell: str) -> str:
-    """With a leading minus sign, and without blanks or apostrophes between thousands."""
+    """The cell with a leading minus sign, and no blanks or apostrophes between thousands."""
     if negative := _NEGATIVE.fullmatch(cell):
         cell = f"-{negative[1] or negative[2]}"
     return re.sub("[ '’]", "", cell) if SPACED_THOUSANDS.fullmatch(cell) else cell

@@ -102,7 +102,7 @@ def _counts_from_zero(cells: Sequence[str], length: int) -> bool:
 
 
 def _first_sample(lines: Sequence[Line], typical: Sequence[str]) -> int:
-    """Its place among the lines. `typical` is a sample from the middle of the table."""
+    """The place of the first sample. `typical` is one from the middle of the table."""
     numeric = [n for n, cell in enumerate(typical) if is_number(cell)]
     has_labels = is_text(next(filter(None, typical)))
     filled = {line.number for line in lines} if has_labels else ()
@@ -159,7 +159,7 @@ def _refuse_doubtful_titles(
 
 
 def _comments_above(sheet: Sheet, body: Body) -> list[Line]:
-    """Those that could be a header, as `np.savetxt` writes it with any separator."""
+    """The comments that could be a header, as `np.savetxt` writes it with any separator."""
     first, width, found = body.rows[0], len(body.rows[0].cells), []
     for number, comment in sheet.comments.items():
         if number < first.number and comment.lstrip().startswith("#"):
@@ -198,7 +198,7 @@ def _headers(above: Sequence[Line], body: Body) -> list[Line]:
 
 
 def _best(headers: Sequence[Line], wanted: Sequence[str]) -> Line:
-    """Among rows of group names, names and units."""
+    """The header, among rows of group names, names and units."""
     names = {name.casefold() for name in wanted}
 
     def merit(line: Line) -> tuple[bool, int, int]:

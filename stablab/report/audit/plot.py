@@ -10,13 +10,13 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from stablab.audit_result import Audit, Run
 from stablab.formats import FORMATS
 from stablab.report import wording
 from stablab.report.audit import words
-from stablab.report.files import PLOT_SOFTWARE
+from stablab.report.ownership import PLOT_SOFTWARE
 from stablab.report.plots import STYLE
 from stablab.report.scale import Scale
+from stablab.results.audit import Audit, Run
 
 _FORWARD, _BACKWARD, _FAILS, _WARNS = "#0072B2", "#CC79A7", "#D55E00", "#E69F00"
 _BAND = 1.08, 1.2  # where NaN and inf are drawn, above the scale's 0 to 1

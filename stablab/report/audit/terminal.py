@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from stablab.audit_result import Audit
 from stablab.report import wording
 from stablab.report.audit import words
 from stablab.report.audit.words import Answer
 from stablab.report.terminal import STYLES, blame, columns, emit, indented, labelled, text, verdict
-from stablab.result import VERDICTS
+from stablab.results.audit import Audit
+from stablab.results.rows import VERDICTS
 
 _SHOWN_ROWS = 8
 _NEAR_OVERFLOW = 100  # headroom: a stable module with less is worth showing

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stablab.audit_result import Audit, ModuleRow, Run
-from stablab.result import VERDICTS, Number
+from stablab.results.audit import Audit, ModuleRow, Run
+from stablab.results.rows import VERDICTS, Number
 
 NOT_CERTIFIED = "The reference is float64, which is not certified truth."
 _HEADLINES = {
@@ -22,7 +22,7 @@ def name(row: ModuleRow) -> str:
 
 
 def _where(row: ModuleRow) -> str:
-    """Its name within a sentence, where a bare index would read as a count."""
+    """A module's name within a sentence, where a bare index would read as a count."""
     return f"module {row.module}" if row.module.isdigit() else name(row)
 
 

@@ -12,12 +12,14 @@ from stablab.errors import StablabError
 from stablab.fenv import users_mode
 from stablab.formats import Array, format_of
 from stablab.graph.emulate import emulate
+from stablab.graph.gradients import AUTOGRAD
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS
 from stablab.tracing.jax import running
 from stablab.tracing.jax.constants import Use, recover
+from stablab.tracing.jax.gradients import JAX_AUTOGRAD
 from stablab.tracing.jax.interpreter import Interpreter
-from stablab.tracing.jax.recording import Recording, record
+from stablab.tracing.jax.recording import Jaxpr, record
 from stablab.tracing.loops import loops_limited
 
 
@@ -25,6 +27,9 @@ class JaxAdapter:
     name = "jax"
     has_autograd = True
     compiles_each_shape = True
+    import_seconds = 4.0
+    promotes = ()
+    gradient_rules = (JAX_AUTOGRAD, AUTOGRAD)
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = device
@@ -83,7 +88,7 @@ def _has_float64(arguments: Mapping[str, Array]) -> bool:
     return any(x.dtype == np.float64 for x in arguments.values())
 
 
-def _interpret(recording: Recording, arguments: Mapping[str, Array]) -> Interpreter:
+def _interpret(recording: Jaxpr, arguments: Mapping[str, Array]) -> Interpreter:
     interpreter = Interpreter(recording, {})
     interpreter.results(arguments)
     return interpreter
@@ -91,7 +96,7 @@ def _interpret(recording: Recording, arguments: Mapping[str, Array]) -> Interpre
 
 def _record_answering(
     function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
-) -> Recording:
+) -> Jaxpr:
     """A jaxpr holds no values, so stop at each new question, work it out and start again."""
     point = {name: np.asarray(x)[None] for name, x in arguments.items()}
     while (recording := record(function, arguments, answers)).stopped:

@@ -29,7 +29,7 @@ from stablab.tracing.jax.special import expn
 
 @dataclass(frozen=True)
 class Meaning:
-    """`formula` takes the operands, and gives a node or, if the call does, a tuple of them.
+    """What a library call computes: a formula of its operands, giving a node or a tuple of them.
 
     It counts axes from the end, so that `vmap` may add some.
     """

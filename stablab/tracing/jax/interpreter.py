@@ -17,7 +17,7 @@ from stablab.tracing.adapter import MAX_NODES, Condition, Trace
 from stablab.tracing.jax.constants import Use
 from stablab.tracing.jax.definitions import IRRATIONALS
 from stablab.tracing.jax.origins import Site, locate
-from stablab.tracing.jax.recording import Recording
+from stablab.tracing.jax.recording import Jaxpr
 from stablab.tracing.jax.rules import RULES, build, select
 from stablab.tracing.refusal import Unsupported, untraceable
 
@@ -45,7 +45,7 @@ Value = Node | _Bits | TraceError
 
 
 class Interpreter:
-    def __init__(self, recording: Recording, recovered: Mapping[int, Array]) -> None:
+    def __init__(self, recording: Jaxpr, recovered: Mapping[int, Array]) -> None:
         self.recording = recording
         self.recovered = recovered
         self.uses: list[Use] = []

@@ -49,7 +49,7 @@ unrounded_p = Primitive("unrounded")  # operands: a converted constant, then wha
 
 
 @dataclass
-class Recording:
+class Jaxpr:
     """The jaxpr returns the questions that Python asked, then the function's outputs."""
 
     jaxpr: Any = None
@@ -65,7 +65,7 @@ class _Unanswered(BaseException):  # passes through the user's `except Exception
 
 def record(
     function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
-) -> Recording:
+) -> Jaxpr:
     # With `jit` off, Python numbers reach a jitted function as they are, and have no `.dtype`;
     # and a scan's first carry, if it is one, is not promoted to the type of the later ones.
     try:
@@ -79,8 +79,8 @@ def record(
 
 def _record(
     function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
-) -> Recording:
-    recording = Recording()
+) -> Jaxpr:
+    recording = Jaxpr()
     questions: list[Any] = []
 
     def ask(tracer: Any) -> Array:
@@ -122,7 +122,7 @@ def _frames_of(error: BaseException) -> Site:
 
 
 @contextmanager
-def _answering(trace: Any, ask: Callable[[Any], Array], recording: Recording) -> Iterator[None]:
+def _answering(trace: Any, ask: Callable[[Any], Array], recording: Jaxpr) -> Iterator[None]:
     """Let `ask` decide the `if`s and boolean masks of this trace, as values would eagerly."""
     refuse, parse = DynamicJaxprTracer.__bool__, NDIndexer.from_raw_indices
 
@@ -145,7 +145,7 @@ def _answering(trace: Any, ask: Callable[[Any], Array], recording: Recording) ->
         yield
 
 
-def _watcher(recording: Recording) -> Callable[[FrameType, str, Any], None]:
+def _watcher(recording: Jaxpr) -> Callable[[FrameType, str, Any], None]:
     calls = recording.calls
 
     def hook(frame: FrameType, event: str, result: Any) -> None:

@@ -105,7 +105,7 @@ def _is_pointwise(function: Callable[..., Any], arrays: list[Array]) -> bool:
 
 
 def _convolves(function: Callable[..., Any], arrays: list[Array]) -> bool:
-    """`vmap` makes convolutions one grouped one, in which a point's inf turns others' to NaN."""
+    """Whether it convolves. Under `vmap`, one point's inf would turn the others' to NaN."""
 
     def has_one(jaxpr: Any) -> bool:
         own = any(eqn.primitive.name.startswith("conv_") for eqn in jaxpr.eqns)
@@ -181,7 +181,7 @@ def _follow_first(call: Call, arrays: list[Any], weights: list[Any]) -> tuple[An
 
 @contextmanager
 def _refusing_prints() -> Iterator[None]:
-    """`vmap` unrolls `jax.debug.print` and compiles a slice for each point, which takes minutes."""
+    """Refuse `jax.debug.print`, which under `vmap` takes minutes to compile."""
 
     def refuse(*_: Any, **__: Any) -> Any:
         raise StablabError("a function that prints is called point by point")

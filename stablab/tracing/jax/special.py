@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from stablab.graph import build as b
 from stablab.graph import special
-from stablab.graph.node import Node, apply, scalar_value
+from stablab.graph.node import Node, apply
 from stablab.tracing.refusal import Unsupported
 
 MAX_ORDER = 200  # a closed form has about this many terms
@@ -18,7 +18,7 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 def _fixed(node: Node) -> Fraction | None:
     """The one exact number in a node, if plain arithmetic on constants gives it."""
     if node.op == "const":
-        value = scalar_value(node)
+        value = node.number
         return Fraction(value) if value is not None and math.isfinite(value) else None
     if node.op in ("cast", "reshape", "take") and len(node.args) == 1:
         return _fixed(node.args[0])

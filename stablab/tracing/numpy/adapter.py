@@ -10,13 +10,14 @@ from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError
 from stablab.fenv import users_mode
-from stablab.formats import Array, format_of
+from stablab.formats import BFLOAT16, Array, format_of
+from stablab.graph.gradients import AUTOGRAD
 from stablab.graph.node import Node, argument
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, numeric, run_each
 from stablab.tracing.loops import loops_limited
 from stablab.tracing.numpy.patching import patched
-from stablab.tracing.numpy.recording import Recording
+from stablab.tracing.numpy.recording import NumpyRecorder
 from stablab.tracing.numpy.tracer import Tracer
 from stablab.tracing.numpy.values import concrete, graph_dtype, lift
 
@@ -73,6 +74,9 @@ class NumpyAdapter:
     name = "numpy"
     has_autograd = False
     compiles_each_shape = False
+    import_seconds = 0.0
+    promotes = (BFLOAT16,)
+    gradient_rules = (AUTOGRAD,)
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         return function
@@ -112,10 +116,12 @@ class NumpyAdapter:
         arguments: Mapping[str, Array],
         answers: Sequence[Array] = (),
     ) -> Trace:
-        state = Recording(answers)
+        state = NumpyRecorder(answers)
         values = {name: np.asarray(x) for name, x in arguments.items()}
-        inputs = {name: argument(name, x.shape, graph_dtype(x.dtype)) for name, x in values.items()}
-        state.varies.update(dict.fromkeys(inputs.values(), True))
+        inputs = {
+            k: state.add_input(argument(k, x.shape, graph_dtype(x.dtype)))
+            for k, x in values.items()
+        }
         try:
             with _quietly(), patched(function, state) as traceable:
                 returned = traceable(
@@ -125,8 +131,6 @@ class NumpyAdapter:
                 for node in outputs:
                     state.admit(node)
         except USER_EXCEPTIONS:
-            if state.refusal is None:
-                raise
-        if state.refusal is not None:
-            raise state.refusal
-        return Trace(inputs, outputs, state.questions.conditions, state.observed)
+            state.check()
+            raise
+        return state.finish(inputs, outputs)

@@ -8,14 +8,14 @@ import numpy as np
 
 from stablab.errors import TraceError
 from stablab.tracing.numpy.dispatch import ANY_OTHER, Function, handles
+from stablab.tracing.numpy.proxies import BUILTINS, ModuleProxy, proxy
 from stablab.tracing.numpy.recording import recording
-from stablab.tracing.numpy.standins import BUILTINS, ModuleStandIn, stand_in
 from stablab.tracing.numpy.values import tracers
 from stablab.tracing.refusal import Unsupported
 
 
 class _Globals(dict[str, Any]):
-    """A module's names as seen through stand-ins, leaving the module itself alone."""
+    """A module's names as seen through proxies, leaving the module itself alone."""
 
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__({key: x for key, x in real.items() if key.startswith("__")})
@@ -23,7 +23,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         x = self.real[name] if name in self.real else BUILTINS[name]
-        found = ModuleStandIn(x) if x is np._core.numeric else stand_in(x)  # type: ignore[attr-defined]
+        found = ModuleProxy(x) if x is np._core.numeric else proxy(x)  # type: ignore[attr-defined]
         self[name] = _rebound(x) if found is x and type(x) is FunctionType else found
         return self[name]
 

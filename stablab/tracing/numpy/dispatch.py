@@ -130,7 +130,7 @@ def writable(x: Any) -> Any:
 def _on_known_values(
     what: str, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """With no rule, a call can still be made on constants, and on integers as conditions."""
+    """Make a call that has no rule, on constants and on integers taken as conditions."""
     arrays = [x for x in tracers([args, kwargs]) if isinstance(x.value, np.ndarray)]
     settled_args, settled_kwargs = known((args, kwargs), what)
     before = [x.value.tobytes() for x in arrays]

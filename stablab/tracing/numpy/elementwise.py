@@ -9,7 +9,7 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas as f
-from stablab.graph.node import BOOL, INT, REAL, Node, apply, constant, scalar_value
+from stablab.graph.node import BOOL, INT, REAL, Node, apply, constant
 from stablab.tracing import conventions
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule, takes_out
 from stablab.tracing.numpy.masks import on_selections
@@ -34,7 +34,7 @@ def primitives(same: str, **renamed: str) -> dict[str, Formula]:
 
 
 def wide(formula: Formula) -> Formula:
-    """For a built-in that loses nothing inside: its steps are taken in float64."""
+    """A rule whose steps are taken in float64, for a built-in that loses nothing inside."""
     return lambda *xs: formula(*(b.cast(x, REAL) if x.is_float else x for x in xs))
 
 
@@ -50,14 +50,14 @@ def _bitwise(logic: Formula) -> Formula:
 
 
 def _bitwise_and(x: Node, y: Node) -> Node:
-    mask = int(scalar_value(y) or 0) if y.dtype == INT else 0
+    mask = int(y.number or 0) if y.dtype == INT else 0
     if mask > 0 and not mask & (mask + 1):
         return f.remainder(x, constant(mask + 1))
     return _bitwise(Node.__and__)(x, y)
 
 
 def _power_of_two(n: Node) -> Node:
-    fixed = scalar_value(n)
+    fixed = n.number
     if fixed is not None and abs(fixed) < 1000:
         return constant(2.0**fixed)
     return apply("exp2", b.cast(n, REAL))
@@ -82,7 +82,7 @@ def _frexp(x: Node) -> tuple[Node, Node]:
 
 
 def _power(x: Node, y: Node) -> Node:
-    return b.square(x) if scalar_value(y) == 2 and not y.ndim else x**y
+    return b.square(x) if y.number == 2 and not y.ndim else x**y
 
 
 NUMPY: dict[str, Formula] = {

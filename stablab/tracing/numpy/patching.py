@@ -1,4 +1,4 @@
-"""Putting stand-ins where the user's code will look, for the length of one trace.
+"""Putting proxies where the user's code will look, for the length of one trace.
 
 Only the user's own namespaces change, so libraries keep the real NumPy. The search follows the
 names that the code mentions. What it misses gets the real function, and the tracer then refuses.
@@ -13,8 +13,8 @@ from threading import RLock
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from stablab.tracing.numpy.recording import ACTIVE, Recording
-from stablab.tracing.numpy.standins import BUILTINS, stand_in
+from stablab.tracing.numpy.proxies import BUILTINS, proxy
+from stablab.tracing.numpy.recording import ACTIVE, NumpyRecorder
 from stablab.tracing.numpy.values import Traced
 from stablab.tracing.source import content_of, is_users, names_in
 
@@ -28,7 +28,7 @@ def _is_users_module(module: Any) -> bool:
 
 
 class _Patches:
-    def __init__(self, state: Recording, undo: ExitStack) -> None:
+    def __init__(self, state: NumpyRecorder, undo: ExitStack) -> None:
         self._state, self._undo = state, undo
         self._seen: dict[tuple[int, frozenset[str]], Any] = {}
 
@@ -88,7 +88,7 @@ class _Patches:
         names, namespace = names_in(function.__code__), function.__globals__
         self._state.casts_by_dtype |= "type" in names
         for name in (names & BUILTINS.keys()) - namespace.keys():
-            namespace[name] = stand_in(BUILTINS[name])
+            namespace[name] = proxy(BUILTINS[name])
             self._undo.callback(namespace.pop, name, None)
         self._namespace(namespace, names)
         for cell in function.__closure__ or ():
@@ -96,7 +96,7 @@ class _Patches:
         self.visit(function.__kwdefaults__, names)
         if defaults := function.__defaults__:
             self._all(defaults, names)
-            function.__defaults__ = tuple(map(stand_in, defaults))
+            function.__defaults__ = tuple(map(proxy, defaults))
             self._undo.callback(setattr, function, "__defaults__", defaults)
 
     def _namespace(
@@ -106,7 +106,7 @@ class _Patches:
             self._replace(namespace[key], partial(namespace.__setitem__, key), names)
 
     def _replace(self, x: Any, put: Callable[[Any], None], names: frozenset[str]) -> None:
-        replacement = stand_in(x)
+        replacement = proxy(x)
         if replacement is x or callable(x):  # np.vectorize has the user's function inside
             self.visit(x, names)
         if replacement is not x:
@@ -137,14 +137,14 @@ class _Patches:
             if not is_users(code.co_filename):
                 return module
             self.visit(module, names_in(code))
-            return stand_in(module)
+            return proxy(module)
 
         builtins.__import__ = importing
         self._undo.callback(setattr, builtins, "__import__", real)
 
 
 def _is_users_class(kind: type) -> bool:
-    """By its methods, because a module that was loaded from a path may not be in sys.modules."""
+    """Whether its methods are the user's. Its module may not be in sys.modules."""
     members = (getattr(x, "__func__", x) for x in vars(kind).values())
     return kind.__module__ != "builtins" and any(
         type(x) is FunctionType and is_users(x.__code__.co_filename) for x in members
@@ -154,11 +154,11 @@ def _is_users_class(kind: type) -> bool:
 def _with_stand_in(function: Any) -> Any:
     if isinstance(function, partial):
         return partial(_with_stand_in(function.func), *function.args, **function.keywords)
-    return stand_in(function)
+    return proxy(function)
 
 
 @contextmanager
-def patched(function: Callable[..., Any], state: Recording) -> Iterator[Callable[..., Any]]:
+def patched(function: Callable[..., Any], state: NumpyRecorder) -> Iterator[Callable[..., Any]]:
     """Make `state` the active trace, and give the function to call."""
     with _ONE_AT_A_TIME, ExitStack() as undo:
         patches = _Patches(state, undo)

@@ -5,25 +5,22 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NoReturn
 
 import numpy as np
 
 from stablab.errors import TraceError
 from stablab.formats import Array
-from stablab.graph.node import Node, Origin, ordered
-from stablab.tracing.adapter import MAX_NODES
-from stablab.tracing.questions import Questions
+from stablab.graph.node import Node, Origin
+from stablab.tracing.recorder import Recorder
 from stablab.tracing.refusal import untraceable
 from stablab.tracing.source import current_origin, is_users
 
 
-class Recording:
+class NumpyRecorder(Recorder):
+    """The state of one trace of a NumPy function."""
+
     def __init__(self, answers: Sequence[Array] = ()) -> None:
-        self.questions = Questions(answers, self.admit, self.refuse)
-        self.observed: dict[Node, Array] = {}
-        self.varies: dict[Node, bool] = {}  # for every node so far: does it depend on an input?
-        self.refusal: TraceError | None = None  # kept, because the function may catch it
+        super().__init__(answers)
         self.casts_by_dtype = False  # the code may call `x.dtype.type`
         self._call: str | None = None
         self._origin: Origin | None = None
@@ -41,23 +38,11 @@ class Recording:
         finally:
             self._call = None
 
-    def admit(self, node: Node) -> bool:
-        """Stamp and count the new nodes behind `node`. Returns whether it depends on an input."""
-        if node not in self.varies:
-            origin = current_origin() if self._call is None else self._origin
-            for fresh in ordered([node], stop=self.varies.__contains__):
-                if fresh.op == "input":
-                    self.refuse("a value kept from an earlier call")
-                fresh.origin = fresh.origin or origin
-                self.varies[fresh] = any(self.varies[arg] for arg in fresh.args)
-            if len(self.varies) > MAX_NODES:
-                self.refuse(f"more than {MAX_NODES:,} operations")
-        return self.varies[node]
+    def origin(self) -> Origin | None:
+        return current_origin() if self._call is None else self._origin
 
-    def refuse(self, what: str) -> NoReturn:
-        origin = current_origin(self._call or _library_call())
-        self.refusal = self.refusal or untraceable(what, origin)
-        raise self.refusal
+    def error(self, what: str) -> TraceError:
+        return untraceable(what, current_origin(self._call or _library_call()))
 
 
 def _library_call() -> str:
@@ -72,14 +57,14 @@ def _library_call() -> str:
     return call
 
 
-ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
+ACTIVE: ContextVar[NumpyRecorder | None] = ContextVar("recording", default=None)
 
 
-def recording() -> Recording:
+def recording() -> NumpyRecorder:
     """The trace in progress. Outside one, a throwaway on which no question is recorded."""
     return ACTIVE.get() or _Idle()
 
 
-class _Idle(Recording):
+class _Idle(NumpyRecorder):
     def admit(self, node: Node) -> bool:
         return False

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stablab.formats import format_of
+from stablab.formats import format_of, is_narrow
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.build import Axes
@@ -64,7 +64,7 @@ def _without_dtype(ufunc: str) -> Function:
 
 def _divided(total: Node, count: Node | float) -> Node:
     """NumPy divides by the count as an integer, which half precision may not hold."""
-    wide = b.cast(total, REAL) if total.dtype.itemsize == 2 else total
+    wide = b.cast(total, REAL) if is_narrow(total.dtype) else total
     return b.cast(wide / lift(count, wide.dtype), total.dtype)
 
 

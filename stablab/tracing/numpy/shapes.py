@@ -24,7 +24,7 @@ from stablab.tracing.refusal import Unsupported
 
 
 def _move(call: Function, operands: Any, *, fills_zeros: bool = False) -> Any:
-    """`call` runs twice: on the values, and on their positions."""
+    """Trace a rearrangement, by running `call` on the values and on their positions."""
     returned = call(*concrete(operands))
 
     def one(value: Any, move: Function) -> Any:

@@ -28,7 +28,7 @@ def _kl_div(x: Node, y: Node) -> Node:
 
 
 def gamma(x: Node) -> Node:
-    """It has no value at the negative integers, whose two sides differ in sign."""
+    """The gamma function, which has no value at the negative integers."""
     return conventions.only_where((x >= 0) | (b.floor(x) < x), f.gamma(x))
 
 

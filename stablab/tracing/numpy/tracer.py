@@ -10,8 +10,8 @@ import numpy as np
 from stablab.graph import build, symmetric
 from stablab.graph.node import apply
 from stablab.tracing.numpy.dispatch import Function, dispatch, public_name, rule
+from stablab.tracing.numpy.proxies import TracingDtype, proxy
 from stablab.tracing.numpy.recording import ACTIVE, recording
-from stablab.tracing.numpy.standins import TracingDtype, stand_in
 from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, known, lift
 
 _AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose clip conj conjugate cumprod
@@ -49,6 +49,8 @@ rule(".matrix_power", "")(lambda dtype, x, exponent: build.matrix_power(lift(x),
 
 
 class Tracer(Traced):
+    """What a traced function gets in place of an array: the real values, with their node."""
+
     __array_priority__ = 100
 
     @property  # type: ignore[misc]
@@ -143,7 +145,7 @@ class Tracer(Traced):
         return operator.index(known(self))
 
     def __int__(self) -> int:
-        return int(known(stand_in(int)(self)))
+        return int(known(proxy(int)(self)))
 
     def __float__(self) -> float:
         return float(known(self, _LEAVING.format("float")))
@@ -185,11 +187,11 @@ class Tracer(Traced):
         return dispatch(".astype", lambda x, to: x.astype(to, *args, **kwargs), (self, dtype), {})
 
     def _stablab_detach(self) -> Any:
-        """For the catalogue, whose gradients stop where the libraries' do."""
+        """Stop the gradient, where a catalogue op's library does."""
         return dispatch(".detach", np.copy, (self,), {}, "")
 
     def _stablab_matrix_power(self, exponent: float) -> Any:
-        """For the catalogue: NumPy has no power of a positive definite matrix."""
+        """The power of a positive definite matrix, which the catalogue needs and NumPy lacks."""
         return dispatch(
             ".matrix_power", symmetric.matrix_power, (self,), {"exponent": exponent}, ""
         )

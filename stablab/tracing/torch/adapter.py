@@ -16,13 +16,13 @@ from stablab.errors import StablabError, TraceError
 from stablab.fenv import users_mode
 from stablab.formats import Array, convert
 from stablab.graph.gradients import AUTOGRAD, differentiate
-from stablab.graph.node import Node, argument, constant, ordered
+from stablab.graph.node import Node, argument, constant, toposort
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numeric, run_each
 from stablab.tracing.loops import loops_limited
 from stablab.tracing.torch.calls import Calls, defining_helpers
 from stablab.tracing.torch.dispatch import Operations
-from stablab.tracing.torch.recording import Recording
+from stablab.tracing.torch.recording import TorchRecorder
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array, to_tensor
 
 _WORTH_THREADS = 2**15  # elements: PyTorch's own grain size
@@ -32,6 +32,9 @@ class TorchAdapter:
     name = "torch"
     has_autograd = True
     compiles_each_shape = False
+    import_seconds = 4.0
+    promotes = ()
+    gradient_rules = (AUTOGRAD,)
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = device_named(device)
@@ -106,14 +109,14 @@ class TorchAdapter:
     def _trace(
         self, function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
     ) -> Trace:
-        recording = Recording(answers)
+        recording = TorchRecorder(answers)
         tensors = [to_tensor(values, self.device) for values in arguments.values()]
         inputs = {
             name: argument(name, tuple(tensor.shape), NODE_DTYPES[tensor.dtype])
             for name, tensor in zip(arguments, tensors, strict=True)
         }
         for tensor, node in zip(tensors, inputs.values(), strict=True):
-            recording.memory.bind(tensor, node)
+            recording.memory.bind(tensor, recording.add_input(node))
         try:
             with (
                 uncompiled(),
@@ -128,7 +131,7 @@ class TorchAdapter:
             raise
         outputs = [_output(recording, leaf) for leaf in leaves(returned)]
         recording.check(outputs)
-        return Trace(inputs, outputs, recording.questions.conditions, recording.observed)
+        return recording.finish(inputs, outputs)
 
     def _is_opaque(
         self, function: Callable[..., Any], batch: Mapping[str, Array], computed: Computed
@@ -142,7 +145,7 @@ class TorchAdapter:
         seeds = [argument("seed", y.shape, y.dtype) for y in trace.outputs]
         wrt = [x for x in trace.inputs.values() if x.is_float]
         return not set(seeds).isdisjoint(
-            ordered(differentiate(trace.outputs, seeds, wrt, AUTOGRAD))
+            toposort(differentiate(trace.outputs, seeds, wrt, AUTOGRAD))
         )
 
 
@@ -202,7 +205,7 @@ def _result(leaf: Any) -> Array:
     return to_array(leaf)
 
 
-def _output(recording: Recording, leaf: Any) -> Node:
+def _output(recording: TorchRecorder, leaf: Any) -> Node:
     values = _result(leaf)
     return recording.memory.read(leaf) if isinstance(leaf, torch.Tensor) else constant(values)
 
@@ -238,7 +241,7 @@ def compiler_is_loaded() -> bool:
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """`torch.compile` is traced as the Python that it was given, and stays compiled for `run`."""
+    """A context in which `torch.compile` runs the Python that it was given, for tracing."""
     if compiler_is_loaded():
         return torch.compiler.set_stance("force_eager")
     return nullcontext()

@@ -21,7 +21,7 @@ class AtenMode(TorchDispatchMode):
 
 
 def is_higher_order(func: Any) -> bool:
-    """Such as `torch.cond`, which takes functions and has no schema."""
+    """Whether an operation takes functions, as `torch.cond` does, and so has no schema."""
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 

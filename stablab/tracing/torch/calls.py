@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, resolve_na
 from stablab.graph import build as b
 from stablab.graph.node import REAL, Node, as_boolean, constant
 from stablab.tracing.torch.memory import detached
-from stablab.tracing.torch.recording import Recording, in_custom_forward
+from stablab.tracing.torch.recording import TorchRecorder, in_custom_forward
 from stablab.tracing.torch.rules import DEFINITIONS, attempt
 from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array
 
@@ -39,7 +39,7 @@ def _is_wrapped(tensor: Tensor) -> bool:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: TorchRecorder) -> None:
         super().__init__()
         self.recording = recording
 

@@ -12,7 +12,7 @@ from stablab.graph.indexing import wrapped
 from stablab.graph.node import Node, as_boolean
 from stablab.tracing.torch import arguments, aten
 from stablab.tracing.torch.memory import address
-from stablab.tracing.torch.recording import Recording, in_custom_forward
+from stablab.tracing.torch.recording import TorchRecorder, in_custom_forward
 from stablab.tracing.torch.rules import DECOMPOSED, RULES, attempt
 from stablab.tracing.torch.rules.indexing import MOVES, RESAMPLINGS, fills_a_mask, moved, resampled
 from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array, to_tensor
@@ -25,7 +25,7 @@ _RANDOM = "because it is random (for dropout, call .eval() on the module)"
 
 
 class Operations(aten.AtenMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: TorchRecorder) -> None:
         super().__init__()
         self.recording = recording
         self.subscript: Node | None = None  # of the `select` that comes next
@@ -73,7 +73,7 @@ class Operations(aten.AtenMode):
 
         made = aten.made_by(returned, written)
         outputs = made or written
-        if not outputs and returned is not None and any(map(recording.varies, known)):
+        if not outputs and returned is not None and any(map(recording.admit, known)):
             raise recording.fail()
         if name in aten.UNINITIALISED:  # any value that is not overwritten shows
             results = np.nan if returned.is_floating_point() else 0
@@ -136,7 +136,7 @@ class Operations(aten.AtenMode):
 
     def _item(self, func: Any, tensor: torch.Tensor) -> Any:
         node = self.recording.memory.read(tensor)
-        if any(tensor is x for x in self.recording.subscripts) and self.recording.varies(node):
+        if any(tensor is x for x in self.recording.subscripts) and self.recording.admit(node):
             self.subscript = node
             return func(tensor)
         return self.recording.reveal(tensor).item()

@@ -55,7 +55,7 @@ def detached(node: Node) -> Node:
 
 
 def behind_autograd(new: Node, old: Node) -> Node:
-    """After a write that autograd did not see: the new value, with the old one's gradient."""
+    """The new value with the old one's gradient, after a write that autograd did not see."""
     if detached(old) is old:
         return detached(new)
     return detached(new) + (old - detached(old))

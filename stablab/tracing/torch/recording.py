@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +10,8 @@ import torch
 from stablab.errors import TraceError
 from stablab.formats import Array
 from stablab.graph import build as b
-from stablab.graph.node import REAL, Node, Operand, argument, constant, ordered, stamp
-from stablab.tracing.adapter import MAX_NODES
-from stablab.tracing.questions import Questions
+from stablab.graph.node import REAL, Node, Operand, Origin, argument, constant, toposort
+from stablab.tracing.recorder import Recorder
 from stablab.tracing.refusal import WAY_OUT
 from stablab.tracing.source import at, current_origin
 from stablab.tracing.torch.memory import Memory, detached
@@ -20,23 +19,22 @@ from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, tensors_in, to_
 
 
 def in_custom_forward() -> bool:
-    """Only an `autograd.Function`, and inference mode, turn forward-mode AD off as well."""
+    """Whether an `autograd.Function` is running. Only it and inference mode stop forward AD."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-class Recording:
+class TorchRecorder(Recorder):
+    """The state of one trace of a PyTorch function."""
+
     def __init__(self, answers: Sequence[Array]) -> None:
+        super().__init__(answers)
         self.memory = Memory(self.unknown)
-        self.questions = Questions(answers, lambda x: self.varies(self.stamped(x)), self._refuse)
-        self.observed: dict[Node, Array] = {}
-        self.failure: TraceError | None = None  # kept in case the function catches it
         self.paused = False
         self.call = ""  # what the user called
         self.operation = ""  # the ATen operation that it has come to
         self.grad_enabled = True  # outside any custom forward
         self.literal: float | None = None  # the number that this call rounds into a tensor
         self.subscripts: list[torch.Tensor] = []  # this call's `i` in x[i]
-        self._varies: dict[Node, bool] = {}
         self._unknown: dict[Node, TraceError] = {}
 
     @contextmanager
@@ -53,7 +51,13 @@ class Recording:
         """Whether gradients flow here. A custom backward is judged against its forward's."""
         return self.grad_enabled if in_custom_forward() else torch.is_grad_enabled()
 
-    def error(self, why: str = "") -> TraceError:
+    def origin(self) -> Origin | None:
+        return current_origin(self.call or self.operation)
+
+    def error(self, what: str) -> TraceError:
+        return self._error(f"because of {what}")
+
+    def _error(self, why: str) -> TraceError:
         name = self.call or self.operation or "the result"
         if self.call and self.operation:
             name += f" ({self.operation})"
@@ -61,36 +65,21 @@ class Recording:
         return TraceError(f"cannot trace {name}{where}{' ' + why if why else ''}. {WAY_OUT}")
 
     def fail(self, why: str = "") -> TraceError:
-        self.failure = self.failure or self.error(why)
-        return self.failure
-
-    def _refuse(self, what: str) -> NoReturn:
-        raise self.fail(f"because of {what}")
+        self.refusal = self.refusal or self._error(why)
+        return self.refusal
 
     def unknown(self, tensor: torch.Tensor, why: str) -> Node:
         """A value without a formula. That is an error only if the result needs it."""
         node = argument("?", tuple(tensor.shape), NODE_DTYPES.get(tensor.dtype, REAL))
-        self._unknown[node] = self.error(why)
-        return node
+        self._unknown[node] = self._error(why)
+        return self.add_input(node)
 
     def check(self, outputs: Sequence[Node] = ()) -> None:
-        """Raises if these, or a condition, need a value without a formula."""
-        for node in ordered([*outputs, *(x.node for x in self.questions.conditions)]):
+        """Raise the refusal; first, if these or a condition need a value without a formula."""
+        for node in toposort([*outputs, *(x.node for x in self.questions.conditions)]):
             if node in self._unknown:
                 raise self._unknown[node]
-        if self.failure:
-            raise self.failure
-
-    def varies(self, node: Node) -> bool:
-        """Whether it depends on the inputs."""
-        for fresh in ordered([node], stop=self._varies.__contains__):
-            self._varies[fresh] = fresh.op == "input" or any(map(self._varies.get, fresh.args))
-        if len(self._varies) > MAX_NODES:
-            raise self.fail(f"because the formula has over {MAX_NODES:,} operations")
-        return self._varies[node]
-
-    def stamped(self, node: Node) -> Node:
-        return stamp(node, current_origin(self.call or self.operation))
+        super().check()
 
     def nodes(self, value: Any) -> Any:
         """`value` with its tensors as nodes."""
@@ -101,7 +90,7 @@ class Recording:
     def reveal(self, tensor: torch.Tensor) -> Array:
         """A tensor's values for Python. Integers and booleans become conditions."""
         node, real = self.memory.read(tensor), to_array(tensor)
-        if not self.varies(node):
+        if not self.admit(node):
             return real
         if node.is_float:
             raise self.fail("because it takes a number that depends on the inputs out of PyTorch")
@@ -115,8 +104,7 @@ class Recording:
             if not is_plain(tensor):
                 raise self.fail(f"because it gives a {tensor.dtype}, {tensor.layout} tensor")
             if place < len(formulas):
-                node = self.stamped(_fitted(formulas[place], tensor))
-                self.varies(node)
+                self.admit(node := _fitted(formulas[place], tensor))
                 if node.op != "input":
                     self.observed.setdefault(node, to_array(tensor).astype(node.dtype))
             else:

@@ -95,12 +95,12 @@ class DoubleDoubleBalls:
     def measure(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
         def per_ulp(size: Array) -> Array:
             """The exponent of 2^exponent in ulps, at size·2^exponent."""
-            subnormal = a[3] + (fmt.max_exponent - 2)
+            subnormal = a[3] - (fmt.min_exponent + 1)
             return np.minimum(-exponent_of(size), subnormal) + fmt.precision
 
         near, rest = _nearest(a)
         offset = rest * power_of_two(per_ulp(np.abs(a[0])).clip(-500, 500))
         # A ball that reaches zero is measured in subnormal ulps. Only a point has no width.
         least = balls.smallest(a)
-        shift = np.where(least > 0, per_ulp(least), a[3] + (fmt.max_exponent - 2 + fmt.precision))
+        shift = np.where(least > 0, per_ulp(least), a[3] + (fmt.precision - fmt.min_exponent - 1))
         return near, offset, _to_float(a[2], np.maximum(shift, -500) + 1)

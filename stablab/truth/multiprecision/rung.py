@@ -86,7 +86,7 @@ class MpIntervals:
 
     def measure(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
         def ulp_exponent(size: float) -> int:
-            return int(max(size, 2 - fmt.max_exponent)) - fmt.precision
+            return int(max(size, fmt.min_exponent + 1)) - fmt.precision
 
         def one(x: Interval) -> tuple[float, float, float]:
             width = mp.mpf_sub(x[1], x[0], ROUGH_BITS, fn.UP)

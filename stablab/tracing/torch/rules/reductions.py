@@ -97,7 +97,7 @@ def _topk(
 
 
 def _median(x: Node, dim: int | None = None) -> tuple[Node, Node]:
-    """Unlike the other order statistics, it is NaN if any element is."""
+    """The median, which unlike the other order statistics is NaN if any element is."""
     x, dim = (b.flatten(x), 0) if dim is None else (_lanes(x), dim)
     middle = (x.shape[dim] - 1) // 2
     return sorting.sort(x, dim, stable=False, ranks=slice(middle, middle + 1))

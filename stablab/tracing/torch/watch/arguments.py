@@ -24,7 +24,7 @@ def as_arguments(inputs: Any) -> Arguments:
 
 
 def tensors_by_place(value: Any) -> dict[Place, torch.Tensor]:
-    """Those in containers, and those in objects' attributes, in order."""
+    """The tensors in containers and in objects' attributes, in order."""
     seen: dict[int, Any] = {}
 
     def visit(item: Any, place: Place) -> Iterator[tuple[Place, torch.Tensor]]:

@@ -9,7 +9,7 @@ import torch
 
 from stablab.graph.node import Origin
 from stablab.tracing.source import current_origin
-from stablab.tracing.torch.watch.records import Call, Site
+from stablab.tracing.torch.watch.records import Call, CallSite
 
 
 class Attribution:
@@ -18,7 +18,7 @@ class Attribution:
     def __init__(self, model: torch.nn.Module) -> None:
         self.kinds: dict[str, str] = {}
         self.steps = 0
-        self._last: Site | None = None
+        self._last: CallSite | None = None
         self._raised: tuple[BaseException, Call] | None = None
         self._stack: list[Call] = []
         self._latest: dict[str, Call] = {}
@@ -46,7 +46,7 @@ class Attribution:
         if error is not None and (self._raised is None or self._raised[0] is not error):
             self._raised = error, call
 
-    def site(self, operation: str) -> Site:
+    def site(self, operation: str) -> CallSite:
         self.steps += 1
         node = torch._C._current_autograd_node()
         origin = current_origin()
@@ -54,7 +54,7 @@ class Attribution:
         if node is not None and not self._stack and self._node_makers:
             place = max(bisect_right(self._node_numbers, node._sequence_nr()) - 1, 0)
             call, forward = self._node_makers[place]
-            self._last = Site(call, operation, origin or forward, True, self.steps)
+            self._last = CallSite(call, operation, origin or forward, True, self.steps)
             return self._last
         call = self._stack[-1] if self._stack else self.root
         # Autograd numbers its nodes in order, and has made this operation's already.
@@ -62,18 +62,18 @@ class Attribution:
         if node is None and (not self._node_numbers or number > self._node_numbers[-1]):
             self._node_numbers.append(number)
             self._node_makers.append((call, origin))
-        self._last = Site(call, operation, origin, False, self.steps)
+        self._last = CallSite(call, operation, origin, False, self.steps)
         return self._last
 
-    def boundary(self, returning: bool) -> tuple[Call, Site]:
+    def boundary(self, returning: bool) -> tuple[Call, CallSite]:
         """The call that is starting or returning, and the site of the one that passes values."""
         call = self._stack[-1]
         owner = call if returning else self._stack[-2] if len(self._stack) > 1 else self.root
-        return call, Site(owner, "", None, False, self.steps)
+        return call, CallSite(owner, "", None, False, self.steps)
 
-    def site_of(self, error: BaseException) -> Site:
+    def site_of(self, error: BaseException) -> CallSite:
         if self._raised is not None and self._raised[0] is error:
             call = self._raised[1]
             if self._last is None or self._last.call is not call:
-                return Site(call, "", None, False, self.steps)
-        return self._last or Site(self.root, "", None, False, self.steps)
+                return CallSite(call, "", None, False, self.steps)
+        return self._last or CallSite(self.root, "", None, False, self.steps)

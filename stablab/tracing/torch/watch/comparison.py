@@ -8,7 +8,7 @@ import torch
 
 from stablab.tracing.torch.watch import masks
 from stablab.tracing.torch.watch.arguments import Place
-from stablab.tracing.torch.watch.recording import Values
+from stablab.tracing.torch.watch.recording import MaskedValues
 from stablab.tracing.torch.watch.shadows import (
     ROUNDING_NOISE,
     is_float,
@@ -29,7 +29,7 @@ class Results:
 
 
 def error_against(
-    computed: Values, reference: torch.Tensor, tolerance: float | None, by_row: bool = False
+    computed: MaskedValues, reference: torch.Tensor, tolerance: float | None, by_row: bool = False
 ) -> float:
     """The largest error over the reference's largest value, or `by_row` as for a module's result.
 
@@ -56,7 +56,7 @@ def output_error(
     reference: Results,
     tolerance: float | None = None,
 ) -> float:
-    """That of the worst floating-point output: inf for a NaN, an inf or another shape.
+    """The error of the worst floating-point output: inf for a NaN, an inf or another shape.
 
     `constants` has the mask constants of each output. With `tolerance`, an output that is near
     zero is no error, and nor is an inf that the reference has too.
@@ -70,7 +70,7 @@ def output_error(
             usable = tensor.isfinite() | masks.positions(tensor, own)
             if not (usable if tolerance is None else usable | (tensor == expected)).all():
                 return math.inf
-            errors.append(error_against(Values(tensor, own), expected, tolerance))
+            errors.append(error_against(MaskedValues(tensor, own), expected, tolerance))
     return max(errors)
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from stablab.formats import FLOAT32
 from stablab.tracing.torch.watch.shadows import FORMAT_OF, SHORTEST_ROW, is_float, sizes
 
 _ROUNDINGS = ("ceil", "floor", "frac", "round", "trunc")
@@ -67,7 +66,7 @@ def step_of(operation: str, args: Sequence[Any], results: Sequence[torch.Tensor]
 
 
 def typical_gap(operation: str, named: Mapping[str, Any], values: torch.Tensor) -> float | None:
-    """For an operation that orders each of several rows: the mean range within a row."""
+    """The mean range within a row, for an operation that orders each of several rows."""
     dim = named.get("dim", -1 if operation in ("kthvalue", "sort", "topk") else None)
     if operation not in _ORDERINGS or dim is None or not values.ndim:
         return None
@@ -88,7 +87,7 @@ def is_near_tie(
     Close is within `tolerance` of the operands' range, and within a quarter of `step`. Constants
     differ alike on every input, so they are excused only where the model holds them in float32.
     """
-    narrow = any(FORMAT_OF[x.dtype].precision < FLOAT32.precision for x in decision.operands)
+    narrow = any(FORMAT_OF[x.dtype].is_narrow for x in decision.operands)
     if narrow and not decision.from_data:
         return False
     error, values = 0.0, []

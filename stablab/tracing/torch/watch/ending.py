@@ -8,7 +8,7 @@ import torch
 
 from stablab.tracing.torch.watch.arguments import Place
 from stablab.tracing.torch.watch.comparison import Results, gradient_errors, output_error
-from stablab.tracing.torch.watch.recording import NUMBER_OPERATIONS, Values
+from stablab.tracing.torch.watch.recording import NUMBER_OPERATIONS, MaskedValues
 from stablab.tracing.torch.watch.records import Difference, Ending
 from stablab.tracing.torch.watch.reference import Guidance, Reference
 from stablab.tracing.torch.watch.shadows import is_float, largest
@@ -22,7 +22,7 @@ class NoReferenceError(Exception):
 
 def ending_of(
     real: Results,
-    shadows: Mapping[Place, Values],
+    shadows: Mapping[Place, MaskedValues],
     run_reference: Callable[[Guidance], tuple[Results, Reference]],
     tolerance: float,
 ) -> Ending:

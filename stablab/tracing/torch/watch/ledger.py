@@ -7,7 +7,7 @@ import torch
 
 from stablab.formats import Format
 from stablab.tracing.torch.watch import masks
-from stablab.tracing.torch.watch.records import Activity, Call, Event, Handover, Mishap, Site
+from stablab.tracing.torch.watch.records import Activity, Call, CallSite, Event, Handover, Mishap
 from stablab.tracing.torch.watch.shadows import (
     FORMAT_OF,
     LOCAL,
@@ -37,7 +37,7 @@ class Ledger:
             self.activities[call.module] = Activity(call.module, self.kinds[call.module])
         return self.activities[call.module]
 
-    def peak(self, site: Site, shadow: Shadow, size: float) -> None:
+    def peak(self, site: CallSite, shadow: Shadow, size: float) -> None:
         peaks, key = self.activity(site.call).peaks, (shadow.gradient, FORMAT_OF[shadow.dtype].name)
         if key not in peaks or size > peaks[key][0]:
             peaks[key] = size, site
@@ -47,7 +47,7 @@ class Ledger:
         tensor: torch.Tensor,
         lanes: Sequence[torch.Tensor],
         shadow: Shadow,
-        site: Site,
+        site: CallSite,
         scalars: Sequence[float],
     ) -> None:
         """`shadow` comes with what its operands passed on, and leaves with what holds of it."""
@@ -92,7 +92,7 @@ class Ledger:
         local: torch.Tensor,
         masked: torch.Tensor | None,
         shadow: Shadow,
-        site: Site,
+        site: CallSite,
     ) -> None:
         inherited, shadow.nonfinite = shadow.nonfinite, False
         if math.isfinite(largest(tensor)):
@@ -163,7 +163,7 @@ class Ledger:
             self._repair(tensor, shadow)
 
     def _accumulated(
-        self, tensor: torch.Tensor, whole: torch.Tensor, masked: torch.Tensor | None, site: Site
+        self, tensor: torch.Tensor, whole: torch.Tensor, masked: torch.Tensor | None, site: CallSite
     ) -> float:
         scale = max(float(sizes(whole, masked).max()), site.call.gradient_in * site.backward)
         error = float(
@@ -177,7 +177,9 @@ class Ledger:
         whole, local, limit = shadow.lanes[WHOLE], shadow.lanes[LOCAL], FORMAT_OF[tensor.dtype].max
         kept = masks.positions(whole, shadow.masks)
         whole.copy_(torch.where(kept, whole, whole.nan_to_num(0.0, 0.0, 0.0)))
-        mended = local.nan_to_num(0.0, 0.0, 0.0)
-        if (size := float(sizes(mended, kept).max())) > limit:
-            mended = mended / size  # at the limit, it would only overflow again in the next module
-        flat(tensor).copy_(torch.where(kept, flat(tensor), mended))
+        repaired = local.nan_to_num(0.0, 0.0, 0.0)
+        if (size := float(sizes(repaired, kept).max())) > limit:
+            repaired = (
+                repaired / size
+            )  # at the limit, it would only overflow again in the next module
+        flat(tensor).copy_(torch.where(kept, flat(tensor), repaired))

@@ -35,7 +35,7 @@ from stablab.tracing.torch.watch.comparison import Results
 from stablab.tracing.torch.watch.ending import NoReferenceError, ending_of
 from stablab.tracing.torch.watch.ledger import NUDGE, Ledger
 from stablab.tracing.torch.watch.observer import Observer
-from stablab.tracing.torch.watch.recording import Recording, Values, hook_boundaries
+from stablab.tracing.torch.watch.recording import MaskedValues, RunRecord, hook_boundaries
 from stablab.tracing.torch.watch.records import Activity, Call, Watched
 from stablab.tracing.torch.watch.reference import Guidance, Reference
 from stablab.tracing.torch.watch.shadows import Lanes, is_float
@@ -96,7 +96,7 @@ class Model:
         return Setting(fmt, autocast, tuple(kept), tuple(n for n in kept if kept[n].wide))
 
     def _rehearse(self) -> None:
-        """In float32, to tell a model that a format breaks from one that never runs."""
+        """Run in float32, to tell a model that a format breaks from one that never runs."""
         setting = Setting(FLOAT32)
         module, arguments, leaves = self._prepare(setting)
         with self._running():
@@ -118,7 +118,7 @@ class Model:
                 self.no_backward = f"in float32 it raised {describe(error)}"
 
     def _refuse_given_nan(self) -> None:
-        """No module would be blamed for it, and it would hide every later failure."""
+        """Refuse a NaN that the model is given, since it would hide every later failure."""
         given = [("an example input", x) for x in floats_in(self.arguments)]
         for name, x in chain(given, self.module.named_parameters(), self.module.named_buffers()):
             if is_float(x) and (x.isnan() | x.isposinf()).any():
@@ -186,7 +186,7 @@ class Model:
         leaves: Sequence[torch.Tensor],
         mode: Observer | Reference | None = None,
     ) -> list[torch.Tensor | None]:
-        """From the loss, or else from a random direction of unit length in each output."""
+        """Run backward from the loss, or else from a random unit direction in each output."""
         loss = loss_in(returned)
         ends = [x for x in (floats_in(returned) if loss is None else [loss]) if x.requires_grad]
         if self.no_backward or not ends or not leaves:
@@ -223,7 +223,7 @@ class Model:
 
     def _observe(
         self, setting: Setting, tolerance: float, lanes: Lanes
-    ) -> tuple[Watched, Results | None, dict[Place, Values], Recording]:
+    ) -> tuple[Watched, Results | None, dict[Place, MaskedValues], RunRecord]:
         """Also returns the model's unrepaired results, unless it raises, and their shadows."""
         module, arguments, leaves = self._prepare(setting)
         attribution = Attribution(module)
@@ -270,7 +270,7 @@ class Model:
         return None
 
     def _reference(
-        self, watched: Setting, recording: Recording, tolerance: float, guidance: Guidance
+        self, watched: Setting, recording: RunRecord, tolerance: float, guidance: Guidance
     ) -> tuple[Results, Reference]:
         """The model in float64; or in float32 if it raises, as `self.linear(x.float())` does."""
         reasons = []

@@ -21,15 +21,15 @@ from stablab.tracing.torch.watch.recording import (
     NUMBER_OPERATIONS,
     SUMS,
     Boundary,
-    Draw,
     Keys,
-    Recording,
-    Values,
+    MaskedValues,
+    RandomDraw,
+    RunRecord,
     draw_of,
     is_random,
     redrawn,
 )
-from stablab.tracing.torch.watch.records import Event, Site
+from stablab.tracing.torch.watch.records import CallSite, Event
 from stablab.tracing.torch.watch.shadows import (
     FORMAT_OF,
     WHOLE,
@@ -52,7 +52,7 @@ class Observer(aten.AtenMode):
         self._shadows: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
         self._unmet: set[Shadow] = set()  # given to the model, and not yet used by it
         self._large_shapes: set[tuple[int, ...]] = set()
-        self.recording = Recording()
+        self.recording = RunRecord()
         self._keys = Keys()
 
     def give(self, tensor: torch.Tensor, original: torch.Tensor, weights: bool) -> None:
@@ -73,7 +73,7 @@ class Observer(aten.AtenMode):
         if weights and tensor.numel() >= _LARGE_WEIGHT:
             self._large_shapes |= {tuple(tensor.shape), tuple(tensor.shape)[::-1]}
 
-    def take(self, tensor: torch.Tensor) -> Values:
+    def take(self, tensor: torch.Tensor) -> MaskedValues:
         """Measures an output of the model, and returns its shadow."""
         if tensor.untyped_storage() not in self._shadows and tensor.isnan().any():
             site = self.attribution.site("code outside PyTorch")
@@ -83,14 +83,14 @@ class Observer(aten.AtenMode):
         return _whole(tensor, shadow)
 
     def record_boundary(
-        self, key: Hashable, site: Site, tensors: dict[Place, torch.Tensor]
+        self, key: Hashable, site: CallSite, tensors: dict[Place, torch.Tensor]
     ) -> None:
         """Keeps the tensors that `site.call` may have made. Others were kept as they reached it."""
         values = {}
         for place, tensor in tensors.items():
             if not is_float(tensor):
                 if is_plain(tensor):
-                    values[place] = Values(tensor.clone())
+                    values[place] = MaskedValues(tensor.clone())
                 continue
             shadow = self._shadows.get(tensor.untyped_storage())
             if shadow is None or shadow.dtype != tensor.dtype or not shadow.lanes:
@@ -115,7 +115,7 @@ class Observer(aten.AtenMode):
             shadow.masks = masks.constant_of(tensor, given=True)
         return shadow
 
-    def _meet(self, tensor: torch.Tensor, shadow: Shadow, site: Site) -> None:
+    def _meet(self, tensor: torch.Tensor, shadow: Shadow, site: CallSite) -> None:
         """What the cast did to a weight or an input counts against the first module to use it."""
         self._unmet.remove(shadow)
         real, original = flat(tensor), shadow.lanes[0]
@@ -193,7 +193,11 @@ class Observer(aten.AtenMode):
         return returned
 
     def _redrawn(
-        self, draw: Draw, func: Any, site: Site, given: tuple[Sequence[Any], dict[str, Any]]
+        self,
+        draw: RandomDraw,
+        func: Any,
+        site: CallSite,
+        given: tuple[Sequence[Any], dict[str, Any]],
     ) -> list[list[torch.Tensor]]:
         """The results of a random operation in each lane."""
 
@@ -203,12 +207,12 @@ class Observer(aten.AtenMode):
         operands = (tree_map(partial(in_lane, lane), given) for lane in range(self.lanes.count))
         return [redrawn(draw, func, *own) for own in operands]
 
-    def _key(self, site: Site) -> Hashable:
+    def _key(self, site: CallSite) -> Hashable:
         self.recording.sites[key := self._keys.next(site)] = site
         return key
 
     def _record_decision(
-        self, site: Site, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+        self, site: CallSite, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> None:
         shadows = [self._shadow(x) for x in operands]
         self.recording.decisions[self._key(site)] = Decision(
@@ -221,14 +225,14 @@ class Observer(aten.AtenMode):
             any(shadow.from_data for shadow in shadows),
         )
 
-    def _record_sum(self, site: Site, tensor: torch.Tensor) -> None:
+    def _record_sum(self, site: CallSite, tensor: torch.Tensor) -> None:
         key, constants = self._key(site), self._shadow(tensor).masks
         if constants and masks.positions(tensor, constants).all(-1).any():
-            self.recording.masked_sums[key] = Values(tensor.clone(), constants)
+            self.recording.masked_sums[key] = MaskedValues(tensor.clone(), constants)
 
     def _passes_weights(
         self,
-        site: Site,
+        site: CallSite,
         operands: Sequence[tuple[torch.Tensor, Shadow]],
         results: Sequence[torch.Tensor],
     ) -> bool:
@@ -243,7 +247,7 @@ class Observer(aten.AtenMode):
             self._shadows[copy.untyped_storage()] = replace(shadow, dtype=copy.dtype)
         return same_layout
 
-    def _is_large_gradient(self, site: Site, results: Sequence[torch.Tensor]) -> bool:
+    def _is_large_gradient(self, site: CallSite, results: Sequence[torch.Tensor]) -> bool:
         tensor = results[0]
         if not site.backward or len(results) > 1 or tuple(tensor.shape) not in self._large_shapes:
             return False
@@ -257,7 +261,7 @@ class Observer(aten.AtenMode):
     def _in_float64(
         self,
         func: Any,
-        site: Site,
+        site: CallSite,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         written: Sequence[torch.Tensor],
@@ -300,7 +304,7 @@ class Observer(aten.AtenMode):
         self,
         tensor: torch.Tensor,
         values: list[torch.Tensor],
-        site: Site,
+        site: CallSite,
         operands: Sequence[Shadow],
         scalars: Sequence[float],
     ) -> None:
@@ -325,7 +329,7 @@ class Observer(aten.AtenMode):
         self._shadows[tensor.untyped_storage()] = shadow
 
 
-def _whole(tensor: torch.Tensor, shadow: Shadow) -> Values:
+def _whole(tensor: torch.Tensor, shadow: Shadow) -> MaskedValues:
     """A copy of the tensor's WHOLE lane."""
     whole = seen_as(tensor, shadow.lanes[WHOLE]) if shadow.lanes else tensor
-    return Values(whole.to(torch.float64, copy=True), shadow.masks)
+    return MaskedValues(whole.to(torch.float64, copy=True), shadow.masks)

@@ -53,7 +53,7 @@ def kept_in(model: torch.nn.Module) -> dict[str, Any]:
 def convert(
     model: torch.nn.Module, fmt: Format, autocast: bool, keep: Iterable[str], wide: Collection[str]
 ) -> None:
-    """In place. Kept modules round their outputs to the format again, except those in `wide`."""
+    """Cast a model in place. Kept modules round their outputs again, except those in `wide`."""
     modules, names = dict(model.named_modules(remove_duplicate=False)), list(keep)
     for name in chain(names, wide):
         if name not in modules:

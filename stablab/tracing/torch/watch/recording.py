@@ -14,11 +14,11 @@ from stablab.tracing.torch import aten
 from stablab.tracing.torch.watch.arguments import Place, tensors_by_place
 from stablab.tracing.torch.watch.attribution import Attribution
 from stablab.tracing.torch.watch.decisions import Decision
-from stablab.tracing.torch.watch.records import Site
+from stablab.tracing.torch.watch.records import CallSite
 
 
 @dataclass(frozen=True)
-class Values:
+class MaskedValues:
     """A tensor's values, with the mask constants that are among them."""
 
     tensor: torch.Tensor
@@ -26,7 +26,7 @@ class Values:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomDraw:
     """A random operation."""
 
     arguments: dict[str, Any]  # by name; kept only where its result is a function of them
@@ -37,19 +37,21 @@ class Draw:
 class Boundary:
     """The arguments of a module's call, or what it returned, as their shadows have them."""
 
-    site: Site  # its call is the one that hands them over
-    values: dict[Place, Values]
+    site: CallSite  # its call is the one that hands them over
+    values: dict[Place, MaskedValues]
 
 
 @dataclass
-class Recording:
-    sites: dict[Hashable, Site] = field(default_factory=dict)  # of the next four tables' entries
-    draws: dict[Hashable, Draw] = field(default_factory=dict)
+class RunRecord:
+    sites: dict[Hashable, CallSite] = field(
+        default_factory=dict
+    )  # of the next four tables' entries
+    draws: dict[Hashable, RandomDraw] = field(default_factory=dict)
     decisions: dict[Hashable, Decision] = field(default_factory=dict)
     # Numbers that pass to or from Python, where no shadow follows them.
     numbers: dict[Hashable, torch.Tensor] = field(default_factory=dict)
     # Sums in which a mask constant has absorbed a whole row of scores.
-    masked_sums: dict[Hashable, Values] = field(default_factory=dict)
+    masked_sums: dict[Hashable, MaskedValues] = field(default_factory=dict)
     boundaries: dict[Hashable, Boundary] = field(default_factory=dict)
 
 
@@ -57,24 +59,26 @@ NUMBER_OPERATIONS = ("_local_scalar_dense", "lift_fresh")  # `x.item()` and `tor
 SUMS = ("add", "sub")
 
 
-def _normal_about(new: Mapping[str, Any], draw: Draw) -> torch.Tensor:
+def _normal_about(new: Mapping[str, Any], draw: RandomDraw) -> torch.Tensor:
     old = draw.arguments
     standard = (draw.results[0].double() - old.get("mean", 0)) / old.get("std", 1)
     return new.get("mean", 0) + new.get("std", 1) * standard.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _dropout(new: Mapping[str, Any], draw: Draw) -> torch.Tensor:
+def _dropout(new: Mapping[str, Any], draw: RandomDraw) -> torch.Tensor:
     scale = 1 / (1 - new["p"]) if new["train"] is not False and new["p"] < 1 else 1
     return new["input"] * draw.results[1] * scale
 
 
-def _leaky(new: Mapping[str, Any], draw: Draw) -> torch.Tensor:
+def _leaky(new: Mapping[str, Any], draw: RandomDraw) -> torch.Tensor:
     return new["self"] * draw.results[0]
 
 
 # Random operations that pass their operands on. Each has the place of that result, and a function
 # that gives it for new operands and the same draw.
-_FUNCTIONS_OF_DRAWS: dict[str, tuple[int, Callable[[Mapping[str, Any], Draw], torch.Tensor]]] = {
+_FUNCTIONS_OF_DRAWS: dict[
+    str, tuple[int, Callable[[Mapping[str, Any], RandomDraw], torch.Tensor]]
+] = {
     "native_dropout": (0, _dropout),
     "normal": (0, _normal_about),
     "rrelu_with_noise": (-1, _leaky),
@@ -91,17 +95,17 @@ def is_random(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool
 
 def draw_of(
     func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: list[torch.Tensor]
-) -> Draw:
+) -> RandomDraw:
     """A copy of what a random operation gave. One that overwrites its operand is only a draw."""
     passes_on = aten.name_of(func) in _FUNCTIONS_OF_DRAWS and not any(
         x is results[0] for x in args[:1]
     )
     named = aten.by_name(func, args, kwargs) if passes_on else {}
-    return Draw(*tree_map_only(torch.Tensor, torch.clone, (named, results)))
+    return RandomDraw(*tree_map_only(torch.Tensor, torch.clone, (named, results)))
 
 
 def redrawn(
-    draw: Draw, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    draw: RandomDraw, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[torch.Tensor]:
     """The results of the same draw for other operands."""
     results = list(draw.results)
@@ -117,7 +121,7 @@ class Keys:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
 
-    def next(self, site: Site) -> Hashable:
+    def next(self, site: CallSite) -> Hashable:
         where = site.call.module, site.call.number, site.backward, site.operation, site.origin
         self._counts[where] += 1
         return where, self._counts[where]
@@ -126,7 +130,7 @@ class Keys:
 def hook_boundaries(
     model: torch.nn.Module,
     attribution: Attribution,
-    visit: Callable[[Hashable, Site, dict[Place, torch.Tensor]], None],
+    visit: Callable[[Hashable, CallSite, dict[Place, torch.Tensor]], None],
 ) -> None:
     """Calls `visit` with the tensors that each module is given, and with those that it returns."""
 

@@ -24,7 +24,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """One operation. In the backward pass, `origin` is the forward line that it came from."""
 
     call: Call
@@ -37,7 +37,7 @@ class Site:
 @dataclass(frozen=True)
 class Event:
     mishap: Mishap
-    site: Site
+    site: CallSite
     dtype: str
     size: float  # the value that did not fit; for "rounding", the error; or a result's length
     count: int = 0  # of the non-finite elements born, or of those that differ
@@ -48,7 +48,7 @@ class Event:
 class Handover:
     """A tensor that left the call that made it, against that call's work in float64."""
 
-    site: Site
+    site: CallSite
     receiver: str | None
     dtype: str
     nonfinite: bool
@@ -68,7 +68,7 @@ class Activity:
     name: str
     kind: str
     # The largest result, by whether it is a gradient and by its dtype.
-    peaks: dict[tuple[bool, str], tuple[float, Site]] = field(default_factory=dict)
+    peaks: dict[tuple[bool, str], tuple[float, CallSite]] = field(default_factory=dict)
     # How many non-zero results held in the format lie in [2**(e-1), 2**e): values, then gradients.
     exponents: tuple[Counter[int], Counter[int]] = field(
         default_factory=lambda: (Counter(), Counter())
@@ -81,7 +81,7 @@ class Activity:
 class Difference:
     """A decision, or a number that passes through Python, that is another in the reference."""
 
-    site: Site
+    site: CallSite
     count: int  # of its elements that differ
     total: int
     near_tie: bool
@@ -92,7 +92,7 @@ class Difference:
 class Mismatch:
     """A tensor that left a call, and that is not what the reference has in its place."""
 
-    site: Site
+    site: CallSite
     what: MismatchOf
     error: float  # as `Handover.weighty`; of "elements", the share that differ
     cause: Difference | None
@@ -120,5 +120,5 @@ class Ending:
 class Watched:
     activities: list[Activity]  # by their first operation
     ending: Ending | None  # None if the model raised
-    raised: tuple[Site, str] | None
+    raised: tuple[CallSite, str] | None
     unchecked: set[str]  # operations that have no float64 version

@@ -22,11 +22,11 @@ from stablab.tracing.torch.watch.recording import (
     NUMBER_OPERATIONS,
     SUMS,
     Keys,
-    Recording,
+    RunRecord,
     is_random,
     redrawn,
 )
-from stablab.tracing.torch.watch.records import Difference, Mismatch, MismatchOf, Site
+from stablab.tracing.torch.watch.records import CallSite, Difference, Mismatch, MismatchOf
 from stablab.tracing.torch.watch.shadows import flat, is_float, seen_as, sizes
 
 # "free" makes every decision itself. "ties" takes the recorded side of near ties. "modules" also
@@ -41,7 +41,7 @@ class Reference(aten.AtenMode):
     def __init__(
         self,
         attribution: Attribution,
-        recording: Recording,
+        recording: RunRecord,
         dtype: torch.dtype,
         tolerance: float,
         guidance: Guidance,
@@ -102,7 +102,7 @@ class Reference(aten.AtenMode):
         decision = self.recording.decisions.get(key)
         return decision if decision and _shapes(decision.operands) == _shapes(operands) else None
 
-    def _jump(self, func: Any, site: Site, args: list[Any], options: dict[str, Any]) -> Any:
+    def _jump(self, func: Any, site: CallSite, args: list[Any], options: dict[str, Any]) -> Any:
         """An operation such as `floor`, which is tried on both its own and the recorded operand."""
         key, place = self._keys.next(site), DECIDED_BY[site.operation]
         own = args[place]
@@ -125,7 +125,7 @@ class Reference(aten.AtenMode):
 
     def _decide(
         self,
-        site: Site,
+        site: CallSite,
         args: Sequence[Any],
         named: dict[str, Any],
         operands: Sequence[torch.Tensor],
@@ -155,12 +155,12 @@ class Reference(aten.AtenMode):
             (mine if mine.shape == recorded.shape else mine.resize_as_(recorded)).copy_(recorded)
         return returned
 
-    def _number(self, site: Site, own: torch.Tensor) -> None:
+    def _number(self, site: CallSite, own: torch.Tensor) -> None:
         recorded = self.recording.numbers.get(key := self._keys.next(site))
         if recorded is not None and (differing := _count_differing(own, recorded)):
             self._note(key, differing, own.numel(), near_tie=False)
 
-    def _masked_sum(self, site: Site, own: torch.Tensor) -> None:
+    def _masked_sum(self, site: CallSite, own: torch.Tensor) -> None:
         """Float64 keeps the scores under a mask of -1e9, but a row of nothing else is padding."""
         recorded = self.recording.masked_sums.get(key := self._keys.next(site))
         if recorded is not None and recorded.tensor.shape == own.shape:
@@ -169,7 +169,7 @@ class Reference(aten.AtenMode):
                 own.copy_(torch.where(both, recorded.tensor, own))
 
     def _draw(
-        self, func: Any, site: Site, args: Sequence[Any], options: dict[str, Any], returned: Any
+        self, func: Any, site: CallSite, args: Sequence[Any], options: dict[str, Any], returned: Any
     ) -> None:
         written = aten.written_by(func, args, options)
         own = [*written, *aten.made_by(returned, written)]
@@ -180,7 +180,7 @@ class Reference(aten.AtenMode):
         for tensor, value in zip(own, redrawn(draw, func, args, options), strict=True):
             tensor.copy_(value)
 
-    def compare(self, key: Hashable, _: Site, tensors: dict[Place, torch.Tensor]) -> None:
+    def compare(self, key: Hashable, _: CallSite, tensors: dict[Place, torch.Tensor]) -> None:
         """Compares the tensors that pass between two modules with their shadows."""
         boundary = self.recording.boundaries.get(key)
         if boundary is None or not (self.shares_draws and self._same_shapes):
@@ -202,7 +202,7 @@ class Reference(aten.AtenMode):
                 if self.guidance == "modules":
                     _overwrite(own, shadow.tensor)
 
-    def _mismatch(self, site: Site, what: MismatchOf, error: float) -> None:
+    def _mismatch(self, site: CallSite, what: MismatchOf, error: float) -> None:
         """Its likely cause is the call's first decision that differs, or else its first number."""
         own = [
             found

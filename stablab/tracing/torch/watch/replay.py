@@ -71,7 +71,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def dumps(replay: Replay) -> bytes:
-    """With the user's own classes inside, since their files may not be importable later."""
+    """Pickle with the user's own classes inside, since their files may not be importable later."""
     file = io.BytesIO()
     with _users_code_by_value():
         _Pickler(file).dump((replay.module, replay.given, replay.free))

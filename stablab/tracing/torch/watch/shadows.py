@@ -13,7 +13,7 @@ import torch
 
 from stablab.formats import FORMATS, Format
 from stablab.tracing.torch.tensors import is_plain
-from stablab.tracing.torch.watch.records import Call, Event, Mishap, Site
+from stablab.tracing.torch.watch.records import Call, CallSite, Event, Mishap
 
 FORMAT_OF: dict[torch.dtype, Format] = {getattr(torch, name): f for name, f in FORMATS.items()}
 WHOLE, LOCAL = 0, 1
@@ -44,7 +44,7 @@ def seen_as(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
 class Shadow:
     dtype: torch.dtype
     lanes: list[torch.Tensor]  # flat; none where the real values stand for themselves
-    site: Site | None = None  # of the last write; None for what the model was given
+    site: CallSite | None = None  # of the last write; None for what the model was given
     weights: bool = False  # then one lane, never written, holds them as they were before the cast
     gradient: bool = False  # whether a loss scale would scale it, unlike a slope such as 3x²
     nonfinite: bool = False  # masks apart

@@ -1,1 +1,0 @@
-"""Measuring a function against the truth, and judging what is found."""

@@ -1,0 +1,52 @@
+"""The report command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stablab.cli import flags
+from stablab.cli.answers import RESULTS
+from stablab.cli.output import working, wrote
+from stablab.errors import StablabError
+
+Results = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[RESULT]...", help="Files or folders. Default: stablab-results."),
+]
+
+
+@flags.takes(out="For index.html; or a FILE.html. Default: beside the first result.")
+def report(results: Results = None, *, out: Path | None) -> None:
+    """One self-contained HTML page from result files or folders.
+
+    \b
+    Example:
+      stablab report stablab-results
+    """
+    from stablab.parallel.pool import forks_allowed
+    from stablab.report import files, page
+    from stablab.results.audit import Audit
+    from stablab.results.result import split_studies
+
+    results = results or [RESULTS]
+    paths: dict[Path, None] = {}
+    for given in results:
+        if not given.exists():
+            raise StablabError(f"no such file or folder: {given}. `stablab sweep` writes results")
+        found = sorted(given.rglob(files.RESULT_FILE)) if given.is_dir() else [given]
+        if not found:
+            raise StablabError(f"there is no {files.RESULT_FILE} in {given}")
+        paths |= dict.fromkeys(found)
+    place = out or (results[0] if results[0].is_dir() else results[0].parent)
+    target = place if place.suffix == ".html" and not place.is_dir() else place / "index.html"
+    page.PAGE.check(target)
+    documents = [files.load_any(path) for path in paths]
+    audits = [found for found in documents if isinstance(found, Audit)]
+    loaded = [
+        p for found in documents if not isinstance(found, Audit) for p in split_studies(found)
+    ]
+    with forks_allowed(), working() as progress:
+        html = page.render(loaded, progress, audits)
+    page.PAGE.write(target, html.encode())
+    wrote(target)

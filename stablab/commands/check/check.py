@@ -1,0 +1,230 @@
+"""Checking one study: the gate's decision on each of its rows."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from stablab.commands.check import missing
+from stablab.commands.check.against_baseline import (
+    STALE,
+    WITHIN_NOISE,
+    BaselineCheck,
+    CheckedRow,
+    with_new_names,
+)
+from stablab.commands.check.baseline import Recorded, Update
+from stablab.commands.check.rules import Rules, level_of, undefined_class, with_undefined
+from stablab.commands.check.witnesses import worse_verdict
+from stablab.commands.rows import with_witness
+from stablab.commands.sweep.sweep import result_of
+from stablab.commands.sweep.sweeper import Sweeper
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.problem import resolve
+from stablab.evaluation.regression import Passes, find_regression
+from stablab.formats import FORMATS
+from stablab.options.declarations import Progress
+from stablab.options.study import Study
+from stablab.results.gate import NOTABLE, SIMULATED, CheckResult, Status
+
+_KEPT_CHUNKS = 8
+
+
+class Check:
+    """One study's sweep, and the gate's decisions on it.
+
+    `spellings` has the names that its targets have in a baseline, wherever it is run from.
+    """
+
+    def __init__(
+        self,
+        study: Study,
+        rules: Rules,
+        command: str = "check",
+        spellings: Mapping[str, str] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.study, self.rules, self.spellings = study, rules, spellings or {}
+        self.evaluators, self.progress = Evaluators(resolve(study)), progress
+        if rules.fail_if_worse:
+            self.evaluators.problem.check_comparable()
+        self.sweeper = Sweeper(self.evaluators, keeps=_KEPT_CHUNKS)
+        self.result = result_of(self.sweeper, command, progress)
+        self.baseline = BaselineCheck(self.sweeper, rules)
+
+    @cached_property
+    def rows(self) -> list[CheckedRow]:
+        rows, seen = [], Counter[str]()
+        for row in self.result.results:
+            evaluator = self.evaluators.main(FORMATS[row.dtype])
+            name = missing.name_of(row, self.spellings.get(row.target, row.target))
+            namesakes = [
+                n for n, s in enumerate(evaluator.functions) if s.target.label == row.target
+            ]
+            place = namesakes[seen[name]]
+            seen[name] += 1
+            quantity = next(
+                q
+                for q in evaluator.quantities
+                if q.wrt == row.wrt and row.output in (None, q.place)
+            )
+            # Nobody runs a simulated gradient, but the catalogue stands for code that does.
+            gates = not row.simulated or self.study.grad or evaluator.functions[place].target.op
+            rows.append(CheckedRow(name, row, (place, quantity), bool(gates)))
+        return rows
+
+    def checks(self, before: Recorded | None = None) -> list[CheckResult]:
+        before = self._usable(before)
+        checks = self._on_recorded_inputs(self._check_rows(before), before)
+        checks = [self._needing_gradient(*pair) for pair in zip(self.rows, checks, strict=True)]
+        for place, check in enumerate(checks):  # a replay may have found what the sweep missed
+            if level_of(check.row) > level_of(self.result.results[place]):
+                self.result.results[place] = check.row
+        if self.baseline.is_stale:
+            self.result.notes.append(STALE)
+        return [*checks, *missing.skipped(self.evaluators, self.result.results)]
+
+    def _usable(self, before: Recorded | None) -> Recorded:
+        if before is None or self.rules.fail_if_worse:
+            return Recorded({})
+        return with_new_names(before, self.evaluators.problem.arguments)
+
+    def missing(self, before: Recorded | None) -> list[CheckResult]:
+        """The baseline's rows that this run should have had too."""
+        absent = self._absent(self._usable(before).rows)
+        return list(
+            missing.gone(name for name in absent if missing.is_asked_for(name, self.evaluators))
+        )
+
+    def left_out(self, before: Recorded | None) -> list[str]:
+        """The baseline's rows of formats or quantities that this run does not measure."""
+        absent = self._absent(self._usable(before).rows)
+        return [name for name in absent if not missing.is_asked_for(name, self.evaluators)]
+
+    def _absent(self, names: Iterable[str]) -> list[str]:
+        measured = {checked.name for checked in self.rows}
+        return [name for name in names if name not in measured]
+
+    def _check_rows(self, before: Recorded) -> list[CheckResult]:
+        return [self._check_row(checked, before) for checked in self.rows]
+
+    def _check_row(self, checked: CheckedRow, before: Recorded) -> CheckResult:
+        row, entry = checked.row, before.rows.get(checked.name)
+        if not checked.gates:
+            status: Status = "passed" if row.verdict == "stable" else "warning"
+            return CheckResult(status, f"{row.verdict}, {SIMULATED}", row)
+        known, is_news = entry.undefined if entry else None, False
+        if self.rules.fail_if_worse:
+            check, first = self._beside_first(checked), self._first_beside(checked)
+            known = undefined_class(first.row) if first else None
+        elif entry is None or entry.verdict == "undecided":
+            check = self.rules.by_verdict(row)
+            if before.rows and check.status == "failed":
+                check.reason += ", and not in the baseline"
+        else:
+            check = self.baseline.against(checked, entry, before.inputs[entry.inputs])
+            is_news = self.baseline.has_changed(checked, entry)
+        if buggy := next((x for x in (row, check.row) if x.exception), None):
+            return CheckResult("failed", f"it raises {buggy.exception}", buggy)
+        if not (row.wrt and self._has_undefined_value(checked)):
+            check = with_undefined(check, known, is_news)
+        return self.rules.with_limit(check, entry)
+
+    def _has_undefined_value(self, checked: CheckedRow) -> bool:
+        """Whether the target's values have undefined points, which its gradient only repeats."""
+        alike = (
+            c for c in self.rows if (c.row.dtype, c.key[0]) == (checked.row.dtype, checked.key[0])
+        )
+        return any(c.row.undefined for c in alike if not c.row.wrt)
+
+    def _needing_gradient(self, checked: CheckedRow, check: CheckResult) -> CheckResult:
+        dtype = checked.row.dtype
+        gradients = {c.key[0]: c.row for c in self.rows if c.row.dtype == dtype and c.row.wrt}
+        has_floats = self.evaluators.main(checked.fmt).space.wrt
+        if check.status == "failed" or not has_floats or checked.key[0] in gradients:
+            return check
+        if self.study.grad:
+            reason = "--grad was given, but it has no gradient that can be measured or simulated"
+        elif self.rules.fail_if_worse and (first := gradients.get(0)) and not first.simulated:
+            reason = f"it has no gradient, unlike {first.target}. To compare values, add --no-grad"
+        else:
+            return check
+        return CheckResult("undecided", reason, check.row)
+
+    def _first_beside(self, checked: CheckedRow) -> CheckedRow | None:
+        """The first target's row of the same format and quantity."""
+        wanted = checked.row.dtype, (0, checked.key[1]), self.evaluators.problem.targets[0].label
+        return next((c for c in self.rows if (c.row.dtype, c.key, c.row.target) == wanted), None)
+
+    def _beside_first(self, checked: CheckedRow) -> CheckResult:
+        row, first_key = checked.row, (0, checked.key[1])
+        first, leader = self._first_beside(checked), self.evaluators.problem.targets[0].label
+        if (
+            first
+            and (narrower := self.baseline.precision(checked))
+            and not self.baseline.precision(first)
+        ):
+            return CheckResult("failed", f"it computes in {narrower}, unlike {leader}", row)
+        if row.verdict in ("undecided", "stable") or first is None:
+            return self.rules.by_verdict(row)
+        if first is checked:
+            return CheckResult("known", f"{row.verdict}; the others are measured against it", row)
+        if first.row.verdict == "undecided":
+            return CheckResult("undecided", f"{row.verdict}, and {leader} could not be judged", row)
+        if proof := worse_verdict(self.sweeper, row, checked.key, level_of(first.row)):
+            return CheckResult(
+                "failed", f"{proof.verdict}, where {leader} is {first.row.verdict}", proof
+            )
+        shared = min(level_of(row), level_of(first.row))
+        for level in (n for n in reversed(self.rules.failing_levels) if n <= shared):
+            for evaluation in self.sweeper.evaluations(checked.fmt):
+                old = Passes.of(evaluation, first_key)
+                if found := find_regression(old, evaluation, checked.key, [level]):
+                    proof = with_witness(row, found.failure)
+                    return CheckResult(
+                        "failed", f"{proof.verdict} at an input that {leader} passes", proof
+                    )
+        if level_of(row) > level_of(first.row):
+            return CheckResult("warning", f"{row.verdict}, unlike {leader}, {WITHIN_NOISE}", row)
+        return CheckResult("known", f"{row.verdict}, and no worse than {leader}", row)
+
+    def _on_recorded_inputs(self, checks: list[CheckResult], before: Recorded) -> list[CheckResult]:
+        """The checks, with news about unchanged code decided on the baseline's own seed."""
+        doubtful: dict[tuple[int, int], list[int]] = {}
+        for place, (checked, check) in enumerate(zip(self.rows, checks, strict=True)):
+            entry, is_news = before.rows.get(checked.name), check.status in NOTABLE
+            if (
+                entry
+                and is_news
+                and not (check.row.exception or self.baseline.has_changed(checked, entry))
+            ):
+                draw = before.inputs[entry.inputs]
+                doubtful.setdefault((draw.seed, draw.samples), []).append(place)
+        doubtful.pop((self.study.seed, self.study.samples), None)
+        for (seed, samples), places in doubtful.items():
+            formats = dict.fromkeys(self.rows[place].fmt for place in places)
+            study = self.study.replace(seed=seed, samples=samples, dtype=(*formats,))
+            again = Check(study, self.rules, "check", self.spellings, self.progress)
+            second = dict(zip((c.name for c in again.rows), again._check_rows(before), strict=True))
+            for place in places:
+                own = checks[place]
+                other = second.get(self.rows[place].name, own)
+                if own.status == "improved" or other.status == "failed":
+                    checks[place] = own if own.status == other.status else other
+                elif other.status != "undecided":
+                    reason = (
+                        f"{own.reason.removesuffix('.')}. That may be an older fault: the "
+                        f"baseline's own inputs (seed {seed}, {samples} samples) show no change"
+                    )
+                    checks[place] = CheckResult("warning", reason, own.row)
+        return checks
+
+    def record(self, before: Recorded | None) -> Update:
+        """The baseline's new rows. Call `checks` first, to keep witnesses that the sweep missed."""
+        pairs = zip(self.rows, self.result.results, strict=True)
+        # Of any other row this run has nothing better to say, so its entry stays.
+        judged = [(c, row) for c, row in pairs if c.gates and row.verdict != "undecided"]
+        absent = self._absent(before.rows if before else ())
+        dropped = [name for name in absent if missing.is_asked_for(name, self.evaluators)]
+        return Update(
+            self.baseline.record(pair for pair in judged if not pair[1].exception), dropped
+        )

@@ -1,0 +1,101 @@
+"""What a gate demands, and the decisions that need nothing but a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+from typing import Any, Literal
+
+from stablab.commands.check.baseline import Entry
+from stablab.evaluation.allowances import CLEARLY
+from stablab.evaluation.verdict import INACCURATE, UNSTABLE
+from stablab.options.declarations import GATE
+from stablab.results.gate import WAY_TO_ASSUME, CheckResult, Status
+from stablab.results.rows import VERDICTS, Number, Row, Verdict, jsonable
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The verdict, and the error, at which a gate fails."""
+
+    fail_on: int = UNSTABLE
+    max_ulp: float | None = None
+    fail_if_worse: bool = False  # than the first target, instead of by a verdict alone
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Rules":
+        """The rules from Python values or the text of flags. None means the default."""
+        options = GATE.parse({name: given.get(name) for name in GATE.options})
+        return cls(VERDICTS.index(options.fail_on), options.max_ulp, bool(options.fail_if_worse))
+
+    @property
+    def failing_levels(self) -> list[int]:
+        """The mildest first."""
+        return [level for level in (INACCURATE, UNSTABLE) if level >= self.fail_on]
+
+    def status_of(self, verdict: Verdict) -> Status:
+        if verdict == "undecided":
+            return verdict
+        if verdict == "stable":
+            return "passed"
+        return "failed" if VERDICTS.index(verdict) >= self.fail_on else "warning"
+
+    def by_verdict(self, row: Row) -> CheckResult:
+        why = f"could not be judged: {'; '.join(row.where)}"
+        return CheckResult(
+            self.status_of(row.verdict), why if row.verdict == "undecided" else row.verdict, row
+        )
+
+    def excess(self, row: Row) -> Number | None:
+        """The largest error if it is over the limit, in two digits so that it seldom changes."""
+        if self.max_ulp is None or float(row.max_ulp or 0) <= self.max_ulp:
+            return None
+        return jsonable(float(Context(2, ROUND_CEILING).create_decimal(str(row.max_ulp))))
+
+    def with_limit(self, check: CheckResult, before: Entry | None = None) -> CheckResult:
+        """The check with --max-ulp applied. An excess in the baseline passes until it doubles."""
+        row = check.row
+        error = float(row.max_ulp or 0)
+        if self.max_ulp is None or error <= self.max_ulp or check.status == "failed":
+            return check
+        reason = f"an error of {error:g} ulps is over the limit of {self.max_ulp:g}"
+        if before and (known := float(before.max_ulp or 0)) > self.max_ulp:
+            if error < CLEARLY * known or error == known:
+                return CheckResult("known", reason, row) if check.status == "passed" else check
+            reason += f"; the baseline has {known:g}"
+        return CheckResult("failed", reason, row)
+
+
+def undefined_class(row: Row) -> Literal["deliberate", "unstated", "stated"] | None:
+    """The class of the row's undefined points that matters most."""
+    if not (found := row.undefined_at):
+        return None
+    if found.stated:
+        return "stated"
+    return "unstated" if row.undefined_by_accident else "deliberate"
+
+
+def with_undefined(check: CheckResult, known: str | None, is_news: bool) -> CheckResult:
+    """The check with its undefined points.
+
+    They fail if the user stated their cause, or if `is_news` and none was `known`.
+
+    `known` is their class in the baseline, or in the target that this one is compared with.
+    """
+    row, own = check.row, undefined_class(check.row)
+    if not row.undefined_at:
+        return check
+    share, names = row.describe_undefined(), ", ".join(row.undefined_at.arguments)
+    reason = None
+    if own == "stated" and known != "stated":
+        reason = f"{share}, for values that you gave ({names})"
+    elif own == "unstated" and is_news and known in (None, "deliberate"):
+        reason = f"{share}, unlike the baseline"
+    if reason and check.status != "failed":
+        return CheckResult("failed", f"{reason}. {WAY_TO_ASSUME}", row.at_undefined())
+    if check.status == "passed":
+        return CheckResult("known" if known else "warning", share, row)
+    return CheckResult(check.status, f"{check.reason}; {share}", row)
+
+
+def level_of(row: Row | Entry) -> int:
+    return VERDICTS.index(row.verdict)

@@ -1,0 +1,206 @@
+"""How each operation is written in NumPy, PyTorch, JAX and plain `math`, to read and to print."""
+
+from stablab.graph.rules import PEAK, SCALABLE, SHIFT
+
+LIBRARIES = ("numpy", "scipy", "torch", "jax", "math", "builtins")
+
+# What a template calls each module, and so what an added import calls it.
+MODULES = {
+    "math": "math",
+    "np": "numpy",
+    "special": "scipy.special",
+    "torch": "torch",
+    "F": "torch.nn.functional",
+    "jax": "jax",
+    "jnp": "jax.numpy",
+    "jsp": "jax.scipy.special",
+}
+
+_PLAIN = [
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+]
+_INVERSE = ["asin", "acos", "atan", "asinh", "acosh", "atanh"]
+
+# Operations by how many operands they take.
+ARITY = {
+    **dict.fromkeys([*_PLAIN, *_INVERSE, "abs", "neg", "square", "cbrt", "sign", "det"], 1),
+    **dict.fromkeys(["sigmoid", "log_sigmoid", "softplus", "erf", "erfc", "lgamma", "gamma"], 1),
+    **dict.fromkeys(["ndtr", "log_ndtr", "rsqrt", "reciprocal", "relu", "detach"], 1),
+    "isfinite": 1,
+    **dict.fromkeys(["add", "sub", "mul", "div", "pow", "maximum", "minimum"], 2),
+    **dict.fromkeys(["logaddexp", "hypot", "atan2", "dot"], 2),
+    "where": 3,
+}
+REDUCTIONS = {
+    *("sum", "mean", "prod", "max", "norm", "logsumexp", "var", "std"),
+    *("length", "largest_size"),
+}
+LANES = {"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "direction"}
+
+SYNONYMS = {
+    **{f"arc{name[1:]}": name for name in [*_INVERSE, "atan2"]},
+    **dict.fromkeys(["absolute", "fabs"], "abs"),
+    **dict.fromkeys(["divide", "true_divide"], "div"),
+    **dict.fromkeys(["expit", "logistic"], "sigmoid"),
+    **dict.fromkeys(["logsigmoid", "log_expit"], "log_sigmoid"),
+    **dict.fromkeys(["inner", "vdot", "matmul"], "dot"),
+    "negative": "neg",
+    "subtract": "sub",
+    "multiply": "mul",
+    "power": "pow",
+    "gammaln": "lgamma",
+    "amax": "max",
+    "vector_norm": "norm",
+    "clamp": "clip",
+    "clamp_min": "maximum",
+    "clamp_max": "minimum",
+    "stop_gradient": "detach",
+}
+
+_EVERYWHERE = {
+    "add": "A + B",
+    "sub": "A - B",
+    "mul": "A * B",
+    "div": "A / B",
+    "pow": "A ** B",
+    "neg": "-A",
+    "square": "A ** 2",
+    "lt": "A < B",
+    "le": "A <= B",
+    "gt": "A > B",
+    "ge": "A >= B",
+    "eq": "A == B",
+    "ne": "A != B",
+    "both": "A & B",
+    "or": "A | B",
+    "not": "~A",
+    "series_sum": "sum(A for k in range(B, C))",
+    "pi": "math.pi",
+}
+
+
+def _array_library(module: str, array: str) -> dict[str, str]:
+    """What NumPy and jax.numpy share. Casts go through `array`, which takes Python numbers too."""
+    array, floats = f"{module}.{array}", f"{module}.result_type(A, 1.0)"
+    unary = [*_PLAIN, "abs", "cbrt", "sign", "floor", "exp2", "zeros_like", "isfinite"]
+    return {
+        **_EVERYWHERE,
+        **{op: f"{module}.{op}(A)" for op in unary},
+        **{op: f"{module}.arc{op[1:]}(A)" for op in _INVERSE},
+        **{op: f"{module}.{op}(A, B)" for op in ("maximum", "minimum", "logaddexp", "hypot")},
+        **{op: f"{module}.{op}(A, AXIS)" for op in ("sum", "mean", "prod")},
+        "max": f"{module}.max(A, AXIS, initial=-{module}.inf)",  # which takes an empty row
+        "largest_size": f"{module}.max({module}.abs(A), AXIS, initial=0)",
+        **{op: f"{module}.{op}(A, AXIS)" for op in ("cumsum", "cumprod", "squeeze")},
+        "atan2": f"{module}.arctan2(A, B)",
+        "where": f"{module}.where(A, B, C)",
+        "clip": f"{module}.clip(A, B, C)",
+        "norm": f"{module}.linalg.norm(A, AXIS)",
+        "det": f"{module}.linalg.det(A)",
+        "log_abs_det": f"{module}.linalg.slogdet(A)[1]",
+        "dtype": "A.dtype",
+        "cast": "A.astype(B)",
+        "float_type": floats,
+        "promote": f"{module}.result_type(B, A)",
+        "to_float32_from_float16": f"{array}(A, 'float32' if {floats} == 'float16' else None)",
+        "to_float32": f"{array}(A, {module}.promote_types({floats}, {module}.float32))",
+    }
+
+
+# A, B and C stand for the operands, and AXIS for the keywords of a reduction.
+TEMPLATES: dict[str, dict[str, str]] = {
+    "numpy": {
+        **_array_library("np", "asanyarray"),
+        **{op: f"special.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
+        "lgamma": "special.gammaln(A)",
+        "softplus": "np.logaddexp(0, A)",
+        "detach": "A",
+        "logcumsumexp": "np.logaddexp.accumulate(A, AXIS)",
+        "count": "A.shape[-1]",
+        "as_array": "A * np.ones_like(B, shape=())",
+        "to_float64": "np.asanyarray(A, np.float64)",
+    },
+    "jax": {
+        **_array_library("jnp", "asarray"),
+        **{op: f"jsp.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
+        **{op: f"jax.nn.{op}(A)" for op in ("sigmoid", "log_sigmoid", "softplus")},
+        **{op: f"jax.nn.{op}(A, AXIS)" for op in ("softmax", "log_softmax", "logsumexp")},
+        "lgamma": "jsp.gammaln(A)",
+        "detach": "jax.lax.stop_gradient(A)",
+        "as_array": "A",
+        "logcumsumexp": "jnp.logaddexp.accumulate(A, AXIS)",
+    },
+    "torch": {
+        **_EVERYWHERE,
+        **{op: f"torch.{op}(A)" for op in (*_PLAIN, *_INVERSE, "sign", "floor", "exp2")},
+        **{op: f"torch.{op}(A)" for op in ("sigmoid", "erf", "erfc", "lgamma", "zeros_like")},
+        **{op: f"torch.{op}(A, B)" for op in ("maximum", "minimum", "logaddexp", "hypot", "atan2")},
+        **{op: f"torch.special.{op}(A)" for op in ("ndtr", "log_ndtr")},
+        **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
+        **{op: f"torch.{op}(A, AXIS)" for op in ("softmax", "log_softmax")},
+        **{op: f"torch.{op}(A, AXIS)" for op in ("logsumexp", "logcumsumexp")},
+        "abs": "A.abs()",
+        "isfinite": "A.isfinite()",
+        "max": "A.amax(AXIS) if A.numel() else A.sum(AXIS)",  # amax refuses an empty row
+        "as_array": "A * B.new_ones(())",
+        "log_sigmoid": "F.logsigmoid(A)",
+        "where": "torch.where(A, B, C)",
+        "clip": "A.clamp(B, C)",
+        "clamp_min": "A.clamp_min(B)",
+        "clamp_max": "A.clamp_max(B)",
+        "full_like": "torch.full_like(A, B)",
+        "norm": "torch.linalg.vector_norm(A, AXIS)",
+        "det": "torch.linalg.det(A)",
+        "log_abs_det": "torch.linalg.slogdet(A)[1]",
+        "detach": "A.detach()",
+        "dtype": "A.dtype",
+        "float_type": "torch.result_type(A, 1.0)",
+        "promote": "torch.promote_types(B.dtype, A)",
+        "cast": "A.to(B)",
+        "to_float32": "A.to(torch.promote_types(A.dtype, torch.float32))",
+        "to_float32_from_float16": "A.float() if A.dtype == torch.float16 else A",
+        "to_float64": "A.double()",
+    },
+    "math": {
+        **_EVERYWHERE,
+        **{op: f"math.{op}(A)" for op in (*_PLAIN, *_INVERSE, "erf", "erfc", "lgamma", "cbrt")},
+        "isfinite": "math.isfinite(A)",
+        "not": "not A",
+        **{op: f"math.{op}(A, B)" for op in ("hypot", "atan2")},
+        "abs": "abs(A)",
+        "maximum": "max(A, B)",
+        "minimum": "min(A, B)",
+        "clip": "min(max(A, B), C)",
+        "where": "B if A else C",
+        "detach": "A",
+    },
+}
+# Ways to make A an array of floats, the shortest first. `np.result_type` takes no list, and PyTorch
+# rounds a number to float32 unless it has the format of another argument, B. The last takes all.
+AS_FLOATS = {
+    "numpy": [f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "np.asarray(A)")],
+    "jax": ["jnp.asarray(A, jnp.result_type(A, 1.0))"],
+    "torch": [
+        *(f"torch.as_tensor(A, dtype=torch.result_type(A, {x}))" for x in ("1.0", "B * 1.0")),
+        "A * 1.0 if torch.is_tensor(A) else torch.tensor(A, dtype=torch.float64)",
+    ],
+}
+AXIS_KEYWORDS = {"torch": ("dim", "keepdim")}  # elsewhere, axis and keepdims
+TENSORS_ONLY = {"maximum", "minimum", "logaddexp", "hypot", "atan2"}  # in PyTorch
+TAKES_ANY_NUMBER = {*_EVERYWHERE, "abs"}  # spelled alike for a Python number and for an array
+NEEDS_AXIS = {"softmax", "log_softmax", "logsumexp"}  # in PyTorch
+
+# For where a library has no such function. F.softplus is none: above 20 it is another function.
+DEFINITIONS = {
+    "direction": f"{PEAK}; unit = a / peak; unit / kept(norm(unit))",
+    "length": f"{SCALABLE}; fit(peak) * norm(where(scalable, a / where(scalable, peak, 1), 1))",
+    "largest_size": "max(abs(a))",
+    "softplus": "-log_sigmoid(-a)",
+    "log_sigmoid": "-logaddexp(0, -a)",
+    "sigmoid": "exp(log_sigmoid(a))",
+    "logaddexp": "maximum(a, b) + log1p(exp(-abs(a - b)))",
+    "softmax": "weights = exp(a - detach(kept(max(a)))); weights / kept(sum(weights))",
+    "log_softmax": f"{SHIFT}; shifted = a - shift; shifted - log(kept(sum(exp(shifted))))",
+    "logsumexp": f"{SHIFT}; fit(shift) + log(sum(exp(a - shift)))",
+}

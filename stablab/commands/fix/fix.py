@@ -1,0 +1,325 @@
+"""A fix from end to end: find the faults, search for rewrites, and verify the best."""
+
+import ast
+import difflib
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from stablab.commands import rows
+from stablab.commands.fix.callers import conversions
+from stablab.commands.fix.comparison import FIXED, ORIGINAL, Rewritten, failing_points, levels
+from stablab.commands.fix.patching import lines_of, overwrite, with_comments
+from stablab.commands.fix.reading import Reading
+from stablab.commands.fix.sampler import Sampler
+from stablab.commands.fix.search import Candidate, Search, faults
+from stablab.commands.fix.source import NoSource, Source
+from stablab.commands.fix.template import DoesNotApply
+from stablab.commands.fix.verify import Verification, Verifier
+from stablab.commands.hunt.hunt import hunt
+from stablab.errors import StablabError
+from stablab.evaluation.evaluator import Key
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.neighbours import spread
+from stablab.evaluation.problem import resolve
+from stablab.evaluation.replay import Inputs
+from stablab.evaluation.stats import Stats, collect, merge_into
+from stablab.evaluation.verdict import INACCURATE
+from stablab.formats import Format
+from stablab.options.declarations import SEARCH, Progress
+from stablab.options.study import Study
+from stablab.results.result import Fix, NoFix, Result
+from stablab.results.rows import Row
+from stablab.storage import short_path
+from stablab.truth.ladder import batch_size
+
+_FIRST_SHARE = 1 / 2  # of the samples, to find the faults
+_FAILURES, _ORDINARY = 16, 48  # inputs for screening, of each kind
+_HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for each candidate
+_MOST_VERIFIED, _MOST_REJECTED = 6, 24
+_SWEEP_SHARE = 1 / 3  # of the budget, for the fresh inputs of one verification
+_OVERTIME = 1.5  # budgets, after which a refused candidate is the last
+_FEWEST_HUNT_SAMPLES = 256
+_THINNED = "this function is slow to judge, so fewer inputs were drawn. Raise --budget for more"
+
+
+def fix(
+    study: Study, budget: float, write: bool = False, progress: Progress | None = None
+) -> Result:
+    """Search for a verified rewrite. With `write`, edit the function's file."""
+    evaluators = Evaluators(resolve(study))
+    own, *others = evaluators.problem.targets
+    if others:
+        raise StablabError(f"fix takes one function, such as {own.label}")
+    if write and own.op:
+        raise StablabError(f"--write edits your own files, and {own.label} is in the catalogue")
+    # No rewrite changes a hand-written gradient, and nobody runs a simulated one.
+    simulated = evaluators.main(evaluators.formats[0]).functions[ORIGINAL].simulated
+    if study.grad is not False and (own.gradient or (simulated and not study.grad)):
+        study = study.replace(grad=False)
+        evaluators = Evaluators(resolve(evaluators.problem.study.replace(grad=False)))
+    sampler = Sampler(evaluators, math.inf if "samples" in study.given else budget * _SWEEP_SHARE)
+    return _Fixer(sampler, study, budget, progress or (lambda done, what: None)).run(write)
+
+
+class _Fixer:
+    def __init__(self, sampler: Sampler, study: Study, budget: float, progress: Progress) -> None:
+        evaluators = sampler.evaluators
+        self.evaluators, self.study, self.budget, self.progress = (
+            evaluators,
+            study,
+            budget,
+            progress,
+        )
+        self.sampler, self.started = sampler, time.monotonic()
+        self.target = evaluators.problem.targets[0]
+        self.evaluator = evaluators.main(evaluators.formats[0])
+        self.verifier = Verifier(self.sampler, self._hunt_rewrite)
+
+    def in_time(self, budgets: float = 1) -> bool:
+        spent = (time.monotonic() - self.started) / self.budget
+        self.progress(min(spent, 1), "fixing")
+        return spent < budgets
+
+    def run(self, write: bool) -> Result:
+        source, why = None, ""
+        try:
+            source = Source(self.target.function)
+        except NoSource as error:
+            why = str(error)
+            if write:
+                raise StablabError(f"--write cannot edit {self.target.label}: {why}") from error
+        if write and source:
+            source.check_writable()
+        failures, ordinary, faulty_rows = self._first_look()
+        if not failures:
+            hunted = self._hunt_original(brief=True)
+            failures = self.sampler.witnesses(hunted.results)
+            faulty_rows = hunted.results
+            if not failures:
+                return msgspec.structs.replace(hunted, command="fix", fix=None)
+        if source is None:
+            return self._no_fix(why, failures)
+        problem = self.evaluators.problem
+        arguments = {name: spec.integer for name, spec in problem.arguments.items()}
+        framework = self.evaluator.functions[ORIGINAL].adapter.name
+        scope = source.scope(framework, arguments, dict(self.evaluator.space.settings))
+        try:
+            source.module(source.text, scope)
+        except NoSource as error:
+            return self._no_fix(str(error), failures)
+        blamed = {entry.source for row in faulty_rows for entry in row.blame}
+        search = Search(self.sampler, source, scope, blamed, self.in_time)
+        faulty = {inputs.evaluator for inputs in failures}
+        ordinary = [x for x in ordinary if x.evaluator in faulty]
+        search.learn([*failures, *ordinary, *self._working_beyond({x.fmt for x in faulty})])
+        best = self._best(search) if faults(search.known, INACCURATE) else None
+        if best is None:
+            return self._no_fix(self._why_none(search), [*failures, *search.screen], searched=True)
+        return self._result(search, *best, write)
+
+    def _first_look(self) -> tuple[list[Inputs], list[Inputs], list[Row]]:
+        """Failing inputs; ordinary ones; and each format's worst row, for its blame."""
+        failures, ordinary, worst_rows = [], [], []
+        for fmt in self.evaluators.formats:
+            stats: dict[Key, Stats] = {}
+            for inputs in self.sampler.fresh(fmt, _FIRST_SHARE):
+                self.in_time()
+                evaluation = self.sampler.timed(inputs)
+                share = max(self.sampler.affordable, 1 / 4)
+                ordinary.append(
+                    inputs.some(spread(batch_size(inputs.batch), int(_ORDINARY * share)))
+                )
+                if faults(levels(evaluation, ORIGINAL), INACCURATE):
+                    points = failing_points(evaluation, ORIGINAL, int(_FAILURES * share))
+                    failures.append(inputs.some(points))
+                merge_into(stats, collect(evaluation))
+            key, worst = max(stats.items(), key=lambda item: item[1].level)
+            if worst.level:
+                only = replace(worst, cases={0: worst.witness})
+                worst_rows.append(rows.row(key, only, partial(self.evaluators.of_case, fmt)))
+        return failures, ordinary, worst_rows
+
+    def _working_beyond(self, formats: Collection[Format]) -> Iterator[Inputs]:
+        """A few inputs beyond the study that the original gets right, for screening."""
+        for fmt in (x for x in self.evaluators.formats if x in formats):
+            with suppress(StablabError):  # it cannot be traced, so no rewrite will be verified
+                yield self.sampler.sound_beyond(fmt)
+
+    def _best(self, search: Search) -> tuple[Candidate, Verification] | None:
+        """Search, verify the leader, and let what it got wrong guide the next search."""
+        best: tuple[tuple[int, ...], Candidate, Verification] | None = None
+        verified: list[Candidate] = []
+        while len(verified) < _MOST_VERIFIED and (self.in_time() or not (best or verified[1:])):
+            if verified and not self.in_time(_OVERTIME):
+                break
+            if (leader := self._leader(search, verified)) is None:
+                break
+            candidate, found = leader
+            promised = search.rank(candidate)
+            if best and promised >= best[0]:
+                break
+            verified.append(candidate)
+            self.verifier.sweep(found)
+            self.verifier.finish(found)
+            search.known = found.before
+            if not found.rejection and not search.improves(found.after):
+                found.rejection = "it fails on fresh inputs"
+            candidate.rejected = found.rejection
+            rank = search.rank(candidate, found.after)
+            if not found.rejection:
+                best = min(filter(None, [best, (rank, candidate, found)]), key=lambda x: x[0])
+                if rank[:2] <= promised[:2]:
+                    break
+            search.learn(found.failures)
+            if found.rejection:
+                search.narrow(candidate)
+        return best and best[1:]
+
+    def _leader(
+        self, search: Search, verified: list[Candidate]
+    ) -> tuple[Candidate, Verification] | None:
+        """The best finalist that passes the cheap checks. A rejection may reopen the search."""
+        search.run()
+        while candidate := next((x for x in search.finalists() if x not in verified), None):
+            text, rewrite = self._for_every_caller(search, candidate)
+            found = self.verifier.screen(text, rewrite, search.screen, search.known)
+            if not found.rejection:
+                return candidate, found
+            candidate.rejected = found.rejection
+            if candidate.new_failures:
+                search.narrow(candidate)
+            rejected = sum(bool(x.rejected) for x in search.candidates.values())
+            if rejected > _MOST_REJECTED or not self.in_time(_OVERTIME):
+                break
+            search.run()
+        return None
+
+    def _for_every_caller(self, search: Search, candidate: Candidate) -> tuple[str, Rewritten]:
+        """The candidate, converting an argument first wherever that keeps a caller working."""
+        assert candidate.rewrite is not None
+        callers, text, rewrite = self.verifier.callers, candidate.text, candidate.rewrite
+        broken = callers.broken(rewrite.function)
+        for name in reversed(self.evaluator.space.wrt):  # each line goes above the last
+            with suppress(DoesNotApply):
+                for converted in conversions(
+                    Reading(text, search.scope), name, self.evaluator.space.wrt
+                ):
+                    if not any(name in call.names for call in broken):
+                        break
+                    _, new = search.loaded(converted)
+                    if {*(left := callers.broken(new.function))} < {*broken}:
+                        text, rewrite, broken = converted, new, left
+        if broken:  # no single line helps where all the arguments are Python numbers
+            with suppress(DoesNotApply):
+                converted = candidate.text
+                for name in reversed(self.evaluator.space.wrt):
+                    *_, converted = conversions(Reading(converted, search.scope), name, [name])
+                if not callers.broken((new := search.loaded(converted)[1]).function):
+                    return converted, new
+        return text, rewrite
+
+    def _to_hunt(self, **changes: Any) -> Study:
+        """The study with the ranges of its sweep, which a hunt would otherwise widen."""
+        problem, domains = self.evaluators.problem, self.evaluator.space.domains
+        own = {k: (d.low, d.high) for k, d in domains.items() if not problem.is_given(k)}
+        return self.study.replace(range=self.study.range if self.target.op else own, **changes)
+
+    def _hunt_original(self, brief: bool, known: Sequence[Inputs] = ()) -> Result:
+        samples = round(SEARCH.options["samples"].default * self.sampler.affordable)
+        study = self._to_hunt(samples=max(samples, _FEWEST_HUNT_SAMPLES))
+        return hunt(study, self.budget / 3, brief=brief, known=known)
+
+    def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Row]:
+        study = self._to_hunt(
+            target=(function,),
+            reference=self.study.reference or (self.target.op and self.target.op.name),
+            framework=self.evaluator.functions[ORIGINAL].adapter.name,
+            samples=_FEWEST_HUNT_SAMPLES,
+        )
+        return hunt(study, min(self.budget * _HUNT_SHARE, _LONGEST_HUNT), brief=True).results
+
+    def _why_none(self, search: Search) -> str:
+        tried = [x for x in search.candidates.values() if x.levels and x is not search.root]
+        rejected = [x for x in tried if x.rejected]
+        why = f"none of the {len(tried)} rewrites fixed it" if tried else "no rule applies to it"
+        if rejected:
+            nearest = min(rejected, key=search.rank)
+            rules = ", ".join(dict.fromkeys(step.rule for step in nearest.steps))
+            why += f". The nearest ({rules}) was rejected: {nearest.rejected}"
+        return why
+
+    def _no_fix(self, why: str, known: Sequence[Inputs], searched: bool = False) -> Result:
+        """The hunt is told the `known` inputs, so that its safe range leaves out their failures."""
+        no_fix = NoFix(why, out_of_time=searched and not self.in_time())
+        if no_fix.out_of_time:
+            no_fix.reason += f". The budget of {self.budget:g} s ran out"
+        hunted = self._hunt_original(brief=False, known=known)
+        notes = [no_fix.note, *hunted.notes]
+        return msgspec.structs.replace(hunted, command="fix", fix=None, no_fix=no_fix, notes=notes)
+
+    def _assumptions(
+        self, search: Search, candidate: Candidate, found: Verification
+    ) -> Iterator[str]:
+        equivalence, function = self.verifier.equivalence, found.rewrite.function
+        yield from dict.fromkeys(x for step in candidate.steps for x in step.assumes)
+        for name in self.evaluators.problem.study.set:
+            yield f"{name} keeps the value that was set, since no other was tried"
+        for name, value in equivalence.settings_that_matter(function):
+            yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
+        was_guessed = not self.evaluators.problem.study.framework and _has_only_operators(
+            search.root.text
+        )
+        if was_guessed and not _has_only_operators(found.text):
+            yield f"the arguments come from {search.scope.framework}; --framework names another"
+
+    def _result(
+        self, search: Search, candidate: Candidate, found: Verification, write: bool
+    ) -> Result:
+        source, equivalence = search.source, self.verifier.equivalence
+        before = self.verifier.rows(found, ORIGINAL)
+        after = [
+            msgspec.structs.replace(row, reproduce=None) for row in self.verifier.rows(found, FIXED)
+        ]
+        text = with_comments(source.text, found.text)
+        if self.target.op or not source.editable:
+            old, new, file = source.text, text, self.target.label
+        else:
+            old, new, file = (
+                source.whole,
+                source.edited(text, search.scope),
+                str(short_path(source.file)),
+            )
+        diff = difflib.unified_diff(lines_of(old), lines_of(new), file, file)
+        assumes = list(self._assumptions(search, candidate, found))
+        if write:
+            overwrite(source.file, old, new)
+        return Result(
+            command="fix",
+            environment=self.evaluators.environment(),
+            results=before,
+            notes=[*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)],
+            fix=Fix(
+                source=source.module(text, search.scope),
+                diff="".join(diff),
+                rules=list(dict.fromkeys(step.rule for step in candidate.steps)),
+                widened=candidate.widened,
+                assumes=assumes,
+                results=after,
+                fresh_inputs=found.fresh_inputs,
+                other_shapes=equivalence.other_shapes,
+                other_formats=found.other_formats,
+                written=source.file if write else None,
+            ),
+        )
+
+
+def _has_only_operators(text: str) -> bool:
+    """Whether a function calls nothing, and so takes the arrays of any library."""
+    return not any(isinstance(x, ast.Call) for x in ast.walk(ast.parse(text)))

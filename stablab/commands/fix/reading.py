@@ -1,0 +1,316 @@
+"""Reading a function's source as terms, through its temporaries and its library's spellings.
+
+The reading may be wrong, as when `a @ b` is taken for a dot product. That only costs time,
+because every rewrite is verified by running it.
+"""
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from stablab.commands.fix.dialects import ARITY, LANES, LIBRARIES, REDUCTIONS, SYNONYMS
+from stablab.commands.fix.terms import AxisArguments, Term, Terms
+from stablab.graph.node import toposort
+from stablab.graph.patterns import OPERATORS
+
+_OPERATORS = {tree: op for tree, op in OPERATORS.items() if op != "or"}
+_OPERATORS |= {ast.MatMult: "dot", ast.BitAnd: "both", ast.NotEq: "ne"}
+_REVERSED: dict[type, str] = {ast.Gt: "lt", ast.GtE: "le"}
+_OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_BOUNDS = {"min": 1, "a_min": 1, "max": 2, "a_max": 2}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a function's names mean."""
+
+    framework: str
+    libraries: Mapping[str, str]  # "np" is "numpy", and "gammaln" is "scipy.special.gammaln"
+    numbers: Mapping[str, float]  # settings and global constants
+    settings: frozenset[str]
+    taken: frozenset[str]  # global names
+    integers: frozenset[str] = frozenset()
+    helpers: Mapping[str, ast.FunctionDef] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Site:
+    """One expression, where it stands."""
+
+    tree: ast.expr
+    term: Term
+    statement: ast.stmt
+    names: Mapping[str, Term]  # what each local holds just before the statement
+    parent: "Site | None" = None
+
+
+class Reading:
+    """The terms and sites of one function definition, whose `text` is not indented."""
+
+    def __init__(self, text: str, scope: Scope) -> None:
+        self.text, self.scope, self.make = text, scope, Terms()
+        function = ast.parse(text).body[0]
+        assert isinstance(function, ast.FunctionDef)
+        self.function = function
+        self.sites: list[Site] = []
+        self.at: dict[ast.AST, Site] = {}
+        self.first_site: dict[Term, Site] = {}
+        self.returns: list[Site] = []
+        self.unused: set[ast.stmt] = set()  # assignments that nothing reads
+        self.overwritten: dict[Term, tuple[str, ast.stmt]] = {}
+        self.on_numbers = False  # whether it passes its arguments to `math`
+        self.libraries = dict(scope.libraries)
+        self._assigned: dict[str, ast.stmt] = {}
+        self._names: dict[str, Term] = {}
+        own = function.args
+        for name in (p.arg for p in (*own.posonlyargs, *own.args, *own.kwonlyargs)):
+            self._names[name] = self._leaf(name, name in scope.settings)
+        self.arguments = {k: x for k, x in self._names.items() if not x.is_scalar}
+        self._block(function.body)
+        declared = (x for x in ast.walk(function) if isinstance(x, ast.Global | ast.Nonlocal))
+        outer = {name for x in declared for name in x.names}
+        self.unused = {x for x in self.unused if outer.isdisjoint(_changed(x))}
+
+    def has_setting(self, term: Term) -> bool:
+        """Whether it depends on a setting, which a caller may pass as an array."""
+        parts = toposort([term], stop=lambda x: x.op == "count")
+        return any(x.op == "name" and x.name in self.scope.settings for x in parts)
+
+    def _leaf(self, name: str, is_setting: bool) -> Term:
+        known = {"value": self.scope.numbers[name]} if name in self.scope.numbers else {}
+        return self.make.raw("name", key=name, name=name, scalar=is_setting, **known)
+
+    def _block(self, statements: Iterable[ast.stmt]) -> None:
+        for statement in statements:
+            self._statement = statement
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                    ast.Name(name), _, ast.expr() as value
+                ):
+                    self._bind(name, self._read(value), statement)
+                    self._assigned[name] = statement
+                    self.unused.add(statement)
+                case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(
+                    values
+                ) and all(isinstance(x, ast.Name) for x in targets):
+                    for target, term in zip(targets, [*map(self._read, values)], strict=True):
+                        self._bind(ast.unparse(target), term, statement)
+                case ast.AugAssign(ast.Name(name), operator, value) if (
+                    type(operator) in _OPERATORS and name in self._names
+                ):
+                    self._use([statement])
+                    operands = [self._names[name], self._read(value)]
+                    self._bind(name, self._apply(_OPERATORS[type(operator)], operands), statement)
+                    if name in self._assigned:  # otherwise it changes the caller's array
+                        self._assigned[name] = statement
+                        self.unused.add(statement)
+                case ast.Return(ast.expr() as value):
+                    self._read(value)
+                    parts = value.elts if isinstance(value, ast.Tuple) else [value]
+                    self.returns += [self.at[part] for part in parts]
+                case ast.Import() | ast.ImportFrom():
+                    self.libraries |= imported(statement)
+                case ast.With(_, body):
+                    self._use(statement.items)
+                    self._block(body)
+                case ast.If() | ast.For() | ast.While():
+                    self._branches(statement)
+                case _:
+                    if isinstance(statement, ast.Assign | ast.AugAssign):
+                        self._read(statement.value)
+                    self._use([statement])
+                    self._forget(statement)
+
+    def _branches(self, statement: ast.If | ast.For | ast.While) -> None:
+        self._use([statement])
+        if not isinstance(statement, ast.If):
+            self._forget(statement)
+        before = self._names
+        for block in (statement.body, statement.orelse):
+            self._names = before
+            self._block(block)
+            self.unused -= {self._assigned.get(name) for name in _changed(statement)}
+        self._names = before
+        self._forget(statement)
+
+    def _bind(self, name: str, term: Term, statement: ast.stmt) -> None:
+        if name in self._names:
+            self.overwritten.setdefault(self._names[name], (name, statement))
+        self._names = {**self._names, name: term}
+
+    def _forget(self, statement: ast.stmt) -> None:
+        for name in _changed(statement):
+            unknown = self.make.raw("name", key=object(), name=name, scalar=False)
+            self._bind(name, unknown, statement)
+
+    def _use(self, trees: Iterable[ast.AST]) -> None:
+        names = {x.id for tree in trees for x in ast.walk(tree) if isinstance(x, ast.Name)}
+        self.unused -= {self._assigned.get(name) for name in names}
+
+    def _read(self, tree: ast.expr) -> Term:
+        if tree in self.at:
+            return self.at[tree].term
+        first_inner = len(self.sites)
+        term = self._meaning(tree) or self._opaque(tree)
+        site = self.at[tree] = Site(tree, term, self._statement, self._names)
+        for inner in self.sites[first_inner:]:
+            inner.parent = inner.parent or site
+        self.sites.append(site)
+        self.first_site.setdefault(term, site)
+        return term
+
+    def _opaque(self, tree: ast.expr) -> Term:
+        self._use([tree])
+        parts: list[ast.AST] = []
+        if isinstance(tree, ast.Subscript):  # an index is not a number to rewrite or widen
+            parts = [tree.value]
+        elif isinstance(tree, ast.Call):
+            method = isinstance(tree.func, ast.Attribute) and not self.library_name(tree.func)
+            parts = [*([tree.func.value] if method else []), *tree.args]  # type: ignore[attr-defined]
+            parts += [keyword.value for keyword in tree.keywords]
+        elif not isinstance(tree, (*_OWN_SCOPE, ast.JoinedStr)):
+            parts = list(ast.iter_child_nodes(tree))
+        args = [self._read(part) for part in parts if isinstance(part, ast.expr)]
+        plain = isinstance(tree, ast.Constant) or (bool(args) and all(x.is_scalar for x in args))
+        names = (self._names.get(x.id) for x in ast.walk(tree) if isinstance(x, ast.Name))
+        key = (ast.dump(tree), *names) if args or plain else object()
+        return self.make.raw("opaque", *args, key=key, scalar=plain and not _is_call(tree))
+
+    def _meaning(self, tree: ast.expr) -> Term | None:
+        match tree:
+            case ast.Constant(int() | float() as value) if not isinstance(value, bool):
+                return self.make.number(value) if abs(value) < 1e308 else None
+            case ast.Name(name) if name in self._names:
+                self._use([tree])
+                return self._names[name]
+            case ast.Name() | ast.Attribute() if (self.library_name(tree) or "").endswith(".pi"):
+                return self.make.raw("pi", value=math.pi, scalar=True)
+            case ast.Name(name):
+                return self._leaf(name, name in self.scope.numbers)
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.make("neg", self._read(operand))
+            case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
+                return self._apply(_OPERATORS[type(op)], [self._read(a), self._read(b)])
+            case ast.Compare(a, [op], [b]) if type(op) in _REVERSED:
+                return self.make(_REVERSED[type(op)], *reversed([self._read(a), self._read(b)]))
+            case ast.Attribute(ast.Call() as call, "values") | ast.Subscript(
+                ast.Call() as call, ast.Constant(0)
+            ) if self.scope.framework == "torch" and self._read(call).op == "max":
+                return self._read(call)
+            case (
+                ast.Attribute(array, "size")
+                | ast.Subscript(ast.Attribute(array, "shape"))
+                | ast.Call(ast.Name("len"), [array])
+                | ast.Call(ast.Attribute(array, "size" | "numel"))
+            ) if not self.library_name(array):
+                return self.make.raw("count", self._read(array), key=ast.dump(tree), scalar=True)
+            case ast.Call():
+                return self._call(tree)
+        return None
+
+    def library_name(self, tree: ast.expr) -> str | None:
+        if isinstance(tree, ast.Attribute):
+            base = self.library_name(tree.value)
+            return base and f"{base}.{tree.attr}"
+        if isinstance(tree, ast.Name) and tree.id not in self._names:
+            builtin = f"builtins.{tree.id}" if tree.id in ("abs", "pow", "sum") else None
+            return self.libraries.get(tree.id, builtin)
+        return None
+
+    def _call(self, call: ast.Call) -> Term | None:
+        name, operands = self.library_name(call.func), list(call.args)
+        if name is None and isinstance(call.func, ast.Attribute):
+            name, operands = call.func.attr, [call.func.value, *operands]
+        elif name is None or name.partition(".")[0] not in LIBRARIES:
+            return None
+        if not operands or any(isinstance(x, ast.Starred) for x in operands):
+            return None
+        last = name.rpartition(".")[2]
+        op, keywords = SYNONYMS.get(last, last), {k.arg or "": k.value for k in call.keywords}
+        if op in REDUCTIONS | LANES:
+            return self._reduction(op, name, operands, keywords)
+        if op == "clip":
+            return self._clip(operands, keywords)
+        if last in ("clamp_min", "clamp_max"):
+            operands, keywords = [*operands, *keywords.values()], {}
+        if ARITY.get(op) != len(operands) or keywords:
+            return None
+        args = [self._read(x) for x in operands]
+        self.on_numbers |= name.startswith("math.") and not all(x.is_scalar for x in args)
+        return self._apply(op, args)
+
+    def _apply(self, op: str, args: list[Term]) -> Term:
+        make = self.make
+        match op:
+            case "dot":
+                return make("sum", make("mul", *args), axis=AxisArguments())
+            case "rsqrt":
+                return make("div", make.number(1), make("sqrt", *args))
+            case "reciprocal":
+                return make("div", make.number(1), *args)
+            case "relu":
+                return make("maximum", *args, make.number(0))
+        return make(op, *args)
+
+    def _clip(self, operands: list[ast.expr], keywords: Mapping[str, ast.expr]) -> Term | None:
+        if not keywords.keys() <= _BOUNDS.keys():
+            return None
+        given = dict(enumerate(operands)) | {_BOUNDS[k]: x for k, x in keywords.items()}
+        terms = {n: self._read(x) for n, x in sorted(given.items()) if ast.unparse(x) != "None"}
+        op = {(0, 1): "maximum", (0, 2): "minimum", (0, 1, 2): "clip"}.get(tuple(terms))
+        return self.make(op, *terms.values()) if op else None
+
+    def _reduction(
+        self, op: str, name: str, operands: list[ast.expr], keywords: dict[str, ast.expr]
+    ) -> Term | None:
+        array, *rest = operands
+        self._use([*rest, *keywords.values()])
+        if op == "norm":
+            order = rest.pop(0) if rest else keywords.pop("ord", None) or keywords.pop("p", None)
+            if order is not None and ast.unparse(order) not in ("2", "2.0", "None"):
+                return None
+        if op == "max" and rest and not (other := self._read(rest[0])).is_scalar:
+            return self.make("maximum", self._read(array), other)
+        if op == "max" and "initial" in keywords:
+            is_size = self._read(array).op == "abs"
+            if re.fullmatch("0" if is_size else r"-\w+\.inf", ast.unparse(keywords["initial"])):
+                del keywords["initial"]  # it matters only for an empty row
+        texts = dict(zip(("axis", "keepdims"), map(ast.unparse, rest), strict=False))
+        for keyword, value in keywords.items():
+            own = {"dim": "axis", "keepdim": "keepdims"}.get(keyword, keyword)
+            texts[own] = ast.unparse(value)
+        if not texts.keys() <= {"axis", "keepdims"}:
+            return None
+        default = "-1" if op in LANES and name.startswith("jax.nn") else None
+        along, keep = texts.get("axis", default), texts.get("keepdims")
+        axis = AxisArguments(None if along == "None" else along, None if keep == "False" else keep)
+        term = self._read(array)
+        if op in LANES:
+            axis = AxisArguments(axis.along, "True" if axis.along else None)
+        return None if term.number is not None else self.make(op, term, axis=axis)
+
+
+def _is_call(tree: ast.expr) -> bool:
+    return isinstance(tree, ast.Call) and ast.unparse(tree.func) not in ("float", "int")
+
+
+def _changed(statement: ast.stmt) -> list[str]:
+    """The names that a statement may assign, or whose arrays it may change in place."""
+    found = []
+    for tree in ast.walk(statement):
+        match tree:
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+                found.append(name)
+            case ast.Call(ast.Attribute(ast.Name(name), method)) if method.endswith("_"):
+                found.append(name)
+    return list(dict.fromkeys(found))
+
+
+def imported(statement: ast.Import | ast.ImportFrom) -> dict[str, str]:
+    """The full name behind each name that an import binds."""
+    if isinstance(statement, ast.ImportFrom):
+        return {x.asname or x.name: f"{statement.module}.{x.name}" for x in statement.names}
+    tops = {x: x.name.partition(".")[0] for x in statement.names}
+    return {x.asname or top: x.name if x.asname else top for x, top in tops.items()}

@@ -1,0 +1,109 @@
+"""Fresh inputs for a fix: within the study, and beyond it."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from stablab.commands.fix.comparison import ORIGINAL, beside, results, sound_points
+from stablab.commands.fix.unbounded import UnboundedEvaluator, numeric_settings, with_array_setting
+from stablab.commands.sweep.plan import plan
+from stablab.evaluation.drawing import draw
+from stablab.evaluation.evaluator import Evaluation, Evaluator
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.replay import Inputs, witness_of
+from stablab.formats import Format
+from stablab.results.rows import Row
+from stablab.truth.ladder import batch_size
+
+_ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
+_WORTH_TIMING = 256  # inputs; with fewer, fixed costs hide the cost of each
+_LEAST_SHARE = 1 / 8  # of a sweep's inputs, however slow they are to evaluate
+_FEWEST_BEYOND = 72
+
+
+class Sampler:
+    """Draws inputs, never the same twice, and no more than a sweep can evaluate in `seconds`."""
+
+    def __init__(self, evaluators: Evaluators, seconds: float = math.inf) -> None:
+        self.evaluators, self.study, self._seconds = evaluators, evaluators.problem.study, seconds
+        self.affordable = 1.0  # the share of a sweep's inputs that fits in that time
+        self._rounds = 0
+        self._unbounded: dict[Format, UnboundedEvaluator] = {}
+
+    def evaluate(self, inputs: Inputs, rewrites: Sequence[BoundFunction] = ()) -> Evaluation:
+        """Evaluate the original and these rewrites. Exact values are cached if they are slow."""
+        return beside(inputs.evaluator, rewrites, cache=self.affordable < 1)(inputs.batch)
+
+    def timed(self, inputs: Inputs) -> Evaluation:
+        """Evaluate the original, and let the cost set how many inputs are drawn from now on."""
+        evaluator, count = inputs.evaluator, batch_size(inputs.batch)
+        if (original := evaluator.functions[ORIGINAL]).adapter.compiles_each_shape:
+            evaluator.compute(original, inputs.batch)  # that cost is paid only once
+        started = time.monotonic()
+        evaluation = self.evaluate(inputs)
+        if evaluator.space.length == self.evaluators.length and count >= _WORTH_TIMING:
+            total = sum(chunk.count for chunk in plan(evaluator, ())) * len(self.evaluators.formats)
+            sweep = (time.monotonic() - started) / count * total
+            if sweep * self.affordable > self._seconds:
+                self.affordable = max(self._seconds / sweep, _LEAST_SHARE)
+        return evaluation
+
+    def fresh(self, fmt: Format, share: float) -> list[Inputs]:
+        """A share of a sweep's inputs."""
+        self._rounds += 1
+        found, thinned = [], max(share * self.affordable, min(share, _LEAST_SHARE))
+        for chunk in plan(self.evaluators.main(fmt), self.evaluators.long_rows):
+            own = thinned if chunk.length == self.evaluators.length else share  # long rows are few
+            parts = [(k, n if self.study.data else max(round(n * own), 1)) for k, n in chunk.parts]
+            number = chunk.number + _ROUNDS_APART * self._rounds
+            evaluator = self.evaluators.get(fmt, chunk.length, chunk.settings)
+            batch, _ = draw(evaluator, replace(chunk, parts=tuple(parts), number=number))
+            found.append(Inputs(evaluator, batch))
+        return found
+
+    def beyond(self, fmt: Format, share: float) -> Inputs:
+        """Inputs of any sign and size, and infinities; as many as a share of a sweep has."""
+        if fmt not in self._unbounded:
+            self._unbounded[fmt] = UnboundedEvaluator.of(self.evaluators.main(fmt))
+        return self._drawn(self._unbounded[fmt], share)
+
+    def sound_beyond(self, fmt: Format) -> Inputs:
+        """A few such inputs, where the original's values are right and its gradients finite."""
+        inputs = self.beyond(fmt, 0)
+        _, gradients = results(inputs, inputs.evaluator.functions[ORIGINAL])
+        if len(finite := np.flatnonzero(np.isfinite(gradients).all(axis=1))):
+            inputs = inputs.some(finite)
+        of_values = inputs.evaluator.only((ORIGINAL, inputs.evaluator.quantities[0]))
+        return inputs.some(sound_points(of_values(inputs.batch)))
+
+    def with_array_settings(self, share: float) -> list[Inputs]:
+        """Such inputs for each setting that the original takes as an array."""
+        return [self._drawn(evaluator, share) for evaluator in self._array_settings]
+
+    @cached_property
+    def _array_settings(self) -> list[UnboundedEvaluator]:
+        widest = self.evaluators.main(max(self.evaluators.formats, key=lambda f: f.precision))
+        found = (with_array_setting(widest, *item) for item in numeric_settings(widest).items())
+        return list(filter(None, found))
+
+    def _drawn(self, evaluator: UnboundedEvaluator, share: float) -> Inputs:
+        self._rounds += 1
+        per_call = evaluator.reference.elementwise_size or 1
+        count = round(self.study.samples * share * self.affordable / per_call)
+        rng = np.random.default_rng([self.study.seed, self._rounds])
+        return Inputs(evaluator, evaluator.draw(rng, max(count, _FEWEST_BEYOND)))
+
+    def is_studied(self, evaluator: Evaluator) -> bool:
+        """Whether an evaluator's verdicts count. On the others a rewrite need only be no worse."""
+        is_unbounded = isinstance(evaluator, UnboundedEvaluator)
+        return evaluator.fmt in self.evaluators.formats and not is_unbounded
+
+    def witnesses(self, rows: Sequence[Row]) -> list[Inputs]:
+        """The failing inputs of another command's result."""
+        failing = (row for row in rows if row.verdict in ("inaccurate", "unstable"))
+        return [inputs for row in failing if (inputs := witness_of(self.evaluators, row))]

@@ -1,0 +1,267 @@
+"""A beam search over rewrites, screened on a small batch that holds the known failures."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from stablab.commands.fix.comparison import ORIGINAL, Levels, Rewritten, count_worse, levels, worst
+from stablab.commands.fix.moves import Move, moves
+from stablab.commands.fix.reading import Reading, Scope
+from stablab.commands.fix.sampler import Sampler
+from stablab.commands.fix.source import Source, load
+from stablab.commands.fix.widening import Widening, widenings
+from stablab.errors import StablabError
+from stablab.evaluation.neighbours import spread
+from stablab.evaluation.replay import Inputs, merged
+from stablab.evaluation.verdict import INACCURATE, UNSTABLE
+from stablab.formats import FLOAT16, FLOAT32, FLOAT64
+from stablab.tracing.calling import USER_EXCEPTIONS
+from stablab.truth.ladder import batch_size
+
+_BEAM, _DEPTH, _PATIENCE = 3, 8, 2
+_MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
+_SHORT, _STEP = 5, 12  # lines that a short fix adds; characters that a step counts for
+_GLANCE = 24  # inputs on which a long list of candidates is cut short
+_ROUNDING = 0.02  # of the failing share; differences below this are luck, and brevity decides
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A rewritten function, with its steps and its score on the screening inputs."""
+
+    text: str
+    steps: tuple[Move, ...] = ()
+    parent: "Candidate | None" = None
+    module: str = ""
+    rewrite: Rewritten | None = None
+    levels: Levels | None = None  # on the screening batch; None if it does not run
+    failing: float = 0.0  # its share of failing inputs, with unstable ones weighted
+    new_failures: float = 0.0  # the share that the original passes and it fails
+    rejected: str = ""
+    expanded: bool = False
+
+    @property
+    def badness(self) -> float:
+        return self.failing + self.new_failures
+
+    @property
+    def widened(self) -> bool:
+        return any(step.widens for step in self.steps)
+
+    @property
+    def widens_all(self) -> bool:
+        return any(step.widens == "function" for step in self.steps)
+
+
+def faults(levels: Levels | None, level: int) -> int:
+    return sum(found >= level for found in (levels or {}).values())
+
+
+class Search:
+    """The candidates so far, and the inputs on which they are screened."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        source: Source,
+        scope: Scope,
+        blamed: Collection[str],
+        in_time: Callable[[], bool],
+    ) -> None:
+        self.sampler, self.source, self.scope, self.in_time = sampler, source, scope, in_time
+        self.root = Candidate(source.text)
+        self.candidates = {source.text: self.root}
+        self.screen: list[Inputs] = []
+        self._glance: list[Inputs] = []
+        self.known: Levels = {}  # the original's verdicts
+        self._unblamed = {line.strip() for line in source.text.split("\n")} - {*blamed}
+        self._pool: list[Candidate] = []
+        self._widened: set[tuple[Candidate, Widening]] = set()
+        self._idle = 0  # rounds without a gain
+
+    @property
+    def level(self) -> int:
+        """The verdict to be rid of."""
+        return UNSTABLE if faults(self.known, UNSTABLE) else INACCURATE
+
+    def rank(self, candidate: Candidate, levels: Levels | None = None) -> tuple[int, ...]:
+        """A key that is lower for a better fix. Widening wins only by fixing more rows."""
+        levels = levels or candidate.levels
+        return faults(levels, self.level), candidate.widened, faults(levels, INACCURATE)
+
+    def improves(self, levels: Levels | None) -> bool:
+        return levels is not None and faults(levels, self.level) < faults(self.known, self.level)
+
+    def finalists(self) -> list[Candidate]:
+        good = [x for x in self._pool if self.improves(x.levels) and not x.rejected]
+
+        def order(x: Candidate) -> tuple[object, ...]:
+            needlessly_long = not (faults(x.levels, self.level) or self._is_short(x))
+            return self.rank(x), x.new_failures > 0, needlessly_long, *_promise(x)
+
+        return sorted(good, key=order)
+
+    def _is_short(self, candidate: Candidate) -> bool:
+        return candidate.text.count("\n") <= self.root.text.count("\n") + _SHORT
+
+    def learn(self, inputs: Sequence[Inputs]) -> None:
+        """Add inputs to the screen. Only the best candidates are kept, and judged again."""
+        self.screen = merged([*self.screen, *inputs])
+        share = _GLANCE // len(self.screen) + 2
+        self._glance = [x.some(spread(batch_size(x.batch), share)) for x in self.screen]
+        leaders = sorted(self._pool, key=_promise)[: _RESCREENED // 2]
+        widened = [x for x in self.finalists() if x.widened]
+        widened = [x for n, x in enumerate(widened) if n < 2 or x.widens_all]
+        kept = [*self.finalists()[: _RESCREENED // 2], *leaders, *widened]
+        self._pool, self._idle = [], min(self._idle, _PATIENCE - 1)
+        self._screen([x for x in dict.fromkeys(kept) if not x.rejected])
+
+    def run(self) -> None:
+        """Try algebra until nothing fails or it stops gaining; then widening, if still needed."""
+        while self._idle < _PATIENCE and not self._is_done():
+            if self.root.expanded and not self.in_time():  # single steps are always tried
+                break
+            best = self._least_badness()
+            open_ = [x for x in self._pool if not x.expanded and not x.widened]
+            open_ = [x for x in open_ if len(x.steps) < _DEPTH and x.badness]
+            beam = _best_few(open_, _BEAM) if self.root.expanded else [self.root]
+            for parent in beam:
+                self._expand(parent)
+                if self._is_done():
+                    break
+            if self._is_fixed(self.level):  # only warnings are left, which must earn their code
+                self._idle = 0 if self._least_badness() < best / 2 else _PATIENCE
+            else:
+                self._idle = 0 if self._least_badness() < best * 0.9 else self._idle + 1
+        if not self._is_fixed(self.level):
+            self._widen()
+            for _ in range(_PATIENCE):  # a NaN gradient at zero, say, outlasts widening
+                widened = sorted(
+                    (x for x in self._pool if x.widened and not x.rejected), key=_promise
+                )
+                if widened and faults(widened[0].levels, self.level) and self.in_time():
+                    self._expand(widened[0])
+
+    def _expand(self, parent: Candidate) -> None:
+        if not parent.expanded:
+            parent.expanded = True
+            self._add(parent, moves(Reading(parent.text, self.scope), self._blamed(parent)))
+
+    def _least_badness(self) -> float:
+        return min(x.badness for x in (self.root, *self._pool) if not x.widened)
+
+    def _is_fixed(self, level: int) -> bool:
+        return any(
+            not (faults(x.levels, level) or x.new_failures or x.widened) for x in self.finalists()
+        )
+
+    def _is_done(self) -> bool:
+        """A long fix, such as a series, does not end the search: two short steps may do as well."""
+        short = (x for x in self.finalists() if self._is_short(x) and not x.widened)
+        return any(not (faults(x.levels, INACCURATE) or x.new_failures) for x in short)
+
+    def _blamed(self, candidate: Candidate) -> set[str]:
+        """The lines that were blamed, and those written since."""
+        return {line.strip() for line in candidate.text.split("\n")} - self._unblamed
+
+    def _widen(self) -> None:
+        failing = {fmt.precision for (fmt, _), level in self.known.items() if level >= self.level}
+        wider = [Widening(fmt) for fmt in (FLOAT32, FLOAT64) if min(failing) < fmt.precision]
+        if failing == {FLOAT16.precision}:  # leaves every bit as it was in the other formats
+            wider.insert(1, Widening(FLOAT32, only_from=FLOAT16))
+        gains = (x for x in self._pool if not x.widened and x.badness < self.root.badness)
+        algebra = sorted(gains, key=_promise)
+        harmless = [x for x in algebra if not x.new_failures]
+        for wide in wider:
+            for parent in (self.root, *algebra[:2], *harmless[:1]):
+                widened = (x for x in self.finalists() if x.widened and not x.new_failures)
+                if any(not faults(x.levels, self.level) for x in widened):
+                    return
+                if (parent, wide) not in self._widened:
+                    self._widened.add((parent, wide))
+                    reading = Reading(parent.text, self.scope)
+                    self._add(parent, widenings(reading, self._blamed(parent), wide))
+
+    def loaded(self, text: str) -> tuple[str, Rewritten]:
+        module = self.source.module(text, self.scope)
+        return module, Rewritten(f"{self.source.name} (fixed)", load(module, self.source.name))
+
+    def _add(self, parent: Candidate, steps: Iterable[Move]) -> list[Candidate]:
+        """Screen the results of these steps, and return the best."""
+        new = []
+        for step in islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES):
+            child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step), parent)
+            try:
+                child.module, child.rewrite = self.loaded(child.text)
+            except USER_EXCEPTIONS:
+                continue
+            new.append(child)
+        if self.in_time() or parent is self.root:
+            if len(new) > _SHORTLIST:
+                glanced = self._score(new, self._glance)
+                best = _best_few(glanced, _SHORTLIST)
+                new = [*best, *(x for x in glanced if x.widens_all and x not in best)]
+            self._screen(new)
+            harmful = [x for x in new if x.new_failures and x.failing < parent.failing]
+            if narrower := [step for x in harmful[:_BEAM] for step in x.steps[-1].narrower()]:
+                new += self._add(parent, narrower)
+        return sorted((x for x in new if x in self._pool), key=_promise)
+
+    def narrow(self, candidate: Candidate) -> None:
+        """Take each step of a refused candidate on fewer inputs, and the later ones after it."""
+        later: list[str] = []
+        while (parent := candidate.parent) is not None:
+            step = candidate.steps[-1]
+            best = self._add(parent, step.narrower())
+            for rule in later:
+                for start in best[:1]:
+                    steps = moves(Reading(start.text, self.scope), self._blamed(start))
+                    best = self._add(start, [x for x in steps if x.rule == rule])
+            candidate, later = parent, [step.rule, *later]
+
+    def _screen(self, candidates: list[Candidate]) -> None:
+        self._pool += self._score(candidates, self.screen)
+        self.known = worst(self.known, self.root.levels or {})
+
+    def _score(self, candidates: list[Candidate], screen: Sequence[Inputs]) -> list[Candidate]:
+        """Score those that run, and return them."""
+        running = [
+            x for x in candidates if x.rewrite and all(x.rewrite.on(y.evaluator) for y in screen)
+        ]
+        everyone = [self.root, *running]
+        for candidate in everyone:
+            candidate.levels, candidate.failing, candidate.new_failures = {}, 0.0, 0.0
+        total = sum(batch_size(x.batch) for x in screen if self.sampler.is_studied(x.evaluator))
+        for inputs in screen:
+            functions = [y for x in running if x.rewrite and (y := x.rewrite.on(inputs.evaluator))]
+            try:
+                evaluation = self.sampler.evaluate(inputs, functions)
+            except StablabError:  # one of them misbehaves, so each is evaluated alone
+                if not running:
+                    raise
+                alone = [[x] for x in running if len(running) > 1]
+                return [x for few in [*alone, []] for x in self._score(few, screen)]
+            for place, candidate in enumerate(everyone):
+                rows = evaluation.of(place)
+                if rows.keys() != evaluation.of(ORIGINAL).keys():
+                    candidate.rejected = "it has no gradient"
+                weights = sum(
+                    (x.level == INACCURATE).sum() + 4 * (x.level == UNSTABLE).sum()
+                    for x in rows.values()
+                )
+                if self.sampler.is_studied(inputs.evaluator):
+                    candidate.levels = worst(candidate.levels or {}, levels(evaluation, place))
+                    candidate.failing += float(weights) / total
+                candidate.new_failures += count_worse(evaluation, place) / total
+        return running
+
+
+def _best_few(candidates: list[Candidate], most: int) -> list[Candidate]:
+    """The best candidates, and two more whose new failures another step may remove."""
+    bold = sorted(candidates, key=lambda x: _promise(x, with_new_failures=False))
+    return list(dict.fromkeys([*sorted(candidates, key=_promise)[:most], *bold[:2]]))
+
+
+def _promise(candidate: Candidate, with_new_failures: bool = True) -> tuple[float, ...]:
+    badness = -(-(candidate.badness if with_new_failures else candidate.failing) // _ROUNDING)
+    return badness, candidate.widens_all, len(candidate.module) + _STEP * len(candidate.steps)

@@ -1,0 +1,53 @@
+"""The right-hand side of a rule: named temporaries, then a result, in the patterns' syntax.
+
+cancel(x)    x expanded, if something in it cancels; otherwise the rule does not apply
+kept(r)      the reduction r with its axis kept, so that it broadcasts
+fit(x)       x without the kept axis, if the matched reduction dropped it
+"""
+
+from functools import cache
+
+from stablab.commands.fix.algebra import cancel
+from stablab.commands.fix.dialects import LANES, REDUCTIONS
+from stablab.commands.fix.terms import AxisArguments, Term, Terms
+from stablab.graph.patterns import Bindings, Pattern, instantiate, parse
+
+_ALONG = REDUCTIONS | LANES
+
+
+class DoesNotApply(Exception):
+    """A rewrite cannot be built or printed here."""
+
+
+@cache
+def _steps(template: str) -> list[tuple[str, Pattern]]:
+    steps = (step.strip().rpartition(" = ") for step in template.split(";"))
+    return [(name, parse(" ".join(source.split()))) for name, _, source in steps]
+
+
+def build(template: str, bound: Bindings, make: Terms, names: dict[Term, str]) -> Term:
+    """A template as a term. Its temporaries are added to `names`."""
+    bound = {"pi": make.raw("pi", scalar=True), "k": make.raw("index", scalar=True), **bound}
+    axis = bound.get("axis", AxisArguments())
+
+    def operation(op: str, *args: Term) -> Term:
+        if op == "kept":
+            return make(
+                args[0].op, *args[0].args, axis=AxisArguments(axis.along, axis.along and "True")
+            )
+        if op == "cancel":
+            if (short := cancel(args[0], make)) is None:
+                raise DoesNotApply
+            return short
+        if op == "fit":
+            if axis.keep not in (None, "True"):
+                raise DoesNotApply
+            dropped = axis.along is not None and axis.keep is None
+            return make("squeeze", *args, axis=axis) if dropped else args[0]
+        return make(op, *args, axis=axis) if op in _ALONG else make(op, *args)
+
+    for name, pattern in _steps(template):
+        result = bound[name] = instantiate(pattern, bound, make.number, operation)
+        if name:
+            names.setdefault(result, name)
+    return result

@@ -1,0 +1,215 @@
+"""Computing part of a function in a wider format, and rounding its result once."""
+
+import ast
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+
+from stablab.commands.fix import dialects
+from stablab.commands.fix.editing import Edit, Text, apply, filled, pruned, put, renamed
+from stablab.commands.fix.moves import Move, distances
+from stablab.commands.fix.reading import Reading, Site
+from stablab.commands.fix.template import DoesNotApply
+from stablab.commands.fix.terms import TESTS, Term, Terms
+from stablab.formats import Format
+from stablab.graph.node import toposort
+
+_MOST_PARTS = 12
+_WIDER = re.compile(r"float(32|64)\)?$|else None$")
+_BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\)+)$")
+
+
+@dataclass(frozen=True)
+class Widening:
+    """A wider format to compute in, perhaps only for inputs of one format."""
+
+    to: Format
+    only_from: Format | None = None
+
+
+def widenings(reading: Reading, blamed: Collection[str], widening: Widening) -> Iterator[Move]:
+    """The ways to widen: from the smallest part around the blamed lines to the whole function."""
+    wide = label = widening.to.name  # as the dialects' templates spell it, and in words
+    if source := widening.only_from:
+        wide, label = f"{wide}_from_{source.name}", f"{label}, from {source.name} only"
+    if f"to_{wide}" not in dialects.TEMPLATES[reading.scope.framework] or reading.on_numbers:
+        return
+    distance, casts = distances(reading, blamed), _casts(reading)
+    with suppress(DoesNotApply):
+        yield Move(f"widen its casts to {label}", _recast(reading, wide), widens="part")
+    steps = [
+        site
+        for site in reading.sites
+        if site.term.args
+        and not site.term.is_scalar
+        and not isinstance(site.tree, ast.Name | ast.Tuple)
+        and site.term.op not in TESTS
+        and site not in casts
+        and not _names_a_type(site)
+    ]
+    parts = []
+    for last in steps:
+        inside = toposort([last.term])
+        for first in (x for x in steps if x.term in inside and distance[x] <= 1):
+            part = {first.term}
+            for term in inside:
+                if any(arg in part for arg in term.args):
+                    part.add(term)
+            parts.append((len(part), last, part))
+    parts.sort(key=lambda entry: entry[0])
+    spread = parts[:: -(-len(parts) // _MOST_PARTS) or 1]
+    for _, last, part in spread:
+        with suppress(DoesNotApply):
+            yield Move(f"widen a part to {label}", _part(reading, last, part, wide), widens="part")
+    with suppress(DoesNotApply):
+        yield Move(
+            f"widen the function to {label}", _whole(_uncast(reading), wide), widens="function"
+        )
+
+
+def _names_a_type(site: Site | None) -> bool:
+    """Whether it is, or is inside, a call that works out a dtype."""
+    if site is None:
+        return False
+    name = getattr(getattr(site.tree, "func", None), "attr", "")
+    return name in ("result_type", "promote_types") or _names_a_type(site.parent)
+
+
+def _operand(tree: ast.AST) -> ast.expr | None:
+    """What a cast to float32, to float64 or back to some `dtype` is applied to."""
+    match tree:
+        case ast.Call(ast.Attribute(array, "float" | "double"), []):
+            return array
+        case ast.Call(ast.Attribute(array, "astype" | "to"), [dtype]):
+            return array if any(x.search(ast.unparse(dtype)) for x in (_WIDER, _BACK)) else None
+        case ast.Call(ast.Attribute(_, "asarray" | "asanyarray"), [array, dtype]):
+            return array if _WIDER.search(ast.unparse(dtype)) else None
+        case ast.IfExp(_, body, array) if inner := _operand(body):
+            return array if ast.dump(inner) == ast.dump(array) else None
+    return None
+
+
+def _widens(cast: Site) -> bool:
+    return not _BACK.search(ast.unparse(cast.tree).removesuffix(")"))
+
+
+def _casts(reading: Reading) -> dict[Site, Site]:
+    """Each cast between floats that the function has already, with its operand."""
+    found, settings, integers = {}, reading.scope.settings, reading.scope.integers
+    for site in reading.sites:
+        operand = reading.at.get(_operand(site.tree))  # type: ignore[arg-type]
+        if operand is None or operand.term.op in TESTS:
+            continue
+        outer = site.parent and site.parent.tree
+        is_a_branch = isinstance(outer, ast.IfExp) and _operand(outer)
+        is_asked_for = any(ast.unparse(x) in settings for x in getattr(site.tree, "args", ()))
+        if not (is_a_branch or is_asked_for or ast.unparse(operand.tree) in integers):
+            found[site] = operand
+    return found
+
+
+def _recast(reading: Reading, wide: str) -> str:
+    """The function's own widenings, taken further."""
+    casts = {site: operand for site, operand in _casts(reading).items() if _widens(site)}
+    changes = {
+        site: reading.make(f"to_{wide}", operand.term)
+        for site, operand in casts.items()
+        if not any(_within(site.parent, outer) for outer in casts)
+    }
+    if not changes:
+        raise DoesNotApply
+    return apply(reading, Edit(changes))
+
+
+def _uncast(reading: Reading) -> Reading:
+    """The function without its own widenings, which widening all of it makes redundant."""
+    if not any(map(_widens, _casts(reading))):
+        return reading
+    plain = reading
+    while casts := _casts(plain):
+        site, operand = next(iter(casts.items()))
+        source = ast.get_source_segment(plain.text, operand.tree) or ""
+        plain = Reading(put(plain.text, *Text(plain.text).span(site.tree), source), reading.scope)
+    text = re.sub(r"(?m)^[ \t]*(\w+) = \1\n", "", pruned(plain.text, reading))
+    copies = dict(re.findall(r"(?m)^\s*(wide\w*) = (\w+)$", text))
+    return Reading(renamed(text, {}, copies), reading.scope)
+
+
+def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
+    """Widen what enters the part, and narrow what leaves it."""
+    make, looped = reading.make, _set_by_loops(reading, part)
+    entries = [
+        site
+        for site in reading.sites
+        if site.parent
+        and site.parent.term in part
+        and site.term not in part
+        and not site.term.is_scalar
+        and site.term.op not in TESTS
+        and not _names_a_type(site)
+        and not (site.term.op == "name" and site.term.name in looped)
+    ]
+    integers = [x for k, x in reading.arguments.items() if k in reading.scope.integers]
+    named = [x.term for x in entries if x.term in last.names.values()]
+    if len(named) < len(entries):
+        named = [x for x in toposort([last.term]) if x in reading.arguments.values()] or named
+    floats = [x for x in dict.fromkeys(named) if x not in integers]
+    if not floats or not entries:
+        raise DoesNotApply
+    narrow = make("cast", last.term, _common_type(floats, make))
+    if last.parent in _casts(reading) and not _widens(last.parent):  # that will round it
+        narrow = last.term
+    inner = [x for x in entries if _within(x, last)]
+    widened = {x.term: make(f"to_{wide}", x.term) for x in entries}
+    names = {
+        widened[x.term]: f"wide_{x.tree.id}" if isinstance(x.tree, ast.Name) else "wide"
+        for x in entries
+    }
+    changes = {x: widened[x.term] for x in entries if x not in inner}
+    return apply(
+        reading, Edit({**changes, last: narrow}, names, within={x: widened[x.term] for x in inner})
+    )
+
+
+def _common_type(arrays: list[Term], make: Terms) -> Term:
+    """The float format that arithmetic on all of them has, as the original's result did."""
+    return reduce(lambda a, b: make("promote", a, b), arrays[1:], make("float_type", arrays[0]))
+
+
+def _set_by_loops(reading: Reading, part: set[Term]) -> set[str]:
+    """The names that a loop computes from the part, and which are wide already."""
+    loops = ([*ast.walk(x)] for x in ast.walk(reading.function) if isinstance(x, ast.For))
+    return {
+        tree.id
+        for trees in loops
+        if any(x in reading.at and reading.at[x].term in part for x in trees)
+        for tree in trees
+        if isinstance(tree, ast.Name) and isinstance(tree.ctx, ast.Store)
+    }
+
+
+def _within(site: Site | None, outer: Site) -> bool:
+    return site is not None and (site is outer or _within(site.parent, outer))
+
+
+def _whole(reading: Reading, wide: str) -> str:
+    scope, make = reading.scope, reading.make
+    floats = [name for name in reading.arguments if name not in scope.integers]
+    if not floats or not reading.returns:
+        raise DoesNotApply
+    name = "dtype" if "dtype" not in re.findall(r"(?<![.\w])\w+", reading.text) else "input_dtype"
+    templates = dialects.TEMPLATES[scope.framework]
+    takes_many = scope.framework != "torch"
+    common = filled(
+        templates["float_type"], scope, A=", ".join(floats if takes_many else floats[:1])
+    )
+    for other in [] if takes_many else floats[1:]:
+        common = filled(templates["promote"], scope, A=common, B=other)
+    lines = [f"{name} = {common}"]
+    lines += [f"{x} = {filled(templates[f'to_{wide}'], scope, A=x)}" for x in floats]
+    dtype = make.raw("name", key=object(), name=name, scalar=False)
+    casts = _casts(reading)  # one that ends the function is replaced
+    changes = {site: make("cast", casts.get(site, site).term, dtype) for site in reading.returns}
+    return apply(reading, Edit(changes, preamble=lines))

@@ -1,0 +1,1 @@
+"""`eval`, `sweep` and `compare`: evaluating every chunk of a study's inputs."""

@@ -1,0 +1,72 @@
+"""A sweep from end to end: from a study to its result."""
+
+from functools import partial
+from typing import TypeAlias
+
+from stablab.commands import rows
+from stablab.commands.skipping import in_accepted_formats
+from stablab.commands.sweep.curves import curves
+from stablab.commands.sweep.schedule import all_totals, forks_formats
+from stablab.commands.sweep.sweeper import Sweeper
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.notes import Note, sentences
+from stablab.evaluation.problem import resolve
+from stablab.evaluation.stats import Stats
+from stablab.options.declarations import Progress
+from stablab.options.study import Study
+from stablab.parallel.pool import map_forked
+from stablab.results.result import Curves, Result
+from stablab.results.rows import Row
+
+# Rows, each with its target's place and its statistics; notes; and the libraries' versions.
+_Part: TypeAlias = tuple[list[tuple[int, Row, Stats]], tuple[Note, ...], dict[str, str]]
+
+
+def sweep(study: Study, command: str, progress: Progress | None = None) -> Result:
+    """Run `eval`, `sweep` or `compare`."""
+
+    def run(study: Study) -> Result:
+        evaluators = Evaluators(resolve(study), whole=command == "eval")
+        if command == "compare":
+            evaluators.problem.check_comparable()
+        return result_of(Sweeper(evaluators), command, progress)
+
+    return in_accepted_formats(run, study)
+
+
+def result_of(sweeper: Sweeper, command: str, progress: Progress | None = None) -> Result:
+    """Evaluate all of a sweeper's chunks, and write up what they found."""
+    evaluators, formats, op = sweeper.evaluators, sweeper.formats, sweeper.evaluators.problem.op
+    parts = []
+    if forks_formats(sweeper):
+        for part in map_forked(lambda fmt: _part(Sweeper(evaluators, [fmt]), None), formats):
+            parts.append(part)
+            if progress:
+                progress(len(parts) / len(formats), formats[min(len(parts), len(formats) - 1)].name)
+    else:
+        parts.append(_part(sweeper, progress))
+    found = sorted((entry for entries, _, _ in parts for entry in entries), key=lambda x: x[0])
+    plotted = [] if command == "eval" else [(row, stats) for _, row, stats in found]
+    return Result(
+        command=command,
+        formula=op.formula if op else None,
+        environment={k: x for _, _, environment in parts for k, x in environment.items()},
+        results=[row for _, row, _ in found],
+        notes=[*evaluators.notes, *sentences(note for _, notes, _ in parts for note in notes)],
+        curves=Curves(
+            curves(plotted, "error"),
+            curves(plotted, "magnitude"),
+            curves(plotted, "diagnostic", op.diagnostic.label if op and op.diagnostic else ""),
+        ),
+    )
+
+
+def _part(sweeper: Sweeper, progress: Progress | None) -> _Part:
+    evaluators, found = sweeper.evaluators, []
+    with all_totals(sweeper, progress or (lambda done, what: None)) as totals:
+        evaluators.forget_branches()
+        for fmt in sweeper.formats:
+            for key, stats in totals.stats[fmt.name].items():
+                row = rows.row(key, stats, partial(evaluators.of_case, fmt))
+                found.append((evaluators.place_of(fmt, key), row, stats))
+    return found, totals.notes, evaluators.environment()

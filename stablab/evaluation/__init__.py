@@ -1,0 +1,1 @@
+"""Evaluating targets against their exact values: the part that every command shares."""

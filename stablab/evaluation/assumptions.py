@@ -1,0 +1,145 @@
+"""Preconditions from --assume, such as "b*b >= 4*a*c", decided in exact arithmetic."""
+
+import ast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from stablab.errors import StablabError, suggestion
+from stablab.formats import Array, Format
+from stablab.graph.node import toposort
+from stablab.graph.primitives import ELEMENTWISE, Form
+from stablab.tracing.calling import describe
+from stablab.tracing.frameworks import adapter_for
+from stablab.truth.exact import KNOWN
+from stablab.truth.ladder import Batch, Goal, batch_size, enclose
+from stablab.truth.program import Program
+
+_MAX_BITS = 2560
+_MAX_CHARACTERS = 10_000
+_NUMPY_NAMES = """abs all any sum prod mean std var sqrt square exp expm1 log log1p log2 log10 sin
+cos tan tanh floor ceil round sign hypot dot diff cumsum sort isfinite isinf isnan maximum minimum
+count_nonzero pi inf"""
+_NAMES: dict[str, Any] = {
+    **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
+    "np": np,
+    "len": len,
+    "norm": np.linalg.norm,
+    "max": lambda *x, **axis: reduce(np.maximum, x) if x[1:] else np.max(*x, **axis),
+    "min": lambda *x, **axis: reduce(np.minimum, x) if x[1:] else np.min(*x, **axis),
+}
+_SYNTAX = (
+    *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.keyword),
+    *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple, ast.List),
+    *(ast.Load, ast.boolop, ast.operator, ast.unaryop),
+    *(ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq),
+)
+
+
+class Assumption:
+    """One expression of a function's arguments and settings. Every element of it must hold."""
+
+    def __init__(self, text: str, arguments: Sequence[str], settings: Collection[str]) -> None:
+        self.text = text
+        tree = self._parse(text)
+        names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        for name in sorted(names - {*arguments, *settings, *_NAMES}):
+            raise self._error(
+                f"{name} is no argument, setting or function."
+                f"{suggestion(name, [*arguments, *settings, *_NAMES])} "
+                f"The arguments are: {', '.join(arguments)}"
+            )
+        self.arguments = [name for name in arguments if name in names]
+        if not self.arguments:
+            raise self._error(f"it names none of the arguments: {', '.join(arguments)}")
+        self.constants = [
+            float(node.value)
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Constant) and isinstance(node.value, float | int)
+            if abs(node.value) < 1e308
+        ]
+        tree = ast.fix_missing_locations(_ForArrays().visit(tree))
+        self._code = compile(tree, "<assume>", "eval")
+        self._programs: dict[str, Program] = {}
+
+    def _error(self, problem: str) -> StablabError:
+        return StablabError(f"--assume {self.text[:200]!r}: {problem}")
+
+    def _parse(self, text: str) -> ast.Expression:
+        if len(text) > _MAX_CHARACTERS:
+            raise self._error(f"it is over the limit of {_MAX_CHARACTERS:,} characters")
+        try:
+            tree = ast.parse(text.strip(), mode="eval")
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise self._error("it is not a Python expression, such as 'x > 0'") from error
+        for node in ast.walk(tree):
+            if isinstance(node, ast.BitXor):
+                raise self._error("write a power as x**2")
+            if not isinstance(node, _SYNTAX) or getattr(node, "attr", "").startswith("_"):
+                raise self._error("it may hold only arithmetic, comparisons, indexing and calls")
+        match tree.body:  # the outer `all` is implied, and without it the test may be elementwise
+            case ast.Call(ast.Name("all") | ast.Attribute(ast.Name("np"), "all"), [inner], []):
+                tree.body = inner
+            case ast.Call(ast.Attribute(inner, "all"), [], []):
+                tree.body = inner
+        return tree
+
+    def _program(self, batch: Batch, settings: Mapping[str, Any]) -> Program:
+        """The expression's program, traced once for each set of shapes and settings."""
+        key = repr(([batch[name].shape[1:] for name in self.arguments], settings))
+        if key not in self._programs:
+            ones = {k: np.ones(batch[k].shape[1:], batch[k].dtype) for k in self.arguments}
+            try:
+                trace = adapter_for("numpy").trace(self._function(settings), ones)
+            except Exception as error:
+                raise self._error(f"evaluating it raised {describe(error)}") from error
+            if trace.conditions or [node.dtype for node in trace.outputs] != [bool]:
+                raise self._error("it must be a comparison, such as 'x > 0'")
+            self._programs[key] = Program(trace.outputs)
+        return self._programs[key]
+
+    def _function(self, settings: Mapping[str, Any]) -> Callable[..., Any]:
+        def evaluate(*arrays: Any) -> Any:
+            given = dict(zip(self.arguments, arrays, strict=True))
+            return eval(self._code, {"__builtins__": {}, **_NAMES, **settings, **given})
+
+        return evaluate
+
+    def holds(self, batch: Batch, fmt: Format, settings: Mapping[str, Any]) -> Array:
+        """For each point. Where it cannot be decided, it does not hold."""
+        program = self._program(batch, settings)
+        (answer,) = enclose(program, batch, Goal(fmt, max_bits=_MAX_BITS)).outputs
+        true = (answer.state == KNOWN) & (answer.near > 0.5)
+        return true.reshape(batch_size(batch), -1).all(axis=1)
+
+    def is_elementwise(self, batch: Batch, settings: Mapping[str, Any]) -> bool:
+        """Whether it says the same of each element, whatever the others are."""
+        nodes = toposort(self._program(batch, settings).outputs)
+        return all(
+            node.form in ELEMENTWISE
+            or node.op == "input"
+            or (node.form is Form.LEAF and node.size == 1)
+            for node in nodes
+        )
+
+
+class _ForArrays(ast.NodeTransformer):
+    """Rewrites `and`, `or`, `not` and `a < x < b`, which Python cannot apply to arrays."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        operator = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        return reduce(lambda x, y: ast.BinOp(x, operator, y), map(self.visit, node.values))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        operator = ast.Invert() if isinstance(node.op, ast.Not) else node.op
+        return ast.UnaryOp(operator, self.visit(node.operand))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        sides = [self.visit(side) for side in (node.left, *node.comparators)]
+        pairs: list[ast.expr] = [
+            ast.Compare(left, [operator], [right])
+            for left, operator, right in zip(sides, node.ops, sides[1:], strict=False)
+        ]
+        return reduce(lambda x, y: ast.BinOp(x, ast.BitAnd(), y), pairs)

@@ -1,0 +1,284 @@
+"""The evaluator: it calls each target on a batch, encloses the truth, and grades the errors."""
+
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from stablab.errors import StablabError, naming
+from stablab.evaluation import undefined
+from stablab.evaluation.cache import Truth
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.grading import Verdicts, across, refine
+from stablab.evaluation.problem import Problem
+from stablab.evaluation.reference import Layout, Quantity, Reference
+from stablab.evaluation.sensitivity import Sensitivity
+from stablab.evaluation.space import InputSpace
+from stablab.evaluation.verdict import STABLE, Comparison, Suspects
+from stablab.formats import Array, Format
+from stablab.graph.structure import largest_by_group
+from stablab.tracing.adapter import Cause, Computed
+from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
+from stablab.truth.ladder import TOLERANCE, Batch, Goal, batch_size, subset
+
+Key: TypeAlias = tuple[int, Quantity]  # a row: a function's place, and one of its quantities
+_MOST_REPLAYED = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluator:
+    """Evaluates functions against the reference, for one format, row length and settings."""
+
+    reference: Reference
+    functions: tuple[BoundFunction, ...]
+    quantities: tuple[Quantity, ...]
+    caches_truth: bool = False
+
+    @property
+    def space(self) -> InputSpace:
+        return self.reference.space
+
+    @property
+    def problem(self) -> Problem:
+        return self.reference.space.problem
+
+    @property
+    def fmt(self) -> Format:
+        return self.reference.fmt
+
+    @property
+    def truth(self) -> Truth:
+        return self.reference.cached_truth if self.caches_truth else self.reference.truth
+
+    @property
+    def with_gradients(self) -> bool:
+        return any(quantity.is_gradient for quantity in self.quantities)
+
+    def only(self, key: Key) -> Self:
+        """This evaluator for one function, and with no gradient but the row's own."""
+        wanted = tuple(q for q in self.quantities if q == key[1] or not q.is_gradient)
+        return replace(self, functions=(self.functions[key[0]],), quantities=wanted)
+
+    def __call__(self, batch: Batch) -> "Evaluation":
+        """Evaluate a batch of arguments, with cotangents if gradients are measured.
+
+        Points that the study does not admit are excluded, and no function is called there.
+        """
+        called = batch
+        if not (admitted := self.space.admits(batch)).all():
+            called = {name: x.copy() for name, x in batch.items()}
+            for name, x in self.reference.function.examples.items():
+                called[name][~admitted] = x[0]
+
+        def computed(may_stack: bool) -> list[Computed]:
+            return [self.compute(function, called, may_stack) for function in self.functions]
+
+        found = Evaluation(self, batch, called, admitted, computed(may_stack=True))
+        # A witness must fail when it is replayed, and a call on many inputs may give other results.
+        if not all(self.is_the_same_alone(found, key) for key in found.verdicts):
+            found = Evaluation(self, batch, called, admitted, computed(may_stack=False))
+        if replayed := self._replay_mapped(found):
+            found = Evaluation(self, batch, called, admitted, found.computed, replayed)
+        return found
+
+    def compute(self, function: BoundFunction, batch: Batch, may_stack: bool = True) -> Computed:
+        """What one function really gives on a batch."""
+        with naming(function.target.label):
+            return function.compute(batch, self.with_gradients, may_stack)
+
+    def is_the_same_alone(self, found: "Evaluation", key: Key) -> bool:
+        """Whether a row's worst result in a call on many numbers comes again in a call alone."""
+        (place, quantity), row = key, found.verdicts[key]
+        function = self.functions[place]
+        if not function.stacks or function.target.op or self.space.length:
+            return True
+        for point in _worst_failures(row)[:1]:
+            if point not in found.computed[place].raised:
+                one, result = found.point(point), row.comparison.computed[point]
+                return function.replaying(one, quantity.place, quantity.wrt, result) is not None
+        return True
+
+    def _replay_mapped(self, found: "Evaluation") -> dict[int, list[int]]:
+        """Call a function's worst points alone, if `vmap` summed its witness in another order.
+
+        Their results replace those in `found.computed`. Returns those points, by function.
+        """
+        replayed = {}
+        for place, function in enumerate(self.functions):
+            if function.adapter.compiles_each_shape and batch_size(found.batch) > 1:
+                worst = [_worst_failures(row) for row in found.of(place).values()]
+                if any([self._call_alone(found, place, n) for x in worst for n in x[:1]]):  # noqa: C419
+                    replayed[place] = sorted({int(n) for x in worst for n in x[:_MOST_REPLAYED]})
+                    for point in replayed[place]:
+                        self._call_alone(found, place, point)
+        return replayed
+
+    def _call_alone(self, found: "Evaluation", place: int, point: int) -> bool:
+        """Put one point's own results in `found.computed`. Returns whether they differ."""
+        computed, one = found.computed[place], subset(found.called, slice(point, point + 1))
+        alone, changed = self.compute(self.functions[place], one), False
+        pairs = [*zip(computed.values, alone.values, strict=True)]
+        pairs += [(x, alone.gradients[k]) for k, x in computed.gradients.items() if alone.gradients]
+        for whole, own in pairs:
+            changed |= not np.array_equal(whole[point].astype(float), own[0].astype(float), True)
+            whole[point] = own[0]
+        return changed
+
+
+class Evaluation:
+    """One batch: what each function `computed`, the `truth`, and the `verdicts` of each row.
+
+    `called` is the batch with an example in place of each point that is not admitted. Of a function
+    in `replayed`, only the failures at those points count as confirmed.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        batch: Batch,
+        called: Batch,
+        admitted: Array,
+        computed: list[Computed],
+        replayed: dict[int, list[int]] | None = None,
+    ) -> None:
+        self.evaluator, self.batch, self.called, self.computed = evaluator, batch, called, computed
+        reference, functions = evaluator.reference, evaluator.functions
+        self._inputs = inputs = evaluator.space.float_inputs(called)
+        self.signed_size = _signed_largest(inputs)  # each point's input of largest magnitude
+        has_nan = across(np.logical_or, np.isnan(inputs)) if inputs.size else np.False_
+        self.admitted = admitted & ~has_nan
+
+        values = evaluator.truth(called, Goal(evaluator.fmt), False)
+        for function, result in zip(functions, computed, strict=True):
+            if [y.size for y in result.values] != [y.near.size for y in values]:
+                label = function.target.label
+                raise StablabError(f"{label}: the shape of its output changes with its input")
+        for truth in values:
+            truth.state[~admitted] = UNDEFINED
+        limits: dict[bytes, Exact | None] = {}
+        self._undefined = [
+            undefined.find(reference, function, called, result, values, self.admitted, limits)
+            for function, result in zip(functions, computed, strict=True)
+        ]
+        self.truth = {False: values}  # and with True, that of the gradients
+        self.verdicts: dict[Key, Verdicts] = {}
+        self._grade(of_gradients=False)
+        if any(result.gradients for result in computed):
+            self.truth[True] = self._gradient_truth()
+            self._grade(of_gradients=True)
+        for place, points in (replayed or {}).items():
+            for row in self.of(place).values():
+                row.confirmed &= np.isin(np.arange(len(admitted)), points)
+
+    def of(self, function: int) -> dict[Quantity, Verdicts]:
+        """One function's verdicts. It has none for a gradient that it did not give."""
+        return {q: row for (place, q), row in self.verdicts.items() if place == function}
+
+    def point(self, place: int) -> dict[str, Array]:
+        """One point, as a batch."""
+        return subset(self.batch, slice(place, place + 1))
+
+    def cross_check(self, points: Array | slice) -> None:
+        """Raise if the truth at these points is not mpmath's, which would be a fault of ours."""
+        fmt, batch = self.evaluator.fmt, subset(self.batch, points)
+        goal = Goal(fmt, certify=True, max_bits=2560)
+        for of_gradients, truth in self.truth.items():
+            certified = self.evaluator.reference.truth(batch, goal, of_gradients)
+            for fast, certain in zip((x[points] for x in truth), certified, strict=True):
+                comparable = (fast.state == KNOWN) & (certain.state == KNOWN)
+                for band in (fast, certain):  # limits at a kink are less sharp
+                    comparable &= band.upper is None or band.upper.near == band.near
+                with np.errstate(all="ignore"):
+                    offset = fast.offset * (fmt.ulp(fast.near) / fmt.ulp(certain.near))
+                    gap = certain.error(fast.near, fmt) + offset
+                if (np.abs(gap[comparable]) > 4 * TOLERANCE).any():
+                    raise RuntimeError(f"two rungs of the truth disagree on {batch}")
+
+    def _grade(self, of_gradients: bool) -> None:
+        """Add the verdicts of all values, or of all gradients."""
+        evaluator, truth = self.evaluator, self.truth[of_gradients]
+        shared: dict[Format, Sensitivity] = {}  # by the format in whose ulps the inputs move
+        for place, function in enumerate(evaluator.functions):
+            measured = self.computed[place].gradients if of_gradients else [None]
+            for quantity in (q for q in evaluator.quantities if q.wrt in measured):
+                if (fmt := function.precision(quantity.output)) not in shared:
+                    shared[fmt] = Sensitivity(
+                        evaluator.reference, evaluator.truth, self.called, truth, of_gradients, fmt
+                    )
+                self.verdicts[place, quantity] = self._compare(place, quantity, shared[fmt])
+        for sensitivity in shared.values():
+            refine([x for x in self.verdicts.values() if x.sensitivity is sensitivity], sensitivity)
+
+    def _compare(self, place: int, quantity: Quantity, sensitivity: Sensitivity) -> Verdicts:
+        reference, found, gaps = (
+            self.evaluator.reference,
+            self.computed[place],
+            self._undefined[place],
+        )
+        truth, layout = (
+            self.truth[quantity.is_gradient][quantity.place],
+            reference.layouts[quantity],
+        )
+        states, crashed = None, []
+        if quantity.is_gradient:
+            states = self._value_states(place, layout, truth)
+        else:
+            bugs = (n for n, raised in found.raised.items() if raised.cause is Cause.BUG)
+            crashed = [n for n in bugs if self.admitted[n]]
+            truth = gaps.with_limits(truth, quantity.place) if gaps else truth
+        result = found.of(quantity.place, quantity.wrt)
+        c = Comparison(result, truth, reference.fmt, states, crashed, sensitivity.ulps)
+        classes = None
+        if gaps:
+            excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
+            classes = gaps.classes_of(quantity, layout) * excused
+        suspects = Suspects(c, layout, self._inputs, reference.units[quantity])
+        return Verdicts(quantity, c, suspects, self.signed_size, classes, sensitivity)
+
+    def _gradient_truth(self) -> list[Exact]:
+        """The exact gradients; unresolved at points with no value, which are excluded anyway."""
+        evaluator, batch, count = self.evaluator, self.called, batch_size(self.called)
+        known = [(y.state == KNOWN).reshape(count, -1).any(axis=1) for y in self.truth[False]]
+        if (wanted := np.any(known, axis=0)).all():
+            return evaluator.truth(batch, Goal(evaluator.fmt), True)
+        truth = [Exact.unresolved(batch[name].shape) for name in evaluator.space.wrt]
+        if wanted.any():
+            parts = evaluator.truth(subset(batch, wanted), Goal(evaluator.fmt), True)
+            for whole, part in zip(truth, parts, strict=True):
+                whole[wanted] = part
+        return truth
+
+    def _value_states(self, place: int, layout: Layout, gradient: Exact) -> Array:
+        """For each element of a gradient, its linked values' state: UNDEFINED if one is excluded.
+
+        An infinite output that a mask makes, as in a log-softmax, spares the finite gradients. The
+        states are the formula's own, so a singularity has no value here.
+        """
+        values = [row.comparison for q, row in self.of(place).items() if not q.is_gradient]
+        states = np.hstack([y.state.reshape(len(self._inputs), -1) for y in self.truth[False]])
+        judged = np.hstack([c.judged for c in values]) & (states == KNOWN)
+        if judged.all():
+            return np.full((1, 1), KNOWN)
+
+        def linked(mask: Array) -> Array:
+            return largest_by_group(mask, layout.outputs, layout.elements) > 0
+
+        unresolved = states == UNRESOLVED
+        excluded = linked(~judged & ~unresolved)
+        if (has_mask := np.isinf(self._inputs).any(axis=1, keepdims=True)).any():
+            masked = has_mask & np.hstack([c.exact.state == INFINITE for c in values])
+            finite = gradient.state.reshape(excluded.shape) == KNOWN
+            excluded &= ~(finite & linked(judged)) | linked(~judged & ~unresolved & ~masked)
+        return np.where(excluded, UNDEFINED, np.where(linked(unresolved), UNRESOLVED, KNOWN))
+
+
+def _worst_failures(row: Verdicts) -> Array:
+    """The points with the batch's verdict, if that is a failure; its witness first."""
+    failing = row.worst_first(np.flatnonzero((row.level == row.level.max()) & (row.level > STABLE)))
+    return failing[np.argsort(~row.confirmed[failing], kind="stable")]
+
+
+def _signed_largest(inputs: Array) -> Array:
+    if inputs.shape[1] <= 1:
+        return across(np.add, inputs) + 0.0
+    return np.take_along_axis(inputs, np.fmax(np.abs(inputs), 0).argmax(axis=1)[:, None], 1)[:, 0]

@@ -1,0 +1,169 @@
+"""All the evaluators of a problem, and the formats and shapes that its targets take."""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from stablab.errors import StablabError, naming
+from stablab.evaluation import agreement, samples, shapes
+from stablab.evaluation.binding import Binder, NothingToEvaluate
+from stablab.evaluation.drawing import varied_inputs
+from stablab.evaluation.evaluator import Evaluator, Key
+from stablab.evaluation.exhaustive import why_too_many
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.problem import Problem, resolve
+from stablab.evaluation.reference import Reference
+from stablab.evaluation.space import InputSpace
+from stablab.evaluation.stats import WorstCase
+from stablab.evaluation.targets import Target
+from stablab.formats import Format, Shape
+from stablab.ops.op import DEFAULT_LENGTH
+from stablab.tracing.calling import AlwaysRaises
+from stablab.tracing.frameworks import EXTRAS
+from stablab.truth.ladder import batch_size
+from stablab.version import VERSION
+
+_LIBRARIES = ("numpy", "scipy", "ml_dtypes", "mpmath")
+
+
+class Evaluators:
+    """Makes a problem's evaluator for any format, row length and settings, and keeps it.
+
+    It starts by calling and tracing the targets, to find the `formats` that they run in, the row
+    `length` of most inputs, and the `long_rows` worth trying. With `whole`, the one input given is
+    evaluated as it is, even if the function is elementwise.
+    """
+
+    def __init__(self, problem: Problem, whole: bool = False) -> None:
+        self.problem, self.whole, self.notes = problem, whole, list(problem.notes)
+        if whole and (missing := [k for k in problem.arguments if k not in problem.study.at]):
+            flags = " ".join(f"--at {name}=…" for name in missing)
+            raise StablabError(f"eval needs a value for every argument. Add {flags}")
+        self._binder = Binder()
+        self._made: dict[tuple[Format, int | None, str], Evaluator] = {}
+        self.formats = self._usable_formats()
+        first = self._first()
+        for function in (x for x in first.functions if x.target.op is None):
+            with naming(function.target.label):
+                function.check_repeatable()
+        self.notes += samples.notes(problem.study.data, first.space.wrt, self.formats)
+        single = not whole and shapes.takes_single_numbers(first, partial(self.get, first.fmt))
+        if problem.has_users_code:
+            _check_trace(first)
+            singles = (self.get(fmt, None) for fmt in self.formats)
+            single = single and all(
+                shapes.ignores_other_elements(x, varied_inputs(x)) for x in singles
+            )
+        self.length = None if single else DEFAULT_LENGTH
+        self.long_rows = () if whole else shapes.long_rows(first, partial(self.get, first.fmt))
+
+    def main(self, fmt: Format) -> Evaluator:
+        """The evaluator of most of a format's inputs."""
+        return self.get(fmt, self.length)
+
+    def get(
+        self, fmt: Format, length: int | None, settings: Mapping[str, Any] | None = None
+    ) -> Evaluator:
+        """The evaluator at this row length, and with these settings or else the study's."""
+        settings = self.problem.study.set if settings is None else settings
+        if (key := (fmt, length, repr(settings))) not in self._made:
+            space = InputSpace(self.problem, fmt, length, settings, self.problem.domains(length))
+            bound, functions = self._binder.bind(space)
+            reference = Reference(space, bound)
+            for function in functions:
+                _check_shapes(function, reference)
+                if function.adapter.compiles_each_shape:
+                    continue
+                if length is None:
+                    function.try_stacking(tolerance=8 * fmt.eps)
+                elif function.target.op and length == DEFAULT_LENGTH:
+                    function.try_stacking(tolerance=0)
+            self._made[key] = Evaluator(reference, functions, reference.quantities)
+        return self._made[key]
+
+    def of_case(self, fmt: Format, case: WorstCase) -> Evaluator:
+        return self.get(fmt, case.length, case.settings)
+
+    def place_of(self, fmt: Format, key: Key) -> int:
+        """The place of a row's target among all the targets, of which some may skip the format."""
+        return self.problem.targets.index(self.main(fmt).functions[key[0]].target)
+
+    def forget_branches(self) -> None:
+        """Drop the evaluators whose traces depend on the inputs that they have seen so far."""
+        self._made = {
+            key: x
+            for key, x in self._made.items()
+            if not any(function.has_branched for function in (*x.functions, x.reference.function))
+        }
+
+    @property
+    def frameworks(self) -> Mapping[Target, str]:
+        """The framework that each target, and the reference, has run in."""
+        return self._binder.frameworks
+
+    def environment(self) -> dict[str, str]:
+        """The versions of what has been used so far, and the device."""
+        used = (*_LIBRARIES, *(name for name in EXTRAS if name in self.frameworks.values()))
+        versions = {k: str(sys.modules[k].__version__) for k in used if k in sys.modules}
+        python, device = ".".join(map(str, sys.version_info[:3])), self.problem.study.device
+        return {"stablab": VERSION, "python": python, **versions, "device": device}
+
+    def _usable_formats(self) -> list[Format]:
+        """The study's formats that can hold its values, and that some target runs in."""
+        problem = self.problem
+        reasons = {x: problem.why_skip(x) or why_too_many(problem, x) for x in problem.study.dtype}
+        skipped = [f"{fmt.name} is skipped: {why}" for fmt, why in reasons.items() if why]
+        formats = [fmt for fmt, why in reasons.items() if not why]
+        for fmt in list(formats) if any(x.is_built_in for x in problem.targets) else ():
+            try:
+                self.get(fmt, DEFAULT_LENGTH)
+            except NothingToEvaluate:
+                formats.remove(fmt)
+            except AlwaysRaises:  # whatever the format, so `_first` deals with it
+                break
+        skipped += [
+            f"{target.label} is skipped in {fmt.name}: it raised {reason}"
+            for (target, fmt), reason in self._binder.unsupported.items()
+        ]
+        if not formats:
+            raise StablabError("; ".join(skipped))
+        self.notes += skipped
+        return formats
+
+    def _first(self) -> Evaluator:
+        """An evaluator in the widest format. A function that refuses arrays is given scalars."""
+        fmt, problem = max(self.formats, key=lambda f: f.precision), self.problem
+        try:
+            return self.get(fmt, DEFAULT_LENGTH)
+        except AlwaysRaises as error:
+            shaped = problem.study.shape
+            free = [k for k in problem.arguments if k not in shaped and not problem.is_given(k)]
+            if problem.op or not free or error.raised[0].unbound:
+                raise
+            self.problem = resolve(problem.study.replace(shape=shaped | dict.fromkeys(free, ())))
+            try:
+                return self.get(fmt, DEFAULT_LENGTH)
+            except AlwaysRaises:
+                hint = "Set others with --shape, or name its framework with --framework."
+                raise error.reworded(f"{error} {hint}") from None
+
+
+def _check_shapes(function: BoundFunction, reference: Reference) -> None:
+    def squeezed(found: list[Shape]) -> list[list[int]]:
+        return [[n for n in shape if n != 1] for shape in found]
+
+    if squeezed(function.shapes) != squeezed(reference.shapes):
+        raise StablabError(
+            f"{function.target.label} returns shapes {function.shapes}, "
+            f"but {reference.function.target.label} gives {reference.shapes}"
+        )
+
+
+def _check_trace(evaluator: Evaluator) -> None:
+    """Raise TraceError unless the reference's formula is its real call's, wherever it branches."""
+    if (function := evaluator.reference.function).target.op is None:
+        batch = agreement.across_thresholds(function.formula, varied_inputs(evaluator))
+        if batch_size(batch):
+            with naming(function.target.label):
+                function.check_trace(batch, function.compute(batch, False))

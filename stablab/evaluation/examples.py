@@ -1,0 +1,65 @@
+"""The few inputs on which a function is first called and traced."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stablab.evaluation.function import FormatRefused
+from stablab.evaluation.space import InputSpace
+from stablab.formats import Array
+from stablab.inputs import families
+from stablab.truth.ladder import Batch, batch_size, concatenate, subset
+
+_COUNT = 8
+_MOST_CANDIDATES, _MOST_NUMBERS = 4096, 2**20
+
+
+def examples(space: InputSpace) -> dict[str, Array]:
+    """Inputs of order 1, as far as the user's values, ranges and assumptions allow."""
+    found: list[Batch] = []
+    for batch in map(space.typed, _candidates(space)):
+        finite = [np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in batch.values()]
+        found.append(subset(batch, space.admits(batch) & np.all(finite, axis=0)))
+        if sum(map(batch_size, found)) >= _COUNT:
+            break
+    if not batch_size(best := concatenate(found)):
+        batch, fixed = space.typed(next(_candidates(space))), space.problem.study.at
+        # The user's own samples may all be masked, or NaN.
+        numbers = {k: x if k in fixed else np.nan_to_num(x) for k, x in batch.items()}
+        best = subset(batch, space.admits(numbers))
+    if not batch_size(best):
+        why = "is both within --range and in the op's domain"
+        if space.problem.assumptions:
+            why = "satisfies --assume. Narrow them with --range, or give them with --inputs"
+        raise FormatRefused(space.fmt, f"none of the inputs tried in {space.fmt.name} {why}")
+    return subset(best, np.arange(_COUNT) % batch_size(best))
+
+
+def order_one(space: InputSpace) -> dict[str, Array]:
+    """Fixed inputs of order 1 in the op's domain, with the user's own integers."""
+    batch = families.benign(space.fmt, space.domains, _COUNT)
+    integers = {k: x for k, x in _given(space, _COUNT).items() if space.domains[k].integer}
+    return space.typed(space.constrained(batch, np.random.default_rng(1)) | integers)
+
+
+def _candidates(space: InputSpace) -> Iterator[dict[str, Array]]:
+    """Batches to take examples from, the most ordinary first."""
+    yield order_one(space) | _given(space, _COUNT)
+    fmt, domains = space.fmt, space.domains
+    size = sum(int(np.prod(domain.shape)) for domain in domains.values())
+    count = int(np.clip(_MOST_NUMBERS // size, _COUNT, _MOST_CANDIDATES))
+    constants = [c for assumption in space.problem.assumptions for c in assumption.constants]
+    drawn = families.draw(np.random.default_rng(1), fmt, domains, count, constants)
+    for batch in (families.benign(fmt, domains, count), drawn):
+        for variant in (batch, *families.of_one_sign(batch, domains)):
+            yield space.constrained(variant, np.random.default_rng(1)) | _given(space, count)
+
+
+def _given(space: InputSpace, count: int) -> dict[str, Array]:
+    """The user's own values, from all over their data."""
+    study = space.problem.study
+    given = {**space.problem.generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
+    return {
+        k: np.resize(x[:: max(len(x) // count, 1)][:count], (count, *space.domains[k].shape))
+        for k, x in given.items()
+    }

@@ -1,0 +1,179 @@
+"""The verdict at each point of a batch, with the sensitivity refined only as far as it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stablab.evaluation.allowances import CLEARLY, FLUSHED_STEPS, HARMLESS, flush_size
+from stablab.evaluation.reference import Quantity
+from stablab.evaluation.sensitivity import QUICK_MOVES, Sensitivity
+from stablab.evaluation.verdict import STABLE, UNDECIDED, UNSTABLE, Comparison, Grades, Suspects
+from stablab.formats import Array
+
+EXCLUDED = -1  # a level: the point has no exact result in range
+# How many points of each symptom get their sensitivity in full, round by round.
+_CONFIRMED_BY_ROUND = tuple(2 * 4**n for n in range(9))
+
+
+def across(merge: np.ufunc, rows: Array) -> Array:
+    """Reduce each row. NumPy alone is slow at this where a row is one number."""
+    return rows[:, 0] if rows.shape[1] == 1 else merge.reduce(rows, axis=1)
+
+
+@dataclass
+class Outcomes:
+    """A summary of each point's verdict, small enough for a search to keep."""
+
+    level: Array  # of verdict.py, or EXCLUDED
+    confirmed: Array
+    margins: Array  # the error over the thresholds of `inaccurate` and of `unstable`
+    finite: Array  # whether the worst element is
+
+    def margin(self, level: int) -> Array:
+        return self.margins[:, int(level == UNSTABLE)]
+
+
+@dataclass
+class Verdicts:
+    """One quantity of one target, graded at each point of a batch."""
+
+    quantity: Quantity
+    comparison: Comparison
+    suspects: Suspects
+    signed_size: Array  # each point's input of largest magnitude
+    undefined: Array | None  # for each element, a class of `undefined.py`, if any has one
+    sensitivity: Sensitivity  # shared with the other targets
+    grades: Grades = field(init=False)  # of the suspects
+    level: Array = field(init=False)
+    ratio: Array = field(init=False)  # of the error to its slack
+    element: Array = field(init=False)  # the worst one
+    confirmed: Array = field(init=False)  # whether no larger sensitivity could change the level
+
+    def regrade(self) -> None:
+        """Grade every point by the sensitivity as far as it is now known."""
+        place, points = self.quantity.place, self.suspects.points
+        self.grades = self.suspects.grade(self.sensitivity.bounds[place])
+        levels, ulps = self.grades.levels, np.fmax(self.comparison.ulps, 0)
+        certain = self._is_certain()
+        self.level, self.confirmed = np.full(len(ulps), STABLE), np.ones(len(ulps), bool)
+        self.ratio = across(np.maximum, ulps)
+        worst: tuple[Array | slice, Array | int]
+        if ulps.shape[1] == 1:
+            self.element, worst = np.zeros(len(ulps), np.intp), (slice(None), 0)
+        else:
+            at_worst_level = levels == levels.max(axis=1, keepdims=True, initial=0)
+            certain &= at_worst_level
+            eligible = np.where(certain.any(axis=1, keepdims=True), certain, at_worst_level)
+            self.element = ulps.argmax(axis=1)
+            self.element[points] = np.where(eligible, self.grades.ratio, -1).argmax(axis=1)
+            worst = np.arange(len(points)), self.element[points]
+        self.level[points], self.ratio[points] = levels[worst], self.grades.ratio[worst]
+        self.confirmed[points] = certain[worst]
+
+    def _is_certain(self) -> Array:
+        """For each element of the suspects, whether its grade is final."""
+        in_full = self.sensitivity.full[self.quantity.place][self.suspects.points]
+        return ~self.suspects.could_be_ruled_out(self.grades) | in_full
+
+    def symptoms(self, points: Array) -> Array:
+        """A number for each point, equal for failures that look alike."""
+        computed = self.comparison.computed[points, self.element[points]]
+        looks = np.select([np.isnan(computed), np.isinf(computed), computed == 0], [0, 1, 2], 3)
+        return (self.level[points] * 4 + looks) * 2 + (self.signed_size[points] < 0)
+
+    def worst_first(self, points: Array) -> Array:
+        """The points by their ratio; among equals, such as NaNs, the smallest input first."""
+        return points[np.lexsort((np.abs(self.signed_size[points]), -self.ratio[points]))]
+
+    def outcomes(self) -> Outcomes:
+        c, count = self.comparison, len(self.level)
+        otherwise = np.where(c.judged.any(axis=1), STABLE, EXCLUDED)
+        otherwise = np.where(c.unresolved.any(axis=1), UNDECIDED, otherwise)
+        margins = np.zeros((count, 2))
+        margins[:, 0] = np.fmax(c.ulps, 0).max(axis=1) / HARMLESS / 100
+        by_level = self.grades.inaccurate_margin, self.grades.unstable_margin
+        for column, margin in enumerate(by_level):
+            margins[self.suspects.points, column] = margin.max(axis=1, initial=0)
+        level = np.where(self.level > STABLE, self.level, otherwise)
+        finite = np.isfinite(c.computed[np.arange(count), self.element])
+        return Outcomes(level, self.confirmed, margins, finite)
+
+    def passes(self, level: int, share: float = 1.0) -> Array:
+        """The points that were judged, with errors within this share of the level's threshold."""
+        c = self.comparison
+        return c.judged.any(axis=1) & ~c.unresolved.any(axis=1) & ~self.may_fail(level, share)
+
+    def may_fail(self, level: int, share: float = 1.0) -> Array:
+        """The points with an error above this share of the level's threshold, yet unconfirmed."""
+        found = np.zeros(len(self.level), bool)
+        found[self.suspects.points] = (self._margins(level) > share).any(axis=1)
+        return found
+
+    def _margins(self, level: int) -> Array:
+        """For each element of the suspects, its error over the threshold of this level or worse."""
+        unstable, inaccurate = self.grades.unstable_margin, self.grades.inaccurate_margin
+        margins = unstable if level == UNSTABLE else np.maximum(unstable, inaccurate)
+        x = self.suspects
+        flushed = ~x.nonfinite & (x.error < FLUSHED_STEPS * flush_size(x.fmt))
+        return np.where(flushed, np.minimum(margins, np.nextafter(CLEARLY, 0)), margins)
+
+    def confirm(self, level: int, among: Array, margin: float) -> tuple[int, int] | None:
+        """The worst (point, element) of `among` that is surely `margin` times the threshold off."""
+        points = self.suspects.points
+        for most in (*_CONFIRMED_BY_ROUND, 0):  # the last round only looks
+            self.regrade()  # another target may have refined the sensitivity
+            margins = self._margins(level)
+            margins[(margins < margin) | (margins <= 1) | ~among[points, None]] = 0
+            if not margins.any():
+                break
+            proven = np.where(self._is_certain(), margins, 0)
+            margins = proven if proven.any() else margins
+            worst, size = margins.max(axis=1), np.abs(self.signed_size[points])
+            order = np.lexsort((size, -worst))[: np.count_nonzero(worst)]
+            if proven.any():
+                return int(points[order[0]]), int(margins[order[0]].argmax())
+            if len(picked := order[:most]):
+                elements = [(self.quantity.place, int(margins[n].argmax())) for n in picked]
+                self.sensitivity.fully(points[picked], elements)
+        return None
+
+
+def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
+    """Refine the sensitivity bound until each kind of failure is confirmed or ruled out."""
+
+    def regrade() -> None:
+        for row in rows:
+            row.regrade()
+
+    regrade()
+    for attempt in range(1 if sensitivity.is_cheap else QUICK_MOVES):
+        in_doubt = np.zeros(len(rows[0].level), bool)
+        for row in rows:
+            in_doubt[row.suspects.points] |= row.suspects.could_be_ruled_out(row.grades).any(axis=1)
+        if not len(points := np.flatnonzero(in_doubt)):
+            break
+        if sensitivity.is_cheap:
+            sensitivity.fully(points, ())
+        else:
+            sensitivity.quickly(points, attempt)
+        regrade()
+    for most in _CONFIRMED_BY_ROUND:
+        if not (wanted := sorted({pick for row in rows for pick in _unconfirmed(row, most)})):
+            break
+        sensitivity.fully(np.array([point for point, _ in wanted]), [pick for _, pick in wanted])
+        regrade()
+    for row in rows:
+        row.comparison.exclude(row.suspects.points, row.grades.near_overflow)
+
+
+def _unconfirmed(row: Verdicts, most: int) -> list[tuple[int, tuple[int, int]]]:
+    """The worst (point, (array, element)) of each symptom that has no confirmed point yet."""
+    failing = np.flatnonzero(row.level > STABLE)
+    if row.confirmed[failing].all():
+        return []
+    symptoms, picks = row.symptoms(failing), []
+    for symptom in np.setdiff1d(symptoms, symptoms[row.confirmed[failing]]):
+        points = row.worst_first(failing[symptoms == symptom])[:most]
+        picks += [(int(point), (row.quantity.place, int(row.element[point]))) for point in points]
+    return picks

@@ -1,0 +1,150 @@
+"""The reference in one input space: its exact values, and the structure of its formula."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stablab.errors import StablabError, naming
+from stablab.evaluation.cache import TruthCache
+from stablab.evaluation.examples import order_one
+from stablab.evaluation.formula import Formula
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.space import InputSpace
+from stablab.formats import Array, Format
+from stablab.graph.primitives import PRIMITIVES, Trait
+from stablab.graph.structure import groups
+from stablab.inputs.families import cliffs
+from stablab.truth.exact import KNOWN, Exact
+from stablab.truth.ladder import Batch, Goal, batch_size
+from stablab.truth.program import cotangent_name
+
+_CLIFFS = {"exp overflows": Trait.EXPONENTIATES, "square overflows": Trait.MULTIPLIES}
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """An output's value, or an argument's gradient."""
+
+    is_gradient: bool
+    place: int  # among the outputs, or among the float arguments
+    wrt: str | None = None
+
+    @property
+    def output(self) -> int | None:
+        return None if self.is_gradient else self.place
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The groups of linked elements: flat labels, equal for those that share inputs."""
+
+    elements: Array
+    inputs: Array  # of all float arguments, joined
+    outputs: Array  # of all outputs, joined; only for gradients
+
+
+class Reference:
+    """The function that gives the exact values. Every target in its space shares it."""
+
+    def __init__(self, space: InputSpace, function: BoundFunction) -> None:
+        self.function, self.fmt, self.wrt = function, space.fmt, space.wrt
+        with naming(function.target.label):
+            self.formula = formula = function.formula
+            self.shapes = shapes = formula.shapes
+            if not shapes or any(0 in shape for shape in shapes):
+                what = "an empty array" if shapes else "no array"
+                raise StablabError(f"the function returned {what}")
+        assumed = [c for assumption in space.problem.assumptions for c in assumption.constants]
+        constants = [*formula.constants, *assumed]
+        self.space = replace(space, constants=constants, marks=_marks(formula, space.fmt))
+        self.quantities = tuple(Quantity(False, place) for place in range(len(shapes)))
+        if space.problem.study.grad is not False:
+            self.quantities += tuple(Quantity(True, *pair) for pair in enumerate(space.wrt))
+        self.cached_truth = TruthCache(self.truth)
+
+    def truth(self, batch: Batch, goal: Goal, of_gradients: bool) -> list[Exact]:
+        """The exact value of each output, or the exact gradient of each float argument."""
+        if of_gradients:
+            return self.formula.gradients(batch, goal, self.elementwise_size is not None)
+        return self.formula.values(batch, goal)
+
+    @cached_property
+    def elementwise_size(self) -> int | None:
+        """How many independent elements a call has, if the function is elementwise."""
+        trace, shape = self.formula.root.trace, self.shapes[0]
+        size = int(np.prod(shape))
+        if any(other != shape for other in self.shapes):
+            return None
+        if size == 1:
+            return 1 if all(node.size == 1 for node in trace.inputs.values()) else None
+        scalars = [name for name, node in trace.inputs.items() if node.size == 1]
+        tests = self.formula.root.tests
+        inputs, outputs = groups(trace.inputs, [*trace.outputs, *tests], ignoring=scalars)
+        arrays = [x for name, x in inputs.items() if name not in scalars]
+        if not arrays or any(x.shape != shape for x in arrays):
+            return None
+        # Each group must keep to one position, in every array that has it.
+        position = np.arange(size).reshape(shape)
+        pairs = {
+            (label, place)
+            for x in (*arrays, *outputs[: len(self.shapes)])
+            for label, place in zip(x[x >= 0].tolist(), position[x >= 0].tolist(), strict=True)
+        }
+        return size if len(pairs) == len({label for label, _ in pairs}) else None
+
+    @cached_property
+    def layouts(self) -> dict[Quantity, Layout]:
+        trace = self.formula.root.trace
+        # Another way through the conditions may link other elements, so assume that all are.
+        all_linked = bool(self.formula.root.tests) and self.elementwise_size is None
+
+        def flattened(labels: Any) -> Array:
+            flat = np.concatenate([np.zeros(0, np.int64), *(x.ravel() for x in labels)])
+            return flat * 0 if all_linked else flat
+
+        layouts = {}
+        inputs, outputs = groups(trace.inputs, trace.outputs)
+        for quantity in self.quantities:
+            if quantity.wrt is not None:
+                own, labels = inputs, inputs[quantity.wrt]
+            elif len(outputs) == 1:
+                own, labels = inputs, outputs[0]
+            else:
+                own, (labels,) = groups(trace.inputs, [trace.outputs[quantity.place]])
+            layouts[quantity] = Layout(
+                flattened([labels]), flattened(own[k] for k in self.wrt), flattened(outputs)
+            )
+        return layouts
+
+    @cached_property
+    def units(self) -> dict[Quantity, float]:
+        """Each quantity's largest size on fixed inputs of order 1, capped at 1."""
+        problem, length = self.space.problem, self.space.length
+        batch = order_one(replace(self.space, domains=problem.domains(length, as_asked=False)))
+        if problem.stated or problem.assumptions:
+            batch = self.formula.derived(self.function.examples, batch)
+        rng = np.random.default_rng(2)
+        for place, shape in enumerate(self.shapes):
+            full = (batch_size(batch), *shape)
+            weights = rng.uniform(0.75, 1, full) * rng.choice([-1, 1], full)
+            batch[cotangent_name(place)] = self.fmt.round(weights)
+        goal = Goal(self.fmt, tolerance=1 / self.fmt.eps / 64, max_bits=256)
+        units = {}
+        for is_gradient in {quantity.is_gradient for quantity in self.quantities}:
+            truth = self.truth(batch, goal, is_gradient)
+            for quantity in (q for q in self.quantities if q.is_gradient == is_gradient):
+                known = truth[quantity.place].near[truth[quantity.place].state == KNOWN]
+                units[quantity] = min(float(np.abs(known).max()), 1.0) if known.size else 1.0
+        return units
+
+
+def _marks(formula: Formula, fmt: Format) -> dict[str, float]:
+    """The format's cliffs that the formula can meet, and its constants if few, for plots."""
+    traits = [PRIMITIVES[op].traits for op in formula.primitives]
+    met = [name for name, trait in _CLIFFS.items() if any(trait in own for own in traits)]
+    marks = {name: cliffs(fmt)[name] for name in (*met, "smallest normal")}
+    if len(formula.constants) <= 4:
+        marks |= {f"constant {c:g}": c for c in formula.constants if abs(c) not in (0, 0.5, 1, 2)}
+    return marks

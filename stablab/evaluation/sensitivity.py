@@ -1,0 +1,165 @@
+"""The sensitivity, S: how far the truth moves when the inputs move by one ulp, from below.
+
+Steps are finite, because derivatives vanish on constant rows.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from stablab.evaluation.cache import Truth
+from stablab.evaluation.formula import Path
+from stablab.evaluation.reference import Reference
+from stablab.formats import Array, Format
+from stablab.graph.emulate import emulate
+from stablab.graph.gradients import AUTOGRAD, differentiate
+from stablab.graph.node import REAL, Node, argument, toposort
+from stablab.truth.exact import BEYOND_RANGE, Exact
+from stablab.truth.ladder import Batch, Goal, batch_size, subset
+from stablab.truth.program import cotangent_name
+
+# Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
+# that its derivative favours, which is S to first order.
+MAX_SINGLE_MOVES = 64
+QUICK_MOVES = 4
+_PICK = "picked element"
+_MAX_BITS = 2560
+
+
+class Sensitivity:
+    """Lower bounds on S for a batch's values, or for its gradients, shared by all targets.
+
+    Inputs move by one ulp of the format `ulps`, which may be narrower than their own.
+    """
+
+    def __init__(
+        self,
+        reference: Reference,
+        enclose: Truth,
+        batch: Batch,
+        truth: Sequence[Exact],
+        of_gradients: bool,
+        ulps: Format,
+    ) -> None:
+        self.ulps, self._enclose = ulps, enclose
+        self.reference, self.batch, self.of_gradients = reference, batch, of_gradients
+        count = batch_size(batch)
+        self.truth = [x.map(lambda part: part.reshape(count, -1)) for x in truth]
+        self.bounds = [np.zeros(x.near.shape) for x in self.truth]
+        self.full = [np.zeros(x.near.shape, bool) for x in self.truth]
+        cotangents = (
+            [cotangent_name(n) for n in range(len(reference.shapes))] if of_gradients else []
+        )
+        self.names = [*reference.wrt, *cotangents]
+        self.sizes = [batch[name][0].size for name in self.names]
+        self.is_cheap = sum(self.sizes) <= 2
+
+    def quickly(self, points: Array, attempt: int) -> None:
+        """Raise the bounds by one move: of all inputs at random, all upwards, or the largest.
+
+        It depends on nothing but the point, so that a replay agrees.
+        """
+        inputs = np.hstack(
+            [self.batch[name][points].reshape(len(points), -1) for name in self.names]
+        )
+        random = np.random.default_rng(0).choice([-1, 1], inputs.shape[1])
+        largest = np.arange(inputs.shape[1]) == np.abs(inputs).argmax(axis=1, keepdims=True)
+        steps = (random, 1, -1 * largest, -random)[attempt]
+        self._raise(points, self._changes(points, np.broadcast_to(steps, (1, *inputs.shape)))[0])
+
+    def fully(self, points: Array, picks: Sequence[tuple[int, int]]) -> None:
+        """Compute S in full for each point's picked (array, element), and others if it is free."""
+        count = sum(self.sizes)
+        separate = self.reference.elementwise_size
+        if count <= MAX_SINGLE_MOVES or separate:
+            points = np.flatnonzero(np.bincount(points))  # each once; quicker than np.unique
+            # An elementwise function's elements can all move at once, one argument at a time.
+            units = (
+                np.repeat(np.eye(len(self.sizes)), self.sizes, axis=1)
+                if separate
+                else np.eye(count)
+            )
+            steps = np.concatenate([units, -units])[:, None].repeat(len(points), axis=1)
+            by_array = zip(*self._changes(points, steps), strict=True)
+            each_way = (np.reshape(x, (2, len(units), *x[0].shape)) for x in by_array)
+            with np.errstate(over="ignore"):
+                self._raise(points, [x.max(axis=0).sum(axis=0) for x in each_way] if count else [])
+            for full in self.full:
+                full[points] = True
+            return
+        steps = np.array(
+            [self._steepest(point, *pick) for point, pick in zip(points, picks, strict=True)]
+        )
+        for changes in self._changes(points, np.stack([steps, -steps])):
+            self._raise(points, changes)
+        for point, (place, element) in zip(points, picks, strict=True):
+            self.full[place][point, element] = True
+
+    def _raise(self, points: Array, changes: Sequence[Array]) -> None:
+        for bound, change in zip(self.bounds, changes, strict=False):
+            np.maximum.at(bound, points, change)
+
+    def _changes(self, points: Array, steps: Array) -> list[list[Array]]:
+        """For each move in `steps`, which is (moves, points, inputs), the change in each array."""
+        if not steps.size:
+            return []
+        fmt, repeated = self.reference.fmt, np.tile(points, len(steps))
+        moved = self.reference.formula.derived(subset(self.batch, repeated), {})
+        columns = np.split(steps.reshape(len(repeated), -1), np.cumsum(self.sizes)[:-1], axis=1)
+        for name, column in zip(self.names, columns, strict=True):
+            x, step = moved[name], column.reshape(moved[name].shape)
+            if self.ulps == fmt:
+                moved[name] = fmt.step(x, step)
+            else:
+                moved[name] = x + step * self.ulps.ulp(np.clip(x, -self.ulps.max, self.ulps.max))
+        found = self._enclose(
+            moved, Goal(fmt, max_bits=_MAX_BITS, check_drift=False), self.of_gradients
+        )
+        changes = [
+            _distance(before[repeated], after.map(lambda x: x.reshape(len(repeated), -1)), fmt)
+            for before, after in zip(self.truth, found, strict=True)
+        ]
+        return [
+            [x[n * len(points) : (n + 1) * len(points)] for x in changes] for n in range(len(steps))
+        ]
+
+    def _steepest(self, point: int, place: int, element: int) -> Array:
+        """The signs of one element's derivatives. A wrong one only weakens the bound."""
+        inputs = subset(self.batch, slice(point, point + 1))
+        path, _ = next(
+            self.reference.formula.paths_as_computed(inputs), (self.reference.formula.root, None)
+        )
+        node, slopes = _slopes(path, self.of_gradients, place)
+        inputs[_PICK] = (np.arange(node.size) == element).reshape(1, *node.shape).astype(float)
+        found = dict(zip(slopes, emulate(list(slopes.values()), inputs), strict=True))
+        flat = [
+            found[k].ravel() if k in found else np.zeros(n)
+            for k, n in zip(self.names, self.sizes, strict=True)
+        ]
+        return np.where(np.concatenate(flat) < 0, -1, 1)
+
+
+@lru_cache(maxsize=64)
+def _slopes(path: Path, of_gradients: bool, place: int) -> tuple[Node, dict[str, Node]]:
+    node = (path.gradients if of_gradients else path.values).outputs[place]
+    inputs = [x for x in toposort([node]) if x.op == "input" and x.is_float]
+    slopes = differentiate([node], [argument(_PICK, node.shape, REAL)], inputs, AUTOGRAD)
+    return node, {x.params["name"]: slope for x, slope in zip(inputs, slopes, strict=True)}
+
+
+def _distance(before: Exact, after: Exact, fmt: Format) -> Array:
+    """The gap between two values, or two bands' nearest ends; 0 outside the domain."""
+
+    def gap(high: Exact, low: Exact) -> Array:
+        rests = high.offset * fmt.ulp(high.near) - low.offset * fmt.ulp(low.near)
+        usable = (high.state <= BEYOND_RANGE) & (low.state <= BEYOND_RANGE)
+        return np.where(
+            usable & np.isfinite(high.near) & np.isfinite(low.near),
+            (high.near - low.near) + rests,
+            0,
+        )
+
+    with np.errstate(all="ignore"):
+        rise, fall = gap(after, before.upper or before), gap(before, after.upper or after)
+        return np.maximum(np.maximum(rise, fall), before.change_in_any_order(after, fmt))

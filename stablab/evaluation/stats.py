@@ -1,0 +1,289 @@
+"""The statistics kept of an evaluation: counts, bins, and the worst input of each symptom."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from stablab.evaluation.allowances import UNRESOLVED_SHARE
+from stablab.evaluation.bins import Bins
+from stablab.evaluation.evaluator import Evaluation, Key
+from stablab.evaluation.grading import Verdicts, across
+from stablab.evaluation.reference import Quantity
+from stablab.evaluation.undefined import DELIBERATE, STATED
+from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
+from stablab.formats import Array
+from stablab.ops.op import DEFAULT_LENGTH
+from stablab.tracing.adapter import Cause, Raised
+from stablab.truth.exact import KNOWN
+from stablab.truth.ladder import Batch
+
+ROW_LENGTH, LARGEST_INPUT = "row length", "largest input"  # labels of axes
+# The worst cases that stand for no symptom of a failure.
+_HARMLESS, _UNRESOLVED, UNDEFINED_AT, _CRASHED = -1, -2, -3, -4
+_MEDIAN_BITS, _CURVE_BITS, _MAGNITUDE_BITS = 7, 3, 0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What a run of a batch's points is plotted against."""
+
+    label: str
+    points: slice
+    values: Array | None = None  # by default, each point's largest input
+    marks: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """One input that stands for many, and what was computed there."""
+
+    level: int
+    ratio: float
+    size: float
+    length: int | None
+    settings: Mapping[str, Any]
+    point: Batch  # a batch of one
+    element: int
+    computed: Array
+    judged: Array
+    raised: Raised | None = None
+
+    @classmethod
+    def at(
+        cls, evaluation: Evaluation, key: Key, point: int, level: int, element: int | None = None
+    ) -> "WorstCase":
+        """One point of an evaluation's row; by default, at its worst element."""
+        row, space = evaluation.verdicts[key], evaluation.evaluator.space
+        return cls(
+            level,
+            float(row.ratio[point]),
+            float(np.nan_to_num(abs(evaluation.signed_size[point]), nan=np.inf)),
+            space.length,
+            space.settings,
+            {name: x.copy() for name, x in evaluation.point(point).items()},
+            int(row.element[point]) if element is None else element,
+            row.comparison.computed[point].copy(),
+            row.comparison.judged[point].copy(),
+            evaluation.computed[key[0]].raised.get(point) if level != UNDECIDED else None,
+        )
+
+    @property
+    def long_row(self) -> int:
+        return self.length if self.length and self.length > DEFAULT_LENGTH else 0
+
+    @property
+    def is_bug(self) -> bool:
+        return self.raised is not None and self.raised.cause is Cause.BUG
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """A long row is the witness only where no shorter one has its verdict."""
+        return self.level, self.is_bug, -self.long_row, self.ratio, -self.size
+
+
+@dataclass
+class Stats:
+    """A row's counts, bins and worst cases. Those of several batches can be merged."""
+
+    points: int = 0
+    judged: int = 0
+    unresolved: int = 0
+    excluded: int = 0
+    nonfinite: int = 0
+    undefined: int = 0
+    deliberate: int = 0  # these two are among the undefined
+    stated: int = 0
+    nan_unresolved: bool = False
+    ill_conditioned: bool = False
+    cases: dict[int, WorstCase] = field(default_factory=dict)  # by symptom
+    bins: dict[tuple[str, str], Bins] = field(default_factory=dict)  # by use and axis
+    marks: dict[str, Mapping[str, float]] = field(default_factory=dict)  # by axis
+
+    def merge(self, other: "Stats") -> None:
+        self.points += other.points
+        self.judged += other.judged
+        self.unresolved += other.unresolved
+        self.excluded += other.excluded
+        self.nonfinite += other.nonfinite
+        self.undefined += other.undefined
+        self.deliberate += other.deliberate
+        self.stated += other.stated
+        self.nan_unresolved |= other.nan_unresolved
+        self.ill_conditioned |= other.ill_conditioned
+        for axis, marks in other.marks.items():
+            self.marks[axis] = {**self.marks.get(axis, {}), **marks}
+        for symptom, case in other.cases.items():
+            self.cases[symptom] = max(self.cases.get(symptom, case), case, key=lambda f: f.rank)
+        for name, bins in other.bins.items():
+            self.add_bins(name, bins)
+
+    def add_bins(self, name: tuple[str, str], bins: Bins) -> None:
+        self.bins[name] = self.bins[name] + bins if name in self.bins else bins
+
+    @property
+    def why_undecided(self) -> str | None:
+        if self.nan_unresolved:
+            return "NaN came back where the truth is unresolved"
+        if self.unresolved > UNRESOLVED_SHARE * self.points:
+            return f"the truth is unresolved at {self.unresolved} of {self.points} inputs"
+        if not self.judged and self.undefined:
+            return "no input could be judged: the function is undefined there"
+        if not self.judged:
+            return "no input could be judged: the exact result is undefined or beyond the range"
+        return None
+
+    @property
+    def level(self) -> int:
+        worst = max((f.level for f in self.cases.values() if f.level != UNDECIDED), default=STABLE)
+        return UNDECIDED if worst != UNSTABLE and self.why_undecided else worst
+
+    @property
+    def witness(self) -> WorstCase:
+        level = self.level
+        return max(self.cases.values(), key=lambda f: (f.level == level, f.rank))
+
+
+def collect(evaluation: Evaluation, axes: Sequence[Axis] = ()) -> dict[Key, Stats]:
+    """The statistics of each row of an evaluation, binned along these axes."""
+    stats = {}
+    for key, row in evaluation.verdicts.items():
+        stats[key] = result = _count(row, evaluation.evaluator.reference.elementwise_size)
+        result.cases = _worst_cases(evaluation, key)
+        _bin(result, row, axes)
+        if key[1] == Quantity(False, 0):
+            _bin_diagnostic(result, evaluation, key, axes)
+    return stats
+
+
+def merge_into(total: dict[Key, Stats], part: Mapping[Key, Stats]) -> None:
+    for key, stats in part.items():
+        total.setdefault(key, Stats()).merge(stats)
+
+
+def _count(row: Verdicts, elementwise_size: int | None) -> Stats:
+    c = row.comparison
+    per_point = 1 if c.ulps.shape[1] == elementwise_size else c.ulps.shape[1]
+
+    def points(mask: Array) -> Array:
+        return across(np.logical_or, mask.reshape(-1, per_point))
+
+    def count(mask: Array) -> int:
+        return int(np.count_nonzero(mask))
+
+    judged, unresolved = points(c.judged), points(c.unresolved)
+    result = Stats(
+        points=len(judged),
+        judged=count(judged),
+        unresolved=count(unresolved),
+        excluded=count(~(judged | unresolved)),
+        nonfinite=count(points((c.judged | c.unresolved) & ~np.isfinite(c.computed))),
+        nan_unresolved=bool((c.unresolved & np.isnan(c.computed)).any()),
+        ill_conditioned=bool(row.grades.ill_conditioned.any()),
+    )
+    if row.undefined is not None:
+        classes = across(np.maximum, row.undefined.reshape(-1, per_point))
+        result.undefined, result.stated = count(classes), count(classes == STATED)
+        result.deliberate = count(classes == DELIBERATE)
+    ulps = across(np.fmax, c.ulps.reshape(-1, per_point))[_kept(judged)]
+    # Errors are known to a hundredth of an ulp, so all smaller ones share a bin.
+    columns = {"count": None, "greatest ulp": ulps}
+    result.bins["ulps", ""] = Bins.of(np.maximum(ulps, 2.0**-8), _MEDIAN_BITS, columns)
+    return result
+
+
+def _worst_cases(evaluation: Evaluation, key: Key) -> dict[int, WorstCase]:
+    row, signed_size = evaluation.verdicts[key], evaluation.signed_size
+    c = row.comparison
+
+    def case(point: int, level: int, ratio: float) -> WorstCase:
+        return replace(WorstCase.at(evaluation, key, point, level), ratio=ratio)
+
+    # Every batch has a fallback witness: its largest error that is no fault, if any is judged.
+    harmless = np.where((row.level == STABLE) & across(np.logical_or, c.judged), row.ratio, -1)
+    point = int(harmless.argmax() if harmless.max() >= 0 else evaluation.admitted.argmax())
+    cases = {_HARMLESS: replace(case(point, STABLE, harmless[point]), raised=None)}
+    if row.undefined is not None and (classes := across(np.maximum, row.undefined)).any():
+        points = np.flatnonzero(classes == classes.max())
+        with np.errstate(divide="ignore"):
+            oddness = np.nan_to_num(np.abs(np.log2(np.abs(signed_size[points]))), posinf=0)
+        point = int(points[oddness.argmin()])
+        cases[UNDEFINED_AT] = replace(
+            case(point, STABLE, float(classes.max() - STATED - 2)),  # below every witness
+            size=float(oddness.min()),
+            element=int(row.undefined[point].argmax()),
+        )
+    if len(c.crashed):
+        point = int(c.crashed[np.abs(signed_size[c.crashed]).argmin()])
+        cases[_CRASHED] = case(point, UNSTABLE, np.inf)
+    if c.unresolved.any():
+        point = int((c.unresolved * (1 + np.isnan(c.computed))).max(axis=1).argmax())
+        cases[_UNRESOLVED] = case(point, UNDECIDED, float(np.isnan(c.computed[point]).any()))
+    failing = np.flatnonzero((row.level > STABLE) & row.confirmed)
+    symptoms = row.symptoms(failing)
+    for symptom in np.flatnonzero(np.bincount(symptoms)):
+        alike = failing[symptoms == symptom]
+        ratios = row.ratio[alike]
+        worst = alike[ratios == ratios.max()]
+        point = int(worst[np.fmin(np.abs(signed_size[worst]), np.inf).argmin()])
+        cases[int(symptom)] = case(point, int(row.level[point]), row.ratio[point])
+    return cases
+
+
+def _bin(result: Stats, row: Verdicts, axes: Sequence[Axis]) -> None:
+    c = row.comparison
+    finite = np.isfinite(c.computed)
+    nonfinite, judged = (across(np.logical_or, x) for x in (c.judged & ~finite, c.judged))
+    worst = across(np.fmax, c.ulps).clip(0, 1e300)
+    worst[nonfinite] = np.nan
+    for axis in axes:
+        x = row.signed_size[axis.points] if axis.values is None else axis.values
+        kept = _kept(judged[axis.points] & np.isfinite(x))
+        x, level, ulps = x[kept], row.level[axis.points][kept], worst[axis.points][kept]
+        columns = _curve_columns(x, ulps, nonfinite[axis.points][kept])
+        bins = Bins.of(x, _CURVE_BITS, {**columns, "count": None})
+        for name, failed in (("unstable", level == UNSTABLE), ("inaccurate", level >= INACCURATE)):
+            at = x[failed]
+            ends = {f"count {name}": None, f"least {name}": at, f"greatest {name}": at}
+            bins += Bins.of(at, _CURVE_BITS, ends)
+        result.add_bins(("error", axis.label), bins)
+        result.marks[axis.label] = {**result.marks.get(axis.label, {}), **axis.marks}
+    if row.quantity.is_gradient:
+        known = c.judged & (c.exact.state == KNOWN)
+        x, y = np.abs(c.exact.near[known]), np.abs(c.computed[known])
+        x = np.where(x < c.fmt.smallest_subnormal / 2, 0, x)
+        columns = _curve_columns(x, np.where(finite[known], y, np.nan), ~finite[known])
+        result.add_bins(("magnitude", "exact |gradient|"), Bins.of(x, _MAGNITUDE_BITS, columns))
+
+
+def _bin_diagnostic(result: Stats, evaluation: Evaluation, key: Key, axes: Sequence[Axis]) -> None:
+    evaluator, row = evaluation.evaluator, evaluation.verdicts[key]
+    op = evaluator.problem.op
+    if op is None or op.diagnostic is None:
+        return
+    pairs = zip(evaluation.computed[key[0]].values, evaluator.reference.shapes, strict=True)
+    outputs = [y.astype(np.float64).reshape(-1, *shape) for y, shape in pairs]
+    with np.errstate(all="ignore"):
+        measured = op.diagnostic.measure(outputs, {**op.settings, **evaluator.space.settings})
+    for axis in axes:
+        x = row.signed_size[axis.points] if axis.values is None else axis.values
+        kept = row.comparison.judged[axis.points].any(axis=1) & np.isfinite(x)
+        x, y = x[kept], measured[axis.points][kept]
+        columns = _curve_columns(x, np.where(np.isfinite(y), y, np.nan), ~np.isfinite(y))
+        result.add_bins(("diagnostic", axis.label), Bins.of(x, _CURVE_BITS, columns))
+
+
+def _kept(mask: Array) -> Array | slice:
+    """An index that copies nothing where it keeps everything."""
+    return slice(None) if mask.all() else mask
+
+
+def _curve_columns(x: Array, y: Array, nonfinite: Array) -> dict[str, Array]:
+    return {
+        "least x": x,
+        "greatest x": x,
+        "least y": y,
+        "greatest y": y,
+        "count nonfinite": nonfinite,
+    }

@@ -1,0 +1,169 @@
+"""The verdict: is an error more than rounding the inputs could explain?
+
+For an element with truth y, error e and the format's eps:
+
+    S      the sum over inputs of the change in y when that input moves by one ulp
+    slack  ulp(y) + S
+    row    the largest |y| among elements that share inputs with it, capped at max(1, |y|)
+    unit   the quantity's largest |y| on fixed inputs of order 1, capped at 1
+    usual  row; but at least unit for a gradient, and unit·min(1, max|x|) for a value
+    scale  usual; but row for a value in a row of several numbers
+    flush  the smallest normal, in a format whose subnormals kernels may flush; else 0
+
+    unstable     NaN or inf; or e > 20·(slack + eps·usual + flush) and e > √eps·row
+    inaccurate   e > 10·slack; or e > scale/4 and e > 10·ulp(y)
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stablab.evaluation import allowances
+from stablab.evaluation.reference import Layout
+from stablab.formats import Array, Format
+from stablab.graph.structure import largest_by_group
+from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNRESOLVED, Exact
+
+STABLE, INACCURATE, UNDECIDED, UNSTABLE = range(4)  # places in result.VERDICTS
+
+
+def in_ulps_of(fmt: Format, truth: Exact, own: Format) -> Exact:
+    """A truth that was enclosed for the format `own`, as if it had been for a narrower one."""
+    if fmt == own:
+        return truth
+    beyond = (truth.state == KNOWN) & np.isinf(fmt.round(truth.near))
+    return replace(
+        truth,
+        offset=truth.offset * (own.ulp(truth.near) / fmt.ulp(truth.near)),
+        state=np.where(beyond, BEYOND_RANGE, truth.state),
+    )
+
+
+class Comparison:
+    """Computed against exact values, as (points, elements). No sensitivity is needed yet.
+
+    For a gradient, `values` holds the state of the values that each element's gradient is of.
+    At the points in `crashed`, a programming error was raised, which fails whatever the truth is.
+    `precision` is the format that judges it, if that is narrower than the inputs' own.
+    """
+
+    def __init__(
+        self,
+        computed: Array,
+        truth: Exact,
+        fmt: Format,
+        values: Array | None = None,
+        crashed: Sequence[int] = (),
+        precision: Format | None = None,
+    ) -> None:
+        self.fmt, self.is_gradient = precision or fmt, values is not None
+        self.computed = computed.reshape(len(computed), -1).astype(np.float64, copy=False)
+        exact = truth.map(lambda x: x.reshape(self.computed.shape)).closest(self.computed, fmt)
+        self.exact = in_ulps_of(self.fmt, exact, fmt)
+        state, finite = self.exact.state, np.isfinite(self.computed)
+        self.judged, self.unresolved = state == KNOWN, state == UNRESOLVED
+        self.singular = np.zeros(state.shape, bool)  # infinite, as the slope truly is
+        if values is not None:
+            has_value = values == KNOWN
+            self.singular = has_value & allowances.is_true_pole(
+                self.computed, self.exact.near, state == INFINITE
+            )
+            # A NaN poisons training even where no derivative exists.
+            poisoned = ~finite & ~self.unresolved & (state != BEYOND_RANGE)
+            self.judged = has_value & (self.judged | poisoned)
+            self.unresolved = has_value & self.unresolved | (values == UNRESOLVED)
+        self.crashed = np.array(crashed, np.intp)
+        self.judged[self.crashed], self.unresolved[self.crashed] = True, False
+        self.ulps = np.abs(self.exact.error(self.computed, self.fmt))
+        if not (finite.all() and self.judged.all()):
+            self.ulps = np.where(self.judged, np.where(finite, self.ulps, np.inf), np.nan)
+
+    def exclude(self, points: Array, elements: Array) -> None:
+        self.judged[points] &= ~elements
+        self.ulps[points] = np.where(elements, np.nan, self.ulps[points])
+
+
+@dataclass
+class Grades:
+    """Each element's margins: its error over the threshold of each verdict."""
+
+    unstable_margin: Array
+    inaccurate_margin: Array
+    ratio: Array  # error over slack
+    ill_conditioned: Array
+    near_overflow: Array  # an inf that the slack explains, which is excluded
+
+    @property
+    def levels(self) -> Array:
+        milder = np.where(self.inaccurate_margin > 1, INACCURATE, STABLE)
+        return np.where(self.unstable_margin > 1, UNSTABLE, milder)
+
+
+class Suspects:
+    """The points of a comparison with an error of over 10 ulps, which alone can fail."""
+
+    def __init__(self, comparison: Comparison, layout: Layout, inputs: Array, unit: float) -> None:
+        self.fmt = fmt = comparison.fmt
+        self.points = points = np.flatnonzero((comparison.ulps > allowances.HARMLESS).any(axis=1))
+        self.computed, self.singular = comparison.computed[points], comparison.singular[points]
+        known = comparison.exact.state[points] == KNOWN
+        self.exact = np.where(known, comparison.exact.near[points], 0)
+        self.ulp = fmt.ulp(self.exact)
+        size, inputs = np.abs(self.exact), np.abs(inputs[points])
+        with np.errstate(over="ignore"):
+            self.error = np.fmax(comparison.ulps[points], 0) * self.ulp
+            # Beside a float64 zero, a small error is more ulps than a float can count.
+            uncounted = np.isinf(self.error) & np.isfinite(self.computed)
+            self.error = np.where(uncounted, np.abs(self.computed - self.exact), self.error)
+        self.nonfinite = comparison.judged[points] & ~np.isfinite(self.computed)
+        self.overflowed = (
+            self.nonfinite & known & (self.computed == np.copysign(np.inf, self.exact))
+        )
+        self.error = np.maximum(self.error - allowances.flushed_result(fmt, size), 0)
+        subnormal = allowances.may_be_flushed(fmt, inputs)
+        self.excused = largest_by_group(subnormal, layout.inputs, layout.elements) > 0
+        self.excused = self.excused & ~np.isin(points, comparison.crashed)[:, None]
+
+        labels = layout.elements
+        self.row = allowances.row_size(size, largest_by_group(size, labels, labels))
+        if comparison.is_gradient:
+            self.scale = self.usual = allowances.usual_size(self.row, unit, 1)
+        else:
+            _, group, members = np.unique(labels, return_inverse=True, return_counts=True)
+            largest_input = largest_by_group(inputs, layout.inputs, labels)
+            self.usual = allowances.usual_size(self.row, unit, largest_input)
+            self.scale = np.where(members[group] == 1, self.usual, self.row)
+
+    def grade(self, sensitivity: Array) -> Grades:
+        """Grade each element. On a lower bound of the sensitivity, only a pass is final."""
+        fmt, error = self.fmt, self.error
+        with np.errstate(all="ignore"):
+            slack = self.ulp + sensitivity[self.points]
+            ratio = error / slack
+            noise = slack + fmt.eps * self.usual + allowances.flush_size(fmt)
+            unstable = np.fmin(
+                error / allowances.UNSTABLE_FACTOR / noise,
+                error / allowances.half_the_digits(fmt, self.row),
+            )
+            none_right = np.fmin(
+                error / self.scale / allowances.NO_DIGIT_SHARE,
+                error / (allowances.HARMLESS * self.ulp),
+            )
+            inaccurate = np.fmax(ratio / allowances.HARMLESS, none_right)
+            near_overflow = self.overflowed & allowances.is_near_overflow(fmt, self.exact, slack)
+            large = (error > 100 * self.ulp) | (
+                error > np.maximum(np.abs(self.exact) / 10, allowances.HARMLESS * self.ulp)
+            )
+        lost = np.where(near_overflow, 0, np.inf)
+        unstable, inaccurate, ratio = (
+            np.where(self.nonfinite, lost, np.fmax(x, 0).clip(0, 1e308))
+            for x in (unstable, inaccurate, ratio)
+        )
+        ill_conditioned = large & ~self.nonfinite & (ratio <= allowances.HARMLESS)
+        unstable = np.where(self.excused | self.singular, 0, unstable)
+        return Grades(unstable, inaccurate, ratio, ill_conditioned, near_overflow)
+
+    def could_be_ruled_out(self, grades: Grades) -> Array:
+        """The elements whose failure a larger sensitivity might explain."""
+        return (grades.ratio > allowances.HARMLESS) & (~self.nonfinite | self.overflowed)

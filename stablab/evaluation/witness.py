@@ -1,0 +1,89 @@
+"""A worst case as a result's witness: replayed, and with the command that repeats it."""
+
+import shlex
+from typing import Any
+
+import numpy as np
+
+from stablab.evaluation.evaluator import Evaluator
+from stablab.evaluation.formula import cotangents_of
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.reference import Quantity
+from stablab.evaluation.stats import WorstCase
+from stablab.evaluation.verdict import in_ulps_of
+from stablab.formats import Array
+from stablab.inputs import literals
+from stablab.results.rows import Witness, jsonable
+from stablab.tracing.frameworks import candidates
+from stablab.truth.exact import Exact
+
+
+def witness(
+    evaluator: Evaluator, function: BoundFunction, quantity: Quantity, case: WorstCase, exact: Exact
+) -> tuple[Witness, str]:
+    """The witness and its command. `exact` is the certified truth nearest to what came back."""
+    point, copies = case.point, 1
+    if evaluator.space.length is None and evaluator.space.admits(point)[0]:
+        point = function.replaying(point, quantity.place, quantity.wrt, case.computed) or point
+        copies = next(iter(point.values())).size
+    fmt = function.precision(quantity.output)
+    arguments = {name: point[name][0, ...] for name in evaluator.space.domains}
+    weights = (
+        [x[0, ...] for x in cotangents_of(point, len(evaluator.reference.shapes))]
+        if quantity.is_gradient
+        else []
+    )
+    if all((x == 1).all() for x in weights):
+        weights = []
+    ulps = np.where(
+        np.isfinite(case.computed),
+        np.abs(in_ulps_of(fmt, exact, evaluator.fmt).error(case.computed, fmt)),
+        np.inf,
+    )
+    found = Witness(
+        inputs=jsonable(arguments),
+        settings=jsonable(dict(case.settings)),
+        cotangent=jsonable(weights[0] if len(weights) == 1 else weights or None),
+        index=case.element,
+        computed=jsonable(case.computed) * copies,
+        exact=exact.texts() * copies,
+        ulp=[
+            jsonable(round_ulps(u)) if ok else None for u, ok in zip(ulps, case.judged, strict=True)
+        ]
+        * copies,
+    )
+    return found, _command(evaluator, function, arguments, weights, case.settings)
+
+
+def round_ulps(ulps: float) -> float:
+    """An error, rounded to the hundredth of an ulp that is known and to six digits."""
+    return float(f"{ulps:.6g}") if not ulps < 1e4 else round(float(ulps), 2)
+
+
+def _command(
+    evaluator: Evaluator,
+    function: BoundFunction,
+    arguments: dict[str, Array],
+    weights: list[Array],
+    settings: Any,
+) -> str:
+    problem, target, fmt = evaluator.problem, function.target, evaluator.fmt
+    words = ["stablab", "eval", target.label, "--dtype", fmt.name]
+    for name, values in arguments.items():
+        words += ["--at", f"{name}={literals.write(values, fmt)}"]
+        if problem.arguments[name].integer and not problem.op:
+            words += ["--integer", name]
+    for name, value in settings.items():
+        words += ["--set", f"{name}={value!r}"]
+    if problem.reference is not target and (target.op is None or target.op is not problem.op):
+        words += ["--reference", problem.reference.label]
+    if target.framework is None and (
+        problem.study.framework or function.adapter.name != candidates(target.function)[0]
+    ):
+        words += ["--framework", function.adapter.name]
+    if problem.study.device != "cpu":
+        words += ["--device", problem.study.device]
+    if weights:
+        texts = ",".join(literals.write(x, fmt) for x in weights)
+        words += ["--cotangent", texts if len(weights) == 1 else f"[{texts}]"]
+    return shlex.join(words)

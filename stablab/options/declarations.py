@@ -1,0 +1,184 @@
+"""Every option, declared once: its name, its Python type, its parser, its help and its default.
+
+The flags, the Python keywords, the study keys and the attributes of a `Study` all come from here.
+Nothing slow is imported, so that `--help` answers at once.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypedDict
+
+from stablab.options import parsers as p
+from stablab.options.option import Option, OptionSet
+
+TargetSpec: TypeAlias = str | Callable[..., Any]
+Progress: TypeAlias = Callable[[float, str], None]  # takes the share that is done, and a label
+ByName: TypeAlias = Mapping[str, Any]
+Count: TypeAlias = int | str | None  # any option may be given as its flag's text
+Amount: TypeAlias = float | str | None
+
+_switch = partial(Option, p.switch, None)
+_many = partial(Option, repeatable=True)
+
+
+class CommonOptions(TypedDict, total=False):
+    """The options of every command that runs a target."""
+
+    dtype: Annotated[
+        Any, _many(p.formats, "FORMATS", "Formats.", "float16,bfloat16,float32,float64")
+    ]
+    device: Annotated[
+        str | None, Option(p.text, "DEVICE", "Where the target runs: cpu or cuda.", "cpu")
+    ]
+    seed: Annotated[Count, Option(p.whole(0), "N", "The seed of the random inputs.", 0)]
+
+
+class EvalOptions(CommonOptions, total=False):
+    """What a function is called with, and what it is compared against."""
+
+    at: Annotated[
+        ByName, _many(p.fixed, "NAME=VALUE", "Fix an argument: x=12, x=[1,2.5] or x=@x.npy.", {})
+    ]
+    shape: Annotated[
+        ByName, _many(p.shapes, "NAME=SHAPE", "An argument's shape: x=16, w=4,8 or t=scalar.", {})
+    ]
+    integer: Annotated[Sequence[str], _many(p.names, "NAME", "This argument holds integers.", ())]
+    assume: Annotated[
+        Sequence[str],
+        _many(p.conditions, "CONDITION", "Judge only inputs where this holds: 'b*b >= 4*a*c'.", ()),
+    ]
+    set: Annotated[ByName, _many(p.settings, "NAME=VALUE", "A setting, such as eps=1e-6.", {})]
+    reference: Annotated[
+        TargetSpec | None,
+        Option(p.target, "TARGET", "Take the exact values from this op or function."),
+    ]
+    libraries: Annotated[bool, _switch("Add the installed libraries' built-ins for the op.")]
+    framework: Annotated[
+        str | None, Option(p.framework, "NAME", "numpy, torch or jax. Default: detected.")
+    ]
+    grad: Annotated[
+        bool | None,
+        _switch(
+            "Gate on simulated gradients too; or measure values only.", flag="--grad/--no-grad"
+        ),
+    ]
+    no_grad: Annotated[bool, _switch("Measure values only.", flag=None)]
+    cotangent: Annotated[
+        Any, Option(p.cotangent, "WEIGHTS", "Weights on the outputs: ones, random or a list.")
+    ]
+    jobs: Annotated[
+        Count, Option(p.whole(1), "N", "The most worker processes. Default: automatic.")
+    ]
+
+
+class InputOptions(EvalOptions, total=False):
+    """Which inputs are tried."""
+
+    range: Annotated[
+        ByName,
+        _many(p.ranges, "NAME=LOW:HIGH", "Sweep an argument over a closed range, or x=full.", {}),
+    ]
+    data: Annotated[
+        ByName,
+        _many(p.data, "NAME=FILE", "Real samples along the first axis, instead of drawn ones.", {}),
+    ]
+    inputs: Annotated[
+        TargetSpec | None,
+        Option(p.target, "FILE.py:FUNC", "Your generator: from a NumPy Generator to arguments."),
+    ]
+    samples: Annotated[Count, Option(p.whole(1), "N", "Inputs to draw for each format.", 4096)]
+
+
+class StudyOptions(InputOptions, total=False):
+    """All that describes a measurement. Each is an attribute of a `Study`."""
+
+    vary: Annotated[
+        ByName,
+        _many(
+            p.steps, "NAME=VALUES", "Sweep along a setting (eps=1e-8,1e-4) or the row length.", {}
+        ),
+    ]
+    exhaustive: Annotated[bool, _switch("Try every value. Default formats: float16 and bfloat16.")]
+    cluster: Annotated[
+        str | None, Option(p.text, "ADDRESS", "Run on this Dask scheduler's workers.")
+    ]
+
+
+class ProgressOptions(TypedDict, total=False):
+    progress: Annotated[
+        Progress | None,
+        Option(p.callback, None, "Called with the share done and a label.", flag=None),
+    ]
+
+
+class TimeoutOptions(ProgressOptions, total=False):
+    timeout: Annotated[Amount, Option(p.seconds, "SECONDS", "Stop a study that takes longer.")]
+
+
+class OutputOptions(TypedDict, total=False):
+    out: Annotated[
+        str | Path | None, Option(p.path, "DIR", "The folder for the result and its plots.")
+    ]
+    no_plot: Annotated[bool, _switch("Write no plots.")]
+
+
+class GateOptions(TypedDict, total=False):
+    """What a gate demands."""
+
+    fail_on: Annotated[
+        str,
+        Option(p.fail_on, "VERDICT", "The mildest that fails: unstable or inaccurate.", "unstable"),
+    ]
+    max_ulp: Annotated[Amount, Option(p.limit, "N", "Also fail on an error above this many ulps.")]
+    fail_if_worse: Annotated[bool, _switch("Fail if a later target is worse than the first.")]
+
+
+class CommandLineOptions(TypedDict, total=False):
+    """The options that no Python function takes."""
+
+    baseline: Annotated[
+        Path, Option(p.path, "FILE", "Known failures in it pass; anything worse fails.")
+    ]
+    update_baseline: Annotated[bool, _switch("Record what is found in the baseline.")]
+    junit: Annotated[Path, Option(p.path, "FILE", "Write JUnit XML.")]
+    markdown: Annotated[Path, Option(p.path, "FILE", "Write a summary for a pull request.")]
+    json: Annotated[bool, _switch("Print the result document, alone, on standard output.")]
+
+
+class SweepOptions(StudyOptions, TimeoutOptions, OutputOptions, total=False):
+    """The options of `sweep` and `compare`."""
+
+
+class AssertOptions(StudyOptions, TimeoutOptions, GateOptions, total=False):
+    """The options of `assert_stable`."""
+
+
+class SearchOptions(InputOptions, ProgressOptions, total=False):
+    """The options of `hunt` and `explain`."""
+
+    budget: Annotated[Amount, Option(p.seconds, "SECONDS", "How long to search.", 10)]
+
+
+class FixOptions(SearchOptions, total=False):
+    write: Annotated[bool, _switch("Edit the function in its file.")]
+
+
+class AuditOptions(CommonOptions, ProgressOptions, OutputOptions, total=False):
+    mode: Annotated[
+        Sequence[str] | None,
+        _many(p.modes, "MODES", "cast (the whole model) or autocast.", "cast,autocast"),
+    ]
+
+
+_TAKEN_BY = {
+    **dict.fromkeys(GateOptions.__annotations__, "a gate: `assert_stable`, or the command line"),
+    **dict.fromkeys(SweepOptions.__annotations__, "sweep and compare"),
+}
+_set_of = partial(OptionSet, elsewhere=_TAKEN_BY)
+
+EVAL, STUDY, SWEEP = _set_of(EvalOptions), _set_of(StudyOptions), _set_of(SweepOptions)
+SEARCH, FIX = _set_of(SearchOptions, samples=1024), _set_of(FixOptions, samples=2048, budget=30)
+AUDIT = _set_of(AuditOptions, dtype="float16,bfloat16")
+GATE, ASSERT = _set_of(GateOptions), _set_of(AssertOptions)
+COMMAND_LINE = _set_of(SweepOptions, GateOptions, CommandLineOptions)

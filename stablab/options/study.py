@@ -1,0 +1,105 @@
+"""A study: some targets, and the options that say how to measure them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stablab.errors import StablabError
+from stablab.formats import FLOAT64, Shape
+from stablab.options import parsers
+from stablab.options.declarations import STUDY, TargetSpec
+from stablab.options.option import Values
+from stablab.options.parsers import LENGTH
+
+MAX_SAMPLES, MAX_ELEMENTS, MAX_AXES, MAX_NUMBERS = 10**11, 2**22, 16, 10**12
+
+
+class Study(Values):
+    """The targets, and an attribute for each key of `StudyOptions`, as its parser returns it."""
+
+    target: tuple[Any, ...]
+    notes: tuple[str, ...]  # on how its files were read
+
+    @classmethod
+    def of(cls, target: TargetSpec | Sequence[TargetSpec], **options: Any) -> "Study":
+        """A study from Python values, or the text of flags."""
+        return cls.of_parsed(target, STUDY.parse(options))
+
+    @classmethod
+    def of_parsed(cls, target: TargetSpec | Sequence[TargetSpec], options: Values) -> "Study":
+        """A study from any command's options. Those that the command lacks get their defaults."""
+        targets = target if isinstance(target, list | tuple) else [target]
+        if not targets:
+            raise StablabError("no target was given")
+        own = {k: x for k, x in vars(options).items() if k in ("given", *STUDY.options)}
+        study = cls(**vars(STUDY.parse({})) | own)
+        study._check_sizes()
+        study._check_conflicts()
+        first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
+        return study.replace(
+            target=tuple(parsers.target("target", x) for x in targets),
+            set={**study.set, **first},
+            grad=False if study.no_grad else study.grad,
+            notes=(*study.at.notes, *study.data.notes),
+        )
+
+    def settings_over(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings for an input found earlier: the study's own, but for one that it varies."""
+        varied = {name: recorded[name] for name in self.vary if name in recorded}
+        return {**recorded, **self.set, **varied}
+
+    def given_shape(self, name: str) -> Shape | None:
+        """An argument's shape, if --at or --data fixes it."""
+        if name in self.at:
+            return self.at[name].shape
+        return self.data[name].shape[1:] if name in self.data else None
+
+    def _check_sizes(self) -> None:
+        if self.samples > MAX_SAMPLES:
+            raise StablabError(f"samples is {self.samples:,}, over the limit of {MAX_SAMPLES:,}")
+        shapes = {k: self.given_shape(k) or () for k in (*self.at, *self.data)} | self.shape
+        longest = (int(max(self.vary[LENGTH])),) if LENGTH in self.vary else ()
+        for name, shape in {**shapes, "the longest row": longest}.items():
+            if len(shape) > MAX_AXES:
+                raise StablabError(f"{name} has {len(shape)} axes, over the limit of {MAX_AXES}")
+            if (size := math.prod(shape)) > MAX_ELEMENTS:
+                raise StablabError(
+                    f"{name} has {size:,} elements in one input, over the limit of {MAX_ELEMENTS:,}"
+                )
+        drawn = sum(map(math.prod, self.shape.values())) or math.prod(longest)
+        if (numbers := self.samples * drawn) > MAX_NUMBERS:
+            raise StablabError(
+                f"these samples and shapes make {numbers:,} numbers, over the limit of "
+                f"{MAX_NUMBERS:,}"
+            )
+
+    def _check_conflicts(self) -> None:
+        if self.grad and self.no_grad:
+            raise StablabError("both grad and no_grad are given")
+        if len(self.vary) > 1:
+            raise StablabError("--vary takes one setting, or length")
+        if LENGTH in self.vary and (self.shape or self.at or self.data or self.inputs):
+            raise StablabError("--vary length sets the shapes, so nothing else may fix them")
+        seen: dict[str, str] = {}
+        for key in ("at", "range", "data", "set", "vary"):
+            for name in getattr(self, key):
+                if seen.setdefault(name, key) != key:
+                    raise StablabError(f"{name} is given by both --{seen[name]} and --{key}")
+        for name, shape in self.shape.items():
+            if name in self.set:
+                raise StablabError(f"{name} is given by both --shape and --set")
+            if (given := self.given_shape(name)) not in (None, shape):
+                raise StablabError(f"{name} has shape {given}, but --shape says {shape}")
+        if len({len(x) for x in self.data.values()}) > 1:
+            listed = ", ".join(f"{name} has {len(x)}" for name, x in self.data.items())
+            raise StablabError(f"--data needs as many samples of each argument: {listed}")
+        for key in ("samples", "data", "inputs", "vary") if self.exhaustive else ():
+            if key in self.given and getattr(self, key):
+                raise StablabError(
+                    f"--exhaustive tries every value, so it does not go with --{key}"
+                )
+        if self.exhaustive and "dtype" in self.given and FLOAT64 in self.dtype:
+            raise StablabError(
+                "float64 has too many values for --exhaustive. Choose from float16, bfloat16 and "
+                "float32, or use --samples"
+            )

@@ -1,0 +1,1 @@
+"""What a command found: the result documents, as typed and versioned values."""

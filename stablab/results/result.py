@@ -1,0 +1,125 @@
+"""The result document of the commands that study functions."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType, field
+
+from stablab.results.document import Document
+from stablab.results.gate import Gate
+from stablab.results.rows import Row, require
+
+
+class Curve(Struct, kw_only=True, omit_defaults=True):
+    """A target's values or gradients in one format, binned along one axis."""
+
+    row: int  # the place in `results` of the first row that it covers
+    axis: str
+    x: list[float]
+    high: list[float | None]  # the greatest finite y in each bin
+    low: list[float | None] = []  # and the least, for magnitudes
+    nonfinite: list[int] = []  # the bins that have a NaN or an inf
+    marks: dict[str, float] = {}  # on the first curve of each format and axis
+    label: str = ""  # what y is, for a diagnostic
+
+    def __post_init__(self) -> None:
+        count = len(self.x)
+        require(
+            0 < count == len(self.high) == len(self.low or self.x), "the lists differ in length"
+        )
+        require(all(0 <= n < count for n in self.nonfinite), "`nonfinite` is outside the lists")
+        require(all(y >= 0 for y in (*self.high, *self.low) if y), "a size is negative")
+
+
+class Curves(Struct, omit_defaults=True):
+    """What the plots are drawn from."""
+
+    error: list[Curve] = []  # in ulps, along each sweep's axis
+    magnitude: list[Curve] = []  # of the computed gradient, along that of the exact one
+    diagnostic: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
+
+
+class Fix(Struct, kw_only=True):
+    """A verified rewrite, and the evidence for it."""
+
+    source: str  # a complete module
+    diff: str
+    rules: list[str]
+    widened: bool
+    assumes: list[str]
+    results: list[Row]  # the fixed function's, on the inputs of the result's own rows
+    fresh_inputs: int
+    other_shapes: int  # at which it is the same exact function too
+    other_formats: list[str]  # in which it is no worse
+    written: str | None  # the file, after --write
+
+
+class NoFix(Struct):
+    """Why a faulty function got no fix."""
+
+    reason: str
+    out_of_time: bool
+
+    @property
+    def note(self) -> str:
+        return f"no verified fix: {self.reason}"
+
+
+class Result(Document, kw_only=True):
+    """The result of a study: a row for each target, format and quantity."""
+
+    command: str
+    name: str | None = None  # of the saved study
+    formula: str | None = None  # of the op that gave the truth
+    environment: dict[str, str]
+    results: list[Row]
+    fix: Fix | UnsetType | None = UNSET  # these two are only from `fix`
+    no_fix: NoFix | UnsetType = UNSET
+    notes: list[str] = field(default_factory=list)
+    errors: dict[str, str] | UnsetType = UNSET  # by name, the studies that could not be run
+    curves: Curves = field(default_factory=Curves)
+    gate: Gate | UnsetType = UNSET
+    study_file: str | UnsetType = UNSET  # from the result's folder, if `run` saved it
+
+    def __post_init__(self) -> None:
+        curves = (*self.curves.error, *self.curves.magnitude, *self.curves.diagnostic)
+        require(all(0 <= c.row < len(self.results) for c in curves), "a curve's row is missing")
+        require(all(c.low for c in self.curves.magnitude), "a magnitude has no `low`")
+
+    def __repr__(self) -> str:
+        return f"<Result of {self.command}: {len(self.results)} rows, {self.verdict}>"
+
+
+def combine_studies(
+    command: str, results: Sequence[Result], errors: dict[str, str], gate: Gate | UnsetType = UNSET
+) -> Result:
+    """The rows and notes of several studies as one document, without their curves."""
+    return Result(
+        command=command,
+        environment={k: v for result in results for k, v in result.environment.items()},
+        results=[
+            msgspec.structs.replace(row, study=result.name or UNSET)
+            for result in results
+            for row in result.results
+        ],
+        notes=[f"{result.name}: {note}" for result in results for note in result.notes],
+        errors=errors,
+        gate=gate,
+    )
+
+
+def split_studies(result: Result) -> list[Result]:
+    """The studies of a combined document. Any other result comes back as it is."""
+    names = dict.fromkeys(row.study for row in result.results)
+    if UNSET in names or not names:
+        return [result]
+    return [
+        msgspec.structs.replace(
+            result,
+            name=name,
+            curves=Curves(),
+            results=[row for row in result.results if row.study == name],
+            notes=[n.removeprefix(f"{name}: ") for n in result.notes if n.startswith(f"{name}: ")],
+        )
+        for name in names
+    ]
