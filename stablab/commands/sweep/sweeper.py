@@ -1,6 +1,7 @@
 """The chunks of a sweep, and their evaluation in this process."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -25,12 +26,12 @@ class Sweeper:
     ) -> None:
         self.evaluators, self.study = evaluators, evaluators.problem.study
         self.formats, self._keeps = formats or evaluators.formats, keeps
-        self.chunks = [
-            chunk
-            for fmt in self.formats
-            for chunk in plan(evaluators.main(fmt), evaluators.long_rows)
-        ]
         self.kept: dict[tuple[Format, int], Evaluation] = {}
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        main, long_rows = self.evaluators.main, self.evaluators.long_rows
+        return [chunk for fmt in self.formats for chunk in plan(main(fmt), long_rows)]
 
     def totals(self, start: int, stop: int) -> Totals:
         """What these chunks find, whatever the process and whatever it evaluated before."""
