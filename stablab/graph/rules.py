@@ -479,7 +479,7 @@ _ORDER = [
     Rule("reorder", "sqrt(square(a))", "abs(a)", use=BOTH),
 ]
 
-_IDENTITIES = [
+_FOR_THE_TRUTH = [
     _identity("add zero", "a + 0", "a"),
     _identity("subtract zero", "a - 0", "a"),
     _identity("subtract from zero", "0 - a", "-a"),
@@ -559,7 +559,7 @@ _IDENTITIES = [
 ]
 
 RULES = [
-    *_IDENTITIES,
+    *_FOR_THE_TRUTH,
     *_BUILT_INS,
     *_LOG_SPACE,
     *_SIGMOIDS,

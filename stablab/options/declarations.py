@@ -20,6 +20,7 @@ Amount: TypeAlias = float | str | None
 
 _switch = partial(Option, p.switch, None)
 _many = partial(Option, repeatable=True)
+_control = partial(Option, control=True)
 
 
 class CommonOptions(TypedDict, total=False):
@@ -68,7 +69,7 @@ class EvalOptions(CommonOptions, total=False):
         Any, Option(p.cotangent, "WEIGHTS", "Weights on the outputs: ones, random or a list.")
     ]
     jobs: Annotated[
-        Count, Option(p.whole(1), "N", "The most worker processes. Default: automatic.")
+        Count, _control(p.whole(1), "N", "The most worker processes. Default: automatic.")
     ]
 
 
@@ -101,7 +102,7 @@ class StudyOptions(InputOptions, total=False):
     ]
     exhaustive: Annotated[bool, _switch("Try every value. Default formats: float16 and bfloat16.")]
     cluster: Annotated[
-        str | None, Option(p.text, "ADDRESS", "Run on this Dask scheduler's workers.")
+        str | None, _control(p.text, "ADDRESS", "Run on this Dask scheduler's workers.")
     ]
 
 
@@ -113,14 +114,14 @@ class ProgressOptions(TypedDict, total=False):
 
 
 class TimeoutOptions(ProgressOptions, total=False):
-    timeout: Annotated[Amount, Option(p.seconds, "SECONDS", "Stop a study that takes longer.")]
+    timeout: Annotated[Amount, _control(p.seconds, "SECONDS", "Stop a study that takes longer.")]
 
 
 class OutputOptions(TypedDict, total=False):
     out: Annotated[
         str | Path | None, Option(p.path, "DIR", "The folder for the result and its plots.")
     ]
-    no_plot: Annotated[bool, _switch("Write no plots.")]
+    no_plot: Annotated[bool, _switch("Write no plots.", control=True)]
 
 
 class GateOptions(TypedDict, total=False):
@@ -128,17 +129,23 @@ class GateOptions(TypedDict, total=False):
 
     fail_on: Annotated[
         str,
-        Option(p.fail_on, "VERDICT", "The mildest that fails: unstable or inaccurate.", "unstable"),
+        _control(
+            p.fail_on, "VERDICT", "The mildest that fails: unstable or inaccurate.", "unstable"
+        ),
     ]
-    max_ulp: Annotated[Amount, Option(p.limit, "N", "Also fail on an error above this many ulps.")]
-    fail_if_worse: Annotated[bool, _switch("Fail if a later target is worse than the first.")]
+    max_ulp: Annotated[
+        Amount, _control(p.limit, "N", "Also fail on an error above this many ulps.")
+    ]
+    fail_if_worse: Annotated[
+        bool, _switch("Fail if a later target is worse than the first.", control=True)
+    ]
 
 
 class CommandLineOptions(TypedDict, total=False):
     """The options that no Python function takes."""
 
     baseline: Annotated[
-        Path, Option(p.path, "FILE", "Known failures in it pass; anything worse fails.")
+        Path, _control(p.path, "FILE", "Known failures in it pass; anything worse fails.")
     ]
     update_baseline: Annotated[bool, _switch("Record what is found in the baseline.")]
     junit: Annotated[Path, Option(p.path, "FILE", "Write JUnit XML.")]

@@ -22,6 +22,7 @@ class Option:
     default: Any = None  # as a user would give it
     repeatable: bool = False
     flag: str | None = ""  # its spelling, if that is not --name; None if Python alone has it
+    control: bool = False  # a study key that says how to run or gate it, not what to measure
 
     @property
     def description(self) -> str:
@@ -53,6 +54,10 @@ class OptionSet:
         self._elsewhere = elsewhere
         self.options: dict[str, Option] = {name: option for name, (_, option) in hints.items()}
         self.options |= {k: replace(self.options[k], default=x) for k, x in defaults.items()}
+
+    @property
+    def controls(self) -> list[str]:
+        return [name for name, option in self.options.items() if option.control]
 
     def parse(self, given: Mapping[str, Any]) -> Values:
         """Check and convert Python values, or the text of flags. None means the default."""

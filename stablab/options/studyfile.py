@@ -11,13 +11,13 @@ from typing import Any
 from stablab.errors import StablabError, unknown
 from stablab.imports import importing_from
 from stablab.ops import CATALOGUE
-from stablab.options.declarations import COMMAND_LINE, GATE, STUDY
+from stablab.options.declarations import COMMAND_LINE, STUDY
 from stablab.options.parsers import switch
 from stablab.storage import decode
 
 MAX_BYTES = 2**24
 # For the commands that run a study, rather than for the measurement.
-CONTROL_KEYS = ("timeout", "no_plot", *GATE.options, "baseline")
+CONTROL_KEYS = tuple(name for name in COMMAND_LINE.controls if name not in STUDY.options)
 _SHARED_KEYS = (*STUDY.options, *CONTROL_KEYS)
 
 

@@ -28,7 +28,6 @@ from stablab.storage import write_atomically
 SAVE_EVERY = 2.0  # seconds
 _KEPT_SECONDS = 30 * 24 * 3600
 _SUFFIX = ".checkpoint"
-_WHERE_IT_RUNS = ("jobs", "cluster")
 
 _Stored = tuple[int, list[tuple[str, Key, Stats]], tuple[Note, ...]]
 
@@ -112,7 +111,7 @@ def _array(kind: type, stored: bytes) -> Any:
 
 def _facts(evaluators: Evaluators) -> Iterator[Any]:
     problem, study = evaluators.problem, evaluators.problem.study
-    yield [getattr(study, name) for name in STUDY.options if name not in _WHERE_IT_RUNS]
+    yield [getattr(study, name) for name in STUDY.options if name not in STUDY.controls]
     yield [(x.label, name) for x, name in evaluators.frameworks.items()], versions(evaluators)
     code = [function.__code__ for function in pack(evaluators).functions]
     files = {each.co_filename for each in code}

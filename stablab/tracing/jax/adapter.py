@@ -16,7 +16,7 @@ from stablab.graph.gradients import AUTOGRAD
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS
 from stablab.tracing.jax import running
-from stablab.tracing.jax.constants import Use, recover
+from stablab.tracing.jax.constants import ConstantUse, recover
 from stablab.tracing.jax.gradients import JAX_AUTOGRAD
 from stablab.tracing.jax.interpreter import Interpreter
 from stablab.tracing.jax.recording import Jaxpr, record
@@ -107,7 +107,7 @@ def _record_answering(
 
 def _unrounded(
     function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
-) -> list[Use]:
+) -> list[ConstantUse]:
     """The constants of the same path in float64; or, if it refuses that, with only x64 on."""
     wide = {k: x.astype(np.float64) if format_of(x.dtype) else x for k, x in arguments.items()}
     with jax.enable_x64(True):

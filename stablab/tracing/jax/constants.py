@@ -18,7 +18,7 @@ from stablab.tracing.refusal import untraceable
 
 
 @dataclass(frozen=True)
-class Use:
+class ConstantUse:
     """A float constant, as an operand of one equation."""
 
     site: Site
@@ -31,10 +31,10 @@ class Use:
         return self.node.params["value"]
 
 
-def recover(narrow: Sequence[Use], wide: Sequence[Use]) -> dict[int, Array]:
+def recover(narrow: Sequence[ConstantUse], wide: Sequence[ConstantUse]) -> dict[int, Array]:
     """The written value for each use that has one, by its position in `narrow`."""
-    at_site: dict[Site, list[Use]] = defaultdict(list)
-    twins: dict[object, list[Use]] = defaultdict(list)
+    at_site: dict[Site, list[ConstantUse]] = defaultdict(list)
+    twins: dict[object, list[ConstantUse]] = defaultdict(list)
     for use in wide:
         at_site[use.site].append(use)
         twins[use.site, use.role].append(use)
@@ -56,7 +56,7 @@ def recover(narrow: Sequence[Use], wide: Sequence[Use]) -> dict[int, Array]:
     return recovered
 
 
-def _rounds_to(value: Array, use: Use) -> bool:
+def _rounds_to(value: Array, use: ConstantUse) -> bool:
     if value.shape != use.value.shape:
         return False
     dtype = use.node.dtype

@@ -14,7 +14,7 @@ from stablab.graph import build as b
 from stablab.graph.emulate import emulate
 from stablab.graph.node import BOOL, INT, Node, Origin, argument, constant, stamp
 from stablab.tracing.adapter import MAX_NODES, Condition, Trace
-from stablab.tracing.jax.constants import Use
+from stablab.tracing.jax.constants import ConstantUse
 from stablab.tracing.jax.definitions import IRRATIONALS
 from stablab.tracing.jax.origins import Site, locate
 from stablab.tracing.jax.recording import Jaxpr
@@ -48,7 +48,7 @@ class Interpreter:
     def __init__(self, recording: Jaxpr, recovered: Mapping[int, Array]) -> None:
         self.recording = recording
         self.recovered = recovered
-        self.uses: list[Use] = []
+        self.uses: list[ConstantUse] = []
         self.inputs: dict[str, Node] = {}
         self.steps = 0
 
@@ -108,7 +108,7 @@ class Interpreter:
                 written[position] = constant(
                     self.recovered.get(len(self.uses), x.params["value"]), x.dtype
                 )
-                self.uses.append(Use(site, (primitive, position), x, origin))
+                self.uses.append(ConstantUse(site, (primitive, position), x, origin))
         return written
 
     def _apply(

@@ -10,7 +10,7 @@ from stablab.tracing.torch.watch.arguments import Place
 from stablab.tracing.torch.watch.comparison import Results, gradient_errors, output_error
 from stablab.tracing.torch.watch.recording import NUMBER_OPERATIONS, MaskedValues
 from stablab.tracing.torch.watch.records import Difference, Ending
-from stablab.tracing.torch.watch.reference import Guidance, Reference
+from stablab.tracing.torch.watch.reference import Guidance, ReferenceRun
 from stablab.tracing.torch.watch.shadows import is_float, largest
 
 _REPEATS_WITHIN = 1e-5  # kernels on a GPU may add in any order
@@ -23,7 +23,7 @@ class NoReferenceError(Exception):
 def ending_of(
     real: Results,
     shadows: Mapping[Place, MaskedValues],
-    run_reference: Callable[[Guidance], tuple[Results, Reference]],
+    run_reference: Callable[[Guidance], tuple[Results, ReferenceRun]],
     tolerance: float,
 ) -> Ending:
     """`shadows` are those of the outputs. They stand in where the model cannot be the reference."""
@@ -88,7 +88,7 @@ def _require_repeatable(first: Results, second: Results) -> None:
         raise NoReferenceError("two runs of the model from one seed give different outputs")
 
 
-def _effect(real: Results, results: Results, reference: Reference) -> float:
+def _effect(real: Results, results: Results, reference: ReferenceRun) -> float:
     """The largest error that mismatches cause in any module's values; 1 for a discrete output."""
     errors = [x.error for x in reference.mismatches if x.what != "elements"]
     for place, output in real.outputs.items():

@@ -37,7 +37,7 @@ from stablab.tracing.torch.watch.ledger import NUDGE, Ledger
 from stablab.tracing.torch.watch.observer import Observer
 from stablab.tracing.torch.watch.recording import MaskedValues, RunRecord, hook_boundaries
 from stablab.tracing.torch.watch.records import Activity, Call, Watched
-from stablab.tracing.torch.watch.reference import Guidance, Reference
+from stablab.tracing.torch.watch.reference import Guidance, ReferenceRun
 from stablab.tracing.torch.watch.shadows import Lanes, is_float
 
 VERSION = str(torch.__version__)
@@ -184,7 +184,7 @@ class Model:
         self,
         returned: Any,
         leaves: Sequence[torch.Tensor],
-        mode: Observer | Reference | None = None,
+        mode: Observer | ReferenceRun | None = None,
     ) -> list[torch.Tensor | None]:
         """Run backward from the loss, or else from a random unit direction in each output."""
         loss = loss_in(returned)
@@ -271,14 +271,14 @@ class Model:
 
     def _reference(
         self, watched: Setting, recording: RunRecord, tolerance: float, guidance: Guidance
-    ) -> tuple[Results, Reference]:
+    ) -> tuple[Results, ReferenceRun]:
         """The model in float64; or in float32 if it raises, as `self.linear(x.float())` does."""
         reasons = []
         for fmt in (FLOAT64, FLOAT32):
             setting = Setting(fmt, input_gradients=watched.input_gradients)
             module, arguments, leaves = self._prepare(setting)
             attribution, dtype = Attribution(module), getattr(torch, fmt.name)
-            reference = Reference(attribution, recording, dtype, tolerance, guidance)
+            reference = ReferenceRun(attribution, recording, dtype, tolerance, guidance)
             hook_boundaries(module, attribution, reference.compare)
             try:
                 with self._running():

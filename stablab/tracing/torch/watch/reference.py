@@ -35,7 +35,7 @@ Guidance: TypeAlias = Literal["free", "ties", "modules"]
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class Reference(aten.AtenMode):
+class ReferenceRun(aten.AtenMode):
     """Runs a model that has been cast to `dtype`, and compares it with a recorded run."""
 
     def __init__(
