@@ -81,7 +81,7 @@ def estimated_cpu():
     """Of every float32, from evenly spread chunks."""
     from stablab.commands.sweep.sweeper import Sweeper
     from stablab.evaluation.evaluators import Evaluators
-    from stablab.evaluation.problem import resolve
+    from stablab.evaluation.resolve import resolve
     from stablab.options.study import Study
 
     sweeper = Sweeper(

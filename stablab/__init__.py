@@ -8,7 +8,18 @@ from stablab.fenv import ieee_mode
 from stablab.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from stablab.api import audit, compare, evaluate, explain, fix, hunt, keep_in_float32, sweep
+    from stablab.api import (
+        audit,
+        compare,
+        evaluate,
+        explain,
+        fix,
+        hunt,
+        keep_in_float32,
+        record,
+        scan,
+        sweep,
+    )
     from stablab.results.audit import Audit
     from stablab.results.result import Result
     from stablab.testing import assert_stable
@@ -22,6 +33,8 @@ _HOMES = {
     "explain": "api",
     "fix": "api",
     "hunt": "api",
+    "record": "api",
+    "scan": "api",
     "sweep": "api",
     "Audit": "results.audit",
     "Result": "results.result",
@@ -41,6 +54,8 @@ __all__ = [
     "fix",
     "hunt",
     "keep_in_float32",
+    "record",
+    "scan",
     "sweep",
 ]
 

@@ -3,8 +3,11 @@
 A target is a function, or a name such as "softmax", "softmax:naive" or "losses.py:focal".
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from stablab.commands.skipping import in_accepted_formats
@@ -15,11 +18,15 @@ from stablab.options.declarations import (
     AUDIT,
     EVAL,
     FIX,
+    RECORD,
+    SCAN,
     SEARCH,
     SWEEP,
     AuditOptions,
     EvalOptions,
     FixOptions,
+    RecordOptions,
+    ScanOptions,
     SearchOptions,
     SweepOptions,
     TargetSpec,
@@ -111,6 +118,46 @@ def fix(target: TargetSpec, **options: Unpack[FixOptions]) -> Result:
     given = FIX.parse(options)
     run = partial(fix, budget=given.budget, write=given.write, progress=given.progress)
     return in_accepted_formats(run, Study.of_parsed(target, given))
+
+
+@SCAN.documents
+@ieee_mode()
+def scan(*places: str | Path | Sequence[str | Path], **options: Unpack[ScanOptions]) -> Result:
+    """Judge every numerical function in these files, folders or modules.
+
+    With `fail_on` or a `baseline`, `result.gate.status` says whether a gate passes.
+
+    Example:
+        stablab.scan("trainlib", calls="stablab-calls").results
+    """
+    from stablab.commands.scan.scan import scan
+    from stablab.report import scan_files
+
+    listed = [
+        x for place in places for x in (place if isinstance(place, list | tuple) else [place])
+    ]
+    scan_files.check((given := SCAN.parse(options)).out, given.save)
+    found = scan([str(getattr(x, "__name__", x)) for x in listed], given)
+    scan_files.save(found.result, found.studies, given.out, given.save)
+    return found.result
+
+
+@RECORD.documents
+@contextmanager
+def record(**options: Unpack[RecordOptions]) -> Iterator[Path]:
+    """Keep a few real calls of each numerical function that the block calls. Gives their folder.
+
+    Example:
+        with stablab.record(out="stablab-calls"):
+            train(steps=20)
+    """
+    from stablab.commands.record.recorder import recording
+
+    given = RECORD.parse(options)
+    with recording(given.out, given.only) as recorder:
+        yield given.out
+    if recorder.problem:
+        warnings.warn(f"stablab could not record {recorder.problem}", stacklevel=3)
 
 
 @AUDIT.documents

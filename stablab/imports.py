@@ -3,6 +3,7 @@
 import dis
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator
@@ -20,6 +21,21 @@ def is_own(filename: str) -> bool:
     return not any(map(Path(filename).resolve().is_relative_to, _INSTALLED))
 
 
+def split_target(spec: str) -> tuple[str, str]:
+    """The file or module of a target, and the rest. Both may hold colons and parentheses."""
+    found = re.fullmatch(r"(.*?\.py):+(.*)", spec, re.DOTALL)
+    found = found or re.fullmatch(r"(.*?):+([^:(]*(?:\(.*)?)", spec, re.DOTALL)
+    return (found[1], found[2]) if found else (spec, "")
+
+
+def module_of(file: Path) -> tuple[Path, str]:
+    """The folder from which a file is imported, and its dotted name there."""
+    parts, folder = [file.stem] * (file.stem != "__init__"), file.resolve().parent
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        parts, folder = [folder.name, *parts], folder.parent
+    return folder, ".".join(parts)
+
+
 def imports_of(code: CodeType, package: str | None) -> Iterator[str]:
     """The modules that a function's own import statements name, and their parents."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
@@ -33,6 +49,11 @@ def imports_of(code: CodeType, package: str | None) -> Iterator[str]:
             yield from imports_of(inner, package)
 
 
+def import_roots() -> list[Path]:
+    """The folders whose modules can be named as targets, beside the installed ones."""
+    return [folder for folder in (Path.cwd(), Path.cwd() / "src") if folder.is_dir()]
+
+
 def allow(folder: Path) -> None:
     """The folder's modules can be imported from now on, after the installed ones."""
     if str(folder) not in sys.path:
@@ -40,13 +61,15 @@ def allow(folder: Path) -> None:
 
 
 @contextmanager
-def importing_from(folder: Path) -> Iterator[set[str]]:
+def importing_from(folder: Path, first: str = "") -> Iterator[set[str]]:
     """Import from a folder, whose modules win over their namesakes. Yields those names.
 
-    Those are in the user's other folders, as when an old and a new checkout are compared.
+    Those are in the user's other folders, as when an old and a new checkout are compared. The
+    package `first` wins over an installed one too.
     """
     allow(folder)
-    if not (shared := {name for name in _names_in(folder) if _is_elsewhere(name, folder)}):
+    shared = {name for name in _names_in(folder) if _is_elsewhere(name, folder, name == first)}
+    if not shared:
         yield shared
         return
     others = _take(shared)
@@ -69,7 +92,7 @@ def _names_in(folder: Path) -> Iterator[str]:
                 yield name
 
 
-def _is_elsewhere(name: str, folder: Path) -> bool:
+def _is_elsewhere(name: str, folder: Path, even_installed: bool) -> bool:
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -77,7 +100,7 @@ def _is_elsewhere(name: str, folder: Path) -> bool:
     if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return False
     place = next(iter(spec.submodule_search_locations or ()), str(spec.origin))
-    return is_own(place) and Path(place).absolute().parent.resolve() != folder
+    return (even_installed or is_own(place)) and Path(place).absolute().parent.resolve() != folder
 
 
 def _take(names: Collection[str]) -> dict[str, ModuleType]:

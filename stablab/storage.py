@@ -29,6 +29,12 @@ def short_path(path: str | Path) -> Path:
     return whole.relative_to(here) if whole.is_relative_to(here) else whole
 
 
+def cache_folder() -> Path:
+    if own := os.environ.get("STABLAB_CACHE"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stablab")
+
+
 def as_json(document: Any) -> bytes:
     try:
         return msgspec.json.encode(document)
@@ -64,11 +70,12 @@ def is_read_only(file: Path) -> bool:
     return not (file.stat().st_mode & write_bits and os.access(file, os.W_OK))
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     """Write a file, keeping its links, owner, group and mode. A read-only file is refused.
 
     The file is replaced in one step. If a new file could not keep all of those, the old one is
-    rewritten in place instead, and restored if that fails.
+    rewritten in place instead, and restored if that fails. Unless `durable`, it may be lost with
+    the machine's power, which saves waiting for the disk.
     """
     try:
         if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
@@ -77,21 +84,21 @@ def write_atomically(path: Path, content: bytes) -> None:
         final = path.resolve()
         if not final.exists():
             final.parent.mkdir(parents=True, exist_ok=True)
-            _replace(final, content)
+            _replace(final, content, durable)
         elif is_read_only(final):
             raise StablabError(f"cannot write {path}: it is read-only")
         elif final.stat().st_nlink > 1:
             _rewrite(final, content)
         else:
             try:
-                _replace(final, content)
+                _replace(final, content, durable)
             except PermissionError:  # the file or its folder has another owner
                 _rewrite(final, content)
     except OSError as error:
         raise StablabError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _replace(final: Path, content: bytes) -> None:
+def _replace(final: Path, content: bytes, durable: bool) -> None:
     draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -100,7 +107,7 @@ def _replace(final: Path, content: bytes) -> None:
                 if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
                     os.chown(draft, old.st_uid, old.st_gid)
                 shutil.copystat(final, draft)  # the mode, and access lists
-            _store(file, content)
+            _store(file, content, durable)
         draft.replace(final)
     finally:
         draft.unlink(missing_ok=True)
@@ -117,8 +124,9 @@ def _rewrite(final: Path, content: bytes) -> None:
         raise
 
 
-def _store(file: BinaryIO, content: bytes) -> None:
+def _store(file: BinaryIO, content: bytes, durable: bool = True) -> None:
     file.write(content)
     file.truncate()
     file.flush()
-    os.fsync(file.fileno())
+    if durable:
+        os.fsync(file.fileno())

@@ -12,6 +12,7 @@ from stablab.evaluation.function import BoundFunction
 from stablab.graph.node import toposort
 from stablab.graph.primitives import Form
 from stablab.tracing.adapter import Cause
+from stablab.tracing.calling import is_overflow
 
 
 def culprits(function: BoundFunction, failure: Failure) -> list[Culprit]:
@@ -25,6 +26,8 @@ def weigh(failure: Failure, evidence: Evidence | None) -> list[Culprit]:
     if evidence and (singular := nans.singularity(evidence.function, failure)):
         return singular
     found = _found(evidence) if evidence else []
+    if failure.raised and not found and is_overflow(failure.raised):
+        return [replace(nans.exception(failure.raised), kind="overflow")]
     if failure.ill_conditioned:  # the step that magnifies the error is named, but is not at fault
         detail = "the problem is ill-conditioned here: rounding the inputs costs about as much"
         chief = found[0] if found else Culprit("", None, "")

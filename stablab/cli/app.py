@@ -14,8 +14,10 @@ from stablab.cli.explain import explain
 from stablab.cli.fix import fix
 from stablab.cli.hunt import hunt
 from stablab.cli.list import list_ops
+from stablab.cli.record import record
 from stablab.cli.report import report
 from stablab.cli.run import run
+from stablab.cli.scan import scan
 from stablab.cli.sweep import sweep
 from stablab.fenv import ieee_mode
 from stablab.version import VERSION
@@ -31,6 +33,8 @@ class _Group(TyperGroup):
 
 app = typer.Typer(cls=_Group, no_args_is_help=True, rich_markup_mode=None)
 for name, command in {
+    "scan": scan,
+    "record": record,
     "list": list_ops,
     "eval": evaluate,
     "sweep": sweep,
@@ -43,7 +47,8 @@ for name, command in {
     "report": report,
     "audit": audit,
 }.items():
-    app.command(name)(command)
+    # What follows record's program belongs to that program.
+    app.command(name, context_settings={"allow_interspersed_args": name != "record"})(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -63,6 +68,7 @@ def _stablab(
 
     \b
     Start with:
+      stablab scan src
       stablab sweep softmax
       stablab sweep losses.py:focal
     """

@@ -32,7 +32,9 @@ class CiReports:
                     raise StablabError(f"--junit and --markdown both name {path}")
                 replaced.add(whole)
 
-    def conclude(self, outcomes: Sequence[StudyCheck], json: bool) -> NoReturn:
+    def conclude(
+        self, outcomes: Sequence[StudyCheck], json: bool, is_gate: bool = True
+    ) -> NoReturn:
         """Tell the CI system what the gate decided, and exit with its code."""
         if os.environ.get("GITHUB_ACTIONS") == "true":
             workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
@@ -46,7 +48,7 @@ class CiReports:
                 kind.write(path, render(outcomes))
             else:
                 _append(log, render(outcomes), path)
-        raise typer.Exit(EXIT_CODES.get(overall(outcomes), 0))
+        raise typer.Exit(EXIT_CODES.get(overall(outcomes), 0) if is_gate else 0)
 
 
 def _log_at(path: Path) -> Path | int | None:

@@ -46,7 +46,8 @@ def report(results: Results = None, *, out: Path | None) -> None:
     loaded = [
         p for found in documents if not isinstance(found, Audit) for p in split_studies(found)
     ]
+    scans = [x for x in documents if not isinstance(x, Audit) and x.command == "scan"]
     with forks_allowed(), working() as progress:
-        html = page.render(loaded, progress, audits)
+        html = page.render(loaded, progress, audits, scans)
     page.PAGE.write(target, html.encode())
     wrote(target)

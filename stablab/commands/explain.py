@@ -14,7 +14,7 @@ from stablab.commands.hunt.per_format import FormatSearch
 from stablab.commands.rows import failure_of, located
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.graph.node import Node, Origin, toposort
 from stablab.graph.primitives import Form
 from stablab.options.declarations import Progress
@@ -28,7 +28,7 @@ _SEARCH_SHARE = 0.7
 def explain(study: Study, budget: float, progress: Progress | None = None) -> Result:
     """The steps at the study's one input, or else at the simplest input that fails."""
     problem = resolve(study)
-    is_given = all(name in study.at for name in problem.arguments)
+    is_given = all(name in problem.fixed for name in problem.arguments)
     search = Hunt(Evaluators(problem, whole=is_given), budget, progress)
     search.find(_SEARCH_SHARE)
     search.shrink(1, most=1)

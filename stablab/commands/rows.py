@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace as copy_with
 
 from stablab.blame.blame import culprits
@@ -17,6 +17,7 @@ from stablab.commands import regions
 from stablab.evaluation.allowances import HARMLESS
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.reach import EXTREME, TYPICAL, beside_recorded
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.regression import FailingPoint
 from stablab.evaluation.stats import ROW_LENGTH, UNDEFINED_AT, Stats, WorstCase, collect
@@ -24,13 +25,13 @@ from stablab.evaluation.undefined import arguments_of, with_limit
 from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.evaluation.witness import round_ulps, witness
 from stablab.graph.node import Origin
-from stablab.results.rows import VERDICTS, Blame, Row, Undefined, jsonable
+from stablab.results.rows import REACHES, VERDICTS, Blame, Row, Undefined, jsonable
 from stablab.storage import short_path
 from stablab.truth.exact import UNDEFINED, Exact
 from stablab.truth.ladder import Goal
 
 _MAX_EXPLAINED = 4  # failures of a row whose kinds are worked out
-_OF_THE_WITNESS = ("kinds", "witness", "reproduce", "blame", "exception")
+_OF_THE_WITNESS = ("reach", "beside_calls", "kinds", "witness", "reproduce", "blame", "exception")
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
@@ -61,6 +62,8 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         wrt=quantity.wrt,
         simulated=quantity.is_gradient and function.simulated,
         verdict=VERDICTS[stats.level],
+        reach=None if stats.level == STABLE else REACHES[worst.reach],
+        beside_calls=_beside_calls(evaluator, worst) if stats.level != STABLE else UNSET,
         points=stats.points,
         unresolved=stats.unresolved,
         excluded=stats.excluded,
@@ -92,6 +95,14 @@ def with_witness(found: Row, failure: FailingPoint) -> Row:
     assert own.witness is not None
     max_ulp = max(found.max_ulp or 0, own.witness.ulp[failure.element] or 0, key=float)
     return copy_with(found, verdict=VERDICTS[level], max_ulp=max_ulp)
+
+
+def _beside_calls(evaluator: Evaluator, case: WorstCase) -> str | UnsetType:
+    if not (evaluator.space.samples and evaluator.space.drawn) or case.reach == EXTREME:
+        return UNSET
+    if case.reach == TYPICAL:
+        return "your recorded values"
+    return beside_recorded(evaluator.space, case.point)
 
 
 def _undefined(evaluator: Evaluator, key: Key, case: WorstCase, stats: Stats) -> Undefined:
@@ -191,7 +202,7 @@ def _where(stats: Stats) -> list[str]:
         return [stats.why_undecided or ""]
     if stats.level not in (INACCURATE, UNSTABLE) or stats.points == 1:
         return []
-    if length := stats.witness.long_row:
+    if length := stats.shortest.get(stats.level, stats.witness.long_row):
         return [f"only on long rows: {ROW_LENGTH} ≥ {length}"]
     axes = {axis: bins for (use, axis), bins in stats.bins.items() if use == "error"}
     return regions.describe(axes, VERDICTS[stats.level])

@@ -56,13 +56,17 @@ def row_size(size: Array, largest_linked: Array) -> Array:
     return np.minimum(largest_linked, np.maximum(size, 1))
 
 
-def usual_size(row: Array, unit: float, largest_input: Array | float) -> Array:
+def usual_size(row: Array, unit: float, largest_input: Array | float, degree: int) -> Array:
     """The size of the function's usual results. An error that is rounding beside it is not wrong.
 
     Without this floor, a GELU would be unstable in its tail for giving 0 instead of -1e-11. It
-    shrinks with small inputs, so that a norm which underflows at 1e-30 is still unstable.
+    shrinks with small inputs, so that a norm which underflows at 1e-30 is still unstable. But the
+    results of a function of directions alone do not shrink, and its gradients grow.
     """
-    return np.maximum(row, unit * np.fmin(largest_input, 1))
+    size = np.fmin(largest_input, 1)
+    if degree < 0:  # at zero there is no direction, and so no usual size
+        size = 1 / np.where(size > 0, np.maximum(size, 1e-300), 1)
+    return np.maximum(row, unit * size ** abs(degree))
 
 
 def half_the_digits(fmt: Format, row: Array) -> Array:

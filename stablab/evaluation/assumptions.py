@@ -11,6 +11,7 @@ from stablab.errors import StablabError, suggestion
 from stablab.formats import Array, Format
 from stablab.graph.node import toposort
 from stablab.graph.primitives import ELEMENTWISE, Form
+from stablab.inputs import trees
 from stablab.tracing.calling import describe
 from stablab.tracing.frameworks import adapter_for
 from stablab.truth.exact import KNOWN
@@ -45,13 +46,13 @@ class Assumption:
         self.text = text
         tree = self._parse(text)
         names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        for name in sorted(names - {*arguments, *settings, *_NAMES}):
+        for name in sorted(names - {*map(trees.root_of, arguments), *settings, *_NAMES}):
             raise self._error(
                 f"{name} is no argument, setting or function."
                 f"{suggestion(name, [*arguments, *settings, *_NAMES])} "
                 f"The arguments are: {', '.join(arguments)}"
             )
-        self.arguments = [name for name in arguments if name in names]
+        self.arguments = [name for name in arguments if trees.root_of(name) in names]
         if not self.arguments:
             raise self._error(f"it names none of the arguments: {', '.join(arguments)}")
         self.constants = [
@@ -102,7 +103,8 @@ class Assumption:
 
     def _function(self, settings: Mapping[str, Any]) -> Callable[..., Any]:
         def evaluate(*arrays: Any) -> Any:
-            given = dict(zip(self.arguments, arrays, strict=True))
+            leaves = dict(zip(self.arguments, arrays, strict=True))
+            given = trees.fill(trees.templates_of(leaves), leaves)
             return eval(self._code, {"__builtins__": {}, **_NAMES, **settings, **given})
 
         return evaluate

@@ -8,7 +8,7 @@ from stablab.evaluation.space import InputSpace
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT32, FLOAT64, Format
 from stablab.tracing.adapter import Cause
-from stablab.tracing.calling import AlwaysRaises
+from stablab.tracing.calling import AlwaysRaises, is_overflow
 from stablab.tracing.frameworks import adapter_for, candidates
 from stablab.truth.ladder import Batch
 
@@ -23,6 +23,7 @@ class Binder:
     def __init__(self) -> None:
         self.frameworks: dict[Target, str] = {}
         self.unsupported: dict[tuple[Target, Format], str] = {}  # with what the built-in raised
+        self._overflowing: set[tuple[Target, Format]] = set()  # it always raises, for a constant
 
     def bind(self, space: InputSpace) -> tuple[BoundFunction, tuple[BoundFunction, ...]]:
         """The reference, and the targets that run in the space's format."""
@@ -36,6 +37,8 @@ class Binder:
         if not functions or (reference, fmt) in self.unsupported:
             raise NothingToEvaluate(f"no target runs in {fmt.name}")
         same = next((x for x in functions if x.target is reference), None)
+        if (reference, fmt) in self._overflowing:  # its formula is the same in a wider format
+            same = self._bind(reference, space, batch, FLOAT32)
         return definition or same or self._bind(reference, space, batch, fmt), functions
 
     def _if_supported(
@@ -51,9 +54,14 @@ class Binder:
             if fmt == FLOAT32 or (target.op and not target.is_built_in):
                 raise
             try:
-                self._bind(target, space, batch, FLOAT32)
+                wide = self._bind(target, space, batch, FLOAT32)
             except StablabError:
                 raise error from None
+            if not target.is_built_in and is_overflow(error.raised[0]):
+                self._overflowing.add((target, fmt))
+                function = wide.in_format(fmt)
+                function.raises_everywhere(error, wide.shapes)
+                return function
             if not target.is_built_in:
                 why = f"{target.label} does not run in {fmt.name}: it raised {error.reason}"
                 raise FormatRefused(fmt, why) from None
@@ -69,7 +77,8 @@ class Binder:
         failures: list[StablabError] = []
         for framework in [known] if known else candidates(target.function):
             adapter = adapter_for(framework, study.device if on_device else "cpu")
-            function = BoundFunction(target, adapter, fmt, batch, space.settings, space.admits)
+            shared = batch, space.settings, space.admits, space.problem.passing
+            function = BoundFunction(target, adapter, fmt, *shared)
             try:
                 self._call_once(function, space)
             except FormatRefused:

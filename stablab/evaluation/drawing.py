@@ -11,6 +11,8 @@ from stablab.errors import StablabError
 from stablab.evaluation import exhaustive
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.problem import Problem, generate
+from stablab.evaluation.reach import EXTREME, PLAUSIBLE, TYPICAL
+from stablab.evaluation.realistic import plausible, typical
 from stablab.evaluation.reference import Reference
 from stablab.evaluation.samples import without_broken
 from stablab.evaluation.space import InputSpace
@@ -22,7 +24,12 @@ from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 from stablab.truth.program import cotangent_name
 
 # Sources of inputs, beside the places of an op's own sweeps.
-FAMILIES, LONG_ROWS, EVERY_VALUE = -1, -2, -3
+FAMILIES, LONG_ROWS, EVERY_VALUE, TYPICAL_INPUTS, PLAUSIBLE_INPUTS = -1, -2, -3, -4, -5
+_REACHES = {
+    FAMILIES: EXTREME,
+    EVERY_VALUE: EXTREME,
+    TYPICAL_INPUTS: TYPICAL,
+}  # the others: PLAUSIBLE
 
 _POOL_POINTS, _POOL_NUMBERS = 512, 2**12
 _REDRAWS = 24
@@ -45,11 +52,18 @@ class Chunk:
     def count(self) -> int:
         return sum(count for _, count in self.parts)
 
+    @property
+    def reach(self) -> Array:
+        """For each point, the furthest reach that its source draws."""
+        reaches = [_REACHES.get(source, PLAUSIBLE) for source, _ in self.parts]
+        return np.repeat(np.array(reaches, np.int8), [count for _, count in self.parts])
+
 
 def own_sweeps(problem: Problem) -> Sequence[Sweep]:
     """An op's sweeps give way to the user's ranges, data, generator or assumptions."""
     study = problem.study
     replaced = study.range or study.data or study.inputs or study.at or study.assume
+    replaced = replaced or study.domain or problem.samples
     return problem.op.sweeps if problem.op and problem.has_op_arguments and not replaced else ()
 
 
@@ -71,7 +85,7 @@ def given_count(space: InputSpace) -> int | None:
     study = space.problem.study
     if study.data:
         return batch_size(study.data) * _inputs_per_row(space, study.data)
-    return 1 if all(name in study.at for name in space.domains) else None
+    return 1 if all(name in space.problem.fixed for name in space.domains) else None
 
 
 def draw_arguments(
@@ -99,7 +113,8 @@ def varied_inputs(evaluator: Evaluator) -> dict[str, Array]:
     size = sum(math.prod(domain.shape) for domain in space.domains.values())
     count = int(np.clip(_POOL_NUMBERS // size, 2, _POOL_POINTS))
     count = min(count, given_count(space) or count)
-    batch, _ = _draw_parts(space, rng, Chunk(space.fmt, space.length, ((FAMILIES, count),)))
+    source = FAMILIES if space.problem.study.reach in (None, "extreme") else PLAUSIBLE_INPUTS
+    batch, _ = _draw_parts(space, rng, Chunk(space.fmt, space.length, ((source, count),)))
     batch = space.typed({**batch, **_given(space, rng, 0, count)})
     admitted = subset(batch, rng.permutation(np.flatnonzero(space.admits(batch))))
     return concatenate([admitted, evaluator.reference.function.examples])
@@ -119,15 +134,24 @@ def _redrawn(
         fresh = (fresh, *families.of_one_sign(fresh, space.domains))[attempt % 3]
         fresh = space.typed({**fresh, **given})
         admitted = np.flatnonzero(space.admits(fresh))
-        if given.keys() <= space.problem.study.at.keys():
-            sources = rng.permutation(admitted)[: len(missing)]
-            places = missing[: len(sources)]
+        if given.keys() <= space.problem.fixed.keys():
+            sources, places = _matched(rng.permutation(admitted), missing, chunk.reach)
         else:  # each of the user's samples keeps its place
             sources = places = np.intersect1d(admitted, missing)
         for name, x in batch.items():
             x[places] = fresh[name][sources]
         missing = np.setdiff1d(missing, places)
     return batch
+
+
+def _matched(offered: Array, wanted: Array, reach: Array) -> tuple[Array, Array]:
+    """As many pairs of an offered point and a wanted one as there are, each of one reach."""
+    pairs = [
+        pair
+        for own in (TYPICAL, PLAUSIBLE, EXTREME)
+        for pair in zip(offered[reach[offered] == own], wanted[reach[wanted] == own], strict=False)
+    ]
+    return tuple(np.reshape(np.array(pairs, int), (-1, 2)).T)
 
 
 def _draw_parts(
@@ -144,11 +168,10 @@ def _draw_parts(
             label, values, marks = chunk.varied[0], np.full(count, chunk.varied[1]), {}
         axes.append(Axis(label, slice(start, start := start + count), values, marks))
     batch = {name: np.concatenate([part[name] for part in parts]) for name in space.domains}
-    batch = {
-        k: x if space.domains[k].integer else np.clip(x, -space.fmt.max, space.fmt.max)
-        for k, x in batch.items()
-    }
-    return batch, axes
+    if space.samples:  # whose -inf is a mask
+        return batch, axes
+    largest = space.fmt.max
+    return batch | {k: np.clip(batch[k], -largest, largest) for k in space.wrt}, axes
 
 
 def _in_order(batch: dict[str, Array], axis: Array | None) -> tuple[dict[str, Array], Array | None]:
@@ -172,12 +195,16 @@ def _draw_part(
             np.full(count, space.length),
             {},
         )
-    if source == FAMILIES:
+    if source in (FAMILIES, TYPICAL_INPUTS, PLAUSIBLE_INPUTS):
         # Only the reference's, so that a target gets the same inputs whatever stands beside it.
         constants = space.constants
-        single = len(space.wrt) == 1 and math.prod(domains[space.wrt[0]].shape) == 1
+        floats = [name for name in space.wrt if name not in problem.weights]
+        single = len(floats) == 1 and math.prod(domains[floats[0]].shape) == 1
         marks = {} if own_sweeps(problem) else space.marks  # an op knows which cliffs are its own
-        label = space.wrt[0] if single else LARGEST_INPUT
+        label = floats[0] if single else LARGEST_INPUT
+        if source != FAMILIES:
+            realistic = typical if source == TYPICAL_INPUTS else plausible
+            return realistic(space, rng, count), label, None, marks
         any_order = count >= _WORTH_SORTING
         return families.draw(rng, fmt, domains, count, constants, any_order), label, None, marks
     sweep = own_sweeps(problem)[source]
@@ -221,7 +248,7 @@ def _given(space: InputSpace, rng: np.random.Generator, start: int, count: int) 
         rows = subset(study.data, slice(start // each, math.ceil((start + count) / each)))
         data = subset(_flat_if_needed(space, rows), slice(start % each, start % each + count))
         given |= without_broken(data, space.wrt, space.fmt)
-    for name, values in study.at.items():
+    for name, values in problem.fixed.items():
         given[name] = np.tile(
             values.reshape(space.domains[name].shape),
             (count, *(1,) * len(space.domains[name].shape)),

@@ -1,6 +1,7 @@
 """The evaluator: it calls each target on a batch, encloses the truth, and grades the errors."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from stablab.evaluation.cache import Truth
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.grading import Verdicts, across, refine
 from stablab.evaluation.problem import Problem
+from stablab.evaluation.reach import EXTREME, TYPICAL, reach_of, recorded_size
 from stablab.evaluation.reference import Layout, Quantity, Reference
 from stablab.evaluation.sensitivity import Sensitivity
 from stablab.evaluation.space import InputSpace
@@ -59,10 +61,11 @@ class Evaluator:
         wanted = tuple(q for q in self.quantities if q == key[1] or not q.is_gradient)
         return replace(self, functions=(self.functions[key[0]],), quantities=wanted)
 
-    def __call__(self, batch: Batch) -> "Evaluation":
+    def __call__(self, batch: Batch, reach: Array | int = EXTREME) -> "Evaluation":
         """Evaluate a batch of arguments, with cotangents if gradients are measured.
 
         Points that the study does not admit are excluded, and no function is called there.
+        `reach` is the furthest that each point may have, by its source.
         """
         called = batch
         if not (admitted := self.space.admits(batch)).all():
@@ -73,12 +76,13 @@ class Evaluator:
         def computed(may_stack: bool) -> list[Computed]:
             return [self.compute(function, called, may_stack) for function in self.functions]
 
-        found = Evaluation(self, batch, called, admitted, computed(may_stack=True))
+        evaluation = partial(Evaluation, self, batch, called, admitted, reach)
+        found = evaluation(computed(may_stack=True))
         # A witness must fail when it is replayed, and a call on many inputs may give other results.
         if not all(self.is_the_same_alone(found, key) for key in found.verdicts):
-            found = Evaluation(self, batch, called, admitted, computed(may_stack=False))
+            found = evaluation(computed(may_stack=False))
         if replayed := self._replay_mapped(found):
-            found = Evaluation(self, batch, called, admitted, found.computed, replayed)
+            found = evaluation(found.computed, replayed)
         return found
 
     def compute(self, function: BoundFunction, batch: Batch, may_stack: bool = True) -> Computed:
@@ -138,6 +142,7 @@ class Evaluation:
         batch: Batch,
         called: Batch,
         admitted: Array,
+        reach: Array | int,
         computed: list[Computed],
         replayed: dict[int, list[int]] | None = None,
     ) -> None:
@@ -147,6 +152,10 @@ class Evaluation:
         self.signed_size = _signed_largest(inputs)  # each point's input of largest magnitude
         has_nan = across(np.logical_or, np.isnan(inputs)) if inputs.size else np.False_
         self.admitted = admitted & ~has_nan
+        self._furthest = np.broadcast_to(reach, admitted.shape)
+        self._least_size = None
+        if size := recorded_size(evaluator.space):
+            self._least_size = np.where(self._furthest == TYPICAL, size, 0)
 
         values = evaluator.truth(called, Goal(evaluator.fmt), False)
         for function, result in zip(functions, computed, strict=True):
@@ -160,6 +169,8 @@ class Evaluation:
             undefined.find(reference, function, called, result, values, self.admitted, limits)
             for function, result in zip(functions, computed, strict=True)
         ]
+        for found in filter(None, self._undefined if evaluator.space.samples else ()):
+            found.state_at(self._furthest == TYPICAL)
         self.truth = {False: values}  # and with True, that of the gradients
         self.verdicts: dict[Key, Verdicts] = {}
         self._grade(of_gradients=False)
@@ -170,6 +181,11 @@ class Evaluation:
             for row in self.of(place).values():
                 row.confirmed &= np.isin(np.arange(len(admitted)), points)
 
+    def reach(self, points: Array) -> Array:
+        """These points' reaches: by their values, unless their source shows a nearer one."""
+        by_values = reach_of(self.evaluator.space, subset(self.batch, points))
+        return np.minimum(by_values, self._furthest[points])
+
     def of(self, function: int) -> dict[Quantity, Verdicts]:
         """One function's verdicts. It has none for a gradient that it did not give."""
         return {q: row for (place, q), row in self.verdicts.items() if place == function}
@@ -177,6 +193,10 @@ class Evaluation:
     def point(self, place: int) -> dict[str, Array]:
         """One point, as a batch."""
         return subset(self.batch, slice(place, place + 1))
+
+    def alone(self, place: int) -> "Evaluation":
+        """One point, evaluated again on its own."""
+        return self.evaluator(self.point(place), int(self._furthest[place]))
 
     def cross_check(self, points: Array | slice) -> None:
         """Raise if the truth at these points is not mpmath's, which would be a fault of ours."""
@@ -232,8 +252,8 @@ class Evaluation:
         if gaps:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
             classes = gaps.classes_of(quantity, layout) * excused
-        suspects = Suspects(c, layout, self._inputs, reference.units[quantity])
-        return Verdicts(quantity, c, suspects, self.signed_size, classes, sensitivity)
+        suspects = Suspects(c, layout, self._inputs, reference.units[quantity], self._least_size)
+        return Verdicts(quantity, c, suspects, self.signed_size, self.reach, classes, sensitivity)
 
     def _gradient_truth(self) -> list[Exact]:
         """The exact gradients; unresolved at points with no value, which are excluded anyway."""

@@ -12,13 +12,13 @@ from stablab.evaluation.drawing import varied_inputs
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.exhaustive import why_too_many
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.problem import Problem, resolve
+from stablab.evaluation.problem import Problem
 from stablab.evaluation.reference import Reference
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.stats import WorstCase
 from stablab.evaluation.targets import Target
 from stablab.formats import Format, Shape
-from stablab.ops.op import DEFAULT_LENGTH
+from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.calling import AlwaysRaises
 from stablab.tracing.frameworks import EXTRAS
 from stablab.truth.ladder import batch_size
@@ -37,7 +37,7 @@ class Evaluators:
 
     def __init__(self, problem: Problem, whole: bool = False) -> None:
         self.problem, self.whole, self.notes = problem, whole, list(problem.notes)
-        if whole and (missing := [k for k in problem.arguments if k not in problem.study.at]):
+        if whole and (missing := [k for k in problem.arguments if k not in problem.fixed]):
             flags = " ".join(f"--at {name}=…" for name in missing)
             raise StablabError(f"eval needs a value for every argument. Add {flags}")
         self._binder = Binder()
@@ -68,7 +68,7 @@ class Evaluators:
         """The evaluator at this row length, and with these settings or else the study's."""
         settings = self.problem.study.set if settings is None else settings
         if (key := (fmt, length, repr(settings))) not in self._made:
-            space = InputSpace(self.problem, fmt, length, settings, self.problem.domains(length))
+            space = InputSpace.of(self.problem, fmt, length, settings)
             bound, functions = self._binder.bind(space)
             reference = Reference(space, bound)
             for function in functions:
@@ -132,21 +132,17 @@ class Evaluators:
         return formats
 
     def _first(self) -> Evaluator:
-        """An evaluator in the widest format. A function that refuses arrays is given scalars."""
-        fmt, problem = max(self.formats, key=lambda f: f.precision), self.problem
+        """An evaluator in the widest format."""
+        problem = self.problem
         try:
-            return self.get(fmt, DEFAULT_LENGTH)
+            return self.get(max(self.formats, key=lambda f: f.precision), DEFAULT_LENGTH)
         except AlwaysRaises as error:
-            shaped = problem.study.shape
-            free = [k for k in problem.arguments if k not in shaped and not problem.is_given(k)]
-            if problem.op or not free or error.raised[0].unbound:
+            free = [k for k in problem.arguments if k not in problem.study.shape]
+            if problem.op or all(map(problem.is_given, free)) or error.raised[0].unbound:
                 raise
-            self.problem = resolve(problem.study.replace(shape=shaped | dict.fromkeys(free, ())))
-            try:
-                return self.get(fmt, DEFAULT_LENGTH)
-            except AlwaysRaises:
-                hint = "Set others with --shape, or name its framework with --framework."
-                raise error.reworded(f"{error} {hint}") from None
+            hint = "No other shapes that were tried ran either. Set them with --shape and --domain"
+            hint += ", take them from --calls, or name its framework with --framework."
+            raise error.reworded(f"{error} {hint}") from None
 
 
 def _check_shapes(function: BoundFunction, reference: Reference) -> None:

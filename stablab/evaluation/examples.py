@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from stablab.evaluation.function import FormatRefused
+from stablab.evaluation.reach import made_plausible
+from stablab.evaluation.realistic import typical
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array
 from stablab.inputs import families
@@ -15,7 +17,7 @@ _MOST_CANDIDATES, _MOST_NUMBERS = 4096, 2**20
 
 
 def examples(space: InputSpace) -> dict[str, Array]:
-    """Inputs of order 1, as far as the user's values, ranges and assumptions allow."""
+    """Recorded inputs or ones of order 1, as far as the study's flags allow."""
     found: list[Batch] = []
     for batch in map(space.typed, _candidates(space)):
         finite = [np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in batch.values()]
@@ -23,7 +25,7 @@ def examples(space: InputSpace) -> dict[str, Array]:
         if sum(map(batch_size, found)) >= _COUNT:
             break
     if not batch_size(best := concatenate(found)):
-        batch, fixed = space.typed(next(_candidates(space))), space.problem.study.at
+        batch, fixed = space.typed(next(_candidates(space))), space.problem.fixed
         # The user's own samples may all be masked, or NaN.
         numbers = {k: x if k in fixed else np.nan_to_num(x) for k, x in batch.items()}
         best = subset(batch, space.admits(numbers))
@@ -36,14 +38,19 @@ def examples(space: InputSpace) -> dict[str, Array]:
 
 
 def order_one(space: InputSpace) -> dict[str, Array]:
-    """Fixed inputs of order 1 in the op's domain, with the user's own integers."""
+    """Fixed inputs of order 1 in the op's domain, with the user's own integers and weights."""
     batch = families.benign(space.fmt, space.domains, _COUNT)
-    integers = {k: x for k, x in _given(space, _COUNT).items() if space.domains[k].integer}
-    return space.typed(space.constrained(batch, np.random.default_rng(1)) | integers)
+    batch |= {k: made_plausible(batch[k], x) for k, x in space.drawn.items() if x.kind == "mask"}
+    own = _given(space, _COUNT).items()
+    kept = {k: x for k, x in own if space.domains[k].integer or k in space.problem.weights}
+    return space.typed(space.constrained(batch, np.random.default_rng(1)) | kept)
 
 
 def _candidates(space: InputSpace) -> Iterator[dict[str, Array]]:
     """Batches to take examples from, the most ordinary first."""
+    if space.samples:
+        rng = np.random.default_rng(1)
+        yield space.constrained(typical(space, rng, _COUNT), rng) | _given(space, _COUNT)
     yield order_one(space) | _given(space, _COUNT)
     fmt, domains = space.fmt, space.domains
     size = sum(int(np.prod(domain.shape)) for domain in domains.values())
@@ -57,8 +64,8 @@ def _candidates(space: InputSpace) -> Iterator[dict[str, Array]]:
 
 def _given(space: InputSpace, count: int) -> dict[str, Array]:
     """The user's own values, from all over their data."""
-    study = space.problem.study
-    given = {**space.problem.generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
+    problem, fixed = space.problem, {k: x[None] for k, x in space.problem.fixed.items()}
+    given = {**problem.generated, **problem.study.data, **fixed}
     return {
         k: np.resize(x[:: max(len(x) // count, 1)][:count], (count, *space.domains[k].shape))
         for k, x in given.items()

@@ -1,7 +1,5 @@
 """Every value of a format: which functions and formats allow it, and where the values lie."""
 
-import math
-
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.problem import Problem
@@ -11,7 +9,7 @@ _MOST_UNASKED = 2**24  # values of a format that --dtype did not name: a few sec
 
 
 def swept_argument(problem: Problem) -> str:
-    free = [name for name in problem.arguments if name not in problem.study.at]
+    free = [name for name in problem.arguments if name not in problem.fixed]
     if len(free) != 1:
         found = f"{' and '.join(free)}. Fix the others with --at" if free else "none left to vary"
         label = problem.targets[0].label
@@ -25,7 +23,7 @@ def swept_argument(problem: Problem) -> str:
 
 def ordinals(problem: Problem, fmt: Format) -> range:
     """The positions of the values to try. Zero counts once, as +0."""
-    ends = fmt.inside(*problem.study.range.get(swept_argument(problem), (-math.inf, math.inf)))
+    ends = fmt.inside(*problem.bounds(swept_argument(problem)))
     assert ends is not None, "a format with no value in the range is skipped before this"
     first, last = map(int, fmt.ordinal(ends))
     return range(first, last + 1)

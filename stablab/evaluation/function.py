@@ -10,11 +10,11 @@ import numpy as np
 from stablab.errors import StablabError, TraceError
 from stablab.evaluation import agreement
 from stablab.evaluation.formula import Formula, cotangents_of, in_format
-from stablab.evaluation.signature import Signature
+from stablab.evaluation.passing import Passing
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
 from stablab.inputs import literals
-from stablab.tracing.adapter import Adapter, Computed
+from stablab.tracing.adapter import Adapter, Computed, Trace
 from stablab.tracing.calling import AlwaysRaises
 from stablab.tracing.loops import EndlessLoop
 from stablab.tracing.refusal import WAY_OUT
@@ -48,23 +48,31 @@ class BoundFunction:
         examples: Batch,
         settings: Mapping[str, Any],
         admits: Callable[[Batch], Array],
+        passing: Passing,
         original: "BoundFunction | None" = None,
     ) -> None:
         self.target, self.adapter, self.fmt, self.examples = target, adapter, fmt, examples
         self._settings, self._admits, self._original = settings, admits, original
         self.names = list(examples)
         self.wrt = [name for name, x in examples.items() if x.dtype.kind == "f"]
-        prepared = adapter.prepare(target.function, fmt.dtype)
-        self.callable = Signature(target).bind(prepared, self.names, settings)
+        self.passing = passing
+        self.callable = passing.bind(target, adapter, fmt, self.names, settings)
         # Whether one call on a stack of inputs gives what a call on each does.
         self.stacks: bool = bool(original and original.stacks and _are_single_numbers(examples))
 
     def rewritten(self, label: str, function: Callable[..., Any]) -> "BoundFunction":
         """A rewrite of this function, bound in the same way."""
         target = Target(label, function, self.target.gradient, None, self.adapter.name)
-        return BoundFunction(
-            target, self.adapter, self.fmt, self.examples, self._settings, self._admits, self
-        )
+        return self._like(target, self.fmt, self)
+
+    def in_format(self, fmt: Format) -> "BoundFunction":
+        return self._like(self.target, fmt)
+
+    def _like(
+        self, target: Target, fmt: Format, original: "BoundFunction | None" = None
+    ) -> "BoundFunction":
+        shared = self.examples, self._settings, self._admits, self.passing
+        return BoundFunction(target, self.adapter, fmt, *shared, original)
 
     @property
     def has_branched(self) -> bool:
@@ -92,6 +100,11 @@ class BoundFunction:
     def traced(self) -> Formula:
         """The trace, not yet compared with the real call."""
         return Formula(self.callable, self.adapter, self.fmt, self.examples, self._admits)
+
+    def trace_at(self, batch: Batch, point: int) -> Trace:
+        """One trace, which in JAX compiles nothing. The function's own exceptions pass through."""
+        arguments = in_format(batch, self.names, self.fmt)
+        return self.adapter.trace(self.callable, {k: x[point, ...] for k, x in arguments.items()})
 
     def traces(self) -> bool:
         try:
@@ -286,9 +299,7 @@ class BoundFunction:
         """The function in the widest format that it runs in."""
         for fmt in (f for f in (FLOAT64, FLOAT32) if f.precision > self.fmt.precision):
             with suppress(StablabError):
-                wide = BoundFunction(
-                    self.target, self.adapter, fmt, self.examples, self._settings, self._admits
-                )
+                wide = self.in_format(fmt)
                 if wide.shapes == wide.traced.shapes == self.shapes:
                     return wide
         return self

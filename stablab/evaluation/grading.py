@@ -1,6 +1,6 @@
 """The verdict at each point of a batch, with the sensitivity refined only as far as it needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,6 +29,7 @@ class Outcomes:
     confirmed: Array
     margins: Array  # the error over the thresholds of `inaccurate` and of `unstable`
     finite: Array  # whether the worst element is
+    reach: Array
 
     def margin(self, level: int) -> Array:
         return self.margins[:, int(level == UNSTABLE)]
@@ -42,6 +43,7 @@ class Verdicts:
     comparison: Comparison
     suspects: Suspects
     signed_size: Array  # each point's input of largest magnitude
+    reach: Callable[[Array], Array]  # of some points
     undefined: Array | None  # for each element, a class of `undefined.py`, if any has one
     sensitivity: Sensitivity  # shared with the other targets
     grades: Grades = field(init=False)  # of the suspects
@@ -83,8 +85,16 @@ class Verdicts:
         return (self.level[points] * 4 + looks) * 2 + (self.signed_size[points] < 0)
 
     def worst_first(self, points: Array) -> Array:
-        """The points by their ratio; among equals, such as NaNs, the smallest input first."""
-        return points[np.lexsort((np.abs(self.signed_size[points]), -self.ratio[points]))]
+        """The points by reach, then by ratio; among equals, such as NaNs, the smallest first."""
+        sizes = np.abs(self.signed_size[points])
+        return points[np.lexsort((sizes, -self.ratio[points], self.reach(points)))]
+
+    def nearest_by_symptom(self, points: Array) -> Iterator[tuple[int, Array]]:
+        """Each symptom among the points, with those of its points that have the nearest reach."""
+        symptoms, reach = self.symptoms(points), self.reach(points)
+        for symptom in np.flatnonzero(np.bincount(symptoms)):
+            alike = symptoms == symptom
+            yield int(symptom), points[alike & (reach == reach[alike].min())]
 
     def outcomes(self) -> Outcomes:
         c, count = self.comparison, len(self.level)
@@ -97,7 +107,7 @@ class Verdicts:
             margins[self.suspects.points, column] = margin.max(axis=1, initial=0)
         level = np.where(self.level > STABLE, self.level, otherwise)
         finite = np.isfinite(c.computed[np.arange(count), self.element])
-        return Outcomes(level, self.confirmed, margins, finite)
+        return Outcomes(level, self.confirmed, margins, finite, self.reach(np.arange(count)))
 
     def passes(self, level: int, share: float = 1.0) -> Array:
         """The points that were judged, with errors within this share of the level's threshold."""
@@ -130,7 +140,8 @@ class Verdicts:
             proven = np.where(self._is_certain(), margins, 0)
             margins = proven if proven.any() else margins
             worst, size = margins.max(axis=1), np.abs(self.signed_size[points])
-            order = np.lexsort((size, -worst))[: np.count_nonzero(worst)]
+            order = np.lexsort((size, -worst, self.reach(points), worst == 0))
+            order = order[: np.count_nonzero(worst)]
             if proven.any():
                 return int(points[order[0]]), int(margins[order[0]].argmax())
             if len(picked := order[:most]):
@@ -168,12 +179,12 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
 
 
 def _unconfirmed(row: Verdicts, most: int) -> list[tuple[int, tuple[int, int]]]:
-    """The worst (point, (array, element)) of each symptom that has no confirmed point yet."""
+    """The worst (point, (array, element)) of each symptom not confirmed at its nearest."""
     failing = np.flatnonzero(row.level > STABLE)
     if row.confirmed[failing].all():
         return []
-    symptoms, picks = row.symptoms(failing), []
-    for symptom in np.setdiff1d(symptoms, symptoms[row.confirmed[failing]]):
-        points = row.worst_first(failing[symptoms == symptom])[:most]
+    picks = []
+    for _, nearest in row.nearest_by_symptom(failing):
+        points = () if row.confirmed[nearest].any() else row.worst_first(nearest)[:most]
         picks += [(int(point), (row.quantity.place, int(row.element[point]))) for point in points]
     return picks

@@ -9,6 +9,7 @@ import numpy as np
 from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array
+from stablab.inputs.kinds import KINDS
 from stablab.truth.ladder import Batch, subset
 
 # Scaling all inputs alike changes every rounding, but keeps zeros, ties and constant rows.
@@ -79,8 +80,10 @@ def _scaled(space: InputSpace, batch: Batch, points: Array, factors: Array) -> d
     """Each point times each factor, within the study's ranges. The user's own values stay."""
     problem, moved = space.problem, subset(batch, np.repeat(points, len(factors)))
     for name in (name for name in space.wrt if not problem.is_given(name)):
+        if KINDS[space.domains[name].kind].axes and np.isfinite(problem.bounds(name)).all():
+            continue  # a distribution or a rotation, which no scaling keeps in its domain
         x = moved[name]
-        low, high = space.fmt.inside(*problem.study.range.get(name, (-np.inf, np.inf))) or (0, 0)
+        low, high = space.fmt.inside(*problem.bounds(name)) or (0, 0)
         with np.errstate(all="ignore"):
             inside = np.clip((x.T * np.tile(factors, len(points))).T, low, high)
         moved[name] = np.where(np.isfinite(x), space.fmt.round(inside), x)

@@ -1,45 +1,74 @@
 """A problem: a study with its names resolved to targets, a reference and arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
-from stablab.errors import StablabError, unknown
-from stablab.evaluation.arguments import infer_arguments
+from stablab.errors import StablabError
 from stablab.evaluation.assumptions import Assumption
-from stablab.evaluation.signature import Signature
+from stablab.evaluation.passing import Passing
 from stablab.evaluation.targets import (
     Target,
-    definition_of,
-    find_reference,
-    find_targets,
-    installed_built_ins,
-    load_function,
 )
 from stablab.formats import Array, Format
+from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE, LENGTH, Argument, Plausible
 from stablab.inputs.families import MAX_INTEGER, Domain
-from stablab.ops.op import Argument, Op
+from stablab.inputs.kinds import KINDS
+from stablab.ops.op import Op
 from stablab.options.study import Study
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.truth.ladder import Batch, batch_size
 
 
+@dataclass(frozen=True)
+class Sample:
+    """A recorded call: its arrays, and the settings in which it differs from the problem's own."""
+
+    arrays: Mapping[str, Array]
+    settings: Mapping[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """What is to be evaluated, in any format. Make one with `resolve`."""
+    """What is to be evaluated, in any format. Make one with `resolve.resolve`."""
 
     study: Study
     targets: Sequence[Target]
     reference: Target  # whose formula gives the exact values
-    arguments: Mapping[str, Argument]  # in the function's order
-    op_names: Mapping[str, str]  # each argument's name, by the one that the reference has for it
-    defaults: Mapping[str, Any]  # of the settings
-    assumptions: Sequence[Assumption]
+    defaults: Mapping[str, Any]  # of the settings, with those that were recorded or guessed
     generator: Callable[..., Any] | None  # from --inputs
     generated: Mapping[str, Array]  # a few of its draws
     notes: Sequence[str]
+    arguments: Mapping[str, Argument] = field(default_factory=dict)  # in order; weights come last
+    op_names: Mapping[str, str] = field(default_factory=dict)  # arguments, by the op's own names
+    assumptions: Sequence[Assumption] = ()
+    passing: Passing = field(default_factory=Passing)
+    weights: Mapping[str, Array] = field(default_factory=dict)  # arguments that keep these values
+    setting_sources: Mapping[str, str] = field(default_factory=dict)  # of `passing.settings`
+    samples: Sequence[Sample] = ()
+    recorded_length: int | None = None  # of the rows, before they were cut
+
+    def with_arguments(self, arguments: Mapping[str, Argument]) -> Self:
+        converted = {name: x.passed_as for name, x in arguments.items() if x.passed_as}
+        return replace(
+            self, arguments=arguments, passing=replace(self.passing, converted=converted)
+        )
+
+    @property
+    def pinned_study(self) -> Study:
+        """A study that resolves to these arguments, whatever function it is given."""
+        return self.study.replace(pinned=self.arguments)
+
+    @property
+    def fixed(self) -> dict[str, Array]:
+        """The arguments that have one value: those of --at, and a module's weights."""
+        return {**self.weights, **self.study.at}
+
+    @property
+    def users_targets(self) -> list[Target]:
+        return [x for x in dict.fromkeys((*self.targets, self.reference)) if x.op is None]
 
     @property
     def op(self) -> Op | None:
@@ -51,21 +80,31 @@ class Problem:
 
     @property
     def has_users_code(self) -> bool:
-        return any(target.op is None for target in (*self.targets, self.reference))
+        return bool(self.users_targets)
 
     @property
     def shapes_are_free(self) -> bool:
-        return not self.study.shape and not any(map(self.is_given, self.arguments))
+        has_length = self.op or any(LENGTH in x.shape for x in self.arguments.values())
+        is_fixed = self.study.shape or any(map(self.is_given, self.arguments))  # weights too
+        return bool(has_length and not is_fixed)
+
+    @property
+    def has_large_inferred_shapes(self) -> bool:
+        inferred = (x for x in self.arguments.values() if x.shape_from not in ("flag", "op"))
+        return any(x.size > DEFAULT_LENGTH for x in inferred)
 
     @property
     def stated(self) -> list[str]:
-        """The arguments whose values or range the user has stated."""
+        """The arguments whose values, range or domain the user has stated."""
         bounded = {k for k, ends in self.study.range.items() if not np.isinf(ends).all()}
+        bounded |= {name for name, kind in self.study.domain.items() if kind != "real"}
         return [name for name in self.arguments if self.is_given(name) or name in bounded]
 
     def is_given(self, name: str) -> bool:
-        """Whether an argument's values come from the user, and are not drawn."""
-        return name in self.study.at or name in self.study.data or name in self.generated
+        """Whether an argument's values come from the user or their module, and are not drawn."""
+        return any(
+            name in x for x in (self.study.at, self.study.data, self.generated, self.weights)
+        )
 
     def check_comparable(self) -> None:
         if len(self.targets) < 2:
@@ -78,11 +117,21 @@ class Problem:
         """
         domains = {}
         for name, x in self.arguments.items():
-            low, high = self.study.range.get(name, x.range) if as_asked or x.integer else x.range
-            domains[name] = Domain(
-                (1,) if length is None else x.shape_at(length), low, high, x.integer
-            )
+            (low, high), plausible = x.range_at(length or DEFAULT_LENGTH), x.plausible
+            if name in self.study.range and (as_asked or x.integer):
+                low, high = self.bounds(name)
+                plausible = _plausible_within(low, high)
+            shape = (1,) if length is None else x.shape_at(length)
+            domains[name] = Domain(shape, low, high, x.integer, x.kind, x.ignored, plausible)
         return domains
+
+    def bounds(self, name: str) -> tuple[float, float]:
+        """The ends of an argument's domain, within any range that was stated."""
+        own, stated = self.arguments[name], self.study.range.get(name)
+        low, high = KINDS[own.kind].bounds
+        if stated is None and self.op is None and own.kind == "real":
+            stated = own.range if own.range[1] < DEFAULT_RANGE[1] else None  # as `acos` narrows it
+        return (low, high) if stated is None else (max(low, stated[0]), min(high, stated[1]))
 
     def typed(self, batch: Batch, fmt: Format) -> dict[str, Array]:
         """A batch's arguments, in order, each as integers or rounded to the format."""
@@ -92,7 +141,7 @@ class Problem:
         }
 
     def admits(self, batch: Batch, fmt: Format, settings: Mapping[str, Any]) -> Array:
-        """For each point, whether it keeps to --at, --range and --assume, and is no NaN sample.
+        """For each point, whether it keeps to the study's flags, and is no NaN sample.
 
         Users' code is called at no other point. The catalogue's is, where an op's domain needs it.
         """
@@ -109,9 +158,9 @@ class Problem:
                     admitted &= ((x == fixed) | np.isnan(x) & np.isnan(fixed)).all(axis=1)
             elif self.is_given(name):
                 admitted &= ~np.isnan(x).any(axis=1)
-            elif name in study.range and self.has_users_code:
-                low, high = study.range[name]
-                admitted &= ((x >= low) & (x <= high)).all(axis=1)
+            elif (name in study.range or name in study.domain) and self.has_users_code:
+                low, high = self.bounds(name)
+                admitted &= ((x >= low) & (x <= high) | (x == self.arguments[name].ignored)).all(1)
         return admitted
 
     def why_skip(self, fmt: Format) -> str | None:
@@ -120,7 +169,10 @@ class Problem:
             lost = np.isfinite(values) & ~np.isfinite(fmt.round(values))
             if lost.any() and not self.arguments[name].integer:
                 return f"it cannot hold {name} = {values[lost].flat[0]:g}, beyond ±{fmt.max:g}"
-        for name, (low, high) in self.study.range.items():
+        for name in self.study.range:
+            low, high = self.bounds(name)
+            if low > high:
+                return f"the range of {name} lies outside its domain"
             if self.arguments[name].integer:
                 if np.ceil(max(low, -MAX_INTEGER)) > np.floor(min(high, MAX_INTEGER)):
                     return f"there is no integer {name} from {low:g} to {high:g}, within ±2^53"
@@ -129,74 +181,13 @@ class Problem:
         return None
 
 
-def resolve(study: Study) -> Problem:
-    """Load a study's targets and work out their arguments. No target is called."""
-    targets, reference, notes = _targets(study)
-    first, op = targets[0], reference.op
-    signatures = {target: Signature(target) for target in (*targets, reference)}
-    generator = load_function(study.inputs) if isinstance(study.inputs, str) else study.inputs
-    generated = generate(generator, np.random.default_rng(0), 8) if generator else {}
-    for flag, stated in (("--range", study.range), ("--set", study.set)):
-        for name in generated.keys() & stated.keys():
-            raise StablabError(f"{name} is given by both --inputs and {flag}")
-
-    swept = [*study.at, *study.range, *study.shape, *study.data, *study.integer, *generated]
-    names = signatures[reference if first.op else first].arguments(swept, study.set)
-    if not names:
-        raise StablabError(
-            f"{first.label} has no arguments to vary. A parameter with a default becomes one "
-            "through --at, --range, --shape or --data"
-        )
-    for name in study.set:
-        if not any(signature.takes(name) for signature in signatures.values()):
-            choices = {k: 0 for s in signatures.values() for k in s.named if k not in names}
-            raise unknown("setting", name, choices, f" of {first.label}")
-
-    op_names = dict(zip(signatures[reference].match(names, study.set) or (), names, strict=False))
-    theirs = {mine: own for own, mine in op_names.items()}
-    own = {k: op.arguments.get(theirs.get(k, k), Argument(shape=())) for k in names} if op else {}
-    arguments = infer_arguments(study, {name: own.get(name) for name in names}, generated)
-    defaults = {
-        name: value
-        for signature in reversed(signatures.values())
-        for name, value in signature.defaults.items()
-        if name not in names
-    } | (op.settings if op else {})
-    assumptions = tuple(Assumption(text, names, {*defaults, *study.set}) for text in study.assume)
-    return Problem(
-        study,
-        targets,
-        reference,
-        arguments,
-        op_names,
-        defaults,
-        assumptions,
-        generator,
-        generated,
-        notes,
-    )
-
-
-def _targets(study: Study) -> tuple[tuple[Target, ...], Target, tuple[str, ...]]:
-    """The targets, the reference, and notes on what was left out."""
-    targets = tuple(target for spec in study.target for target in find_targets(spec))
-    if study.reference is not None:
-        reference = find_reference(study.reference)
-    else:
-        reference = definition_of(targets[0].op) if targets[0].op else targets[0]
-    if not study.libraries:
-        return targets, reference, study.notes
-    if reference.op is None:
-        raise StablabError(
-            "--libraries adds the built-ins for an op: name one as the target or --reference"
-        )
-    found, notes = installed_built_ins(reference.op)
-    named = {target.label for target in targets}
-    return (
-        (*targets, *(x for x in found if x.label not in named)),
-        reference,
-        (*study.notes, *notes),
-    )
+def _plausible_within(low: float, high: float) -> Plausible:
+    """A stated range is plausible to its own ends, but not to any size between them and zero."""
+    usual = Plausible()
+    ends = [abs(end) for end in (low, high) if 0 < abs(end) < np.inf]
+    top = max([usual.high, *ends])
+    smallest = min([usual.smallest * min(max(abs(low), abs(high)), 1), *ends])
+    return Plausible(max(low, -top), min(high, top), smallest)
 
 
 def generate(generator: Callable[..., Any], rng: np.random.Generator, count: int) -> Batch:

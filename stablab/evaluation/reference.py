@@ -15,11 +15,14 @@ from stablab.evaluation.space import InputSpace
 from stablab.formats import Array, Format
 from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.graph.structure import groups
+from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.inputs.families import cliffs
 from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import Batch, Goal, batch_size
 from stablab.truth.program import cotangent_name
 
+# A scan leaves unresolved what needs more than a cancellation down to the smallest subnormal does.
+_SCAN_BITS, _SCAN_BITS_IN_FLOAT64 = 512, 1280
 _CLIFFS = {"exp overflows": Trait.EXPONENTIATES, "square overflows": Trait.MULTIPLIES}
 
 
@@ -45,6 +48,14 @@ class Layout:
     outputs: Array  # of all outputs, joined; only for gradients
 
 
+@dataclass(frozen=True, order=True)
+class Unit:
+    """A quantity's largest size on inputs of order 1, capped at 1; and how it shrinks with them."""
+
+    size: float
+    degree: int
+
+
 class Reference:
     """The function that gives the exact values. Every target in its space shares it."""
 
@@ -60,12 +71,17 @@ class Reference:
         constants = [*formula.constants, *assumed]
         self.space = replace(space, constants=constants, marks=_marks(formula, space.fmt))
         self.quantities = tuple(Quantity(False, place) for place in range(len(shapes)))
-        if space.problem.study.grad is not False:
+        # The gradients of long rows would cost a scan more than all else.
+        is_costly = space.problem.study.work and (space.length or 0) > DEFAULT_LENGTH
+        if space.problem.study.grad is not False and not is_costly:
             self.quantities += tuple(Quantity(True, *pair) for pair in enumerate(space.wrt))
         self.cached_truth = TruthCache(self.truth)
 
     def truth(self, batch: Batch, goal: Goal, of_gradients: bool) -> list[Exact]:
         """The exact value of each output, or the exact gradient of each float argument."""
+        if self.space.problem.study.work and not goal.certify:
+            most = _SCAN_BITS if self.fmt.precision <= 24 else _SCAN_BITS_IN_FLOAT64
+            goal = replace(goal, max_bits=min(goal.max_bits, most))
         if of_gradients:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)
         return self.formula.values(batch, goal)
@@ -119,8 +135,7 @@ class Reference:
         return layouts
 
     @cached_property
-    def units(self) -> dict[Quantity, float]:
-        """Each quantity's largest size on fixed inputs of order 1, capped at 1."""
+    def units(self) -> dict[Quantity, Unit]:
         problem, length = self.space.problem, self.space.length
         batch = order_one(replace(self.space, domains=problem.domains(length, as_asked=False)))
         if problem.stated or problem.assumptions:
@@ -131,13 +146,25 @@ class Reference:
             weights = rng.uniform(0.75, 1, full) * rng.choice([-1, 1], full)
             batch[cotangent_name(place)] = self.fmt.round(weights)
         goal = Goal(self.fmt, tolerance=1 / self.fmt.eps / 64, max_bits=256)
-        units = {}
+        values, units = self.truth(batch, goal, False), {}
+        degree = 0 if self._ignores_scale(batch, values, goal) else 1
         for is_gradient in {quantity.is_gradient for quantity in self.quantities}:
-            truth = self.truth(batch, goal, is_gradient)
+            truth = self.truth(batch, goal, True) if is_gradient else values
             for quantity in (q for q in self.quantities if q.is_gradient == is_gradient):
                 known = truth[quantity.place].near[truth[quantity.place].state == KNOWN]
-                units[quantity] = min(float(np.abs(known).max()), 1.0) if known.size else 1.0
+                size = min(float(np.abs(known).max()), 1.0) if known.size else 1.0
+                units[quantity] = Unit(size, degree - is_gradient)
         return units
+
+    def _ignores_scale(self, batch: Batch, values: list[Exact], goal: Goal) -> bool:
+        """Whether far smaller inputs give the same values, as a cosine's do."""
+        if self.elementwise_size or not self.wrt:
+            return False
+        names = [name for name in self.wrt if name not in self.space.problem.weights]
+        small = self.formula.derived(batch, {name: batch[name] * 2.0**-10 for name in names})
+        pairs = [*zip(values, self.truth(small, goal, False), strict=True)]
+        varies = all(np.ptp(y.near, axis=0).max() > 0.01 * np.abs(y.near).max() for y in values)
+        return varies and all(np.allclose(x.near, y.near, 1e-3, 0) for x, y in pairs)
 
 
 def _marks(formula: Formula, fmt: Format) -> dict[str, float]:

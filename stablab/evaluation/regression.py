@@ -158,7 +158,7 @@ def confirm_failure(
     for _ in range(_MOST_REPLAYED * is_mapped):  # `vmap` may sum in another order
         if other is None:
             break
-        if alone := confirm_failure(evaluator(evaluation.point(other[0])), key, level, margin=1):
+        if alone := confirm_failure(evaluation.alone(other[0]), key, level, margin=1):
             return alone
         among[other[0]] = False
         other = row.confirm(level, among, margin)

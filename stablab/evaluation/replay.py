@@ -7,8 +7,9 @@ import numpy as np
 
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.reach import EXTREME
 from stablab.formats import FORMATS, Array
-from stablab.results.rows import Row
+from stablab.results.rows import REACHES, Row
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 from stablab.truth.program import cotangent_name
 
@@ -19,12 +20,14 @@ class Inputs:
 
     evaluator: Evaluator
     batch: Batch
+    reach: Array | int = EXTREME  # the furthest that each point may have, by its source
 
     def evaluate(self) -> Evaluation:
-        return self.evaluator(self.batch)
+        return self.evaluator(self.batch, self.reach)
 
     def some(self, points: Array | slice) -> "Inputs":
-        return Inputs(self.evaluator, subset(self.batch, points))
+        reach = np.broadcast_to(self.reach, batch_size(self.batch))[points]
+        return Inputs(self.evaluator, subset(self.batch, points), reach)
 
 
 def merged(parts: Sequence[Inputs]) -> list[Inputs]:
@@ -40,6 +43,7 @@ def witness_of(evaluators: Evaluators, row: Row) -> Inputs | None:
     if (witness := row.witness) is None:
         return None
     arrays = {name: np.array(x, float) for name, x in witness.inputs.items()}
+    arrays |= evaluators.problem.weights
     single = evaluators.length is None  # its witness may be copies of the one number
     for length in (evaluators.length, *(n for x in arrays.values() for n in x.shape)):
         domains = evaluators.problem.domains(length)
@@ -57,4 +61,4 @@ def witness_of(evaluators: Evaluators, row: Row) -> Inputs | None:
         for place, shape in enumerate(evaluator.reference.shapes):
             own = 1.0 if witness.cotangent is None else weights[place]
             batch[cotangent_name(place)] = np.resize(np.array(own, float), (1, *shape))
-    return Inputs(evaluator, batch)
+    return Inputs(evaluator, batch, REACHES.index(row.reach) if row.reach else EXTREME)

@@ -8,17 +8,21 @@ from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.formats import Array
 from stablab.graph.node import toposort
-from stablab.ops.op import DEFAULT_LENGTH, LONG_ROWS
+from stablab.inputs.argument import DEFAULT_LENGTH, LENGTH
+from stablab.inputs.kinds import KINDS
+from stablab.ops.op import LONG_ROWS
 from stablab.truth.ladder import Batch, batch_size, subset
 
 _LARGEST_LONG_ROW_NODE = 2**15
+_LONGEST_RECORDED, _LONGEST_IN_A_SCAN = 1024, 256
 _COMPARED = 24
 
 
 def takes_single_numbers(first: Evaluator, at_length: Callable[[int | None], Evaluator]) -> bool:
     """Whether the function treats every position alike, so that any vector may be passed."""
     study, size = first.problem.study, first.reference.elementwise_size
-    given_arrays = any(x.size > 1 for x in study.at.values())
+    given_arrays = any(x.size > 1 for x in first.problem.fixed.values())
+    given_arrays |= any(KINDS[x.kind].axes for x in first.problem.arguments.values())
     given_weights = not isinstance(study.cotangent, str | None)
     scalars_only = all(domain.shape == () for domain in first.space.domains.values())
     if not size or given_arrays or given_weights or scalars_only:
@@ -73,11 +77,24 @@ def long_rows(first: Evaluator, at_length: Callable[[int | None], Evaluator]) ->
     """The lengths that the function takes, short of graphs that grow too large."""
     if first.reference.elementwise_size or not first.problem.shapes_are_free:
         return ()
+    if first.problem.samples:
+        return _recorded_length(first, at_length)
     lengths = first.problem.op.long_rows if first.problem.op else _affordable(first, at_length)
     if first.problem.assumptions:
         lengths = [n for n in lengths if _exists(at_length, n)]
     compiles = any(function.adapter.compiles_each_shape for function in first.functions)
+    if first.problem.study.work:
+        return () if compiles else [n for n in lengths if n <= _LONGEST_IN_A_SCAN][-1:]
     return lengths[-1:] if compiles else lengths
+
+
+def _recorded_length(
+    first: Evaluator, at_length: Callable[[int | None], Evaluator]
+) -> Sequence[int]:
+    """The length that the recorded rows really had, or as much of it as is affordable."""
+    recorded, lengths = first.problem.recorded_length or 0, _affordable(first, at_length)
+    length = min(recorded, max(lengths, default=0), _LONGEST_RECORDED)
+    return [length] if length > DEFAULT_LENGTH and _exists(at_length, length) else ()
 
 
 def _exists(at_length: Callable[[int | None], Evaluator], length: int) -> bool:
@@ -88,7 +105,8 @@ def _exists(at_length: Callable[[int | None], Evaluator], length: int) -> bool:
 
 
 def _affordable(first: Evaluator, at_length: Callable[[int | None], Evaluator]) -> Sequence[int]:
-    if first.reference.formula.root.tests:
+    has_matrix = any(x.shape.count(LENGTH) > 1 for x in first.problem.arguments.values())
+    if first.reference.formula.root.tests or has_matrix:
         return ()
     if not _exists(at_length, LONG_ROWS[0]):
         return ()
@@ -96,8 +114,10 @@ def _affordable(first: Evaluator, at_length: Callable[[int | None], Evaluator]) 
     short, long = (
         toposort(evaluator.reference.formula.root.trace.outputs) for evaluator in (first, longer)
     )
+    is_large = first.problem.has_large_inferred_shapes
     if len(long) > 3 * len(short):  # a Python loop over the elements
-        return LONG_ROWS[:2]
-    before, after = (max(node.size for node in nodes) for nodes in (short, long))
+        return () if is_large else LONG_ROWS[:2]
+    measure = sum if is_large else max
+    before, after = (measure(node.size for node in nodes) for nodes in (short, long))
     power = np.log(after / before) / np.log(LONG_ROWS[0] / DEFAULT_LENGTH)
     return [n for n in LONG_ROWS if after * (n / LONG_ROWS[0]) ** power <= _LARGEST_LONG_ROW_NODE]

@@ -1,4 +1,4 @@
-"""Which of a function's parameters are arguments and which settings, and calling it so."""
+"""Which of a function's parameters are arguments and which settings, and how to pass them."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from stablab.errors import StablabError, unknown
 from stablab.evaluation.targets import Target
+from stablab.tracing.source import body_of
 
 _UNNAMED = ("x", "y", "z", "w", "u", "v")
 _NAMED_KINDS = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -66,10 +67,10 @@ class Signature:
             )
         return free[: len(arguments)]
 
-    def bind(
-        self, function: Callable[..., Any], arguments: Sequence[str], settings: Mapping[str, Any]
-    ) -> Callable[..., Any]:
-        """`function`, which has this signature, as one that takes `arguments` by position."""
+    def spreader(
+        self, arguments: Sequence[str], settings: Mapping[str, Any]
+    ) -> Callable[[Sequence[Any]], tuple[Sequence[Any], dict[str, Any]]]:
+        """A function from the values of `arguments` to a call's positional and keyword ones."""
         own = {name: value for name, value in settings.items() if self.takes(name)}
         names = self.match(arguments, own)
         by_position = [p for p in self.named.values() if p.kind is Parameter.POSITIONAL_ONLY]
@@ -87,26 +88,13 @@ class Signature:
             values = {**dict(zip(names or (), arrays, strict=True)), **own}
             return [values.pop(p.name, p.default) for p in by_position], values
 
-        def bound(*arrays: Any) -> Any:
-            positional, keywords = spread(arrays)
-            return function(*positional, **keywords)
-
-        if gradient := self.target.gradient:
-
-            def vjp(cotangent: Any, *arrays: Any) -> Any:
-                positional, keywords = spread(arrays)
-                return gradient(cotangent, *positional, **keywords)
-
-            bound.vjp = vjp  # type: ignore[attr-defined]
-        bound.__wrapped__ = function  # type: ignore[attr-defined]
-        return bound
+        return spread
 
 
 def _parameters(function: Callable[..., Any]) -> list[Parameter] | None:
     if isinstance(function, np.ufunc):
         return None
     try:
-        # A module's own __call__ takes anything, and passes it to `forward`.
-        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+        return list(inspect.signature(body_of(function)).parameters.values())
     except (ValueError, TypeError):
         return None

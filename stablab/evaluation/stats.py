@@ -10,11 +10,12 @@ from stablab.evaluation.allowances import UNRESOLVED_SHARE
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.grading import Verdicts, across
+from stablab.evaluation.reach import EXTREME
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.undefined import DELIBERATE, STATED
 from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.formats import Array
-from stablab.ops.op import DEFAULT_LENGTH
+from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.adapter import Cause, Raised
 from stablab.truth.exact import KNOWN
 from stablab.truth.ladder import Batch
@@ -49,6 +50,7 @@ class WorstCase:
     computed: Array
     judged: Array
     raised: Raised | None = None
+    reach: int = EXTREME
 
     @classmethod
     def at(
@@ -67,6 +69,7 @@ class WorstCase:
             row.comparison.computed[point].copy(),
             row.comparison.judged[point].copy(),
             evaluation.computed[key[0]].raised.get(point) if level != UNDECIDED else None,
+            int(evaluation.reach(np.array([point]))[0]),
         )
 
     @property
@@ -79,8 +82,9 @@ class WorstCase:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        """A long row is the witness only where no shorter one has its verdict."""
-        return self.level, self.is_bug, -self.long_row, self.ratio, -self.size
+        """Of the failures with one verdict, the nearest is the witness, and then the shortest."""
+        nearness = -self.reach if self.level in (INACCURATE, UNSTABLE) else 0
+        return self.level, self.is_bug, nearness, -self.long_row, self.ratio, -self.size
 
 
 @dataclass
@@ -98,6 +102,7 @@ class Stats:
     nan_unresolved: bool = False
     ill_conditioned: bool = False
     cases: dict[int, WorstCase] = field(default_factory=dict)  # by symptom
+    shortest: dict[int, int] = field(default_factory=dict)  # the `long_row` of each level's cases
     bins: dict[tuple[str, str], Bins] = field(default_factory=dict)  # by use and axis
     marks: dict[str, Mapping[str, float]] = field(default_factory=dict)  # by axis
 
@@ -116,6 +121,8 @@ class Stats:
             self.marks[axis] = {**self.marks.get(axis, {}), **marks}
         for symptom, case in other.cases.items():
             self.cases[symptom] = max(self.cases.get(symptom, case), case, key=lambda f: f.rank)
+        for level, length in other.shortest.items():
+            self.shortest[level] = min(self.shortest.get(level, length), length)
         for name, bins in other.bins.items():
             self.add_bins(name, bins)
 
@@ -151,6 +158,7 @@ def collect(evaluation: Evaluation, axes: Sequence[Axis] = ()) -> dict[Key, Stat
     for key, row in evaluation.verdicts.items():
         stats[key] = result = _count(row, evaluation.evaluator.reference.elementwise_size)
         result.cases = _worst_cases(evaluation, key)
+        result.shortest = {case.level: case.long_row for case in result.cases.values()}
         _bin(result, row, axes)
         if key[1] == Quantity(False, 0):
             _bin_diagnostic(result, evaluation, key, axes)
@@ -215,19 +223,17 @@ def _worst_cases(evaluation: Evaluation, key: Key) -> dict[int, WorstCase]:
             element=int(row.undefined[point].argmax()),
         )
     if len(c.crashed):
-        point = int(c.crashed[np.abs(signed_size[c.crashed]).argmin()])
+        point = int(row.worst_first(c.crashed)[0])
         cases[_CRASHED] = case(point, UNSTABLE, np.inf)
     if c.unresolved.any():
         point = int((c.unresolved * (1 + np.isnan(c.computed))).max(axis=1).argmax())
         cases[_UNRESOLVED] = case(point, UNDECIDED, float(np.isnan(c.computed[point]).any()))
     failing = np.flatnonzero((row.level > STABLE) & row.confirmed)
-    symptoms = row.symptoms(failing)
-    for symptom in np.flatnonzero(np.bincount(symptoms)):
-        alike = failing[symptoms == symptom]
+    for symptom, alike in row.nearest_by_symptom(failing):
         ratios = row.ratio[alike]
         worst = alike[ratios == ratios.max()]
         point = int(worst[np.fmin(np.abs(signed_size[worst]), np.inf).argmin()])
-        cases[int(symptom)] = case(point, int(row.level[point]), row.ratio[point])
+        cases[symptom] = case(point, int(row.level[point]), row.ratio[point])
     return cases
 
 

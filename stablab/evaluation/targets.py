@@ -1,31 +1,24 @@
 """From a target's name to the function behind it."""
 
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any
 
-from stablab.errors import StablabError, suggestion, unknown
-from stablab.fenv import users_mode
-from stablab.imports import allow, importing_from, imports_of
+from stablab.errors import StablabError, unknown
+from stablab.evaluation import instances
+from stablab.evaluation.instances import Instance
+from stablab.evaluation.loading import load
+from stablab.imports import split_target
 from stablab.ops import CATALOGUE, libraries, op_named
 from stablab.ops.op import Op
 from stablab.options.declarations import TargetSpec
-from stablab.parallel import pool
 from stablab.storage import short_path
-from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.frameworks import (
-    EXTRAS,
     NotInstalled,
-    instance_of,
     is_built_in,
     naming_the_extra,
 )
@@ -43,6 +36,7 @@ class Target:
     op: Op | None = None
     framework: str | None = None  # None: to be detected
     spec: TargetSpec | None = None  # how the study names it, if it is the user's
+    instance: Instance | None = None  # if one was created for it
 
     @property
     def is_built_in(self) -> bool:
@@ -56,15 +50,15 @@ def definition_of(op: Op) -> Target:
     return Target(op.name, op.definition, op=op, framework="numpy")
 
 
-def find_targets(spec: TargetSpec | Target) -> list[Target]:
+def find_targets(spec: TargetSpec | Target, calls: Path | None = None) -> list[Target]:
     """The targets that a spec names: every implementation of an op, or else one."""
     if isinstance(spec, Target):
         return [spec]
     if not isinstance(spec, str):
-        return [_own_target(spec, label_of(spec), spec)]
+        return [_own_target(spec, calls)]
     head, colon, name = spec.partition(":")
     if head not in CATALOGUE and (colon or spec.endswith(".py")):
-        return [_own_target(spec, spec, load_function(spec))]
+        return [_own_target(spec, calls)]
     try:
         op = op_named(head)
     except StablabError as error:
@@ -100,86 +94,48 @@ def installed_built_ins(op: Op) -> tuple[list[Target], list[str]]:
     return targets, notes if targets or notes else [f"no library has a built-in {op.name}"]
 
 
-def find_reference(spec: TargetSpec) -> Target:
+def find_reference(spec: TargetSpec, calls: Path | None = None) -> Target:
     """An implementation of an op stands for the op's definition."""
-    target = find_targets(spec)[0]
+    target = find_targets(spec, calls)[0]
     return definition_of(target.op) if target.op else target
 
 
 def load_function(spec: str) -> Callable[..., Any]:
     """The function at `file.py:name` or `package.module:name`. The name may have dots."""
-    place, colon, name = spec.rpartition(":")
-    place = place.removesuffix(":")  # pytest's habit of two
-    if not colon or not name or not place:
+    return _load(spec, None)[0]
+
+
+def _load(spec: str, calls: Path | None) -> tuple[Callable[..., Any], Instance | None]:
+    place, name = split_target(spec)
+    if not (place and name):
         raise StablabError(f"name the function too, as in {spec.rstrip(':')}:FUNCTION")
-    is_file = place.endswith(".py") or os.sep in place
-    pool.forbid_forks()
-    try:
-        with naming_the_extra(), users_mode():
-            found: Any = _run_file(Path(place)) if is_file else _import(place)
-    except StablabError:
-        raise
-    except USER_EXCEPTIONS as error:
-        raise StablabError(f"importing {place} raised {describe(error)}") from error
-    for part in name.split("."):
+    steps, instance = instances.steps_of(name), None
+    found: Any = load(place)
+    for number, (part, arguments) in enumerate(steps):
         if not hasattr(found, part):
             names = [k for k, v in inspect.getmembers(found, callable) if not k.startswith("_")]
             raise unknown("function", part, names, f" in {place}")
-        found = getattr(found, part)
+        found, method = getattr(found, part), next((k for k, _ in steps[number + 1 :]), None)
+        if arguments is not None or instances.is_needed(found, method):
+            instance = instances.create(found, arguments, method, calls, f"{place}:{part}")
+            found = instance.value
     if not callable(found):
         raise StablabError(f"{spec} is not a function but a {type(found).__name__}")
-    return found
+    return found, instance
 
 
-def _own_target(spec: TargetSpec, label: str, function: Callable[..., Any]) -> Target:
+def _own_target(spec: TargetSpec, calls: Path | None) -> Target:
     """The user's target. A class stands for its `apply`, if autograd's, or for an instance."""
+    if isinstance(spec, str):
+        label, (function, instance) = spec, _load(spec, calls)
+    else:
+        label, function, instance = label_of(spec), spec, None
+        if instances.is_needed(spec, None):
+            instance = instances.create(spec, None, None, calls, label)
+            function = instance.value
     if isinstance(function, type) and hasattr(function, "forward"):
-        try:
-            static = inspect.ismethod(getattr(function, "apply", None))
-            function = function.apply if static else instance_of(function)  # type: ignore[attr-defined]
-        except USER_EXCEPTIONS as error:
-            raise StablabError(
-                f"{label} is a class, and creating it raised {describe(error)}. Name an instance"
-            ) from error
-    return Target(label, function, getattr(function, "vjp", None), spec=spec)
-
-
-def _run_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        others = [str(file) for file in path.parent.glob("*.py")]
-        raise StablabError(f"no such file: {path}.{suggestion(str(path), others)}".rstrip("."))
-    path, source = path.resolve(), path.read_bytes()
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
-        module, code = ModuleType(name), compile(source, path, "exec")
-        module.__file__ = str(path)
-        with importing_from(path.parent) as shared:
-            _refuse_late_imports(path, code, shared)
-            sys.modules[name] = module
-            try:
-                exec(code, vars(module))
-            except BaseException:
-                del sys.modules[name]
-                raise
-    return sys.modules[name]
-
-
-def _refuse_late_imports(path: Path, code: CodeType, shared: set[str]) -> None:
-    """Raise if a function imports one of the `shared` names, which another folder has too."""
-    functions = (inner for inner in code.co_consts if isinstance(inner, CodeType) and shared)
-    if late := shared & {name for inner in functions for name in imports_of(inner, None)}:
-        raise StablabError(
-            f"{path} imports {min(late)} inside a function, where it would get another folder's "
-            "module of that name. Import it at the top of the file"
-        )
-
-
-def _import(name: str) -> ModuleType:
-    allow(Path.cwd())
-    package = name.partition(".")[0]
-    if package not in EXTRAS and importlib.util.find_spec(package) is None:
-        raise unknown("op or module", name, CATALOGUE)
-    return importlib.import_module(name)
+        function = function.apply  # type: ignore[attr-defined]
+    return Target(label, function, getattr(function, "vjp", None), spec=spec, instance=instance)
 
 
 def label_of(function: Callable[..., Any]) -> str:

@@ -38,6 +38,10 @@ class UndefinedPoints:
     limits: Exact | None  # UNDEFINED but at singularities
     shapes: Sequence[Shape]
 
+    def state_at(self, points: Array) -> None:
+        """Count the causes at these points as stated, as those of a recorded call are."""
+        self.classes[points[:, None] & (self.classes == UNSTATED)] = STATED
+
     def with_limits(self, truth: Exact, output: int) -> Exact:
         """The truth of one output, with the limit at each singularity."""
         if self.limits is None:

@@ -6,7 +6,8 @@ For an element with truth y, error e and the format's eps:
     slack  ulp(y) + S
     row    the largest |y| among elements that share inputs with it, capped at max(1, |y|)
     unit   the quantity's largest |y| on fixed inputs of order 1, capped at 1
-    usual  row; but at least unit for a gradient, and unit·min(1, max|x|) for a value
+    usual  row; but at least unit·min(1, max|x|)^degree
+    degree 1 for a value and 0 for a gradient; one less if the function ignores its inputs' scale
     scale  usual; but row for a value in a row of several numbers
     flush  the smallest normal, in a format whose subnormals kernels may flush; else 0
 
@@ -20,7 +21,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stablab.evaluation import allowances
-from stablab.evaluation.reference import Layout
+from stablab.evaluation.reference import Layout, Unit
 from stablab.formats import Array, Format
 from stablab.graph.structure import largest_by_group
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNRESOLVED, Exact
@@ -101,9 +102,19 @@ class Grades:
 
 
 class Suspects:
-    """The points of a comparison with an error of over 10 ulps, which alone can fail."""
+    """The points of a comparison with an error of over 10 ulps, which alone can fail.
 
-    def __init__(self, comparison: Comparison, layout: Layout, inputs: Array, unit: float) -> None:
+    `least_size` has, for each point, the size of the recorded array that it is an element of.
+    """
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        layout: Layout,
+        inputs: Array,
+        unit: Unit,
+        least_size: Array | None = None,
+    ) -> None:
         self.fmt = fmt = comparison.fmt
         self.points = points = np.flatnonzero((comparison.ulps > allowances.HARMLESS).any(axis=1))
         self.computed, self.singular = comparison.computed[points], comparison.singular[points]
@@ -127,12 +138,16 @@ class Suspects:
 
         labels = layout.elements
         self.row = allowances.row_size(size, largest_by_group(size, labels, labels))
+        size_of_inputs: Array | float = 1.0
+        if unit.degree:
+            size_of_inputs = largest_by_group(inputs, layout.inputs, labels)
+        if least_size is not None:
+            size_of_inputs = np.maximum(size_of_inputs, least_size[points, None])
+        self.usual = allowances.usual_size(self.row, unit.size, size_of_inputs, unit.degree)
         if comparison.is_gradient:
-            self.scale = self.usual = allowances.usual_size(self.row, unit, 1)
+            self.scale = self.usual
         else:
             _, group, members = np.unique(labels, return_inverse=True, return_counts=True)
-            largest_input = largest_by_group(inputs, layout.inputs, labels)
-            self.usual = allowances.usual_size(self.row, unit, largest_input)
             self.scale = np.where(members[group] == 1, self.usual, self.row)
 
     def grade(self, sensitivity: Array) -> Grades:

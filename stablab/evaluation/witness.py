@@ -27,7 +27,11 @@ def witness(
         point = function.replaying(point, quantity.place, quantity.wrt, case.computed) or point
         copies = next(iter(point.values())).size
     fmt = function.precision(quantity.output)
-    arguments = {name: point[name][0, ...] for name in evaluator.space.domains}
+    arguments = {
+        name: point[name][0, ...]
+        for name in evaluator.space.domains
+        if name not in evaluator.problem.weights
+    }
     weights = (
         [x[0, ...] for x in cotangents_of(point, len(evaluator.reference.shapes))]
         if quantity.is_gradient
@@ -71,10 +75,13 @@ def _command(
     words = ["stablab", "eval", target.label, "--dtype", fmt.name]
     for name, values in arguments.items():
         words += ["--at", f"{name}={literals.write(values, fmt)}"]
-        if problem.arguments[name].integer and not problem.op:
-            words += ["--integer", name]
-    for name, value in settings.items():
+        if (dtype := problem.arguments[name].dtype) != "float" and not problem.op:
+            words += ["--integer", name] if dtype == "integer" else ["--domain", f"{name}=mask"]
+    assumed = {k: x for k, x in problem.passing.settings.items() if literals.is_literal(x)}
+    for name, value in {**assumed, **settings}.items():
         words += ["--set", f"{name}={value!r}"]
+    if problem.study.calls:
+        words += ["--calls", str(problem.study.calls)]
     if problem.reference is not target and (target.op is None or target.op is not problem.op):
         words += ["--reference", problem.reference.label]
     if target.framework is None and (

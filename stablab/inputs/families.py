@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablab.formats import Array, Format, Shape
+from stablab.inputs.argument import DEFAULT_RANGE, Plausible
 
-DEFAULT_RANGE = (-1e4, 1e4)
 MAX_INTEGER = 2**53
 _BASICS = 5  # 0, ±1 and the ends of a range
 
@@ -21,6 +21,10 @@ class Domain:
     low: float = DEFAULT_RANGE[0]
     high: float = DEFAULT_RANGE[1]
     integer: bool = False
+    kind: str = "real"
+    ignored: int | None = None  # a label that is drawn besides those in the range
+    plausible: Plausible = Plausible()  # noqa: RUF009 (it is frozen)
+    floor: float = 0.0  # few sizes below this are drawn
 
 
 def cliffs(fmt: Format) -> dict[str, float]:
@@ -48,7 +52,7 @@ class Numbers:
     ) -> None:
         inside = fmt.inside(domain.low, domain.high)
         assert inside is not None, "a format with no value in the range is skipped before this"
-        self.rng, self.fmt, self.shuffled = rng, fmt, True
+        self.rng, self.fmt, self.shuffled, self.floor = rng, fmt, True, domain.floor
         self.low, self.high = inside
         self.largest = max(abs(self.low), abs(self.high))
         self.smallest = 0.0 if self.low <= 0 <= self.high else min(abs(self.low), abs(self.high))
@@ -76,7 +80,7 @@ class Numbers:
 
     def between_sizes(self, shape: Shape, smallest: float, largest: float) -> Array:
         """Log-uniform sizes, as far as the range has them, with either sign."""
-        least = max(self.smallest, self.fmt.smallest_subnormal)
+        least = max(self.smallest, self.fmt.smallest_subnormal, self.floor)
         low, high = np.log2(np.clip([smallest, largest], least, max(self.largest, least)))
         return np.exp2(self.rng.uniform(low, high, shape)) * self.signs(shape)
 
@@ -271,7 +275,12 @@ def integers(rng: np.random.Generator, domain: Domain, count: int) -> Array:
     shape = (count, *domain.shape)
     crowded = low - 1 + np.exp(rng.uniform(0, math.log(high - low + 2), shape)).astype(np.int64)
     uniform = rng.integers(low, high + 1, shape)
-    return np.where(rng.random(shape) < 0.5, uniform, np.clip(crowded, low, high))
+    drawn = np.where(rng.random(shape) < 0.5, uniform, np.clip(crowded, low, high))
+    if domain.ignored is not None:
+        drawn.reshape(count, -1)[:, 1:][rng.random((count, drawn[0].size - 1)) < 0.2] = (
+            domain.ignored
+        )
+    return drawn
 
 
 def of_one_sign(

@@ -40,7 +40,7 @@ def read_array(
     shared: bool = False,
     note: Callable[[str], None] = lambda _: None,
 ) -> Array:
-    """The array for argument `name`: int64 if the file holds integers, else float64.
+    """The array for argument `name`: boolean or int64 if the file's is such, else float64.
 
     `FILE:KEY` picks an array or a column. With `single`, the file is one value, not samples.
     With `shared`, other arguments come from the same file. `note` is told what a table holds
@@ -159,6 +159,8 @@ def _check_size(shape: Collection[int]) -> None:
 
 
 def _widened(array: Array) -> Array:
-    whole = array.dtype.kind in "biu" and int(array.max(initial=0)) < 2**63
+    if array.dtype == bool:
+        return array
+    whole = array.dtype.kind in "iu" and int(array.max(initial=0)) < 2**63
     with np.errstate(all="ignore"):
         return np.array(array, np.int64 if whole else np.float64, order="C")

@@ -38,6 +38,8 @@ def parse(text: str) -> Any:
                 return [read(item) for item in items]
             case ast.Tuple(items):
                 return tuple(read(item) for item in items)
+            case ast.Dict(keys, values) if all(isinstance(x, ast.Constant) for x in keys):
+                return dict(zip(map(read, filter(None, keys)), map(read, values), strict=True))
             case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
                 if isinstance(number := read(operand), int | float):
                     return -number if isinstance(sign, ast.USub) else number
@@ -53,6 +55,13 @@ def parse(text: str) -> Any:
         return read(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a number or a list of numbers") from error
+
+
+def is_literal(value: Any) -> bool:
+    """Whether `parse` reads its `repr` back."""
+    if type(value) in (list, tuple):
+        return all(map(is_literal, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def write(values: Array, fmt: Format) -> str:

@@ -6,9 +6,10 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array
+from stablab.inputs.argument import LENGTH, Argument
 from stablab.ops.compensated import accurate_sum, product_terms, sum_in_two
 from stablab.ops.exponentials import naive_softmax, shifted_softmax
-from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.sweeps import marking, up_to
 from stablab.ops.tools import exactly, largest_exponent, product, summed_like, transposed, widened
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from stablab.errors import unknown
 from stablab.formats import FLOAT16, FLOAT64, Array, Format
+from stablab.inputs.argument import LENGTH, Argument
 from stablab.ops.exponentials import (
     around_largest,
     first_largest,
@@ -21,7 +22,7 @@ from stablab.ops.exponentials import (
     stable_softmax_gradient,
 )
 from stablab.ops.labels import check_labels, labels_for
-from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.settings import axis_from_end
 from stablab.ops.sweeps import logit_offset, logit_scale, marking
 from stablab.ops.tools import clamp, format_in, widened

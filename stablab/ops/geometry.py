@@ -7,7 +7,8 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
-from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.inputs.argument import LENGTH, Argument
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.sweeps import marking, up_to
 from stablab.ops.tools import exactly, product, transposed, widened
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array, Shape
-from stablab.ops.op import Argument
+from stablab.inputs.argument import Argument
 
 
 def labels_for(rows: int) -> Argument:

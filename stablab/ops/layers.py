@@ -8,8 +8,9 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
+from stablab.inputs.argument import Argument
 from stablab.ops.compensated import accurate_sum, product_terms
-from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.settings import require_number
 from stablab.ops.sweeps import marking, up_to
 from stablab.ops.tools import exactly, product, summed_like, widened

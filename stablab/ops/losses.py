@@ -4,8 +4,9 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array
+from stablab.inputs.argument import Argument
 from stablab.ops.labels import check_labels, labels_for
-from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.sigmoids import (
     LOGIT_BOUND,
     naive_sigmoid,

@@ -8,9 +8,10 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.formats import Array, Format
 from stablab.graph import symmetric
+from stablab.inputs.argument import Argument
 from stablab.ops.exact_qr import exact_q, exact_q_gradient, orthogonal_columns
 from stablab.ops.jacobi import jacobi_power, jacobi_power_gradient
-from stablab.ops.op import Argument, Arguments, Diagnostic, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Diagnostic, Implementation, Op, Request, Sweep
 from stablab.ops.settings import require_number
 from stablab.ops.sweeps import marking, up_to
 from stablab.ops.tools import exactly, transposed, widened, without_gradient

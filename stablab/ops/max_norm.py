@@ -3,8 +3,9 @@
 import numpy as np
 
 from stablab.formats import Array
+from stablab.inputs.argument import Argument
 from stablab.ops.doubled import Doubled
-from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.settings import axis_from_end, require_number
 from stablab.ops.sweeps import marking, up_to
 from stablab.ops.tools import exactly, widened

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array, Format
-from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.inputs.argument import Argument
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.scans import sum_of_others
 from stablab.ops.settings import require_number
 from stablab.ops.sweeps import marking, one_among

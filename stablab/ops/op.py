@@ -8,24 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stablab.formats import Array, Format, Shape
-from stablab.inputs.families import DEFAULT_RANGE
+from stablab.inputs.argument import Argument
 
-LENGTH = "n"  # in a shape: the axis that may have any length
-DEFAULT_LENGTH = 8
 LONG_ROWS = (64, 256, 1024, 4096)
 
 Function: TypeAlias = Callable[..., Any]
 Arguments: TypeAlias = dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Argument:
-    shape: tuple[int | str, ...] = (LENGTH,)
-    range: tuple[float, float] = DEFAULT_RANGE
-    integer: bool = False
-
-    def shape_at(self, length: int) -> Shape:
-        return tuple(length if n == LENGTH else int(n) for n in self.shape)
 
 
 @dataclass(frozen=True)

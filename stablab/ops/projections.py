@@ -7,7 +7,8 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array
-from stablab.ops.op import Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.inputs.argument import Argument
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.scans import stable_cumsum
 from stablab.ops.sweeps import marking, one_among
 from stablab.ops.tools import clamp, widened

@@ -3,7 +3,8 @@
 import numpy as np
 
 from stablab.formats import Array
-from stablab.ops.op import Argument, Implementation, Op
+from stablab.inputs.argument import Argument
+from stablab.ops.op import Implementation, Op
 from stablab.ops.sweeps import signed
 from stablab.ops.tools import clamp
 

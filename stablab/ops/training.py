@@ -6,8 +6,9 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import Array
+from stablab.inputs.argument import LENGTH, Argument
 from stablab.ops.compensated import accurate_sum
-from stablab.ops.op import LENGTH, Argument, Arguments, Implementation, Op, Request, Sweep
+from stablab.ops.op import Arguments, Implementation, Op, Request, Sweep
 from stablab.ops.settings import require_number
 from stablab.ops.sweeps import marking
 from stablab.ops.tools import exactly, narrowed, transposed, widened

@@ -45,6 +45,20 @@ class EvalOptions(CommonOptions, total=False):
         ByName, _many(p.shapes, "NAME=SHAPE", "An argument's shape: x=16, w=4,8 or t=scalar.", {})
     ]
     integer: Annotated[Sequence[str], _many(p.names, "NAME", "This argument holds integers.", ())]
+    domain: Annotated[
+        ByName,
+        _many(
+            p.domains,
+            "NAME=KIND",
+            "real, positive, probability, log-probability, simplex, unit, rotation, symmetric, "
+            "spd, mask or label. Default: inferred.",
+            {},
+        ),
+    ]
+    calls: Annotated[
+        str | Path | None,
+        Option(p.path, "DIR", "Take instances, settings and typical inputs from recorded calls."),
+    ]
     assume: Annotated[
         Sequence[str],
         _many(p.conditions, "CONDITION", "Judge only inputs where this holds: 'b*b >= 4*a*c'.", ()),
@@ -89,6 +103,15 @@ class InputOptions(EvalOptions, total=False):
         Option(p.target, "FILE.py:FUNC", "Your generator: from a NumPy Generator to arguments."),
     ]
     samples: Annotated[Count, Option(p.whole(1), "N", "Inputs to draw for each format.", 4096)]
+    reach: Annotated[
+        str | None,
+        Option(
+            p.reach,
+            "REACH",
+            "The furthest inputs that count: typical, plausible or extreme. Default: all are "
+            "tried, and a gate fails up to plausible.",
+        ),
+    ]
 
 
 class StudyOptions(InputOptions, total=False):
@@ -141,13 +164,16 @@ class GateOptions(TypedDict, total=False):
     ]
 
 
-class CommandLineOptions(TypedDict, total=False):
-    """The options that no Python function takes."""
-
+class BaselineOptions(TypedDict, total=False):
     baseline: Annotated[
         Path, _control(p.path, "FILE", "Known failures in it pass; anything worse fails.")
     ]
     update_baseline: Annotated[bool, _switch("Record what is found in the baseline.")]
+
+
+class CommandLineOptions(BaselineOptions, total=False):
+    """The options of gates that `assert_stable` does not take."""
+
     junit: Annotated[Path, Option(p.path, "FILE", "Write JUnit XML.")]
     markdown: Annotated[Path, Option(p.path, "FILE", "Write a summary for a pull request.")]
     json: Annotated[bool, _switch("Print the result document, alone, on standard output.")]
@@ -178,6 +204,23 @@ class AuditOptions(CommonOptions, ProgressOptions, OutputOptions, total=False):
     ]
 
 
+class ScanOptions(StudyOptions, TimeoutOptions, GateOptions, BaselineOptions, total=False):
+    """The options of `scan`, but for those that name one function's arguments."""
+
+    out: Annotated[str | Path | None, Option(p.path, "DIR", "For the result and the report.")]
+    save: Annotated[
+        str | Path | None, Option(p.path, "FILE.toml", "Write the studies, for `check` to run.")
+    ]
+
+
+class RecordOptions(TypedDict, total=False):
+    out: Annotated[str | Path | None, Option(p.path, "DIR", "Where calls go.", "stablab-calls")]
+    only: Annotated[
+        Sequence[str],
+        _many(p.names, "PACKAGE", "Record this package, not the project's files.", ()),
+    ]
+
+
 _TAKEN_BY = {
     **dict.fromkeys(GateOptions.__annotations__, "a gate: `assert_stable`, or the command line"),
     **dict.fromkeys(SweepOptions.__annotations__, "sweep and compare"),
@@ -188,4 +231,8 @@ EVAL, STUDY, SWEEP = _set_of(EvalOptions), _set_of(StudyOptions), _set_of(SweepO
 SEARCH, FIX = _set_of(SearchOptions, samples=1024), _set_of(FixOptions, samples=2048, budget=30)
 AUDIT = _set_of(AuditOptions, dtype="float16,bfloat16")
 GATE, ASSERT = _set_of(GateOptions), _set_of(AssertOptions)
+_OF_ONE_FUNCTION = "at shape integer domain assume set reference libraries cotangent range data"
+_OF_ONE_FUNCTION += " inputs vary exhaustive fail_if_worse"
+SCAN = _set_of(ScanOptions, without=_OF_ONE_FUNCTION.split(), timeout=120)
+RECORD = _set_of(RecordOptions)
 COMMAND_LINE = _set_of(SweepOptions, GateOptions, CommandLineOptions)

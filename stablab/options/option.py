@@ -1,7 +1,7 @@
 """An option, and the set of options that a command takes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from textwrap import fill
 from types import SimpleNamespace
@@ -48,8 +48,15 @@ class OptionSet:
     `elsewhere` says which commands take each option that is not in the set.
     """
 
-    def __init__(self, *groups: type, elsewhere: Mapping[str, str], **defaults: Any) -> None:
+    def __init__(
+        self,
+        *groups: type,
+        elsewhere: Mapping[str, str],
+        without: Collection[str] = (),
+        **defaults: Any,
+    ) -> None:
         hints = {k: get_args(x) for group in groups for k, x in group.__annotations__.items()}
+        hints = {name: hint for name, hint in hints.items() if name not in without}
         self._types = {name: kind for name, (kind, _) in hints.items()}
         self._elsewhere = elsewhere
         self.options: dict[str, Option] = {name: option for name, (_, option) in hints.items()}

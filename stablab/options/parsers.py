@@ -21,6 +21,7 @@ class Arrays(dict[str, Any]):
     """Arrays by argument, with `notes` on what their files held besides."""
 
     notes: tuple[str, ...] = ()
+    booleans: tuple[str, ...] = ()  # the arguments whose zeros and ones were given as booleans
 
 
 def text(key: str, value: Any) -> str:
@@ -88,6 +89,10 @@ def framework(key: str, value: Any) -> str:
 
 def fail_on(key: str, value: Any) -> str:
     return _choice("verdict", value, "unstable", "inaccurate", where=" for --fail-on")
+
+
+def reach(key: str, value: Any) -> str:
+    return _choice(key, value, "typical", "plausible", "extreme")
 
 
 def modes(key: str, value: Any) -> tuple[str, ...]:
@@ -170,6 +175,12 @@ def _range(name: str, value: Any) -> tuple[float, float]:
     return low, high
 
 
+def _domain(name: str, value: Any) -> str:
+    from stablab.inputs.kinds import KINDS
+
+    return _choice("domain", value, *KINDS, where=f" for {name}")
+
+
 def _shape(name: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, str):
         value = value.strip().lower().strip("()[],").replace("x", ",")
@@ -212,7 +223,7 @@ def _array(what: str, value: Any) -> Any:
         array = np.asarray(numbers(value))
         if array.dtype.kind in "cUS" or (array.dtype == object and None in array):
             raise TypeError
-        array = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+        array = array.astype({"b": bool, "i": np.int64, "u": np.int64}.get(array.dtype.kind, float))
     except (ValueError, TypeError, OverflowError) as error:
         raise StablabError(
             f"{what} must be a number, or lists of numbers of equal length"
@@ -237,7 +248,8 @@ def _arrays(key: str, value: Any, single: bool) -> Arrays:
         if name in files:
             shared = [*files.values()].count(files[name]) > 1
             item = read_array(files[name], name, single, shared, notes.append)
-        array = _array(f"--{key} {name}", item)
+        if (array := _array(f"--{key} {name}", item)).dtype == bool:
+            array, arrays.booleans = array.astype("int64"), (*arrays.booleans, name)
         arrays[name] = array if single or array.ndim else array[None]
     arrays.notes = tuple(notes)
     return arrays
@@ -245,4 +257,5 @@ def _arrays(key: str, value: Any, single: bool) -> Arrays:
 
 fixed, data = partial(_arrays, single=True), partial(_arrays, single=False)
 ranges, shapes = partial(_by_name, _range), partial(_by_name, _shape)
+domains = partial(_by_name, _domain)
 settings, steps = partial(_by_name, _setting), partial(_by_name, _steps)

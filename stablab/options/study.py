@@ -6,12 +6,13 @@ from typing import Any
 
 from stablab.errors import StablabError
 from stablab.formats import FLOAT64, Shape
+from stablab.inputs.argument import MAX_AXES, MAX_ELEMENTS, Argument
 from stablab.options import parsers
 from stablab.options.declarations import STUDY, TargetSpec
 from stablab.options.option import Values
 from stablab.options.parsers import LENGTH
 
-MAX_SAMPLES, MAX_ELEMENTS, MAX_AXES, MAX_NUMBERS = 10**11, 2**22, 16, 10**12
+MAX_SAMPLES, MAX_NUMBERS = 10**11, 10**12
 
 
 class Study(Values):
@@ -19,6 +20,11 @@ class Study(Values):
 
     target: tuple[Any, ...]
     notes: tuple[str, ...]  # on how its files were read
+    booleans: tuple[str, ...]  # the arguments that --at or --data gave as booleans
+    # The arguments of a baseline, or of an earlier stage, which are not inferred again. With an
+    # empty mapping nothing is inferred at all.
+    pinned: Mapping[str, Argument] | None
+    work: float | None  # a scan's budget for each format, which then decides the samples
 
     @classmethod
     def of(cls, target: TargetSpec | Sequence[TargetSpec], **options: Any) -> "Study":
@@ -41,6 +47,9 @@ class Study(Values):
             set={**study.set, **first},
             grad=False if study.no_grad else study.grad,
             notes=(*study.at.notes, *study.data.notes),
+            booleans=(*study.at.booleans, *study.data.booleans),
+            pinned=None,
+            work=None,
         )
 
     def settings_over(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,6 +94,8 @@ class Study(Values):
             for name in getattr(self, key):
                 if seen.setdefault(name, key) != key:
                     raise StablabError(f"{name} is given by both --{seen[name]} and --{key}")
+        for name in self.domain.keys() & self.set.keys():
+            raise StablabError(f"{name} is given by both --domain and --set")
         for name, shape in self.shape.items():
             if name in self.set:
                 raise StablabError(f"{name} is given by both --shape and --set")

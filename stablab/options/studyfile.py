@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stablab.errors import StablabError, unknown
-from stablab.imports import importing_from
+from stablab.imports import importing_from, split_target
 from stablab.ops import CATALOGUE
 from stablab.options.declarations import COMMAND_LINE, STUDY
 from stablab.options.parsers import switch
@@ -168,13 +168,14 @@ def _with_paths_from(folder: Path, values: dict[str, Any]) -> dict[str, Any]:
     for key in ("reference", "inputs"):
         if isinstance(values.get(key), str):
             values[key] = _function_from(folder, values[key])
-    if isinstance(values.get("baseline"), str):
-        values["baseline"] = folder / values["baseline"]
+    for key in ("baseline", "calls"):
+        if isinstance(values.get(key), str):
+            values[key] = folder / values[key]
     return values
 
 
 def _function_from(folder: Path, spec: str) -> str:
-    place, colon, name = spec.rpartition(":")
+    place, name = split_target(spec)
     if place not in CATALOGUE and (place.endswith(".py") or os.sep in place):
-        return f"{folder / place}{colon}{name}"
+        return f"{folder / place}:{name}".removesuffix(":")
     return spec

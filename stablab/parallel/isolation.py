@@ -23,6 +23,7 @@ from typing import IO, Any, Self, TypeVar
 from stablab import crashes
 from stablab.errors import StablabError
 from stablab.options.parsers import seconds
+from stablab.parallel import sandbox
 from stablab.tracing.calling import describe
 from stablab.tracing.source import is_users
 
@@ -32,7 +33,7 @@ _FAILED = "Failed: "  # starts the stack file if the process ended with an excep
 # stablab is imported first, so that a timeout counts the study alone.
 _START = f"""
 import sys
-stack_file, sys.path[:] = sys.argv[1], sys.argv[2:]
+stack_file, sys.path[:] = sys.argv[1], sys.argv[3:]
 from stablab import crashes
 try:
     import stablab.api, stablab.commands.check.gate
@@ -45,9 +46,14 @@ except BaseException as error:
 
 
 class Isolation:
-    """Another process to call functions in. It starts on first use, and again if it ends."""
+    """Another process to call functions in. It starts on first use, and again if it ends.
 
-    def __init__(self) -> None:
+    With a `scratch` folder it is a sandbox, which writes nowhere else and prints nothing.
+    """
+
+    def __init__(self, scratch: Path | None = None) -> None:
+        self._scratch = scratch
+        self.folder: str | None = None  # to work in, if not this process's own
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -55,6 +61,11 @@ class Isolation:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stop(_GRACE * (kind is None))
+
+    def kill(self) -> None:
+        """End the process from another thread, so that a call which is waiting for it raises."""
+        if process := self._process:
+            _kill_group(process.pid)
 
     def call(
         self,
@@ -75,7 +86,7 @@ class Isolation:
         process = self._process or self._start()
         assert process.stdin is not None
         with contextlib.suppress(OSError):  # it has ended, which the reader reports
-            _send(process.stdin, (os.getcwd(), sys.path, limit, job.getvalue()))
+            _send(process.stdin, (self.folder or os.getcwd(), sys.path, limit, job.getvalue()))
         deadline = None
         while True:
             try:
@@ -99,12 +110,22 @@ class Isolation:
                 raise StablabError(self._last_words(process, limit, late=kind == "late"))
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        handle, name = tempfile.mkstemp(prefix="stablab-")
+        handle, name = tempfile.mkstemp(prefix="stablab-", dir=self._scratch)
         os.close(handle)
         self._stack_file = Path(name)
         self._messages: queue.Queue[tuple[str, Any]] = queue.Queue()
         self._process = process = subprocess.Popen(
-            [sys.executable, "-u", "-c", _START, name, *map(str, sys.path)],
+            [
+                sys.executable,
+                "-u",
+                "-c",
+                _START,
+                name,
+                str(self._scratch or ""),
+                *map(str, sys.path),
+            ],
+            env={**os.environ, **sandbox.environment(self._scratch)} if self._scratch else None,
+            stderr=subprocess.DEVNULL if self._scratch else None,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # so that its own workers can be stopped with it
@@ -188,8 +209,10 @@ def serve() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    stack_file = sys.argv[1]
+    stack_file, scratch = sys.argv[1:3]
     del sys.argv[1:]
+    if scratch:
+        sandbox.confine(Path(scratch))
     jobs: queue.Queue[Any] = queue.Queue()
 
     def listen() -> None:

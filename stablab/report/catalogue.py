@@ -5,8 +5,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.ops.libraries import built_ins
-from stablab.ops.op import DEFAULT_LENGTH, Op
+from stablab.ops.op import Op
 from stablab.report.terminal import columns, indented, text
 
 

@@ -4,12 +4,14 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from stablab.errors import StablabError
+from stablab.imports import split_target
 from stablab.ops import CATALOGUE
 from stablab.report.files import RESULT, RESULT_FILE
 from stablab.results.document import SCHEMA
@@ -68,6 +70,18 @@ def choose(root: Path, sources: Iterable[ResultSource]) -> list[Path]:
     return chosen
 
 
+def for_scan(root: Path, name: str) -> Path:
+    """The folder of this scan's earlier result, or else the first that has none."""
+
+    def is_free(folder: Path) -> bool:
+        with suppress(StablabError):
+            stored = read_document(folder / RESULT_FILE, _Stored, "result", "schema", SCHEMA)
+            return (stored.command, stored.name) == ("scan", name)
+        return True
+
+    return next(filter(is_free, (root / own for own in _numbered(folder_name(name)))))
+
+
 def _numbered(stem: str) -> Iterator[str]:
     yield stem
     yield from (f"{stem}-{number}" for number in itertools.count(2))
@@ -96,8 +110,7 @@ def _is_of(folder: Path, source: ResultSource) -> bool:
 
 def _canonical(target: str) -> str:
     """The same for every spelling of a file's path, and as JSON holds it."""
-    place, _, name = target.rpartition(":")
-    place = place.removesuffix(":")
+    place, name = split_target(target)
     if place not in CATALOGUE and (place.endswith(".py") or os.sep in place) and "\0" not in place:
         target = f"{os.path.realpath(place)}:{name}"
     return target.encode(errors="replace").decode()

@@ -101,6 +101,8 @@ def study(outcome: StudyCheck, with_notes: bool = True) -> Iterator[RenderableTy
         yield terminal.indented(
             terminal.labelled(label, _STYLES.get(label, "cyan"), one_line(words))
         )
+    if outcome.result and with_notes:
+        yield from map(terminal.indented, terminal.assumptions(outcome.result))
     for check in chief_failures(outcome):
         yield ""
         yield from terminal.failure(check.row, [r.row for r in outcome.checks])
@@ -124,6 +126,10 @@ def verdict(outcomes: Sequence[StudyCheck]) -> str:
 def closing(outcomes: Sequence[StudyCheck]) -> Iterator[RenderableType]:
     if not chief_failures(outcomes[-1]):  # which end in a blank line
         yield ""
+    yield from _conclusion(outcomes)
+
+
+def _conclusion(outcomes: Sequence[StudyCheck]) -> Iterator[RenderableType]:
     lines = gone(outcomes)
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"--json lists {len(lines) - _MOST_LINES} more such studies"]
@@ -131,6 +137,18 @@ def closing(outcomes: Sequence[StudyCheck]) -> Iterator[RenderableType]:
     yield text((verdict(outcomes), _STYLES[overall(outcomes)]))
     if overall(outcomes) == "passed" and any(outcome.having("improved") for outcome in outcomes):
         yield text("Run with --update-baseline to keep the improvements.")
+
+
+def of_scan(outcomes: Sequence[StudyCheck]) -> Iterator[RenderableType]:
+    """A line for each function that does not pass, since a scan has shown the failures already."""
+    yield ""
+    faulty = [outcome for outcome in outcomes if outcome.status != "passed"]
+    for outcome in faulty[: _MOST_LINES // 2]:
+        checks = outcome.having("failed", "undecided")
+        why = f"{row_name(checks[0], outcome)}: {checks[0].reason}" if checks else None
+        words = why or f"{outcome.name}: {outcome.error}"
+        yield terminal.labelled(outcome.status, _STYLES[outcome.status], one_line(words))
+    yield from _conclusion(outcomes)
 
 
 def proof(check: CheckResult, outcome: StudyCheck) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import jinja2
 
 from stablab.parallel.pool import Pool
-from stablab.report import overview, wording
+from stablab.report import assumed, findings, overview, wording
 from stablab.report.audit import plot, words
 from stablab.report.ownership import FileKind
 from stablab.report.plots import pictures
@@ -18,15 +18,22 @@ _WORTH_WORKERS = 6  # results
 
 
 def _encoded_pictures(result: Result | Audit) -> dict[str, str]:
+    if isinstance(result, Result) and result.command == "scan":
+        return {}
     drawn = plot.pictures(result) if isinstance(result, Audit) else pictures(result)
     return {dtype: base64.b64encode(png).decode() for dtype, png in drawn}
 
 
 def render(
-    results: Sequence[Result], progress: Callable[[float, str], None], audits: Sequence[Audit] = ()
+    results: Sequence[Result],
+    progress: Callable[[float, str], None],
+    audits: Sequence[Audit] = (),
+    scans: Sequence[Result] = (),
 ) -> str:
+    """A page of the results. Those of `scans` are among them, and lead it with their findings."""
+    results = [result for result in results if result.results]
     answers: Iterable[dict[str, str]] = map(_encoded_pictures, results)
-    if len(results) >= _WORTH_WORKERS:
+    if sum(bool(result.curves.error) for result in results) >= _WORTH_WORKERS:
         answers = Pool.local().map(_encoded_pictures, [(result,) for result in results])
     drawn = []
     for encoded in answers:
@@ -46,6 +53,9 @@ def render(
         formats=overview.formats_of(sections),
         audits=[(audit, words.answers(audit), _encoded_pictures(audit)) for audit in audits],
         versions={k: v for own in environments for k, v in own.items()},
+        scans=scans,
+        findings=findings,
+        assumed=assumed,
         words=words,
         wording=wording,
     )

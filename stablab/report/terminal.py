@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from stablab.formats import FORMATS
-from stablab.report import wording
+from stablab.report import assumed, wording
 from stablab.results.gate import WAY_TO_ASSUME
 from stablab.results.result import Result
-from stablab.results.rows import VERDICTS, Blame, Row, Verdict, percent
+from stablab.results.rows import Blame, Row, Verdict, percent
 
 STYLES = {"stable": "green", "inaccurate": "yellow", "undecided": "magenta", "unstable": "bold red"}
 _SHOWN_ELEMENTS = 8
@@ -62,7 +62,15 @@ def show(result: Result, console: Console) -> None:
     show_notes(result, console)
 
 
+def assumptions(result: Result) -> Iterator[RenderableType]:
+    """What was assumed of the targets' arguments, which they all share."""
+    for target in list(result.arguments or ())[:1]:
+        if words := assumed.sentence(result, target):
+            yield text((words, "dim"))
+
+
 def show_notes(result: Result, console: Console) -> None:
+    emit(assumptions(result), console)
     emit((labelled("note", "cyan", note) for note in result.notes), console)
 
 
@@ -188,11 +196,11 @@ def _where_it_breaks(
     """A line for each format's worst. With several targets, warnings get one line each."""
     yield text(("Where it breaks", "bold"))
     for target, group in groupby(failing, lambda row: row.target):
-        table, warned = columns(3, fixed=2), len(names) == 1
+        table, warned = columns(4, fixed=3), len(names) == 1
         own, shown = list(group), []
         for _, in_format in groupby(own, lambda row: row.dtype):
             candidates = list(in_format)
-            worst = max(candidates, key=lambda row: VERDICTS.index(row.verdict))
+            worst = max(candidates, key=lambda row: wording.urgency(row)[:2])
             other = [
                 r for r in candidates if r.verdict == worst.verdict and r.quantity != worst.quantity
             ]
@@ -207,11 +215,10 @@ def _where_it_breaks(
             kinds = ", ".join(row.kinds[:1] + causes[:2] * split) * (row.verdict != "undecided")
             kinds = row.exception.partition(":")[0] if row.exception else kinds
             reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " * bool(row.where))
-            fits = len("; ".join(row.where[:2])) + len(reason) <= 58
+            fits = len("; ".join(row.where[:2])) + len(reason) <= 47
             reason += text("; ".join(row.where[: 2 if fits else 1]))
-            table.add_row(
-                text(row.dtype.ljust(8)), text(wording.quantity(row, rows).ljust(8)), reason
-            )
+            label, near = wording.quantity(row, rows).ljust(8), (row.reach or "").ljust(9)
+            table.add_row(text(row.dtype.ljust(8)), text(label), text(near), reason)
         if len(names) > 1:
             yield text(f" {names[target]}")
         yield indented(table)
@@ -240,9 +247,15 @@ def failure(row: Row, rows: Sequence[Row]) -> Iterator[RenderableType]:
     yield headline(row, rows)
     if row.witness is None:
         return
+    yield from reach(row)
     yield from witness(row)
     yield from blame(row.blame)
     yield from command(row)
+
+
+def reach(row: Row) -> Iterator[RenderableType]:
+    if row.reach and row.points > 1:
+        yield indented(text(wording.reach(row)))
 
 
 def witness(row: Row) -> Iterator[RenderableType]:

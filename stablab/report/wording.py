@@ -7,7 +7,8 @@ from decimal import Context, Decimal
 from typing import Any
 
 from stablab.formats import FORMATS
-from stablab.results.rows import VERDICTS, Number, Row
+from stablab.imports import split_target
+from stablab.results.rows import REACHES, VERDICTS, Number, Row
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
 
@@ -43,11 +44,11 @@ def worst_error(row: Row) -> str:
 def short_names(targets: Iterable[str]) -> tuple[str, dict[str, str]]:
     """What the targets' names share before the colon, and what is left of each."""
     names = list(dict.fromkeys(targets))
-    heads = {name.rpartition(":")[0] for name in names}
+    heads = {place if own else "" for place, own in map(split_target, names)}
     if len(names) == 1:
         return names[0], {names[0]: names[0]}
     if len(heads) == 1 and "" not in heads:
-        return heads.pop(), {name: name.rpartition(":")[2] for name in names}
+        return heads.pop(), {name: split_target(name)[1] for name in names}
     return " vs ".join(names), {name: name for name in names}
 
 
@@ -63,9 +64,15 @@ def severity(row: Row) -> tuple[int, int, float]:
     return VERDICTS.index(row.verdict), row.nonfinite, float(row.max_ulp or 0)
 
 
-def urgency(row: Row) -> tuple[int, bool]:
-    """Orders rows for showing one: the worst verdict last, a value's after a gradient's."""
-    return VERDICTS.index(row.verdict), row.quantity == "value"
+def urgency(row: Row) -> tuple[int, int, bool]:
+    """Orders rows for showing one, which comes last: by verdict, by nearness, values first."""
+    nearness = -REACHES.index(row.reach) if row.reach else 0
+    return VERDICTS.index(row.verdict), nearness, row.quantity == "value"
+
+
+def reach(row: Row) -> str:
+    """A phrase such as "plausible input: 3× your largest logits"."""
+    return f"{row.reach} input" + (f": {row.beside_calls}" if row.beside_calls else "")
 
 
 def values(nested: Any, dtype: str, most: int = 8) -> str:

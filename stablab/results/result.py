@@ -1,13 +1,14 @@
 """The result document of the commands that study functions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
 
 from stablab.results.document import Document
 from stablab.results.gate import Gate
-from stablab.results.rows import Row, require
+from stablab.results.rows import Number, Row, require
 
 
 class Curve(Struct, kw_only=True, omit_defaults=True):
@@ -65,6 +66,31 @@ class NoFix(Struct):
         return f"no verified fix: {self.reason}"
 
 
+class ArgumentInfo(Struct, omit_defaults=True):
+    """An argument's shape and domain, and where each came from."""
+
+    shape: list[int]
+    domain: str
+    range: tuple[Number, Number]
+    dtype: str  # "float", "integer" or "boolean"
+    shape_from: str
+    domain_from: str
+
+
+class SettingInfo(Struct):
+    """A value that was recorded or guessed for a setting."""
+
+    value: Any
+    source: str
+
+
+class Skipped(Struct):
+    """A function that a scan found, and gave no rows."""
+
+    target: str
+    reason: str
+
+
 class Result(Document, kw_only=True):
     """The result of a study: a row for each target, format and quantity."""
 
@@ -73,6 +99,9 @@ class Result(Document, kw_only=True):
     formula: str | None = None  # of the op that gave the truth
     environment: dict[str, str]
     results: list[Row]
+    arguments: dict[str, dict[str, ArgumentInfo]] | UnsetType = UNSET  # by target
+    settings: dict[str, dict[str, SettingInfo]] | UnsetType = UNSET  # by target, if any has some
+    skipped: list[Skipped] | UnsetType = UNSET  # only from `scan`
     fix: Fix | UnsetType | None = UNSET  # these two are only from `fix`
     no_fix: NoFix | UnsetType = UNSET
     notes: list[str] = field(default_factory=list)
@@ -102,6 +131,8 @@ def combine_studies(
             for result in results
             for row in result.results
         ],
+        arguments={k: x for result in results for k, x in (result.arguments or {}).items()},
+        settings={k: x for result in results for k, x in (result.settings or {}).items()} or UNSET,
         notes=[f"{result.name}: {note}" for result in results for note in result.notes],
         errors=errors,
         gate=gate,
@@ -118,6 +149,7 @@ def split_studies(result: Result) -> list[Result]:
             result,
             name=name,
             curves=Curves(),
+            skipped=UNSET,
             results=[row for row in result.results if row.study == name],
             notes=[n.removeprefix(f"{name}: ") for n in result.notes if n.startswith(f"{name}: ")],
         )

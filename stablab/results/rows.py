@@ -12,6 +12,8 @@ from stablab.formats import FORMATS
 Number: TypeAlias = float | Literal["inf", "-inf", "nan"]  # strict JSON has no such numbers
 Verdict: TypeAlias = Literal["stable", "inaccurate", "undecided", "unstable"]
 VERDICTS: tuple[Verdict, ...] = ("stable", "inaccurate", "undecided", "unstable")  # worst last
+Reach: TypeAlias = Literal["typical", "plausible", "extreme"]
+REACHES: tuple[Reach, ...] = ("typical", "plausible", "extreme")  # nearest first
 _EXACT = re.compile(r"-?(\d+\.?\d*(e[+-]?\d{1,9})?|inf)|undefined|unresolved", re.ASCII)
 
 
@@ -126,6 +128,8 @@ class Row(Struct, kw_only=True):
     wrt: str | None
     simulated: bool
     verdict: Verdict
+    reach: Reach | UnsetType | None = UNSET  # release 0.1.0 did not tell
+    beside_calls: str | UnsetType = UNSET  # how its witness compares with the recorded calls
     points: int
     unresolved: int
     excluded: int

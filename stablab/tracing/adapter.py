@@ -48,6 +48,7 @@ class Raised:
     cause: Cause
     origin: Origin | None  # the user's line
     unbound: bool = False  # a name or module is missing, which other arguments would only hide
+    progress: tuple[int, ...] = ()  # how far each of the user's frames had got, outermost first
 
 
 @dataclass
@@ -80,6 +81,30 @@ class Adapter(Protocol):
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         """The callable to use in one format, such as a cast copy of a module."""
+        ...
+
+    def cast(self, x: Any, dtype: DTypeLike) -> Any:
+        """One of the framework's arrays in another dtype, also while it is being traced."""
+        ...
+
+    def concrete(self, x: Any) -> Any:
+        """One of its arrays, such that using it has no effect; None if it has only a shape."""
+        ...
+
+    def to_numpy(self, x: Any) -> Array:
+        """A copy of what `concrete` returned, or of a part of that."""
+        ...
+
+    def from_numpy(self, values: Array, trainable: bool = False) -> Any: ...
+
+    def weights(self, function: Callable[..., Any]) -> dict[str, Array]:
+        """The trainable arrays of a module, or of a method's module, by name."""
+        ...
+
+    def with_weights(
+        self, function: Callable[..., Any], weights: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        """A prepared function with these arrays as its weights. It may be changed in place."""
         ...
 
     def run(

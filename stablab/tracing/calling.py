@@ -66,7 +66,15 @@ def classify(error: BaseException) -> Raised:
         cause = Cause.DOMAIN
     else:
         cause = Cause.BUG
-    return Raised(describe(error), cause, origin, isinstance(error, NameError | ImportError))
+    progress = tuple(line for _, line in users)
+    return Raised(
+        describe(error), cause, origin, isinstance(error, NameError | ImportError), progress
+    )
+
+
+def is_overflow(raised: Raised) -> bool:
+    """Whether a library refused a number for being beyond a format's range."""
+    return raised.cause is Cause.DOMAIN and "overflow" in raised.reason.rpartition(" (")[0].lower()
 
 
 def _is_own_raise(error: BaseException, outermost: FrameType) -> bool:

@@ -4,10 +4,12 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from stablab.errors import StablabError
 from stablab.tracing.adapter import Adapter
@@ -16,6 +18,7 @@ from stablab.tracing.source import content_of, is_users, names_in
 _BY_PACKAGE = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy", "scipy": "numpy"}
 EXTRAS = ("torch", "jax")  # optional, slow to import, and with threads of their own
 FRAMEWORKS = (*EXTRAS, "numpy")  # likeliest first: the extras use NumPy too, for constants
+_ARRAY_TYPES = (("torch", "Tensor"), ("numpy", "ndarray"), ("jax", "Array"))
 
 
 @cache
@@ -113,13 +116,37 @@ def _referenced(value: Any, seen: set[int]) -> Iterator[Any]:
         yield from _referenced(item, seen)
 
 
-def instance_of(module_class: type) -> Any:
-    """An instance with the same random weights in every run, so that a witness can be repeated."""
-    if (torch := sys.modules.get("torch")) is None:
-        return module_class()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return module_class()
+def instance_of(module_class: type, /, *args: Any, **keywords: Any) -> Any:
+    """An instance with the same random weights in every run, so that a witness can be repeated.
+
+    Its dropout is turned off, since a random result has no exact value.
+    """
+    state, torch = np.random.get_state(), sys.modules.get("torch")
+    try:
+        np.random.seed(0)
+        with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+            if torch:
+                torch.default_generator.manual_seed(0)
+            return without_dropout(module_class(*args, **keywords))
+    finally:
+        np.random.set_state(state)
+
+
+def without_dropout(instance: Any) -> Any:
+    torch = sys.modules.get("torch")
+    for module in instance.modules() if torch and isinstance(instance, torch.nn.Module) else ():
+        rates = (name for name, x in vars(module).items() if isinstance(x, float))
+        if "drop" in " ".join([type(module).__name__, *rates]).lower():
+            module.training = False
+    return instance
+
+
+def framework_of_array(value: Any) -> str | None:
+    """The framework whose array this is, if it is one."""
+    for framework, name in _ARRAY_TYPES:
+        if isinstance(value, getattr(sys.modules.get(framework), name, ())):
+            return framework
+    return None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The user's own code: which files hold it, what it mentions, and where it stands now."""
 
+import inspect
 import itertools
 import sys
 import sysconfig
@@ -66,6 +67,15 @@ def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that code mentions, with those of the functions inside it."""
     inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def body_of(function: Any) -> Any:
+    """What a call runs. A module's own `__call__` takes anything, and passes it to `forward`."""
+    if hasattr(function, "forward"):
+        return function.forward
+    own = inspect.getattr_static(type(function), "__call__", None)
+    is_instance = inspect.isfunction(own) and not hasattr(function, "__wrapped__")
+    return function.__call__ if is_instance else function
 
 
 def content_of(cell: CellType) -> Any:

@@ -18,7 +18,7 @@ from stablab import StablabError
 from stablab.cli import main
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.options.study import Study
 from stablab.report import files
 from stablab.storage import write_atomically

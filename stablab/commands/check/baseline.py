@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stablab.errors import StablabError
-from stablab.options.study import MAX_ELEMENTS, MAX_SAMPLES
-from stablab.results.rows import Number, Verdict, require
+from stablab.inputs.argument import MAX_ELEMENTS, Argument
+from stablab.options.study import MAX_SAMPLES
+from stablab.results.rows import Number, Reach, Verdict, require
 from stablab.storage import read_document, write_atomically
 
 # Raise it only for a change that older releases would misread, and keep reading the older ones.
@@ -50,9 +51,14 @@ class Draw(Struct, omit_defaults=True):
     assume: list[str] = []
     elementwise: bool = False
     parts: list[Part] = []
+    arguments: dict[str, Argument] = {}  # as they were inferred; none if nothing was
+    reach: Reach | None = None
 
     def __post_init__(self) -> None:
         require(sum(part.count for part in self.parts) <= MOST_INPUTS, "it has too many inputs")
+        require(
+            all(x.size <= MAX_ELEMENTS for x in self.arguments.values()), "a shape is too large"
+        )
 
 
 class Entry(Struct, omit_defaults=True):

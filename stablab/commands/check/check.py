@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from stablab.commands.check import missing
+import numpy as np
+
+from stablab.commands.check import draws, missing
 from stablab.commands.check.against_baseline import (
     STALE,
     WITHIN_NOISE,
@@ -19,8 +21,9 @@ from stablab.commands.rows import with_witness
 from stablab.commands.sweep.sweep import result_of
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
-from stablab.evaluation.regression import Passes, find_regression
+from stablab.evaluation.regression import Passes, confirm_failure, find_regression
+from stablab.evaluation.resolve import resolve
+from stablab.evaluation.verdict import INACCURATE
 from stablab.formats import FORMATS
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
@@ -32,7 +35,8 @@ _KEPT_CHUNKS = 8
 class Check:
     """One study's sweep, and the gate's decisions on it.
 
-    `spellings` has the names that its targets have in a baseline, wherever it is run from.
+    `spellings` has the names that its targets have in a baseline, wherever it is run from. The
+    study takes the shapes, domains and reach of `before`, so that changed code cannot narrow them.
     """
 
     def __init__(
@@ -42,7 +46,11 @@ class Check:
         command: str = "check",
         spellings: Mapping[str, str] | None = None,
         progress: Progress | None = None,
+        before: Recorded | None = None,
     ) -> None:
+        if before and before.inputs and not rules.fail_if_worse:
+            study = draws.as_recorded(study, [*before.inputs.values()])
+        rules = rules.for_study(study)
         self.study, self.rules, self.spellings = study, rules, spellings or {}
         self.evaluators, self.progress = Evaluators(resolve(study)), progress
         if rules.fail_if_worse:
@@ -117,7 +125,7 @@ class Check:
             check, first = self._beside_first(checked), self._first_beside(checked)
             known = undefined_class(first.row) if first else None
         elif entry is None or entry.verdict == "undecided":
-            check = self.rules.by_verdict(row)
+            check = self._by_verdict(checked)
             if before.rows and check.status == "failed":
                 check.reason += ", and not in the baseline"
         else:
@@ -128,6 +136,16 @@ class Check:
         if not (row.wrt and self._has_undefined_value(checked)):
             check = with_undefined(check, known, is_news)
         return self.rules.with_limit(check, entry)
+
+    def _by_verdict(self, checked: CheckedRow) -> CheckResult:
+        """A row that is unstable only beyond the gate's reach may be inaccurate within it."""
+        row, rules = checked.row, self.rules
+        if row.verdict == "unstable" and rules.is_beyond(row) and rules.fail_on == INACCURATE:
+            for evaluation in self.sweeper.evaluations(checked.fmt):
+                within = evaluation.reach(np.arange(len(evaluation.admitted))) <= rules.reach
+                if found := confirm_failure(evaluation, checked.key, INACCURATE, within, margin=1):
+                    return rules.by_verdict(with_witness(row, found))
+        return rules.by_verdict(row)
 
     def _has_undefined_value(self, checked: CheckedRow) -> bool:
         """Whether the target's values have undefined points, which its gradient only repeats."""
@@ -165,7 +183,7 @@ class Check:
         ):
             return CheckResult("failed", f"it computes in {narrower}, unlike {leader}", row)
         if row.verdict in ("undecided", "stable") or first is None:
-            return self.rules.by_verdict(row)
+            return self._by_verdict(checked)
         if first is checked:
             return CheckResult("known", f"{row.verdict}; the others are measured against it", row)
         if first.row.verdict == "undecided":

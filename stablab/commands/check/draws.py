@@ -5,7 +5,7 @@ A sweep's inputs depend on the function, through its constants and shapes, so th
 
 import hashlib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import msgspec
@@ -17,10 +17,12 @@ from stablab.errors import StablabError
 from stablab.evaluation.drawing import FAMILIES, Chunk, cotangents, draw_arguments, generator_of
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.neighbours import spread
-from stablab.evaluation.problem import Problem, resolve
+from stablab.evaluation.problem import Problem
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array, Format
 from stablab.inputs import literals
+from stablab.options.study import Study
 from stablab.results.rows import jsonable
 from stablab.truth.ladder import Batch
 
@@ -56,6 +58,8 @@ def describe(sweeper: Sweeper, fmt: Format) -> tuple[str, Draw]:
         list(study.assume),
         bool(evaluator.reference.elementwise_size),
         parts,
+        dict(problem.arguments) if problem.has_users_code else {},
+        study.reach,
     )
     return f"{evaluator.fmt.name} {hashlib.sha256(msgspec.json.encode(draw)).hexdigest()[:8]}", draw
 
@@ -76,6 +80,12 @@ def _digest(batch: Batch, names: Iterable[str]) -> str:
         rough = np.ldexp(np.rint(fraction * 2**8), exponent - 9) + 0.0
         digest.update(rough.astype("<f8").tobytes())
     return digest.hexdigest()[:8]
+
+
+def as_recorded(study: Study, recorded: Sequence[Draw]) -> Study:
+    """The study with a baseline's arguments, and with its reach unless another is asked for."""
+    draw = max(recorded, key=lambda x: len(x.arguments))
+    return study.replace(pinned=draw.arguments, reach=study.reach or draw.reach)
 
 
 def renaming(draw: Draw, arguments: Collection[str]) -> dict[str, str]:
@@ -123,6 +133,7 @@ class RecordedInputs:
         draw, names, now = self.draw, self._names, self.evaluators.problem.study
         then = now.replace(
             seed=draw.seed,
+            pinned={names.get(k, k): x for k, x in draw.arguments.items()},
             shape={names[k]: tuple(shape) for k, shape in draw.shapes.items() if shape is not None},
             range={names[k]: (float(low), float(high)) for k, (low, high) in draw.ranges.items()},
             assume=tuple(draw.assume) if all(k == x for k, x in names.items()) else now.assume,
@@ -149,8 +160,8 @@ class RecordedInputs:
         kept = self.sweeper.kept.get((self.fmt, chunk.number))
         if kept and repr(kept.evaluator.space.settings) == repr(settings):
             same = (np.array_equal(x, batch[k], equal_nan=True) for k, x in kept.batch.items())
-            return kept if all(same) else evaluator(batch)
-        return evaluator(batch)
+            return kept if all(same) else evaluator(batch, chunk.reach)
+        return evaluator(batch, chunk.reach)
 
     def _evaluator(self, chunk: Chunk, batch: Mapping[str, Array]) -> Evaluator:
         """The evaluator that passes single numbers as the function now takes them."""

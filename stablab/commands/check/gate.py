@@ -28,7 +28,11 @@ class GateRun:
         self.studies, self.update = studies, update
         self.baselines: dict[Path, dict[str, Recorded]] = {}
         self._updates: dict[Path, dict[str, Update]] = {}
-        for path in dict.fromkeys(filter(None, map(_baseline_of, studies))):
+        self._sharing: dict[Path, list[str]] = {}  # the names of each baseline's studies
+        for study in studies:
+            if own := _baseline_of(study):
+                self._sharing.setdefault(own, []).append(study.name)
+        for path in self._sharing:
             if not (update or path.exists()):
                 raise StablabError(f"there is no baseline {path}. Create it with --update-baseline")
             self.baselines[path] = baseline.read(path) if path.exists() else {}
@@ -42,21 +46,29 @@ class GateRun:
         command: str,
         progress: Progress | None = None,
     ) -> StudyCheck:
-        started, path = time.monotonic(), _baseline_of(study)
-        before = self.baselines[path].get(study.name) if path else None
-        work = partial(_check, study, before, self.update and path is not None, command)
+        started, update = time.monotonic(), self.update and _baseline_of(study) is not None
+        work = partial(check_here, study, self.recorded(study), update, command)
         try:
             outcome, recorded = isolation.call(work, study.controls.get("timeout"), progress)
         except StablabError as error:
             outcome, recorded = StudyCheck(name=study.name, error=str(error)), None
-        if path and recorded:
-            self._updates.setdefault(path, {})[study.name] = recorded
-        sharing = [other.name for other in self.studies if _baseline_of(other) == path]
-        if path and study.name == sharing[-1]:
-            absent = {k: x for k, x in self.baselines[path].items() if k not in sharing}
+        outcome.seconds = time.monotonic() - started
+        return self.concluded(study, outcome, recorded)
+
+    def recorded(self, study: SavedStudy) -> Recorded | None:
+        path = _baseline_of(study)
+        return self.baselines[path].get(study.name) if path else None
+
+    def concluded(
+        self, study: SavedStudy, outcome: StudyCheck, update: Update | None
+    ) -> StudyCheck:
+        """Note a study's update. A baseline's last study also names those that did not run."""
+        if (path := _baseline_of(study)) and update:
+            self._updates.setdefault(path, {})[study.name] = update
+        if path and study.name == self._sharing[path][-1]:
+            absent = {k: x for k, x in self.baselines[path].items() if k not in self._sharing[path]}
             outcome.unchecked |= {name: list(x.rows) for name, x in absent.items() if x.rows}
         outcome.file = str(study.file) if study.file else None
-        outcome.seconds = time.monotonic() - started
         return outcome
 
     def save(self) -> list[Path]:
@@ -67,18 +79,19 @@ class GateRun:
 
 
 @ieee_mode()
-def _check(
+def check_here(
     study: SavedStudy,
     before: Recorded | None,
     update: bool,
     command: str,
     progress: Progress | None,
+    parsed: Study | None = None,
 ) -> tuple[StudyCheck, Update | None]:
     """Check one study in this process. Returns the outcome, and any update to its baseline."""
     with study.own_imports():
         rules = Rules.of(study.controls)
-        asked = Study.of(list(study.targets), **study.options)
-        study_check = Check(asked, rules, command, study.spellings, progress)
+        asked = parsed or Study.of(list(study.targets), **study.options)
+        study_check = Check(asked, rules, command, study.spellings, progress, before)
         study_check.result.name = study.name
         outcome = StudyCheck(
             name=study.name, result=study_check.result, checks=study_check.checks(before)

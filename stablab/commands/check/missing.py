@@ -61,6 +61,7 @@ def _unmeasured(target: str, dtype: str, quantity: str, which: str) -> Row:
         wrt=None if is_value else which,
         simulated=False,
         verdict="undecided",
+        reach=None,
         points=0,
         unresolved=0,
         excluded=0,

@@ -36,7 +36,7 @@ class Codec:
     def write(self, point: Inputs, with_cotangent: bool = False) -> Record | None:
         """The record; None if an argument is too long. A long cotangent is left out."""
         evaluator, record = point.evaluator, {}
-        for name in evaluator.space.domains:
+        for name in (k for k in evaluator.space.domains if k not in evaluator.problem.weights):
             text = self._text(values := point.batch[name][0])
             if text is None and _digest(values) in self._given.get(name, ()):
                 text = _digest(values)
@@ -113,6 +113,9 @@ class Codec:
             if text := record.get(f"{_COTANGENT}{place}"):
                 batch[name] = self.fmt.round(literals.parse(text)).reshape(batch[name].shape)
         for name, domain in evaluator.space.domains.items():
+            if name in (weights := evaluator.problem.weights):
+                batch[name] = self._typed(name, weights[name]).reshape(1, *domain.shape)
+                continue
             text = record[name]
             found = self._given[name][text] if text[:1] == "#" else literals.parse(text)
             values = self._typed(name, np.array(found, float))

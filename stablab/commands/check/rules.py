@@ -1,16 +1,20 @@
 """What a gate demands, and the decisions that need nothing but a row."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context
 from typing import Any, Literal
 
+import numpy as np
+
 from stablab.commands.check.baseline import Entry
-from stablab.evaluation.allowances import CLEARLY
+from stablab.evaluation.allowances import CLEARLY, UNRESOLVED_SHARE
+from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 from stablab.options.declarations import GATE
+from stablab.options.study import Study
 from stablab.results.gate import WAY_TO_ASSUME, CheckResult, Status
-from stablab.results.rows import VERDICTS, Number, Row, Verdict, jsonable
+from stablab.results.rows import REACHES, VERDICTS, Number, Row, Verdict, jsonable
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,23 @@ class Rules:
     fail_on: int = UNSTABLE
     max_ulp: float | None = None
     fail_if_worse: bool = False  # than the first target, instead of by a verdict alone
+    reach: int = PLAUSIBLE  # the furthest at which a verdict fails
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Rules":
         """The rules from Python values or the text of flags. None means the default."""
         options = GATE.parse({name: given.get(name) for name in GATE.options})
         return cls(VERDICTS.index(options.fail_on), options.max_ulp, bool(options.fail_if_worse))
+
+    def for_study(self, study: Study) -> "Rules":
+        """The rules with the reach that the study states, or that its other options imply."""
+        is_full = any(np.isinf(ends).all() for ends in study.range.values())
+        implied = EXTREME if study.exhaustive or is_full or self.max_ulp is not None else PLAUSIBLE
+        return replace(self, reach=REACHES.index(study.reach) if study.reach else implied)
+
+    def is_beyond(self, row: Row) -> bool:
+        """Whether the row has its verdict only further out than the gate looks."""
+        return bool(row.reach) and REACHES.index(row.reach) > self.reach
 
     @property
     def failing_levels(self) -> list[int]:
@@ -41,9 +56,15 @@ class Rules:
 
     def by_verdict(self, row: Row) -> CheckResult:
         why = f"could not be judged: {'; '.join(row.where)}"
-        return CheckResult(
-            self.status_of(row.verdict), why if row.verdict == "undecided" else row.verdict, row
-        )
+        if row.verdict == "undecided":
+            return CheckResult("undecided", why, row)
+        if (status := self.status_of(row.verdict)) != "failed" or not self.is_beyond(row):
+            return CheckResult(status, row.verdict, row)
+        if row.unresolved > UNRESOLVED_SHARE * row.points:
+            why = f"could not be judged: the truth is unresolved at {row.unresolved} inputs"
+            return CheckResult("undecided", why, row)
+        reason = f"{row.verdict}, but only at {row.reach} inputs, which --reach {row.reach} gates"
+        return CheckResult("warning", reason, row)
 
     def excess(self, row: Row) -> Number | None:
         """The largest error if it is over the limit, in two digits so that it seldom changes."""

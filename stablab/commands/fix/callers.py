@@ -20,7 +20,6 @@ from stablab.commands.fix.unbounded import numeric_settings
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.formula import in_format
-from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.inputs import families
@@ -208,7 +207,8 @@ class Callers:
         """The results, or None if it raises. `plain` arguments are passed as Python values."""
         adapter, names = self.original.adapter, list(batch)
         settings = {k: x for k, x in self.evaluator.space.settings.items() if k not in batch}
-        bound = Signature(Target("", function)).bind(function, names, settings)
+        passing, fmt = self.original.passing, self.evaluator.fmt
+        bound = passing.bind(Target("", function), adapter, fmt, names, settings)
         given = {name: batch[name][0].tolist() for name in plain}
 
         def call(*arrays: Any) -> Any:

@@ -13,11 +13,11 @@ from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.formula import Formula
-from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT64, Array
 from stablab.inputs import families
 from stablab.inputs.families import Domain
+from stablab.inputs.trees import root_of
 from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Goal, batch_size, subset
 
@@ -114,7 +114,8 @@ class Equivalence:
         defaults = {k: p.default for k, p in inspect.signature(own).parameters.items()}
         words = [x for x in own.__code__.co_consts if isinstance(x, str) and x.isidentifier()]
         for name, value in defaults.items():
-            is_stated = name in evaluator.space.domains or name in evaluator.space.settings
+            stated = (*map(root_of, evaluator.space.domains), *evaluator.problem.passing.settings)
+            is_stated = name in stated or name in evaluator.space.settings
             for other in [] if is_stated else _other_values(value, words):
                 settings = {**evaluator.space.settings, name: other}
                 sample = self._sample(
@@ -157,10 +158,8 @@ class Equivalence:
         self, function: Callable[..., Any], examples: Batch, settings: Mapping[str, Any]
     ) -> Formula:
         adapter, fmt = self.original.adapter, self.evaluator.fmt
-        bound = Signature(Target("", function)).bind(
-            adapter.prepare(function, fmt.dtype), list(examples), settings
-        )
         problem = self.evaluator.problem
+        bound = problem.passing.bind(Target("", function), adapter, fmt, list(examples), settings)
 
         def admits(batch: Batch) -> Array:
             return problem.admits(batch, fmt, settings) & (not self._has_given)

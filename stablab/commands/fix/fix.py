@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from stablab.commands import rows
+from stablab.commands.assumed import assumed
 from stablab.commands.fix.callers import conversions
 from stablab.commands.fix.comparison import FIXED, ORIGINAL, Rewritten, failing_points, levels
 from stablab.commands.fix.patching import lines_of, overwrite, with_comments
@@ -27,11 +28,12 @@ from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.neighbours import spread
-from stablab.evaluation.problem import resolve
 from stablab.evaluation.replay import Inputs
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.stats import Stats, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE
 from stablab.formats import Format
+from stablab.inputs.trees import root_of
 from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study
 from stablab.results.result import Fix, NoFix, Result
@@ -54,7 +56,7 @@ def fix(
 ) -> Result:
     """Search for a verified rewrite. With `write`, edit the function's file."""
     evaluators = Evaluators(resolve(study))
-    own, *others = evaluators.problem.targets
+    own, *others = (problem := evaluators.problem).targets
     if others:
         raise StablabError(f"fix takes one function, such as {own.label}")
     if write and own.op:
@@ -63,7 +65,7 @@ def fix(
     simulated = evaluators.main(evaluators.formats[0]).functions[ORIGINAL].simulated
     if study.grad is not False and (own.gradient or (simulated and not study.grad)):
         study = study.replace(grad=False)
-        evaluators = Evaluators(resolve(evaluators.problem.study.replace(grad=False)))
+        evaluators = Evaluators(replace(problem, study=problem.study.replace(grad=False)))
     sampler = Sampler(evaluators, math.inf if "samples" in study.given else budget * _SWEEP_SHARE)
     return _Fixer(sampler, study, budget, progress or (lambda done, what: None)).run(write)
 
@@ -107,9 +109,10 @@ class _Fixer:
         if source is None:
             return self._no_fix(why, failures)
         problem = self.evaluators.problem
-        arguments = {name: spec.integer for name, spec in problem.arguments.items()}
+        arguments = {root_of(name): x.dtype != "float" for name, x in problem.arguments.items()}
         framework = self.evaluator.functions[ORIGINAL].adapter.name
-        scope = source.scope(framework, arguments, dict(self.evaluator.space.settings))
+        settings = {**problem.passing.settings, **self.evaluator.space.settings}
+        scope = source.scope(framework, arguments, settings)
         try:
             source.module(source.text, scope)
         except NoSource as error:
@@ -226,15 +229,16 @@ class _Fixer:
         return text, rewrite
 
     def _to_hunt(self, **changes: Any) -> Study:
-        """The study with the ranges of its sweep, which a hunt would otherwise widen."""
-        problem, domains = self.evaluators.problem, self.evaluator.space.domains
-        own = {k: (d.low, d.high) for k, d in domains.items() if not problem.is_given(k)}
-        return self.study.replace(range=self.study.range if self.target.op else own, **changes)
+        """The study with the arguments that the original has, which a rewrite may not narrow."""
+        problem = self.evaluators.problem
+        settings = {**problem.passing.settings, **problem.study.set}
+        own = {"set": settings, "calls": None} if "target" in changes else {}
+        return problem.pinned_study.replace(grad=self.study.grad, **own, **changes)
 
     def _hunt_original(self, brief: bool, known: Sequence[Inputs] = ()) -> Result:
         samples = round(SEARCH.options["samples"].default * self.sampler.affordable)
         study = self._to_hunt(samples=max(samples, _FEWEST_HUNT_SAMPLES))
-        return hunt(study, self.budget / 3, brief=brief, known=known)
+        return hunt(study, self.budget / 3, brief=brief, known=known, widen=False)
 
     def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Row]:
         study = self._to_hunt(
@@ -243,7 +247,9 @@ class _Fixer:
             framework=self.evaluator.functions[ORIGINAL].adapter.name,
             samples=_FEWEST_HUNT_SAMPLES,
         )
-        return hunt(study, min(self.budget * _HUNT_SHARE, _LONGEST_HUNT), brief=True).results
+        return hunt(
+            study, min(self.budget * _HUNT_SHARE, _LONGEST_HUNT), brief=True, widen=False
+        ).results
 
     def _why_none(self, search: Search) -> str:
         tried = [x for x in search.candidates.values() if x.levels and x is not search.root]
@@ -269,7 +275,7 @@ class _Fixer:
     ) -> Iterator[str]:
         equivalence, function = self.verifier.equivalence, found.rewrite.function
         yield from dict.fromkeys(x for step in candidate.steps for x in step.assumes)
-        for name in self.evaluators.problem.study.set:
+        for name in {**self.evaluators.problem.passing.settings, **self.study.set}:
             yield f"{name} keeps the value that was set, since no other was tried"
         for name, value in equivalence.settings_that_matter(function):
             yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
@@ -304,6 +310,7 @@ class _Fixer:
             command="fix",
             environment=self.evaluators.environment(),
             results=before,
+            **assumed(self.evaluators.problem),
             notes=[*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)],
             fix=Fix(
                 source=source.module(text, search.scope),

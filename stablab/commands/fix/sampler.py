@@ -37,7 +37,9 @@ class Sampler:
 
     def evaluate(self, inputs: Inputs, rewrites: Sequence[BoundFunction] = ()) -> Evaluation:
         """Evaluate the original and these rewrites. Exact values are cached if they are slow."""
-        return beside(inputs.evaluator, rewrites, cache=self.affordable < 1)(inputs.batch)
+        return beside(inputs.evaluator, rewrites, cache=self.affordable < 1)(
+            inputs.batch, inputs.reach
+        )
 
     def timed(self, inputs: Inputs) -> Evaluation:
         """Evaluate the original, and let the cost set how many inputs are drawn from now on."""
@@ -62,8 +64,8 @@ class Sampler:
             parts = [(k, n if self.study.data else max(round(n * own), 1)) for k, n in chunk.parts]
             number = chunk.number + _ROUNDS_APART * self._rounds
             evaluator = self.evaluators.get(fmt, chunk.length, chunk.settings)
-            batch, _ = draw(evaluator, replace(chunk, parts=tuple(parts), number=number))
-            found.append(Inputs(evaluator, batch))
+            chunk = replace(chunk, parts=tuple(parts), number=number)
+            found.append(Inputs(evaluator, draw(evaluator, chunk)[0], chunk.reach))
         return found
 
     def beyond(self, fmt: Format, share: float) -> Inputs:

@@ -17,17 +17,17 @@ from stablab.evaluation.drawing import cotangents
 from stablab.evaluation.evaluator import Evaluation, Evaluator, Key
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.problem import resolve
 from stablab.evaluation.reference import Reference
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array
 from stablab.inputs import families
-from stablab.ops.op import DEFAULT_LENGTH
+from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE
 from stablab.tracing.adapter import Computed
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 
-_RANGES = ((-2.0, 2.0), families.DEFAULT_RANGE, (-math.inf, math.inf))
+_RANGES = ((-2.0, 2.0), DEFAULT_RANGE, (-math.inf, math.inf))
 _CORNERS = (-math.inf, -1.0, 0.0, 1.0, math.inf)
 _MOST_CORNERS = len(_CORNERS) ** 3
 
@@ -43,9 +43,9 @@ class UnboundedEvaluator(Evaluator):
     def of(cls, evaluator: Evaluator, setting: str | None = None) -> Self:
         studied, study, original = evaluator.space, evaluator.problem.study, evaluator.functions[0]
         at = {name: x for name, x in study.at.items() if name == setting}
-        free = study.replace(at=at, range={}, data={}, inputs=None, assume=())
+        free = study.replace(at=at, range={}, data={}, inputs=None, assume=(), domain={})
         problem = replace(
-            evaluator.problem, study=free, assumptions=(), generator=None, generated={}
+            evaluator.problem, study=free, assumptions=(), generator=None, generated={}, samples=()
         )
         same_shapes = original.formula.shapes == evaluator.reference.shapes
         function = original if same_shapes else evaluator.reference.function
@@ -138,7 +138,11 @@ def _with_infinities(rng: np.random.Generator, batch: Batch) -> dict[str, Array]
 def numeric_settings(evaluator: Evaluator) -> dict[str, float]:
     """The function's settings that are numbers, with their values."""
     signature = Signature(evaluator.functions[0].target)
-    settings = {**signature.defaults, **evaluator.space.settings}
+    settings = {
+        **signature.defaults,
+        **evaluator.problem.passing.settings,
+        **evaluator.space.settings,
+    }
     return {
         k: x
         for k, x in settings.items()
@@ -149,13 +153,16 @@ def numeric_settings(evaluator: Evaluator) -> dict[str, float]:
 def with_array_setting(evaluator: Evaluator, name: str, value: float) -> UnboundedEvaluator | None:
     """The evaluator with a setting as one more argument; None if it takes no array there."""
     study, original = evaluator.problem.study, evaluator.functions[0]
-    changed = study.replace(
+    changed = evaluator.problem.pinned_study.replace(
         target=(original.target.function,),
         reference=None,
         framework=original.adapter.name,
         dtype=(evaluator.fmt,),
         at={**study.at, name: np.array(float(value))},
-        set={k: x for k, x in study.set.items() if k != name},
+        set={
+            k: x for k, x in (evaluator.problem.passing.settings | study.set).items() if k != name
+        },
+        calls=None,
         cotangent=None,
     )
     if original.target.op:  # as a plain function, it does not know the op's arguments

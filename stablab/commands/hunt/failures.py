@@ -10,6 +10,7 @@ from stablab.commands.hunt.shrink import shrink, simplicity
 from stablab.commands.hunt.space import SearchSpace
 from stablab.commands.rows import explain_case
 from stablab.evaluation.evaluator import Key
+from stablab.evaluation.reach import EXTREME
 from stablab.evaluation.stats import WorstCase
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 
@@ -20,7 +21,7 @@ _TRIES = 3
 def simplest_failures(
     search: FormatSearch, key: Key, in_time: Callable[[], bool], most: int = _MOST
 ) -> list[WorstCase]:
-    """The worst verdict first, and within it the simplest. Empty if time has run out."""
+    """The worst verdict first, then the nearest and simplest. Empty if time has run out."""
     worst = search.stats[key].level
     found: dict[Hashable, WorstCase] = {}
     for level in (UNSTABLE, INACCURATE)[worst == INACCURATE :]:
@@ -32,13 +33,15 @@ def simplest_failures(
 
     def order(case: WorstCase) -> tuple[float, ...]:
         numbers = SearchSpace(search.evaluator_of(case)).numbers(case.point)
-        return -case.level, case.long_row, *simplicity(search.fmt, numbers)[0]
+        return -case.level, case.reach, case.long_row, *simplicity(search.fmt, numbers)[0]
 
     return sorted(found.values(), key=order)
 
 
 def _starts(search: FormatSearch, key: Key, level: int) -> Iterator[WorstCase]:
-    """The failures at the most ordinary sizes, then the worst of each symptom."""
+    """The nearest failures at the most ordinary sizes, then the worst of each symptom."""
+    cases = [f for f in search.stats[key].cases.values() if f.level == level]
+    nearest = min((case.reach for case in cases), default=EXTREME)
     if search.space.size and key in search.history.outcomes:
         points, outcome = search.history.points(), search.history.outcome(key)
         sizes = np.abs(search.space.numbers(points))
@@ -46,13 +49,14 @@ def _starts(search: FormatSearch, key: Key, level: int) -> Iterator[WorstCase]:
         oddness += 64 * (outcome.margin(level) < 2)
         probe = Probe(search.evaluator, key)
         failing = np.flatnonzero(outcome.level == level)
-        failing = failing[oddness[failing].argsort(kind="stable")]
+        failing = failing[np.lexsort((oddness[failing], outcome.reach[failing]))]
         for finite in dict.fromkeys(outcome.finite[failing].tolist()):
             alike = failing[outcome.finite[failing] == finite]
-            replays = (probe.case(points, n) for n in alike[:_TRIES])
+            if outcome.reach[alike[0]] > nearest and alike[0] == failing[0]:
+                break  # a long row, or another setting, fails nearer
+            replays = (probe.case(points, n, outcome.reach[n]) for n in alike[:_TRIES])
             if first := next((x for x in replays if x and x.level == level), None):
                 yield first
-    cases = [f for f in search.stats[key].cases.values() if f.level == level]
     yield from sorted(cases, key=lambda case: case.rank, reverse=True)
 
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.grading import EXCLUDED, Outcomes
+from stablab.evaluation.reach import EXTREME
 from stablab.evaluation.stats import WorstCase, collect
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 
 
 @dataclass
 class History:
-    """Every input that was judged on one bench, and its outcome for each row."""
+    """Every input that was judged by one evaluator, and its outcome for each row."""
 
     batches: list[Batch] = field(default_factory=list)
     outcomes: dict[Key, list[Outcomes]] = field(default_factory=dict)
@@ -44,9 +45,11 @@ class Probe:
         if row := self._evaluator(batch).verdicts.get(self._key):
             return row.outcomes()
         true = np.ones(batch_size(batch), bool)  # it raised at every point, so it has no gradient
-        return Outcomes(true * EXCLUDED, true, np.zeros((len(true), 2)), true)
+        return Outcomes(true * EXCLUDED, true, np.zeros((len(true), 2)), true, true * EXTREME)
 
-    def case(self, batch: Batch, point: int = 0) -> WorstCase | None:
+    def case(self, batch: Batch, point: int = 0, reach: int = EXTREME) -> WorstCase | None:
         """One point evaluated on its own, and so with its sensitivity in full."""
-        found = collect(self._evaluator(subset(batch, slice(point, point + 1)))).get(self._key)
+        found = collect(self._evaluator(subset(batch, slice(point, point + 1)), reach)).get(
+            self._key
+        )
         return max(found.cases.values(), key=lambda case: case.level) if found else None

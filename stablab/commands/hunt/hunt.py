@@ -1,6 +1,5 @@
 """A hunt from end to end: search each format, shrink what fails, then find where nothing does."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -9,6 +8,7 @@ from typing import TypeAlias
 from msgspec import UNSET
 
 from stablab.commands import rows
+from stablab.commands.assumed import assumed
 from stablab.commands.hunt import boxes, edges
 from stablab.commands.hunt.clock import Clock
 from stablab.commands.hunt.failures import simplest_failures
@@ -16,8 +16,9 @@ from stablab.commands.hunt.per_format import FormatSearch
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.notes import sentences
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.problem import Problem
 from stablab.evaluation.replay import Inputs
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.stats import UNDEFINED_AT, WorstCase
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 from stablab.options.declarations import Progress
@@ -36,12 +37,11 @@ _FAILS_ELSEWHERE = (
 )
 
 
-def _over_full_range(study: Study) -> Study:
-    """A user's function is hunted over every finite value, where no range is given."""
-    problem = resolve(study)
-    free = [k for k, spec in problem.arguments.items() if not (spec.integer or problem.is_given(k))]
-    full = {} if problem.op else dict.fromkeys(free, (-math.inf, math.inf))
-    return study.replace(range={**full, **study.range})
+def _over_full_range(problem: Problem) -> Problem:
+    """A user's function is hunted over the whole of each domain, where no range is given."""
+    free = [k for k, x in problem.arguments.items() if not (x.integer or problem.is_given(k))]
+    full = {k: problem.arguments[k].replace(range=problem.bounds(k)) for k in free}
+    return problem if problem.op else problem.with_arguments({**problem.arguments, **full})
 
 
 def hunt(
@@ -50,12 +50,15 @@ def hunt(
     progress: Progress | None = None,
     brief: bool = False,
     known: Sequence[Inputs] = (),
+    widen: bool = True,
 ) -> Result:
     """Search for failures, shrink them, and find the safe range; if `brief`, only the first.
 
-    `known` has inputs that the caller has come upon, to be evaluated too.
+    `known` has inputs that the caller has come upon, to be evaluated too. Unless `widen`, it keeps
+    to the ranges of a sweep.
     """
-    search = Hunt(Evaluators(resolve(_over_full_range(study))), budget, progress)
+    problem = resolve(study)
+    search = Hunt(Evaluators(_over_full_range(problem) if widen else problem), budget, progress)
     search.find(1 if brief else _SEARCH_SHARE)
     for in_format, inputs in product(search.by_format, known):
         if in_format.fmt == (space := inputs.evaluator.space).fmt:
@@ -184,6 +187,7 @@ class Hunt:
             command=command,
             environment=evaluators.environment(),
             results=[row for _, row in sorted(found, key=lambda entry: entry[0])],
+            **assumed(evaluators.problem),
             notes=[
                 *evaluators.notes,
                 *remarks,

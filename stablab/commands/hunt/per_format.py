@@ -14,6 +14,8 @@ from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.grading import Outcomes
 from stablab.evaluation.notes import Note, first_few, notes_on
+from stablab.evaluation.reach import EXTREME
+from stablab.evaluation.replay import Inputs
 from stablab.evaluation.stats import Stats, WorstCase, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 from stablab.formats import Array, Format
@@ -34,7 +36,7 @@ class FormatSearch:
         self.rng = np.random.default_rng([evaluators.problem.study.seed, fmt.seed])
         others = [name for name in self.evaluator.space.domains if name not in self.space.names]
         self.of_one_number = self.space.size == 1 and all(
-            k in evaluators.problem.study.at for k in others
+            k in evaluators.problem.fixed for k in others
         )
         self.tried_every_value = False
         self.notes: tuple[Note, ...] = ()
@@ -43,10 +45,12 @@ class FormatSearch:
     def evaluator_of(self, case: WorstCase) -> Evaluator:
         return self.evaluators.of_case(self.fmt, case)
 
-    def examine(self, batch: Batch, evaluator: Evaluator | None = None) -> dict[Key, Outcomes]:
+    def examine(
+        self, batch: Batch, evaluator: Evaluator | None = None, reach: Array | int = EXTREME
+    ) -> dict[Key, Outcomes]:
         """Evaluate a batch and count it. Those of the main evaluator enter the history."""
         evaluator = evaluator or self.evaluator
-        evaluation = evaluator(batch)
+        evaluation = evaluator(batch, reach)
         self.notes = first_few([*self.notes, *notes_on(evaluation)])
         if not self.stats and batch_size(batch) > 1:
             step = max(batch_size(batch) * max(self.space.size, 1) // 16, 1)
@@ -77,10 +81,11 @@ class FormatSearch:
             if self.history.batches and not in_time():
                 return
             evaluator = self.evaluators.get(self.fmt, chunk.length, chunk.settings)
-            batch, _ = draw(evaluator, chunk)
+            inputs = Inputs(evaluator, draw(evaluator, chunk)[0], chunk.reach)
             if every is not None and evaluator is self.evaluator:  # so that each value counts once
-                batch = subset(batch, np.unique(self.space.numbers(batch), return_index=True)[1])
-            self.examine(batch, evaluator)
+                numbers = self.space.numbers(inputs.batch)
+                inputs = inputs.some(np.unique(numbers, return_index=True)[1])
+            self.examine(inputs.batch, evaluator, inputs.reach)
         if not (self.space.size and self.history.batches):
             return
         if every is not None:
@@ -91,7 +96,7 @@ class FormatSearch:
         explorer.follow_the_error()
 
     def _every_value(self) -> Array | None:
-        if not self.of_one_number:
+        if not self.of_one_number or self.evaluators.problem.study.reach == "plausible":
             return None
         first, last = map(int, self.fmt.ordinal(self.space.ends[0]))
         if last - first >= _MOST_VALUES:

@@ -55,6 +55,7 @@ def shrink(
 ) -> WorstCase:
     """The failure keeps its verdict, stays finite or not, and stays clear of the threshold.
 
+    It also keeps its reach, though a typical one is simplified among the plausible inputs.
     What is returned has been replayed: called for and judged alone, with S in full.
     """
     start = probe(case.point)
@@ -62,6 +63,7 @@ def shrink(
 
     def fails(outcome: Outcomes) -> Array:
         alike = (outcome.level == case.level) & (outcome.finite == start.finite[0])
+        alike &= outcome.reach <= max(start.reach[0], case.reach)
         return alike & (outcome.margin(case.level) >= margin)
 
     def is_sound(point: Batch) -> bool:
@@ -100,7 +102,7 @@ def shrink(
         if not winners:
             break
         merged, best = list(_merges(best, winners)), space.numbers(point)[0]
-    replayed = probe.case(point)
+    replayed = probe.case(point, 0, case.reach)
     return replayed if replayed and replayed.level == case.level else case
 
 

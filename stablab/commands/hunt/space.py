@@ -6,7 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from stablab.evaluation.evaluator import Evaluator
+from stablab.evaluation.reach import made_plausible
+from stablab.evaluation.realistic import narrowed
 from stablab.formats import Array
+from stablab.inputs.kinds import KINDS
 from stablab.truth.ladder import Batch, batch_size
 
 
@@ -18,8 +21,11 @@ class SearchSpace:
 
     def __init__(self, evaluator: Evaluator, floor: float = 0.0, top: float = math.inf) -> None:
         self.evaluator, self.fmt, self.floor = evaluator, evaluator.fmt, floor
-        self.names = [name for name in evaluator.space.wrt if not evaluator.problem.is_given(name)]
-        domains = [evaluator.space.domains[name] for name in self.names]
+        space, reach = evaluator.space, evaluator.problem.study.reach
+        self.names = [name for name in space.wrt if name in space.drawn and reach != "typical"]
+        self._keeps_plausible = reach == "plausible"
+        domains = [space.domains[name] for name in self.names]
+        domains = [narrowed(space, d) for d in domains] if self._keeps_plausible else domains
         sizes = [math.prod(domain.shape) for domain in domains]
         ends = np.reshape([self.fmt.inside(d.low, d.high) for d in domains], (-1, 2)).astype(float)
         self.ends = np.clip(np.clip(ends, -top, top), ends[:, :1], ends[:, 1:])  # by argument
@@ -42,13 +48,18 @@ class SearchSpace:
         return self.fmt.round(numbers) + 0.0
 
     def placed(self, batch: Batch, numbers: Array) -> dict[str, Array]:
-        """The batch, which may be of one point, with these numbers in the op's domain."""
+        """The batch, which may be of one point, with these numbers moved into their domains."""
         evaluator, problem, count = self.evaluator, self.evaluator.problem, len(numbers)
         moved = {k: x if len(x) == count else x.repeat(count, axis=0) for k, x in batch.items()}
         for place, name in enumerate(self.names):
             shape = evaluator.space.domains[name].shape
             moved[name] = numbers[:, self.argument == place].reshape(count, *shape)
-        if problem.has_op_arguments:
+            if self._keeps_plausible:
+                own = made_plausible(moved[name], evaluator.space.domains[name])
+                moved[name] = self.fmt.round(own)
+        if problem.has_op_arguments or any(
+            KINDS[x.kind].project for x in problem.arguments.values()
+        ):
             valid = evaluator.space.typed(
                 evaluator.space.constrained(moved, np.random.default_rng(0))
             )

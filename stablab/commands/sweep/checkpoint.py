@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import io
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,19 +22,13 @@ from stablab.evaluation.notes import Note
 from stablab.evaluation.stats import Stats
 from stablab.options.declarations import STUDY
 from stablab.parallel.serialize import stable_bytes
-from stablab.storage import write_atomically
+from stablab.storage import cache_folder, write_atomically
 
 SAVE_EVERY = 2.0  # seconds
 _KEPT_SECONDS = 30 * 24 * 3600
 _SUFFIX = ".checkpoint"
 
 _Stored = tuple[int, list[tuple[str, Key, Stats]], tuple[Note, ...]]
-
-
-def folder() -> Path:
-    if own := os.environ.get("STABLAB_CACHE"):
-        return Path(own)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stablab")
 
 
 class Checkpoint:
@@ -45,7 +38,7 @@ class Checkpoint:
         digest = hashlib.sha256()
         for fact in (chunks, *_facts(evaluators)):
             digest.update(hashlib.sha256(stable_bytes(fact)).digest())
-        self.path = folder() / f"{digest.hexdigest()[:32]}{_SUFFIX}"
+        self.path = cache_folder() / f"{digest.hexdigest()[:32]}{_SUFFIX}"
         self.error: str | None = None  # why the last write failed
         self._settings = evaluators.problem.study.set
         self._saved_at = time.monotonic()

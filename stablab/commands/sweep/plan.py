@@ -1,7 +1,7 @@
 """A sweep's plan: how its samples are shared among the sources of inputs, and cut into chunks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +11,24 @@ from stablab.evaluation.drawing import (
     EVERY_VALUE,
     FAMILIES,
     LONG_ROWS,
+    PLAUSIBLE_INPUTS,
+    TYPICAL_INPUTS,
     Chunk,
     given_count,
     own_sweeps,
 )
 from stablab.evaluation.evaluator import Evaluator
+from stablab.evaluation.space import InputSpace
 from stablab.evaluation.stats import ROW_LENGTH
+from stablab.graph.node import toposort
 from stablab.options.parsers import LENGTH
 
 _CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
 _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can be shared out
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
+_MOST_TYPICAL, _MOST_PLAUSIBLE, _MOST_SETTINGS = 256, 2048, 3
+_WORK, _WORK_OF_A_CALL, _WORK_OF_A_STEP, _FEWEST_AFFORDABLE = 2**21, 100, 4, 50
 
 
 def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
@@ -30,14 +36,18 @@ def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
     study = evaluator.problem.study
     if study.exhaustive:
         return _every_value(evaluator)
+    total = study.samples
+    work = study.work or _WORK * evaluator.problem.has_large_inferred_shapes
+    if work and "samples" not in study.given:
+        total = min(total, _affordable(evaluator, work))
     if not study.vary:
-        return _plan(evaluator, study.samples, long_rows)
+        return _plan(evaluator, total, long_rows)
     ((name, steps),) = study.vary.items()
     if name == LENGTH and evaluator.reference.elementwise_size:
         raise StablabError("--vary length does not apply to an elementwise function")
     chunks: list[Chunk] = []
     for place, step in enumerate(steps):
-        samples = max((study.samples + place) // len(steps), 1)
+        samples = max((total + place) // len(steps), 1)
         for chunk in _plan(evaluator, samples, None, int(step) if name == LENGTH else None):
             settings = chunk.settings if name == LENGTH else {**chunk.settings, name: step}
             varied = ROW_LENGTH if name == LENGTH else name, step
@@ -75,11 +85,13 @@ def _plan(
     problem, study = evaluator.problem, evaluator.problem.study
     per_call = evaluator.reference.elementwise_size or 1
     count = given_count(evaluator.space) or math.ceil(samples / per_call)
-    sweeps = list(enumerate(own_sweeps(problem)))
-    lengths = [(LONG_ROWS, n) for n in long_rows or ()] + [
-        (k, n) for k, s in sweeps for n in s.lengths
-    ]
-    if long_rows is None or count < _FEWEST_SAMPLES_FOR_LONG_ROWS or not problem.shapes_are_free:
+    sweeps = list(enumerate(own_sweeps(problem))) if study.reach != "typical" else []
+    sources = [TYPICAL_INPUTS, PLAUSIBLE_INPUTS] if problem.samples else [LONG_ROWS]
+    sources = sources[: bool(problem.samples)] if study.reach == "typical" else sources
+    lengths = [(source, n) for n in long_rows or () for source in sources]
+    lengths += [(k, n) for k, s in sweeps for n in s.lengths]
+    fewest = _FEWEST_SAMPLES_FOR_LONG_ROWS // (4 if problem.samples else 1)
+    if long_rows is None or count < fewest or not problem.shapes_are_free:
         lengths = []
     count -= _POINTS_PER_LENGTH * len(lengths)
 
@@ -89,26 +101,50 @@ def _plan(
 
     aimed = [place for place, sweep in sweeps if not sweep.lengths]
     share = count // (2 * len(aimed)) if aimed else 0
-    wanted = [(at_length or evaluator.space.length, source, share) for source in aimed]
-    wanted += [(at_length or evaluator.space.length, FAMILIES, count - share * len(aimed))]
-    wanted += [(length, source, _POINTS_PER_LENGTH) for source, length in lengths]
-    size = sum(
-        math.prod(d.shape) for d in problem.domains(at_length or evaluator.space.length).values()
-    )
+    usual = at_length or evaluator.space.length
+    wanted = [(usual, source, share, settings_of(source)) for source in aimed]
+    for source, total, own in _shares(evaluator.space, count - share * len(aimed)):
+        wanted.append((usual, source, total, {**own, **study.set}))
+    wanted += [(n, source, _POINTS_PER_LENGTH, settings_of(source)) for source, n in lengths]
+    size = sum(math.prod(d.shape) for d in problem.domains(usual).values())
     most = max(min(_CHUNK_POINTS, _CHUNK_ELEMENTS // size), 1)
     chunks: list[Chunk] = []
-    for length, source, total in wanted:
-        for start in range(0, total, most):
-            part, settings = (source, min(most, total - start)), settings_of(source)
-            last = chunks[-1] if chunks else None
-            if (
-                last
-                and (last.length, last.settings) == (length, settings)
-                and last.count + part[1] <= most
-            ):
-                chunks[-1] = Chunk(
-                    last.fmt, length, (*last.parts, part), last.number, last.start, settings
-                )
+    start = 0
+    for length, source, total, settings in wanted:
+        for done in range(0, total, most):
+            part, last = (source, min(most, total - done)), chunks[-1] if chunks else None
+            is_alike = last and (last.length, last.settings) == (length, settings)
+            if last and is_alike and last.count + part[1] <= most:
+                chunks[-1] = replace(last, parts=(*last.parts, part))
             else:
                 chunks.append(Chunk(evaluator.fmt, length, (part,), len(chunks), start, settings))
+            start += part[1]
     return chunks
+
+
+def _shares(space: InputSpace, count: int) -> list[tuple[int, int, Mapping[str, Any]]]:
+    """How many inputs each general source draws, and with which recorded settings."""
+    samples, reach = space.problem.samples, space.problem.study.reach
+    if not space.drawn:
+        return [(FAMILIES, count, {})]
+    typical = min(math.ceil(count / (8 if samples else 16)), _MOST_TYPICAL)
+    plausible = min(
+        count * 5 // 8 if samples or space.problem.study.work else count // 4, _MOST_PLAUSIBLE
+    )
+    if reach in ("typical", "plausible"):
+        typical, plausible = (count, 0) if reach == "typical" else (typical, count - typical)
+    others = {repr(x.settings): x.settings for x in samples if x.settings}
+    variants = [{}, *others.values()][: min(_MOST_SETTINGS, typical)]
+    shares = [
+        (source, (total + len(variants) - 1 - place) // len(variants), settings)
+        for place, settings in enumerate(variants)
+        for source, total in ((TYPICAL_INPUTS, typical), (PLAUSIBLE_INPUTS, plausible))
+    ]
+    return [*shares[:2], (FAMILIES, count - typical - plausible, {}), *shares[2:]]
+
+
+def _affordable(evaluator: Evaluator, work: float) -> int:
+    """How many inputs take this much work, counted in elements of the formula's steps."""
+    steps = toposort(evaluator.reference.formula.root.trace.outputs)
+    each = _WORK_OF_A_CALL + sum(node.size + _WORK_OF_A_STEP for node in steps)
+    return max(int(work / each), _FEWEST_AFFORDABLE) * (evaluator.reference.elementwise_size or 1)

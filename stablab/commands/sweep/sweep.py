@@ -4,13 +4,14 @@ from functools import partial
 from typing import TypeAlias
 
 from stablab.commands import rows
+from stablab.commands.assumed import assumed
 from stablab.commands.skipping import in_accepted_formats
 from stablab.commands.sweep.curves import curves
 from stablab.commands.sweep.schedule import all_totals, forks_formats
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.notes import Note, sentences
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.stats import Stats
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
@@ -52,6 +53,7 @@ def result_of(sweeper: Sweeper, command: str, progress: Progress | None = None) 
         formula=op.formula if op else None,
         environment={k: x for _, _, environment in parts for k, x in environment.items()},
         results=[row for _, row, _ in found],
+        **assumed(evaluators.problem),
         notes=[*evaluators.notes, *sentences(note for _, notes, _ in parts for note in notes)],
         curves=Curves(
             curves(plotted, "error"),

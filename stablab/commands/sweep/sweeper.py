@@ -60,7 +60,7 @@ class Sweeper:
     def _evaluate(self, chunk: Chunk) -> tuple[Evaluation, list[Axis]]:
         evaluator = self.evaluators.get(chunk.fmt, chunk.length, chunk.settings)
         batch, axes = draw(evaluator, chunk)
-        evaluation = evaluator(batch)
+        evaluation = evaluator(batch, chunk.reach)
         if chunk.number < self._keeps:
             self.kept[chunk.fmt, chunk.number] = evaluation
         return evaluation, axes

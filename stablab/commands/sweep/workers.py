@@ -12,7 +12,7 @@ from stablab.commands.sweep.sweeper import Sweeper
 from stablab.commands.sweep.totals import Totals
 from stablab.errors import StablabError
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.parallel.cluster import cluster_pool
 from stablab.parallel.pool import Pool
 from stablab.parallel.serialize import loads

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from stablab.errors import StablabError
 from stablab.fenv import users_mode
-from stablab.formats import Array, format_of
+from stablab.formats import Array, convert, format_of
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD
 from stablab.tracing.adapter import Computed, Trace
@@ -37,7 +37,38 @@ class JaxAdapter:
             _device_named(device)
 
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
-        return function
+        """A module that is a pytree, as Equinox's and NNX's are, is cast to the format."""
+        weights = self.weights(function)
+        with jax.enable_x64(True):
+            cast = {k: jax.numpy.asarray(convert(x, np.dtype(dtype))) for k, x in weights.items()}
+        return self.with_weights(function, cast) if weights else function
+
+    def cast(self, x: Any, dtype: DTypeLike) -> Any:
+        return x.astype(dtype)
+
+    def concrete(self, x: Any) -> Any:
+        known = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+        return None if known is None else np.asarray(known)  # JAX's own steps would be traced
+
+    def to_numpy(self, x: Any) -> Array:
+        return np.array(x)
+
+    def from_numpy(self, values: Array, trainable: bool = False) -> Any:
+        return jax.numpy.asarray(values)
+
+    def weights(self, function: Callable[..., Any]) -> dict[str, Array]:
+        leaves = jax.tree.leaves_with_path(getattr(function, "__self__", function))
+        floats = [(k, x) for k, x in leaves if isinstance(x, jax.Array) and format_of(x.dtype)]
+        return {_weight_name(path): np.array(x) for path, x in floats}
+
+    def with_weights(
+        self, function: Callable[..., Any], weights: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        module = jax.tree.map_with_path(
+            lambda path, x: weights.get(_weight_name(path), x),
+            getattr(function, "__self__", function),
+        )
+        return getattr(module, function.__name__) if hasattr(function, "__self__") else module
 
     @users_mode()
     @loops_limited()
@@ -72,6 +103,10 @@ class JaxAdapter:
         x64 = jax.enable_x64.value or _has_float64(arguments)
         with jax.enable_x64(x64), jax.default_device(_device_named(self.device)):
             yield
+
+
+def _weight_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _device_named(name: str) -> Any:

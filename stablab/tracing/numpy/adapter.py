@@ -81,6 +81,26 @@ class NumpyAdapter:
     def prepare(self, function: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:
         return function
 
+    def cast(self, x: Any, dtype: DTypeLike) -> Any:
+        return x.astype(dtype)
+
+    def concrete(self, x: Any) -> Any:
+        return np.asarray(x)
+
+    def to_numpy(self, x: Any) -> Array:
+        return np.array(x)
+
+    def from_numpy(self, values: Array, trainable: bool = False) -> Any:
+        return _fresh(values)
+
+    def weights(self, function: Callable[..., Any]) -> dict[str, Array]:
+        return {}  # nothing says which attributes are trained
+
+    def with_weights(
+        self, function: Callable[..., Any], weights: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        return function
+
     @users_mode()
     @loops_limited()
     def run(

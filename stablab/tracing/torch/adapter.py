@@ -60,6 +60,39 @@ class TorchAdapter:
                 return partial(ready[0], *ready[1:split], **keywords)
         return function
 
+    def cast(self, x: Any, dtype: DTypeLike) -> Any:
+        return x.to(getattr(torch, np.dtype(dtype).name))
+
+    def concrete(self, x: Any) -> Any:
+        is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and is_plain(x)
+        is_traced = torch.jit.is_tracing() or torch._C._functorch.is_functorch_wrapped_tensor(x)
+        return x.detach() if is_real and not is_traced else None
+
+    def to_numpy(self, x: Any) -> Array:
+        return to_array(x)
+
+    def from_numpy(self, values: Array, trainable: bool = False) -> Any:
+        return torch.nn.Parameter(to_tensor(values)) if trainable else to_tensor(values)
+
+    def weights(self, function: Callable[..., Any]) -> dict[str, Array]:
+        module = getattr(function, "__self__", function)
+        if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+            return {}
+        lazy = torch.nn.parameter.UninitializedParameter
+        trained = [(k, x) for k, x in module.named_parameters() if not isinstance(x, lazy)]
+        return {name: to_array(x) for name, x in trained if x.requires_grad and is_plain(x)}
+
+    def with_weights(
+        self, function: Callable[..., Any], weights: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        module: Any = getattr(function, "__self__", function)
+        named = dict(module.named_parameters(remove_duplicate=False))
+        new = {id(named[name]): x for name, x in weights.items()}  # so that tied ones stay tied
+        for name, old in named.items():
+            owner, _, own = name.rpartition(".")
+            module.get_submodule(owner)._parameters[own] = new.get(id(old), old)
+        return function
+
     @torch.inference_mode(False)  # the caller's would hide every gradient
     @users_mode()
     @loops_limited()

@@ -19,7 +19,7 @@ from stablab.commands.fix.patching import overwrite
 from stablab.commands.fix.reading import Reading, Scope
 from stablab.commands.fix.widening import Widening, widenings
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.verdict import UNSTABLE
 from stablab.formats import FLOAT64
 from stablab.graph.patterns import Rule

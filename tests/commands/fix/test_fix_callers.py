@@ -11,7 +11,7 @@ from stablab.commands.fix.callers import Callers
 from stablab.commands.fix.reading import Reading, Scope
 from stablab.commands.fix.widening import Widening, widenings
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS
 from stablab.graph.patterns import Rule
 from stablab.options.study import Study

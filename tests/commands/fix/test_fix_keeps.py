@@ -10,7 +10,7 @@ import stablab
 from stablab.commands.fix import moves
 from stablab.commands.fix.comparison import Rewritten, beside, regression
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.problem import resolve
+from stablab.evaluation.resolve import resolve
 from stablab.formats import FORMATS
 from stablab.graph.patterns import Rule
 from stablab.options.study import Study

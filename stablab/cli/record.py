@@ -1,0 +1,30 @@
+"""The record command."""
+
+from typing import Annotated, Any
+
+import typer
+
+from stablab.cli import flags
+from stablab.options.declarations import RECORD
+
+Program = Annotated[
+    list[str], typer.Argument(metavar="SCRIPT.py [ARG]...", help="As you would give it to python.")
+]
+Module = Annotated[bool, typer.Option("-m", help="Run a module, as in: -m pytest tests.")]
+
+
+@flags.takes(RECORD)
+def record(program: Program, module: Module = False, **options: Any) -> None:
+    """Run a program, and keep a few real calls of each numerical function.
+
+    It exits as the program does. Other commands take the calls with --calls.
+
+    \b
+    Examples:
+      stablab record train.py --steps 20
+      stablab record -m pytest tests
+    """
+    from stablab.commands.record.program import start
+
+    given = RECORD.parse(options)
+    start(program, module, given.out, given.only)

@@ -1,0 +1,182 @@
+"""A scan from end to end: find the functions, judge each, and put the verdicts in one result."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+from msgspec import UNSET
+
+from stablab.commands.check.gate import GateRun
+from stablab.commands.scan import reuse, workers
+from stablab.commands.scan.discovery import Found, discover
+from stablab.commands.scan.worker import Judged
+from stablab.commands.scan.workers import Job
+from stablab.errors import StablabError
+from stablab.inputs.calls import files
+from stablab.options.option import Values
+from stablab.options.studyfile import SavedStudy
+from stablab.parallel.sandbox import landlock_version
+from stablab.results.check import StudyCheck, gate_of
+from stablab.results.result import Result, Skipped, combine_studies
+
+_MEASURING = (
+    "dtype",
+    "device",
+    "seed",
+    "samples",
+    "reach",
+    "calls",
+    "framework",
+    "grad",
+    "no_grad",
+)
+_GATING = ("fail_on", "max_ulp", "baseline")
+_MOST_INSTANCES = 2
+_NO_LANDLOCK = "this system has no Landlock, so writes from compiled code were not stopped"
+
+
+@dataclass
+class Scan:
+    """A scan's result; the studies that gave it rows; and their outcomes, as a gate sees them."""
+
+    result: Result
+    studies: list[SavedStudy]
+    outcomes: list[StudyCheck]
+    written: list[Path]  # baselines
+    reused: int
+
+
+def scan(places: Sequence[str], options: Values) -> Scan:
+    if not places:
+        raise StablabError("name a file, a folder or a module to scan")
+    if options.calls:
+        files.check_folder(options.calls)
+    found = {study.name: (x, study) for x in discover(places) for study in _studies(x, options)}
+    if not found:
+        raise StablabError(f"there is no numerical function in {', '.join(places)}")
+    gate = GateRun([study for _, study in found.values()], bool(options.update_baseline))
+    judging = _Judging(found, gate, options)
+    judging.run()
+    reuse.remove_old()
+    outcomes = [
+        gate.concluded(study, judging.judged[name].outcome, judging.judged[name].update)
+        for name, (_, study) in found.items()
+    ]
+    result = combine_studies("scan", [x.result for x in outcomes if x.result], {})
+    result.errors = UNSET
+    result.skipped = [Skipped(x.name, x.error) for x in outcomes if x.error is not None]
+    result.notes += [_NO_LANDLOCK] * (not landlock_version())
+    # A function that is skipped fails no gate, unless a baseline was guarding it.
+    gated = [x for x in outcomes if x.result or gate.recorded(found[x.name][1])]
+    if not gated:
+        gated = [StudyCheck(name=" ".join(places), error="no function could be judged")]
+    gated[-1].unchecked |= outcomes[-1].unchecked
+    if options.given & {*_GATING}:
+        result.gate = gate_of(gated)
+    judged = [_as_judged(found[x.name][1], x.result) for x in outcomes if x.result]
+    return Scan(result, judged, gated, gate.save(), judging.reused)
+
+
+def _studies(found: Found, options: Values) -> Iterator[SavedStudy]:
+    """A study of the function; or of a class, one for each of its first recorded instances."""
+    given = {name: getattr(options, name) for name in options.given}
+    if "dtype" in given:
+        given["dtype"] = [fmt.name for fmt in options.dtype]
+    measuring = {name: given[name] for name in _MEASURING if name in given}
+    controls = {name: given[name] for name in _GATING if name in given}
+    owner, dot, method = found.name.partition(".")
+    recorded = [call.description.constructor for call in _calls(found, options.calls)]
+    texts = sorted({text for text in recorded if text}, key=len)[:_MOST_INSTANCES]
+    targets = [f"{found.place}:{owner}({text}){dot}{method}" for text in texts]
+    # A lone instance keeps the class's name, so that a baseline outlives a change of its size.
+    for name, target in zip(
+        targets if texts[1:] else [found.target], targets or [found.target], strict=True
+    ):
+        yield SavedStudy(name, (target,), measuring, {**controls, "timeout": options.timeout})
+
+
+def _calls(found: Found, folder: Path | None) -> list[files.Call]:
+    names = [found.name, f"{found.name}.forward", f"{found.name}.__call__"]
+    return [x for k in names for x in files.read(folder, str(found.file), k)] if folder else []
+
+
+def _as_judged(study: SavedStudy, result: Result) -> SavedStudy:
+    """The study with what the scan chose for it, so that `check` measures the same."""
+    rows = result.results
+    options = {
+        "dtype": [*dict.fromkeys(x.dtype for x in rows)],
+        "samples": max(x.points for x in rows),
+    }
+    options |= {} if any(row.wrt for row in rows) else {"grad": False}
+    own = {k: x for k, x in study.options.items() if k != "no_grad"}
+    return replace(study, targets=(rows[0].target,), options={**own, **options})
+
+
+class _Judging:
+    """Gets a verdict, or a reason for none, for each study: from an earlier scan or a worker."""
+
+    def __init__(
+        self, found: dict[str, tuple[Found, SavedStudy]], gate: GateRun, options: Values
+    ) -> None:
+        self.found, self.gate, self.options = found, gate, options
+        self.judged: dict[str, Judged] = {}
+        self.reused, self._started = 0, time.time()
+
+    def run(self) -> None:
+        """A private helper's callers know what it may be given, so they go first."""
+        for name, (found, _) in self.found.items():
+            if found.why_skip:
+                self._skip(name, found.why_skip)
+        cluster, jobs = self.options.cluster, self.options.jobs
+        callers = {name: self._callers(name) for name in self.found if name not in self.judged}
+        with workers.on_cluster(cluster) if cluster else workers.locally(jobs) as runner:
+            covered: dict[str, str] = {}  # each function that has run, and the one that was judged
+            while callers:
+                ready = [k for k, own in callers.items() if callers.keys().isdisjoint(own)]
+                waiting = []
+                for name in ready or [*callers]:
+                    if through := next(
+                        (covered[k] for k in callers.pop(name) if k in covered), None
+                    ):
+                        covered[name] = through
+                        self._skip(name, f"it is private, and judged through {through}")
+                    else:
+                        waiting.append(name)
+                self._judge(waiting, runner)
+                covered |= {name: name for name in waiting if self.judged[name].outcome.result}
+
+    def _callers(self, name: str) -> list[str]:
+        found, study = self.found[name]
+        is_known = _calls(found, self.options.calls) or self.gate.recorded(study)
+        if not found.own_name.startswith("_") or is_known:
+            return []
+        return [k for k, (x, _) in self.found.items() if found.own_name in x.calls and k != name]
+
+    def _skip(self, name: str, reason: str) -> None:
+        self.judged[name] = Judged(StudyCheck(name=name, error=reason))
+
+    def _judge(self, names: Sequence[str], runner: workers.Runner) -> None:
+        paths, jobs = {}, []
+        for name in names:
+            found, study = self.found[name]
+            job = Job(study, str(found.file), self.gate.recorded(study), self.gate.update)
+            calls = [(x.description, x.decoder.arrays) for x in _calls(found, self.options.calls)]
+            facts = study.name, study.targets, study.options, {**study.controls, "timeout": 0}
+            paths[name] = reuse.path_for(
+                *facts, job.file, job.update, msgspec.json.encode(job.before), calls
+            )
+            if earlier := reuse.load(paths[name]):
+                self.judged[name], self.reused = earlier, self.reused + 1
+            else:
+                jobs.append(job)
+        self._report(jobs[0].study.name if jobs else "")
+        for job, judged in runner(jobs):
+            self.judged[job.study.name] = judged
+            reuse.store(paths[job.study.name], judged, self._started)
+            self._report(job.study.name)
+
+    def _report(self, name: str) -> None:
+        if self.options.progress:
+            self.options.progress(len(self.judged) / len(self.found), name)

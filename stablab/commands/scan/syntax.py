@@ -1,0 +1,208 @@
+"""What a file's source shows without being run: its numerical functions, and if it is a script."""
+
+import ast
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_BYTES = 2**22
+_LIBRARIES = {"numpy", "scipy", "torch", "jax", "math", "flax", "equinox", "einops", "optax"}
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.MatMult)
+_METHODS = re.compile(
+    r"(sum|mean|var|std|norm|prod|cumsum|cumprod|pow|square|r?sqrt|exp|expm1|log|log1p|logsumexp"
+    r"|(log_)?softmax|sigmoid|tanh|dot|matmul|mul|div|sub|lerp|addc\w+)_?"
+)
+# Library functions that only make, move or describe arrays, and so round nothing.
+_PLUMBING = re.compile(
+    r"(as_?)?(array|tensor)|(zeros|ones|empty|full)(_like)?|arange|from_numpy|is_\w+|shape|ndim|size"
+    r"|cat|concat(enate)?|[hv]?stack|split|chunk|reshape|transpose|permute|(un)?squeeze|expand_dims"
+    r"|flatten|ravel|device|dtype|[fi]info|no_grad|load\w*|manual_seed|seed|[A-Z]\w*"
+)
+_NOT_NUMBERS = re.compile(r"(Optional\[)?(str|bytes|bool|(\w+\.)?Path\w*)(\]| \| None)?")
+# What modules call as they are imported, to set themselves up.
+_SETTING_UP = re.compile(
+    r"_*(register\w*|def[jv]\w*|\w*filter\w*|warn|update|extend|append|insert|add\w*|set\w*|use"
+    r"|basicConfig|\w*seed\w*|enable\w*|disable\w*|globals|locals|vars|getattr|hasattr|range|zip"
+    r"|enumerate|items|keys|values|len|isinstance|get|pop|remove|sort\w*|suppress|catch_\w+)"
+)
+_RUNNING = re.compile(r"main|train\w*|run\w*|fit|parse_(known_)?args|input")
+
+Function = ast.FunctionDef
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A function, a method such as `Class.method`, or a class whose instances are called."""
+
+    name: str
+    calls: frozenset[str]  # the last names of what it calls
+    saves: bool  # it calls `torch.save`, which writes from compiled code
+
+
+def parse(file: Path) -> ast.Module:
+    """Raises OSError, SyntaxError or ValueError."""
+    if file.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(file.read_bytes(), file.name)
+    except (RecursionError, MemoryError) as error:
+        raise ValueError("it is nested too deeply") from error
+
+
+def top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements that run on import, also those inside `if`, `try` and `with`."""
+    for statement in body:
+        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+            yield from top_level(statement.orelse)
+        elif isinstance(statement, ast.If | ast.Try | ast.With):
+            for part in (statement, *getattr(statement, "handlers", ())):
+                for block in ("body", "orelse", "finalbody"):
+                    yield from top_level(getattr(part, block, []))
+        else:
+            yield statement
+
+
+def script_line(tree: ast.Module) -> int | None:
+    """The first line at which importing the file would do a program's work, if there is one."""
+    for statement in top_level(tree.body):
+        called = [_called(x) for x in ast.walk(statement) if isinstance(x, ast.Call)]
+        match statement:
+            case ast.While():
+                is_work = True
+            case ast.For():
+                is_work = not all(map(_SETTING_UP.fullmatch, called))
+            case ast.Expr(ast.Call() as call):
+                is_work = not _SETTING_UP.fullmatch(_called(call))
+            case ast.Assign() | ast.AnnAssign() if not isinstance(statement.value, ast.Lambda):
+                is_work = any(map(_RUNNING.fullmatch, called))
+            case _:
+                is_work = False
+        if is_work:
+            return statement.lineno
+    return None
+
+
+def _called(call: ast.Call) -> str:
+    inner = _called(call.func) if isinstance(call.func, ast.Call) else ""
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", inner)
+
+
+def definitions(tree: ast.Module) -> list[Definition]:
+    """The functions that compute with their parameters, or pass them to others that may."""
+    source = _Source(tree)
+    functions = dict(_functions(tree))
+    numerical = {name for name, function in functions.items() if source.computes(function)}
+    while callers := {
+        name
+        for name, function in functions.items()
+        if name not in numerical and _has_inputs(function) and _has_result(function)
+        if _calls(function) & {own.rpartition(".")[2] for own in numerical}
+    }:
+        numerical |= callers
+    saving = {
+        k for k, x in functions.items() if re.search(r"torch\.(jit\.)?save\(", ast.unparse(x))
+    }
+    return [
+        Definition(re.sub(r"\.(forward|__call__)$", "", name), _calls(function), name in saving)
+        for name, function in functions.items()
+        if name in numerical
+    ]
+
+
+def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
+    for statement in top_level(tree.body):
+        if isinstance(statement, Function):
+            yield statement.name, statement
+        elif isinstance(statement, ast.ClassDef):
+            is_autograd = any(ast.unparse(x).endswith("Function") for x in statement.bases)
+            for method in (x for x in statement.body if isinstance(x, Function)):
+                is_special = method.name.startswith("__") and method.name != "__call__"
+                is_property = any("setter" in ast.unparse(x) for x in method.decorator_list)
+                if not (is_special or is_property or (is_autograd and method.name != "forward")):
+                    yield f"{statement.name}.{method.name}", method
+
+
+def _calls(function: Function) -> frozenset[str]:
+    return frozenset(_called(x) for x in ast.walk(function) if isinstance(x, ast.Call))
+
+
+def _inputs(function: Function) -> list[ast.arg]:
+    own = function.args
+    every = [*own.posonlyargs, *own.args, *own.kwonlyargs, *filter(None, [own.vararg])]
+    typed = ((x, ast.unparse(x.annotation) if x.annotation else "") for x in every)
+    return [x for x, t in typed if x.arg not in ("self", "cls") and not _NOT_NUMBERS.fullmatch(t)]
+
+
+def _has_inputs(function: Function) -> bool:
+    return bool(_inputs(function))
+
+
+def _has_result(function: Function) -> bool:
+    """Whether it returns something that may be numbers, or may change an array in place."""
+    if function.returns and _NOT_NUMBERS.fullmatch(ast.unparse(function.returns)):
+        return False
+    for node in ast.walk(function):
+        match node:
+            case ast.Yield() | ast.YieldFrom():
+                return False
+    for node in ast.walk(function):
+        match node:
+            case ast.Return(value) if value and not isinstance(value, ast.Constant | ast.JoinedStr):
+                return True
+            case ast.AugAssign(ast.Name() | ast.Subscript()) | ast.Assign([ast.Subscript()]):
+                return True
+            case ast.Call(ast.Attribute(attr=name)) if re.fullmatch(r"[a-z]\w*[a-z]_", name):
+                return True
+            case ast.keyword("out"):
+                return True
+    return False
+
+
+class _Source:
+    """The names that one file imports."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.libraries: set[str] = set()
+        self.imported: set[str] = set()  # from anywhere else, so perhaps numerical helpers
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                is_relative = isinstance(node, ast.ImportFrom) and node.level > 0
+                for alias in node.names:
+                    package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                    name = alias.asname or alias.name.partition(".")[0]
+                    if package in _LIBRARIES and not is_relative:
+                        self.libraries.add(name)
+                    elif package not in sys.stdlib_module_names or is_relative:
+                        self.imported.add(name)
+
+    def computes(self, function: Function) -> bool:
+        if not (_has_inputs(function) and _has_result(function)):
+            return False
+        types = " ".join(ast.unparse(x.annotation) for x in _inputs(function) if x.annotation)
+        takes_arrays = bool(re.search("Tensor|Array|ndarray", types)) or function.name == "forward"
+        nodes = [node for statement in function.body for node in ast.walk(statement)]
+        has_text = any(isinstance(x, ast.JoinedStr) for x in nodes)
+        for node in nodes:
+            match node:
+                case ast.BinOp(left, operator, right) | ast.AugAssign(left, operator, right):
+                    numbers = [x.value for x in (left, right) if isinstance(x, ast.Constant)]
+                    is_text = any(isinstance(x, str | bytes) for x in numbers)
+                    is_likely = self.libraries or takes_arrays or "float" in types or not has_text
+                    if isinstance(operator, _ARITHMETIC) and is_likely and not is_text:
+                        return True
+                case ast.Call(callee):
+                    name, root = _called(node), ast.unparse(callee).partition(".")[0]
+                    is_helper = takes_arrays and (root in self.imported or root == "self")
+                    if (
+                        _METHODS.fullmatch(name)
+                        and isinstance(callee, ast.Attribute)
+                        and self.libraries
+                    ):
+                        return True
+                    if (root in self.libraries or is_helper) and not _PLUMBING.fullmatch(name):
+                        return True
+        return False

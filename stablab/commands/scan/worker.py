@@ -1,0 +1,165 @@
+"""Judging one function of a scan, inside the sandbox."""
+
+import ast
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stablab.commands.check.baseline import Recorded, Update
+from stablab.commands.check.gate import check_here
+from stablab.commands.scan import syntax
+from stablab.commands.scan.discovery import why_not_import
+from stablab.commands.skipping import in_accepted_formats
+from stablab.errors import StablabError
+from stablab.evaluation import instances
+from stablab.evaluation.targets import Target, find_targets
+from stablab.fenv import ieee_mode
+from stablab.imports import is_own, split_target
+from stablab.options.declarations import Progress
+from stablab.options.study import Study
+from stablab.options.studyfile import SavedStudy
+from stablab.parallel import sandbox
+from stablab.results.check import StudyCheck
+from stablab.results.result import Result
+from stablab.tracing.frameworks import adapter_for, candidates
+
+WORK = 2**16  # for each format; `plan.py` says how it is counted
+MOST_WEIGHTS = 2**17
+_DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
+_STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")
+
+_data_files: set[str] = set()  # the user's that this process has read, other than source
+
+
+@dataclass
+class Judged:
+    """What a worker found of one function."""
+
+    outcome: StudyCheck  # with an error if it is skipped
+    update: Update | None = None
+    files: list[str] = field(default_factory=list)  # that it depends on; none if it is not reusable
+
+
+@ieee_mode()
+def judge(
+    study: SavedStudy, file: str, before: Recorded | None, update: bool, progress: Progress | None
+) -> Judged:
+    _watch_files()
+    sandbox.stopped.clear()
+    try:
+        judged = _judge(study, before, update)
+        why = next((x for x in judged.outcome.result.notes if _DENIED.search(x)), None)  # type: ignore[union-attr]
+    except (StablabError, sandbox.Stopped) as error:
+        why = str(error)
+    if sandbox.stopped or why:
+        reason = f"stopped: {sandbox.stopped[0]}" if sandbox.stopped else _reason(str(why))
+        judged = Judged(StudyCheck(name=study.name, error=reason))
+    judged.files = sorted({*_sources(file), *_data_files})
+    return judged
+
+
+def _reason(error: str) -> str:
+    if stopped := _STOPPED.search(error):
+        return f"stopped on import: {stopped[1]}"
+    return "stopped: it writes a file from compiled code" if _DENIED.search(error) else error
+
+
+def _judge(study: SavedStudy, before: Recorded | None, update: bool) -> Judged:
+    asked = Study.of(list(study.targets), **study.options).replace(work=WORK, jobs=1)
+    (target,) = find_targets(study.targets[0], asked.calls)
+    target = replace(target, label=_with_arguments(target))
+    adapter = adapter_for(asked.framework or candidates(target.function)[0])
+    if (count := sum(x.size for x in adapter.weights(target.function).values())) > MOST_WEIGHTS:
+        raise StablabError(f"it has {count:,} weights, which is work for `stablab audit`")
+    if asked.grad is None and not (adapter.has_autograd or target.gradient):
+        asked = asked.replace(grad=False)  # nobody runs a simulated gradient
+    found: list[Judged] = []
+
+    def run(accepted: Study) -> Result:
+        saved = replace(study, spellings={target.label: study.name})
+        found.append(Judged(*check_here(saved, before, update, "scan", None, accepted)))
+        assert found[-1].outcome.result is not None
+        return found[-1].outcome.result
+
+    try:
+        in_accepted_formats(run, asked.replace(target=(target,), given=asked.given - {"dtype"}))
+    except StablabError as error:
+        raise StablabError(str(error).removeprefix(target.label).lstrip(": ")) from error
+    return found[-1]
+
+
+def _with_arguments(target: Target) -> str:
+    """The target's name with its instance's arguments written out, so that it replays as it is."""
+    place, name = split_target(target.label)
+    if not (target.instance and target.instance.arguments) or "(" in name:
+        return target.label
+    first, *rest = (part for part, _ in instances.steps_of(name))
+    return ".".join([f"{place}:{first}({target.instance.arguments})", *rest])
+
+
+@cache
+def _watch_files() -> None:
+    """Stop the import of a script, whoever asks for it; and note the data that is read."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event == "exec" and getattr(args[0], "co_name", "") == "<module>":
+            file = args[0].co_filename
+            is_users = file.endswith(".py") and is_own(file)
+            if is_users and (tree := _tree(file)) and (why := why_not_import(Path(file), tree)):
+                sandbox.stopped.append(why)
+                raise sandbox.Stopped(why)
+        elif event == "open" and isinstance(args[0], str) and not args[0].endswith((".py", ".pyc")):
+            path = Path(args[0]).resolve()
+            if path.is_relative_to(Path.cwd()) and is_own(str(path)) and not path.is_dir():
+                _data_files.add(str(path))
+
+    sys.addaudithook(hook)
+
+
+@cache
+def _tree(file: str) -> ast.Module | None:
+    with suppress(OSError, SyntaxError, ValueError):
+        return syntax.parse(Path(file))
+    return None
+
+
+def _sources(start: str) -> set[str]:
+    """This file, those of the user's that it imports, and so on; with their packages' own files."""
+    files = {k: x for k, module in [*sys.modules.items()] if (x := _file_of(module))}
+    packages = {file: vars(sys.modules[k]).get("__package__") or "" for k, file in files.items()}
+    found, waiting, parents = {start}, [start], set[str]()
+    while waiting:
+        file = waiting.pop()
+        names = _imported(_tree(file) or ast.Module([], []), packages.get(file, ""))
+        if names & {"importlib", "runpy"}:  # so there is no telling which
+            return {start, *files.values()}
+        for name in (*names, f"{packages.get(file)}."):
+            parents |= {x for k, x in files.items() if name.startswith(f"{k}.")}
+            if name in files and files[name] not in found:
+                found.add(files[name])
+                waiting.append(files[name])
+    return found | parents
+
+
+def _file_of(module: Any) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return str(Path(file).resolve()) if isinstance(file, str) and _is_own(file) else None
+
+
+_is_own = cache(is_own)
+
+
+def _imported(tree: ast.Module, package: str) -> set[str]:
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            module = f"{base}.{node.module or ''}".strip(".")
+            names |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
+    return names

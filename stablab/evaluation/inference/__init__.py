@@ -1,0 +1,1 @@
+"""Working out the shapes, domains and settings that a study does not state."""

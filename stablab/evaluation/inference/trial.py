@@ -1,0 +1,140 @@
+"""Trying guesses until the targets run. Those that got furthest are varied first."""
+
+import heapq
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from stablab.errors import StablabError, TraceError
+from stablab.evaluation.examples import examples
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.inference.guesses import Choices, Guess, changes, first_guesses
+from stablab.evaluation.passing import ReturnsNothing
+from stablab.evaluation.problem import Problem
+from stablab.evaluation.space import InputSpace
+from stablab.evaluation.targets import Target
+from stablab.formats import FLOAT32, Format
+from stablab.inputs.argument import DEFAULT_LENGTH
+from stablab.tracing.adapter import Cause, Raised
+from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify
+from stablab.tracing.frameworks import adapter_for, candidates
+from stablab.truth.ladder import subset
+
+_MOST_FIRST, _MOST_IN_ALL = 160, 400  # guesses
+_EMPTY = Raised("it returned an empty array", Cause.BUG, None)
+
+
+class Trial:
+    """Calls the targets of the problem that each guess makes, always on the CPU.
+
+    On a GPU, one label that is out of range would spoil every later call.
+    """
+
+    def __init__(self, problem_of: Callable[[Guess], Problem]) -> None:
+        self._problem_of = problem_of
+
+    def search(self, choices: Choices) -> tuple[Problem, Format | None]:
+        """The first problem that runs, and a format that it runs in; else the likeliest one."""
+        if (first := next(first_guesses(choices), None)) is None:
+            raise StablabError("no shape fits the domains given: a matrix's must be square")
+        problem = self._problem_of(first)
+        formats = [fmt for fmt in problem.study.dtype if not problem.why_skip(fmt)]
+        if not formats:
+            return problem, None
+        widest = max(formats, key=lambda fmt: fmt.precision)
+        formats = [widest] if problem.why_skip(FLOAT32) else [*dict.fromkeys([widest, FLOAT32])]
+        try:
+            for fmt in formats:
+                if (failure := self._failure(problem, fmt, thorough=True)) is None:
+                    return problem, fmt
+            assert failure is not None
+            for fmt in (
+                () if failure[1].unbound else formats[::-1][: 2 - (FLOAT32 in problem.study.dtype)]
+            ):
+                if found := self._search_in(fmt, choices, failure[1]):
+                    return found, fmt
+        except StablabError:  # no other shape would help, and evaluating it will say why
+            pass
+        return problem, None
+
+    def _search_in(self, fmt: Format, choices: Choices, first: Raised) -> Problem | None:
+        quoted = map(int, re.findall(r"\b\d{1,3}\b", first.reason.rpartition(" (")[0]))
+        sizes = [n for n in dict.fromkeys(quoted) if n > 4 and n != DEFAULT_LENGTH][:3]
+        choices = replace(choices, leads=[*choices.leads[:3], *zip(sizes), *choices.leads[3:]])
+        tried: dict[str, Guess] = {}
+        waiting: list[tuple[list[float], int, str]] = []
+
+        def attempt(guesses: Iterable[Guess]) -> Problem | None:
+            for guess in guesses:
+                shapes = [(k, x.shape, x.kind, x.dtype) for k, x in guess.arguments.items()]
+                if (key := repr((shapes, guess.settings))) in tried:
+                    continue
+                if len(tried) == _MOST_IN_ALL:
+                    break
+                tried[key] = guess
+                with suppress(StablabError):
+                    problem = self._problem_of(guess)
+                    if (failure := self._failure(problem, fmt)) is None:
+                        return problem
+                    progress = [-n for n in (failure[0], *failure[1].progress)]
+                    heapq.heappush(waiting, ([*progress, np.inf], len(tried), key))
+            return None
+
+        found = attempt(islice(first_guesses(choices), _MOST_FIRST))
+        while found is None and waiting and len(tried) < _MOST_IN_ALL:
+            found = attempt(changes(tried[heapq.heappop(waiting)[2]], choices, sizes))
+        return found
+
+    def _failure(
+        self, problem: Problem, fmt: Format, thorough: bool = False
+    ) -> tuple[int, Raised] | None:
+        """The place of the first target that does not run, and what it raised."""
+        for place, target in enumerate(problem.users_targets):
+            frameworks = frameworks_for(problem, target)[: None if thorough else 1]
+            failures = []
+            for framework in frameworks:
+                if not (raised := _raised(bound(problem, target, framework, fmt), thorough)):
+                    break
+                failures.append(raised)
+            else:
+                return place, failures[0]
+        return None
+
+
+def frameworks_for(problem: Problem, target: Target) -> list[str]:
+    known = target.framework or (target in problem.targets and problem.study.framework)
+    return [known] if known else candidates(target.function)
+
+
+def bound(problem: Problem, target: Target, framework: str, fmt: Format) -> BoundFunction:
+    """A target at the default length, on the CPU."""
+    space = InputSpace.of(problem, fmt, DEFAULT_LENGTH, problem.study.set)
+    shared = examples(space), space.settings, space.admits, problem.passing
+    return BoundFunction(target, adapter_for(framework), fmt, *shared)
+
+
+def _raised(function: BoundFunction, thorough: bool) -> Raised | None:
+    """What the function raises on its examples, if it returns on none."""
+    # The first example is all positive, and the third has both signs.
+    batch = function.examples if thorough else subset(function.examples, slice(0, 3, 2))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about shapes that the user never chose
+            if function.adapter.compiles_each_shape:
+                with suppress(TraceError):
+                    shapes = [y.shape for y in function.trace_at(batch, 0).outputs]
+                    return _EMPTY if any(0 in shape for shape in shapes) else None
+            values = function.call(batch).values
+    except ReturnsNothing:
+        return None
+    except AlwaysRaises as error:
+        return error.raised[0]
+    except StablabError:
+        raise
+    except USER_EXCEPTIONS as error:
+        return classify(error)
+    return _EMPTY if any(not y.size for y in values) else None

@@ -1,0 +1,155 @@
+"""What a function's formula shows of its arguments: masks, labels, and where it has no value.
+
+A domain is narrowed only by inputs at which the exact result is undefined, so no fault is hidden.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from stablab.errors import StablabError
+from stablab.evaluation.formula import Formula
+from stablab.evaluation.neighbours import spread
+from stablab.formats import Array
+from stablab.graph.node import Node, toposort
+from stablab.graph.primitives import ELEMENTWISE, Form
+from stablab.hints.hint import MASKS
+from stablab.inputs.argument import DEFAULT_LENGTH, LENGTH, Argument
+from stablab.inputs.kinds import KINDS
+from stablab.truth.exact import KNOWN, UNDEFINED
+from stablab.truth.ladder import Batch, Goal, batch_size, concatenate, subset
+
+SOURCE = "use"
+_STEPS = np.array([1e-3, 0.5, 3, 100, 9000])  # beyond a bound
+_MOST_PLACES = 32
+
+
+def used_inputs(formula: Formula) -> set[str]:
+    trace = formula.root.trace
+    reached = set(toposort([*trace.outputs, *formula.root.tests]))
+    return {name for name, node in trace.inputs.items() if node in reached}
+
+
+def refined(
+    formula: Formula, examples: Batch, arguments: Mapping[str, Argument], free: Collection[str]
+) -> dict[str, Argument]:
+    """The `free` arguments of which the formula shows more than is known."""
+    found: dict[str, Argument] = {}
+    with suppress(StablabError):  # some branch cannot be traced, which evaluating it will report
+        probe = _Probe(formula, examples, {k: arguments[k] for k in free})
+        for name in free:
+            if own := probe.refined(
+                name, LENGTH in {n for x in arguments.values() for n in x.shape}
+            ):
+                found[name] = own.replace(domain_from=SOURCE)
+    return found
+
+
+class _Probe:
+    """Evaluates the formula exactly, at an input where it has a value but for one argument."""
+
+    def __init__(self, formula: Formula, examples: Batch, free: Mapping[str, Argument]) -> None:
+        self.formula, self.free = formula, free
+        self.nodes = toposort([*formula.root.trace.outputs, *formula.root.tests])
+        self.point, self.definite = self._defined_point(examples)
+
+    def _truth(self, batch: Batch) -> tuple[Array, Array]:
+        """For each point: whether every output has an undefined element, and all of its values."""
+        count, truth = (
+            batch_size(batch),
+            self.formula.values(batch, Goal(self.formula.fmt, max_bits=256)),
+        )
+        undefined = [(y.state == UNDEFINED).reshape(count, -1).any(axis=1) for y in truth]
+        values = [np.where(y.state == KNOWN, y.near, np.nan).reshape(count, -1) for y in truth]
+        return np.all(undefined, axis=0), np.hstack(values)
+
+    def _defined_point(self, examples: Batch) -> tuple[Batch | None, list[str]]:
+        """Such an input, and the matrices that had to be made positive definite for it."""
+        first, fmt = subset(examples, slice(1)), self.formula.fmt
+        floats = [k for k, x in self.free.items() if x.kind == "real" and not x.integer]
+        square = [k for k in floats if KINDS["spd"].fits(first[k].shape[1:])]
+        project: Callable[..., Array] = KINDS["spd"].project  # type: ignore[assignment]
+        negated = [{**first, **{k: -first[k] for k in own}} for own in (floats, *zip(floats))]
+        definite = {**first, **{k: fmt.round(project(first[k], fmt)) for k in square}}
+        for batch, matrices in ((examples, []), (definite, square), (concatenate(negated), [])):
+            if len(points := np.flatnonzero(~np.isnan(self._truth(batch)[1]).any(axis=1))):
+                return subset(batch, points[:1]), matrices
+        return None, []
+
+    def refined(self, name: str, has_length: bool) -> Argument | None:
+        own = self.free[name]
+        if self.point is None or own.kind not in ("real", "positive", "label", "integer"):
+            return None
+        if own.integer:
+            classes = self._classes(name)
+            is_length = has_length and classes == DEFAULT_LENGTH
+            fields = {"kind": "label", "classes": LENGTH if is_length else classes}
+            return own.replace(**fields) if classes else None
+        if self._is_only_tested(name):
+            return MASKS[0].replace(shape=own.shape, shape_from=own.shape_from)
+        kind = "spd" if name in self.definite else self._interval(name)
+        if kind in (None, own.kind):
+            return None
+        ends = (-1.0, 1.0) if kind == "cosine" else Argument.of_kind(str(kind)).range
+        return own.replace(kind="real" if kind == "cosine" else kind, range=ends)
+
+    def _is_only_tested(self, name: str) -> bool:
+        """Whether nothing but its being zero matters, as for the condition of a `where`."""
+        copies: set[Node] = {self.formula.root.trace.inputs[name]}
+        uses = []
+        for node in (x for x in self.nodes if not copies.isdisjoint(x.args)):
+            if node.form is Form.MOVE and copies.issuperset(node.args):
+                copies.add(node)
+            else:
+                uses.append(node)
+        tests = [x for x in uses if x.op == "eq" and any(y.number == 0 for y in x.args)]
+        has_others = len(self.formula.wrt) > 1 and copies.isdisjoint(
+            self.formula.root.trace.outputs
+        )
+        return bool(uses) and uses == tests and has_others
+
+    def _interval(self, name: str) -> str | None:
+        if self._guards_each_number():
+            return None
+        if self._has_no_value(name, -_STEPS) or self.free[name].kind == "positive":
+            return "probability" if self._has_no_value(name, 1 + _STEPS) else "positive"
+        if self._has_no_value(name, _STEPS):
+            return "log-probability"
+        is_cosine = self._has_no_value(name, np.append(1 + _STEPS, -1 - _STEPS))
+        return "cosine" if is_cosine else None
+
+    def _guards_each_number(self) -> bool:
+        """Whether it is elementwise with a guard of its own, which is cheap to keep testing."""
+        has_nan = any(x.op == "const" and np.isnan(x.params["value"]).any() for x in self.nodes)
+        is_elementwise = all(x.form in (*ELEMENTWISE, Form.LEAF) for x in self.nodes)
+        return is_elementwise and bool(has_nan or self.formula.root.tests)
+
+    def _has_no_value(self, name: str, values: Array) -> bool:
+        """Whether any one element of the argument, at any of these values, undefines the result."""
+        assert self.point is not None
+        for places in ([0], spread(self.point[name].size, _MOST_PLACES)):  # most fail at once
+            count = len(places) * len(values)
+            batch = subset(self.point, np.zeros(count, int))
+            moved = batch[name].reshape(count, -1)
+            moved[np.arange(count), np.repeat(places, len(values))] = np.tile(values, len(places))
+            batch[name] = self.formula.fmt.round(moved).reshape(batch[name].shape)
+            if not self._truth(batch)[0].all():
+                return False
+        return True
+
+    def _classes(self, name: str) -> int | None:
+        """The smallest axis's size from which on the integers all do the same, unlike 0."""
+        assert self.point is not None
+        sizes = sorted({n for node in self.nodes for n in node.shape if n > 1})
+        labels = np.array([0, *(label for n in sizes for label in (n, n + 1, 2 * n + 5))])
+        batch = subset(self.point, np.zeros(len(labels), int))
+        batch[name] = np.multiply.outer(labels, np.ones(batch[name].shape[1:], np.int64))
+        values = self._truth(batch)[1]
+        values[np.isnan(values).any(axis=1)] = np.inf
+        for size, beyond in zip(
+            sizes, values[1:].reshape(len(sizes), 3, values.shape[1]), strict=True
+        ):
+            if (beyond == beyond[0]).all() and (beyond[0] != values[0]).any():
+                return size
+        return None

@@ -1,0 +1,108 @@
+"""The sources of typical and of plausible inputs. Baselines repeat them, so they never change."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stablab.evaluation.reach import made_plausible
+from stablab.evaluation.space import InputSpace
+from stablab.formats import Array
+from stablab.inputs import families
+from stablab.inputs.cropping import crop, partly_masked
+from stablab.inputs.families import Domain
+from stablab.inputs.kinds import KINDS
+
+LARGER, SMALLER = 16, 1000  # how far a real run drifts from what was recorded
+
+
+def typical(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    """Parts of the recorded calls; and ordinary draws for what was not recorded."""
+    batch = {name: _ordinary(space, rng, domain, count) for name, domain in space.domains.items()}
+    samples, study = space.samples, space.problem.study
+    names = [k for k in space.drawn if samples and k in samples[0].arrays and k not in study.range]
+    for point in range(count if names else 0):
+        turn, place = divmod(point, len(samples))
+        arrays = {name: samples[place].arrays[name] for name in names}
+        for name, x in crop(rng, arrays, {k: space.domains[k] for k in names}, turn).items():
+            batch[name][point] = x.reshape(space.domains[name].shape)
+    for name in (k for k in names if k in space.wrt):  # what the format cannot hold never comes
+        broken = ~(space.fmt.round(batch[name]) < np.inf)
+        batch[name] = np.where(broken, np.nan, batch[name])
+    return batch
+
+
+def _ordinary(space: InputSpace, rng: np.random.Generator, domain: Domain, count: int) -> Array:
+    shape = (count, *domain.shape)
+    if domain.kind == "mask":
+        mask = (rng.random(shape) < 0.7).astype(np.int64)
+        return partly_masked(mask) if domain.shape else mask
+    if domain.integer:
+        return families.integers(rng, domain, count)
+    numbers = families.Numbers(rng, space.fmt, narrowed(space, domain))
+    values = KINDS[domain.kind].typical(rng, shape)
+    # Where the range is not of order 1, its own ordinary values are those nearest to that.
+    room = min(numbers.largest - numbers.smallest, max(numbers.smallest, 1))
+    instead = numbers.fit(
+        (numbers.smallest + rng.uniform(0.05, 0.95, shape) * room) * np.sign(values)
+    )
+    return np.where((values >= numbers.low) & (values <= numbers.high), values, instead)
+
+
+def narrowed(space: InputSpace, domain: Domain) -> Domain:
+    """The plausible part of a domain, if the format has values in it."""
+    box = domain.plausible
+    low, high = max(domain.low, box.low), min(domain.high, box.high)
+    if domain.integer or low > high or not space.fmt.inside(low, high):
+        return domain
+    return replace(domain, low=low, high=high, floor=max(box.smallest, box.smallest_row))
+
+
+def plausible(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    """The families within the plausible sizes. With recorded calls, half are those, drifted."""
+    domains = {name: narrowed(space, domain) for name, domain in space.domains.items()}
+    drifted = (
+        _drifted(space, rng, count - count // 2 if count > 8 else count) if space.samples else {}
+    )
+    rest = count - len(next(iter(drifted.values()), ()))
+    drawn = families.draw(rng, space.fmt, domains, rest, space.constants) if rest else {}
+    batch = {}
+    for name, domain in domains.items():
+        parts = [drifted[name]] if drifted else []
+        parts += [made_plausible(drawn[name], domain)] if drawn else []
+        batch[name] = np.concatenate(parts)
+        if not domain.integer:
+            ends = space.fmt.inside(domain.low, domain.high) or (0, 0)
+            batch[name] = np.where(np.isinf(batch[name]), batch[name], batch[name].clip(*ends))
+    return batch
+
+
+def _drifted(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    """Typical inputs, scaled together or one argument alone; and some with a row edited."""
+    batch, names = typical(space, rng, count), [k for k in space.drawn if k in space.wrt]
+    for point in range(count if names else 0):
+        chosen = names if point % 2 == 0 else [names[point // 2 % len(names)]]
+        factor = LARGER ** rng.random() if rng.random() < 0.7 else SMALLER ** -rng.random()
+        factor = (LARGER, LARGER, 4, 1 / SMALLER)[point] if point < 4 else factor
+        if point >= 4 and rng.random() < 0.4:
+            _edit(rng, [batch[name][point : point + 1] for name in chosen], factor)
+            continue
+        for name in chosen:
+            batch[name][point] *= factor
+    return batch
+
+
+def _edit(rng: np.random.Generator, arrays: list[Array], factor: float) -> None:
+    """Give the arrays a zero row, a zero, ties, an offset or a spike; or make them equal."""
+    edit = rng.integers(6)
+    for x in arrays:
+        rows = x.reshape(-1, x.shape[-1])
+        row, peak = rows[rng.integers(len(rows))], np.abs(x[np.isfinite(x)]).max(initial=0)
+        place, large = rng.integers(len(row)), peak * max(factor, 1) * rng.choice([-1, 1])
+        if edit < 3:
+            row[place if edit == 1 else slice(None)] = (0, 0, row[place])[edit]
+        elif edit == 3:
+            x += large
+        elif edit == 4:
+            row[place] = large
+        elif x.shape == arrays[0].shape:
+            x[...] = arrays[0]

@@ -1,0 +1,89 @@
+"""What a docstring says of each parameter, in Google's, NumPy's or Sphinx's style, or in a line."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from stablab.hints.hint import ANY_AXES, LABEL, MASKS, REAL, Hint
+from stablab.hints.names import IMAGE
+from stablab.inputs.argument import Argument
+
+_of = Argument.of_kind
+_AXIS = r"(?:\.\.\.|…|\*\w*|[A-Za-z_]\w*|[1-9]\d*)"
+_SHAPE = re.compile(
+    rf"[(\[] *({_AXIS}(?: *, *{_AXIS})* *,?) *[)\]]|\b([A-Z1-9](?: ?x ?[A-Z1-9])+)\b"
+)
+_NO_AXES = {"optional", "int", "float", "bool", "str", "none", "tensor", "array", "ndarray"}
+_UNIT_INTERVAL = r"(in|range|between|within)\W+(the \w+\W+)?0(\.0?)?(,|\.\.| and| to) *1(\.0?)?\b"
+
+# The first pattern that the description matches decides.
+_TYPES: dict[str, tuple[Argument, ...]] = {
+    r"^\W*(\w+\W+){0,3}logits|un-?normali[sz]ed|raw scores|before (the )?(softmax|sigmoid)": (
+        REAL,
+    ),
+    r"log[- ]?prob|probabilit.*log[- ]space|log[- ]softmax": (_of("log-probability"),),
+    r"one[- ]hot|sums? (up )?to (1|one)\b|probability (distribution|vector)": (_of("simplex"),),
+    r"^[^.]*\b(bool|boolean|mask|indicators?)\b": MASKS,
+    r"^[^.]*\b(int(32|64|egers?)?|long|indices)\b": (LABEL, REAL),
+    r"^[^.]*binary (label|target)": (_of("probability"), LABEL),
+    rf"{_UNIT_INTERVAL}|^[^.]*probabilit": (_of("probability"),),
+    r"positive[- ](semi-?)?definite|covariance matri": (_of("spd"),),
+    r"^[^.]*rotation matri": (_of("rotation"),),
+    r"^[^.]*symmetric matri": (_of("symmetric"),),
+    r"unit[- ](vector|norm|length|quaternion)|normali[sz]ed (quaternion|vector)": (_of("unit"),),
+    r"(be|strictly) positive|non-?negative|^\W*positive\b(?! (class|example|sample|pair))": (
+        _of("positive"),
+    ),
+    r"^\W*(\w+\W+){0,3}(images?|volumes?)\b": (IMAGE,),
+}
+
+
+def hints(documented: Sequence[Any], parameters: Sequence[str]) -> dict[str, Hint]:
+    """From the first of the `documented` objects that describes each parameter."""
+    found: dict[str, Hint] = {}
+    for item in reversed(documented):
+        text = inspect.cleandoc(item.__doc__) if isinstance(item.__doc__, str) else ""
+        for name, words in _descriptions(text, parameters).items():
+            types = next((x for key, x in _TYPES.items() if re.search(key, words.lower())), ())
+            found[name] = Hint("docstring", types, axes=_axes(words))
+    return found
+
+
+def _descriptions(text: str, parameters: Sequence[str]) -> dict[str, str]:
+    """What follows each `name:`, up to the next one or to a line that is indented no further."""
+    name = "|".join(map(re.escape, parameters)) or "(?!)"
+    head = rf"(?:^[ \-*`]*|:param (?:\w+ )?|[,;] +)((?:{name})(?:, *(?:{name}))*)`* *(\(.*?\))? *:"
+    text = re.sub(r"(?m)^ *(>>>|\.\.\. ).*|:math:|:class:", "", text)
+    heads, found = [*re.finditer(head, text, re.MULTILINE | re.IGNORECASE)], dict[str, str]()
+    for own, following in pairwise([*heads, None]):
+        assert own is not None
+        line = text[text.rfind("\n", 0, own.end()) + 1 :]
+        indent = len(line) - len(line.lstrip(" "))
+        rest = text[own.end() : following.start() if following else None]
+        words = " ".join(re.split(rf"\n {{0,{indent}}}(?! )", rest)[0].split())
+        for written in re.split(r", *", own[1]):
+            key = next(
+                k
+                for k in (written, *parameters)
+                if k in parameters and k.lower() == written.lower()
+            )
+            found[key] = f"{found.get(key, '')} {own[2] or ''} {words}".strip()
+    return found
+
+
+def _axes(words: str) -> tuple[int | str, ...] | None:
+    for found in _SHAPE.finditer(words):
+        before = words[: found.start()].lower().rstrip("` ")
+        parts = re.split(" ?x ?", found[2]) if found[2] else found[1].rstrip(", ").split(",")
+        axes = [part.strip() for part in parts]
+        is_prose = found[0][0] == "(" and "," not in found[0] and len(axes[0]) > 1
+        is_range = re.search(r"\b(in|range|interval|between)$", before)
+        if not (is_range or _NO_AXES & {x.lower() for x in axes}) and (
+            not is_prose or before.endswith("shape")
+        ):
+            return tuple(
+                int(x) if x.isdecimal() else x if x.isidentifier() else ANY_AXES for x in axes
+            )
+    return None

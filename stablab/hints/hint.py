@@ -1,0 +1,25 @@
+"""A hint: what one source says of one parameter."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stablab.inputs.argument import Argument
+
+ANY_AXES = "..."
+
+REAL, INTEGER = Argument(), Argument.of_kind("integer")
+LABEL = Argument.of_kind("label", classes=2)  # until its use shows how many there are
+MASKS = tuple(Argument.of_kind("mask", passed_as=x) for x in ("boolean", "float", None))
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Every field may be empty. Where there are alternatives, the likeliest comes first."""
+
+    source: str
+    types: tuple[Argument, ...] = ()  # their shapes do not count
+    dtype: str | None = None  # as `Argument.dtype`, if it is certain
+    axes: tuple[int | str, ...] | None = None  # sizes, names, and ANY_AXES
+    items: tuple[str, ...] = ()  # the keys or places, if it is a container of arrays
+    values: tuple[Any, ...] = ()  # if it is a setting
+    is_array: bool = False

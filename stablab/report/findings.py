@@ -1,0 +1,161 @@
+"""A scan's failures, as one finding for each culprit line, the most pressing first."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stablab.formats import FORMATS
+from stablab.imports import split_target
+from stablab.report import wording
+from stablab.results.result import Result, Skipped
+from stablab.results.rows import REACHES, VERDICTS, Row, Verdict
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The failing rows that blame one line. The first is the one to show."""
+
+    rows: Sequence[Row]
+
+    @property
+    def row(self) -> Row:
+        return self.rows[0]
+
+    @property
+    def place(self) -> str:
+        return _place(self.row)
+
+    @property
+    def name(self) -> str:
+        return split_target(self.row.target)[1]
+
+    @property
+    def kind(self) -> str:
+        row = self.row
+        return (
+            row.exception.partition(":")[0] if row.exception else next(iter(row.kinds), row.verdict)
+        )
+
+    @property
+    def formats(self) -> list[str]:
+        """Those in which it has its verdict at its nearest reach."""
+        alike = {
+            x.dtype for x in self.rows if (x.reach, x.verdict) == (self.row.reach, self.row.verdict)
+        }
+        return [name for name in FORMATS if name in alike]
+
+    @property
+    def symptom(self) -> str:
+        """A phrase such as "gradient nan, exact 0.25, at 3× your largest x"."""
+        row, witness = self.row, self.row.witness
+        assert witness is not None
+        quantity = f"gradient of {row.wrt}" if row.wrt else "value"
+        computed = float(witness.computed[witness.index])
+        outcome = (
+            f"{quantity} {computed:.4g}, exact {wording.exact(witness.exact[witness.index], 4)}"
+        )
+        if row.beside_calls:
+            return f"{outcome}, {'on' if row.reach == 'typical' else 'at'} {row.beside_calls}"
+        return f"{outcome}, at {_sizes(row)}"
+
+    @property
+    def command(self) -> str:
+        words = shlex.split(self.row.reproduce or "")
+        calls = words[words.index("--calls") :][:2] if "--calls" in words else []
+        return shlex.join(
+            ["stablab", "explain", self.row.target, "--dtype", self.row.dtype, *calls]
+        )
+
+
+def _place(row: Row) -> str:
+    return f"{row.blame[0].file}:{row.blame[0].line}" if row.blame else row.target
+
+
+def _sizes(row: Row) -> str:
+    """The witness in a few words: its single numbers, and how large its arrays are."""
+    assert row.witness is not None
+    phrases = []
+    for name, values in row.witness.inputs.items():
+        x = np.array(values, float)
+        if np.ptp(np.nan_to_num(x)) == 0:
+            phrases.append(f"{name} = {x.flat[0]:.4g}")
+        elif not all(isinstance(n, int) for n in np.array(values, object).flat):
+            has_zero_row = x.ndim > 1 and not x.any(axis=-1).all()
+            size = f"|{name}| ≤ {np.abs(x).max():.3g}"
+            phrases.append(f"a zero row of {name}" if has_zero_row else size)
+    return ", ".join(phrases[:3]) + ", …" * (len(phrases) > 3)
+
+
+def findings(result: Result, mildest: Verdict = "unstable") -> list[Finding]:
+    by_line: dict[str, list[Row]] = {}
+    for row in result.results:
+        if row.verdict in ("unstable", mildest) and row.witness and not row.simulated:
+            by_line.setdefault(_place(row), []).append(row)
+
+    def nearness(row: Row) -> tuple[int, int]:
+        return REACHES.index(row.reach or "extreme"), -VERDICTS.index(row.verdict)
+
+    def order(row: Row) -> tuple[object, ...]:
+        module = split_target(row.target)[0].removesuffix(".py").replace(".", "/")
+        is_elsewhere = not _place(row).partition(".py:")[0].endswith(module)
+        return (
+            *nearness(row),
+            is_elsewhere,
+            bool(row.wrt),
+            -FORMATS[row.dtype].bits,
+            len(row.target),
+        )
+
+    found = [Finding(sorted(rows, key=order)) for rows in by_line.values()]
+    return sorted(found, key=lambda x: (*nearness(x.row), -max(FORMATS[k].bits for k in x.formats)))
+
+
+def tally(result: Result) -> str:
+    """A sentence such as "Judged 21 functions: 12 unstable, 9 passed."."""
+    worst: dict[str, Row] = {}
+    for row in (x for x in result.results if not x.simulated):
+        worst[row.target] = max(worst.get(row.target, row), row, key=wording.urgency)
+    counts = Counter(
+        "unstable only at extreme inputs"
+        if (x.verdict, x.reach) == ("unstable", "extreme")
+        else x.verdict
+        for x in worst.values()
+    )
+    counts["passed"] = counts["stable"] + counts["inaccurate"]
+    order = ("unstable", "unstable only at extreme inputs", "undecided", "passed")
+    parts = ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
+    warned = f" ({counts['inaccurate']} of them inaccurate)" if counts["inaccurate"] else ""
+    return (
+        f"Judged {len(worst)} function{'s' * (len(worst) != 1)}{': ' * bool(parts)}{parts}{warned}."
+    )
+
+
+def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[Skipped]]:
+    """The skipped functions under a few short reasons, the most common first."""
+    groups: dict[str, list[Skipped]] = {}
+    for entry in skipped:
+        known = (short for words, short in _REASONS.items() if words in entry.reason)
+        groups.setdefault(next(known, "for other reasons"), []).append(entry)
+    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+
+_REASONS = {
+    "it is private": "private, and judged through their callers",
+    "no main guard": "in a script with no main guard",
+    "within the timeout": "out of time (--timeout)",
+    "the process that ran it": "crashed",
+    "stopped": "stopped before a write, a program or a connection",
+    "it writes a file": "stopped before a write, a program or a connection",
+    "importing ": "could not be imported",
+    "cannot be read": "could not be read",
+    "trace": "could not be traced",
+    "different results": "random",
+    "is a class": "need a constructor's arguments (--calls)",
+    "function raised": "took none of the inputs tried (--calls)",
+    "function returned": "return no arrays",
+    "no arguments to vary": "take no arrays",
+    "stablab audit": "whole models (stablab audit)",
+}

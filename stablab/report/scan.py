@@ -1,0 +1,61 @@
+"""A scan on the terminal: its findings by reach, and then what passed and what was skipped."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from stablab.imports import split_target
+from stablab.report import terminal, wording
+from stablab.report.findings import Finding, findings, skipped_by_reason, tally
+from stablab.report.terminal import text
+from stablab.results.result import Result
+from stablab.results.rows import Verdict
+
+_IN_FULL, _MOST, _MOST_REASONS = 7, 18, 6
+_HEADINGS = {
+    "typical": ("At typical inputs", "bold red"),
+    "plausible": ("At plausible inputs", "bold yellow"),
+    "extreme": ("Only at extreme inputs", "bold"),
+}
+
+
+def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator[RenderableType]:
+    found = findings(result, mildest)
+    for reach, group in groupby(enumerate(found[:_MOST]), lambda pair: pair[1].row.reach):
+        yield text(_HEADINGS[reach or "extreme"])
+        for place, finding in group:
+            yield _cut(_title(finding), width)
+            if place < _IN_FULL:
+                yield _cut(text(f"    {finding.symptom}"), width)
+                yield Text(f"    {wording.printable(finding.command)}", "cyan", no_wrap=True)
+    if len(found) > _MOST:
+        yield text((f"  and {len(found) - _MOST} more lines, which the report has", "dim"))
+    if found:
+        yield ""
+    yield text((tally(result), "bold"), (f" {reused} unchanged, and reused." * bool(reused), "dim"))
+    groups = skipped_by_reason(result.skipped or ())
+    if groups:
+        yield text((f"Skipped {len(result.skipped or ())}:", "bold"))
+    for reason, entries in list(groups.items())[:_MOST_REASONS]:
+        names = ", ".join(split_target(x.target)[1] or x.target for x in entries)
+        yield _cut(text(f"  {len(entries)} {reason}: ", (names, "dim")), width)
+    if rest := sum(map(len, list(groups.values())[_MOST_REASONS:])):
+        yield text(f"  {rest} for other reasons")
+    studies = {f"{row.study}: " for row in result.results}
+    general = (note for note in result.notes if not note.startswith(tuple(studies)))
+    yield from (terminal.labelled("note", "cyan", note) for note in general)
+
+
+def _title(finding: Finding) -> Text:
+    formats = "every format" if len(finding.formats) == 4 else ", ".join(finding.formats)
+    place = finding.place if len(finding.place) <= 34 else finding.place.rpartition("/")[2]
+    style = terminal.STYLES[finding.row.verdict]
+    name = f" {finding.name}" if finding.row.blame else ""
+    return text(f"  {place}", (name, "bold"), "  ", (finding.kind, style), f" in {formats}")
+
+
+def _cut(line: Text, width: int) -> Text:
+    line.truncate(width, overflow="ellipsis")
+    return line
