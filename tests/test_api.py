@@ -19,6 +19,7 @@ def picky(x):
 
 def test_the_public_names():
     functions = "evaluate sweep compare explain hunt fix audit keep_in_float32 assert_stable"
+    functions += " scan record"
     assert set(stablab.__all__) == {
         *functions.split(),
         "Audit",
@@ -31,10 +32,15 @@ def test_the_public_names():
 
 def test_the_commands_and_their_flags():
     function = "dtype at integer assume set reference framework device grad cotangent seed json"
-    search = f"{function} range shape data inputs samples budget"
+    function += " domain calls"
+    search = f"{function} range shape data inputs samples reach budget"
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
+    sweep += " reach"
+    scan = "dtype device seed samples reach calls framework grad jobs cluster out save json"
     gate = "timeout fail_on max_ulp junit markdown"
     released = {
+        "scan": f"places {scan} {gate} baseline update_baseline",
+        "record": "program module out only",
         "list": "op json",
         "eval": f"target {function} libraries shape",
         "sweep": f"target {sweep} timeout out no_plot",

@@ -15,8 +15,9 @@ Module = Annotated[bool, typer.Option("-m", help="Run a module, as in: -m pytest
 
 @flags.takes(RECORD)
 def record(program: Program, module: Module = False, **options: Any) -> None:
-    """Run a program, and keep a few real calls of each numerical function.
+    """Which inputs do my functions really get?
 
+    Runs a program, and keeps a few calls of each numerical function.
     It exits as the program does. Other commands take the calls with --calls.
 
     \b

@@ -1,5 +1,6 @@
 """The sources of typical and of plausible inputs. Baselines repeat them, so they never change."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -58,22 +59,32 @@ def narrowed(space: InputSpace, domain: Domain) -> Domain:
 
 
 def plausible(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
-    """The families within the plausible sizes. With recorded calls, half are those, drifted."""
+    """The families within the plausible sizes, and typical inputs that have drifted."""
     domains = {name: narrowed(space, domain) for name, domain in space.domains.items()}
-    drifted = (
-        _drifted(space, rng, count - count // 2 if count > 8 else count) if space.samples else {}
-    )
-    rest = count - len(next(iter(drifted.values()), ()))
-    drawn = families.draw(rng, space.fmt, domains, rest, space.constants) if rest else {}
-    batch = {}
-    for name, domain in domains.items():
-        parts = [drifted[name]] if drifted else []
-        parts += [made_plausible(drawn[name], domain)] if drawn else []
-        batch[name] = np.concatenate(parts)
-        if not domain.integer:
-            ends = space.fmt.inside(domain.low, domain.high) or (0, 0)
-            batch[name] = np.where(np.isinf(batch[name]), batch[name], batch[name].clip(*ends))
+    if space.samples:
+        parts = [_drifted(space, rng, count - count // 2 if count > 8 else count)]
+    else:
+        parts = [_with_common_offset(space, rng, count // 8 * (len(space.wrt) > 1))]
+    if rest := count - len(next(iter(parts[0].values()))):
+        # A draw begins with the landmarks, which a sweep of every reach has among its others.
+        is_number = all(math.prod(domain.shape) == 1 for domain in domains.values())
+        skipped = rest * (is_number and space.problem.study.reach is None)
+        drawn = families.draw(rng, space.fmt, domains, skipped + rest, space.constants)
+        parts.append({k: made_plausible(x[skipped:], domains[k]) for k, x in drawn.items()})
+    batch = {name: np.concatenate([part[name] for part in parts]) for name in domains}
+    for name in space.wrt:
+        ends = space.fmt.inside(domains[name].low, domains[name].high) or (0, 0)
+        batch[name] = np.where(batch[name] == -np.inf, -np.inf, batch[name].clip(*ends))
     return batch
+
+
+def _with_common_offset(
+    space: InputSpace, rng: np.random.Generator, count: int
+) -> dict[str, Array]:
+    """Ordinary inputs, with one offset added to every float argument."""
+    offsets = 10 ** rng.uniform(0, 4, count) * rng.choice([-1, 1], count)
+    batch = {name: x[:count] for name, x in typical(space, rng, max(count, 1)).items()}
+    return batch | {name: (batch[name].T + offsets).T for name in space.wrt}
 
 
 def _drifted(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:

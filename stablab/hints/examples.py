@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stablab.hints.hint import LABEL, MASKS, REAL, Hint
+from stablab.hints.hint import LABEL, MASKS, Hint
 from stablab.inputs import literals
 
 _SOURCE = "example"
@@ -71,7 +71,7 @@ def _hint(value: Any) -> Hint:
     if not isinstance(value, _Array):
         return Hint(_SOURCE, values=(value,) if literals.is_literal(value) else ())
     axes = tuple(n if n <= _LARGEST_FIXED else f"of {n}" for n in value.shape)
-    types = {"b": MASKS, "i": (REAL, LABEL)}.get(value.kind, ())
+    types = {"b": MASKS, "i": (LABEL,)}.get(value.kind, ())
     return Hint(_SOURCE, types, axes=axes if all(value.shape) else None, is_array=True)
 
 

@@ -68,7 +68,7 @@ ERRORS = {
     "shorter": (AGAINST_GOOD, "returns shapes [(3,)], but unruly.py:good gives [(8,)]"),
     "ragged": ("", "outputs change shape with its input"),
     "empty": ("", "returned an empty array"),
-    "nothing": ("", "returned NoneType"),
+    "nothing": ("", "returned None, and changed no argument"),
     "imaginary": ("", "returned complex64 values"),
     "raises": ("", "raised KeyError: 'no such layer' (unruly.py:22)"),
     "exits": ("", "raised SystemExit: 0 (unruly.py:26)"),

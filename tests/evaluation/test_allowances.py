@@ -36,7 +36,7 @@ def no_digit_right():
 
 def beside_a_large_element():
     """The second element of [1, 0.001] is 30% off, which is 0.03% of its row."""
-    return off_by([0, 3e-4], reference=lambda x: np.array([1, 1e-3]) * x / x.max(), x=[1e-3, 1e-3])
+    return off_by([0, 3e-4], reference=lambda x: np.array([500, 0.5]) * x.sum(), x=[1e-3, 1e-3])
 
 
 def beside_a_masked_logit():
@@ -78,7 +78,7 @@ CASES = [
     ("usual_size", lambda row, *_: row, in_a_tail, "inaccurate", "unstable"),
     (
         "usual_size",
-        lambda row, unit, _: np.maximum(row, unit),
+        lambda row, unit, *_: np.maximum(row, unit),
         lambda: off_by(-1e-30, "float32", x=1e-30),
         "unstable",
         "inaccurate",

@@ -151,7 +151,7 @@ def test_a_known_fault_of_a_built_in_is_rediscovered(target, at, wrt, gives, exa
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_sweep_finds_the_fault_unaided(target, wrt, options):
-    options = {"dtype": "float32", "samples": 190, **options}
+    options = {"dtype": "float32", "samples": 190 if "jax" in target else 1024, **options}
     row = row_of(
         stablab.sweep(target, grad=bool(wrt), **options), "gradient" if wrt else "value", wrt=wrt
     )

@@ -112,9 +112,11 @@ def test_any_callable_is_a_target(target):
     assert row.blame[0].file.endswith("test_frameworks.py")
 
 
-def test_a_class_that_needs_arguments_asks_for_an_instance():
-    with pytest.raises(StablabError, match=r"torch.nn:Linear is a class.*Name an instance"):
-        stablab.sweep("torch.nn:Linear")
+def test_a_class_that_takes_no_guessed_arguments_asks_for_them():
+    result = stablab.evaluate("torch.nn:Linear", at={"input": [1] * 20}, dtype="float32")
+    assert result.settings["torch.nn:Linear"]["self"].value == "Linear(20, 30)"  # as in its example
+    with pytest.raises(StablabError, match=r"nn:TransformerEncoder is a class.*Give its arguments"):
+        stablab.sweep("torch.nn:TransformerEncoder")
 
 
 @pytest.mark.parametrize("xp", [torch, jnp], ids=["torch", "jax"])

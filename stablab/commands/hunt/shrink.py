@@ -153,6 +153,9 @@ def _candidates(space: SearchSpace, x: Array) -> Iterator[Array]:
     # One larger number may do the work of several.
     alone = x * (np.arange(len(x)) == np.abs(x).argmax())
     yield from (alone * factor for factor in (2, np.count_nonzero(x), 100))
+    for count in range(2, min(int(np.count_nonzero(x)), 4)):  # or a few, as large as the largest
+        largest = np.isin(np.arange(len(x)), np.argsort(-np.abs(x), kind="stable")[:count])
+        yield np.sign(x) * largest * np.abs(x).max()
     if len(set(np.bincount(space.argument))) == 1:  # the same order for every argument
         columns = x.reshape(len(space.names), -1)
         yield columns[:, np.argsort(-np.abs(columns).max(axis=0), kind="stable")].ravel()

@@ -131,6 +131,8 @@ def _shares(space: InputSpace, count: int) -> list[tuple[int, int, Mapping[str, 
     plausible = min(
         count * 5 // 8 if samples or space.problem.study.work else count // 4, _MOST_PLAUSIBLE
     )
+    if own_sweeps(space.problem):  # which are its plausible inputs
+        plausible = 0
     if reach in ("typical", "plausible"):
         typical, plausible = (count, 0) if reach == "typical" else (typical, count - typical)
     others = {repr(x.settings): x.settings for x in samples if x.settings}

@@ -127,6 +127,8 @@ class Evidence:
         for source in ("annotation", "docstring", "example"):
             hints = {k: x for k in self.names for x in self._hints(k) if x.source == source}
             if named := {k: x.axes for k, x in hints.items() if x.axes is not None}:
+                if source == "example" and all(not x[0].integer for x in choices.types.values()):
+                    choices.layouts.append((dict.fromkeys(self.names, layouts.VECTOR), "default"))
                 choices.layouts += [(layout, source) for layout in layouts.of_named_axes(named)]
         widths = dict.fromkeys(n for x in self.weights.values() for n in x.shape[:2][::-1] if n > 1)
         own = [shape for n in list(widths)[:3] for shape in ((n,), (4, n), (2, 4, n), (2, n, 4, 4))]
@@ -146,8 +148,9 @@ class Evidence:
     def _types(self, name: str) -> list[Argument]:
         study, hints = self.study, self._hints(name)
         hinted = [x.replace(domain_from=hint.source) for hint in hints for x in hint.types]
-        if len({x.kind for x in hinted} & {"label", "mask"}) and hinted[0].kind == "real":
-            hinted = [x for x in hinted if x.kind != "real" or x.domain_from != "example"]
+        # An example may pass whole numbers only because they are short to write.
+        shown = [x for x in hinted if (x.kind, x.domain_from) == ("label", "example")]
+        hinted = [x for x in hinted if x not in shown]
         is_recorded = self.recorded is not None and name in self.recorded.chief.stored
         certain = next(((x.dtype, x.source) for x in hints if x.dtype), None)
         if self.recorded and is_recorded:
@@ -167,7 +170,7 @@ class Evidence:
         elif self.recorded and is_recorded:
             return self.recorded.types(name, hinted)
         else:
-            types = [*hinted, REAL]
+            types = [*hinted, REAL, *shown]
         if certain:
             fitting = [x for x in types if x.dtype == certain[0]]
             usual = [x.replace(domain_from=certain[1]) for x in _BY_DTYPE[certain[0]]]

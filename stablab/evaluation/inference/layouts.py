@@ -19,7 +19,7 @@ USUAL: tuple[Axes, ...] = (
     *((1, 3, 8, 8), (1, 2, 4, 4, 4), (1, 3, 16, 16), (32,), ()),
 )
 # No two axes are alike, or labels would broadcast against the scores by chance.
-WITH_LABELS: tuple[Axes, ...] = ((4, LENGTH), (2, 4, LENGTH), (2, 3, 4, 5), VECTOR)
+WITH_LABELS: tuple[Axes, ...] = ((4, LENGTH), (2, 4, LENGTH), (2, 3, 4, 5))
 MOST_RECORDED_ELEMENTS = 2**16
 _ROWS = 5  # of a recorded matrix: more than one block of 4, and a ragged last one
 

@@ -37,6 +37,8 @@ def refined(
     """The `free` arguments of which the formula shows more than is known."""
     found: dict[str, Argument] = {}
     with suppress(StablabError):  # some branch cannot be traced, which evaluating it will report
+        if not formula.shapes or any(0 in shape for shape in formula.shapes):
+            return {}
         probe = _Probe(formula, examples, {k: arguments[k] for k in free})
         for name in free:
             if own := probe.refined(
@@ -52,7 +54,7 @@ class _Probe:
     def __init__(self, formula: Formula, examples: Batch, free: Mapping[str, Argument]) -> None:
         self.formula, self.free = formula, free
         self.nodes = toposort([*formula.root.trace.outputs, *formula.root.tests])
-        self.point, self.definite = self._defined_point(examples)
+        self.point = self._defined_point(examples)
 
     def _truth(self, batch: Batch) -> tuple[Array, Array]:
         """For each point: whether every output has an undefined element, and all of its values."""
@@ -64,18 +66,18 @@ class _Probe:
         values = [np.where(y.state == KNOWN, y.near, np.nan).reshape(count, -1) for y in truth]
         return np.all(undefined, axis=0), np.hstack(values)
 
-    def _defined_point(self, examples: Batch) -> tuple[Batch | None, list[str]]:
-        """Such an input, and the matrices that had to be made positive definite for it."""
+    def _defined_point(self, examples: Batch) -> Batch | None:
+        """Such an input: an example, or one with positive definite matrices or other signs."""
         first, fmt = subset(examples, slice(1)), self.formula.fmt
         floats = [k for k, x in self.free.items() if x.kind == "real" and not x.integer]
         square = [k for k in floats if KINDS["spd"].fits(first[k].shape[1:])]
         project: Callable[..., Array] = KINDS["spd"].project  # type: ignore[assignment]
         negated = [{**first, **{k: -first[k] for k in own}} for own in (floats, *zip(floats))]
         definite = {**first, **{k: fmt.round(project(first[k], fmt)) for k in square}}
-        for batch, matrices in ((examples, []), (definite, square), (concatenate(negated), [])):
+        for batch in (examples, definite, concatenate(negated)):
             if len(points := np.flatnonzero(~np.isnan(self._truth(batch)[1]).any(axis=1))):
-                return subset(batch, points[:1]), matrices
-        return None, []
+                return subset(batch, points[:1])
+        return None
 
     def refined(self, name: str, has_length: bool) -> Argument | None:
         own = self.free[name]
@@ -88,7 +90,7 @@ class _Probe:
             return own.replace(**fields) if classes else None
         if self._is_only_tested(name):
             return MASKS[0].replace(shape=own.shape, shape_from=own.shape_from)
-        kind = "spd" if name in self.definite else self._interval(name)
+        kind = self._interval(name) or ("spd" if self._must_be_definite(name) else None)
         if kind in (None, own.kind):
             return None
         ends = (-1.0, 1.0) if kind == "cosine" else Argument.of_kind(str(kind)).range
@@ -118,6 +120,19 @@ class _Probe:
             return "log-probability"
         is_cosine = self._has_no_value(name, np.append(1 + _STEPS, -1 - _STEPS))
         return "cosine" if is_cosine else None
+
+    def _must_be_definite(self, name: str) -> bool:
+        """Whether it has a value at the identity, but at none of some indefinite matrices."""
+        assert self.point is not None
+        shape = self.point[name].shape[1:]
+        if not KINDS["spd"].fits(shape) or shape[-1] == 1:
+            return False
+        identity = np.eye(shape[-1])
+        flipped = [identity - 2 * np.diag(row) for row in identity[[0, -1]]]
+        matrices = [identity, -identity, *flipped, 2 - identity]
+        batch = subset(self.point, np.zeros(len(matrices), int))
+        batch[name] = np.array([np.broadcast_to(x, shape) for x in matrices])
+        return self._truth(batch)[0].tolist() == [False] + [True] * (len(matrices) - 1)
 
     def _guards_each_number(self) -> bool:
         """Whether it is elementwise with a guard of its own, which is cheap to keep testing."""

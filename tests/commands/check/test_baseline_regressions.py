@@ -236,7 +236,7 @@ def test_a_baselines_inputs_are_drawn_again_for_changed_code(run, flags):
             "def draw(rng): return {'x': rng.normal(size=3) * 8}"
         )
 
-    flags = f"{CHECK} --dtype float16 {flags}" + " --samples 64" * ("exhaustive" not in flags)
+    flags = f"{CHECK} --dtype float16 {flags}" + " --samples 192" * ("exhaustive" not in flags)
     write("np.log1p(np.exp(k * x))")
     run(f"{flags} --update-baseline")
     write("np.log1p(np.exp(k * np.minimum(x, 60000)))")

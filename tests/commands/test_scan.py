@@ -1,0 +1,203 @@
+"""Scanning files and packages: what is found, what is stopped, and what is written."""
+
+import ast
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+from xml.etree import ElementTree as ET
+
+import pytest
+from checks import ROOT
+
+import stablab
+from stablab.cli import main
+from stablab.commands.scan import syntax
+from stablab.commands.scan.discovery import discover
+from stablab.parallel.sandbox import landlock_version
+
+QUICK = ["--dtype=float32", "--samples=1024", "--jobs=1"]
+FAULTY = """
+    import numpy as np
+    from .helpers import _lift
+
+    def softplus(x):
+        return np.log(_lift(x))
+
+    def twice(x):
+        return 2 * softplus(x)
+
+    def norm(x):
+        return np.sqrt(np.sum(x * x))
+
+    def sound(x):
+        return np.tanh(x)
+
+    def greet(name: str) -> str:
+        return "hello " + name
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STABLAB_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def write(**sources):
+        for name, source in sources.items():
+            path = tmp_path / f"{name.replace('__', '/')}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(textwrap.dedent(source))
+            if path.parent != tmp_path:
+                (path.parent / "__init__.py").touch()
+
+    write(
+        pkg__losses=FAULTY,
+        pkg__helpers="import numpy as np\ndef _lift(x):\n    return 1 + np.exp(x)",
+    )
+    return write
+
+
+def run(capfd, *words):
+    with pytest.raises(SystemExit) as stop:
+        main(list(words))
+    return stop.value.code, capfd.readouterr().out
+
+
+def test_findings_are_ranked_by_reach_with_one_for_each_line(project, capfd, tmp_path):
+    code, out = run(capfd, "scan", "pkg", *QUICK, "--save=s.toml", "--junit=j.xml")
+    lines = out.splitlines()
+    assert code == 0 and max(map(len, lines)) <= 80
+    assert [line.split()[0] for line in lines if ".py:" in line] == [
+        "pkg/helpers.py:3",
+        "pkg/losses.py:12",
+    ]
+    assert lines[0] == "At plausible inputs" and "Only at extreme inputs" in lines
+    assert "Judged 4 functions: 2 unstable, 1 unstable only at extreme inputs, 1 passed." in out
+    document = json.loads((tmp_path / "stablab-results/scan-pkg/result.json").read_text())
+    assert document["skipped"] == [
+        {
+            "target": "pkg.helpers:_lift",
+            "reason": "it is private, and judged through pkg.losses:softplus",
+        }
+    ]
+    assert "pkg/helpers.py:3" in (tmp_path / "stablab-results/scan-pkg/index.html").read_text()
+    assert ET.parse("j.xml").getroot().get("failures") == "2"
+    code, out = run(capfd, "check", "s.toml")
+    assert code == 1 and "2 studies failed, 2 passed." in out
+
+
+def test_a_second_scan_reuses_what_has_not_changed(project, capfd):
+    project(other="import numpy as np\ndef half(x):\n    return x / 2")
+    first = run(capfd, "scan", "pkg", "other.py", *QUICK, "--json")[1]
+    assert run(capfd, "scan", "pkg", "other.py", *QUICK, "--json")[1] == first
+    assert "5 unchanged" in " ".join(run(capfd, "scan", "pkg", "other.py", *QUICK)[1].split())
+    project(pkg__helpers="import numpy as np\ndef _lift(x):\n    return 2 + np.tanh(x)")
+    out = " ".join(run(capfd, "scan", "pkg", "other.py", *QUICK)[1].split())
+    assert "1 unchanged" in out and "At plausible inputs" not in out
+
+
+def test_a_baseline_passes_known_faults_and_notices_a_function_that_breaks(project, capfd):
+    gate = ["scan", "pkg", *QUICK, "--baseline=b.json"]
+    assert run(capfd, "scan", "pkg", *QUICK, "--fail-on=unstable")[0] == 1
+    assert run(capfd, *gate, "--update-baseline")[0] == run(capfd, *gate)[0] == 0
+    project(pkg__losses=FAULTY.replace("np.tanh(x)", "np.sinh(x) / np.cosh(x)"))
+    assert run(capfd, *gate)[0] == 1
+    project(pkg__losses=FAULTY.replace("np.tanh(x)", "np.tanh(y)"))
+    assert run(capfd, *gate)[0] == 2
+
+
+def test_nothing_harmful_happens_and_each_is_listed(project, tmp_path):
+    (tmp_path / "precious.txt").write_text("mine")
+    server = socket.create_server(("127.0.0.1", 0))
+    server.settimeout(0)
+    effects = {
+        "writes": "open('precious.txt', 'w')",
+        "deletes": "os.remove('precious.txt')",
+        "moves": "shutil.move('precious.txt', 'gone.txt')",
+        "saves": "np.save('made.npy', x)",
+        "starts": "subprocess.run(['touch', 'made.txt'])",
+        "connects": f"socket.create_connection({server.getsockname()})",
+        "swallows": "quietly()",
+        "hangs": "time.sleep(100)",
+        "crashes": "os.abort()",
+        "exits": "os._exit(0)",
+    }
+    if landlock_version():
+        effects["compiled"] = "assert ctypes.CDLL(None).unlink(b'precious.txt') == 0"
+    header = "import ctypes, os, shutil, socket, subprocess, time\nimport numpy as np\n"
+    header += "def quietly():\n    try: os.mkdir('made')\n    except BaseException: pass\n"
+    project(
+        risky=header
+        + "".join(f"def {k}(x):\n    {v}\n    return x * 2\n" for k, v in effects.items()),
+        script="def f(x):\n    return x * 2\nprint(f(1), file=open('made.txt', 'w'))",
+        uses_script="import script\ndef g(x):\n    return x * 3",
+        on_import="log = open('made.log', 'w')\ndef h(x):\n    return x * 4",
+        broken="def f(:",
+        zlast="def fine(x):\n    return x / 2",
+    )
+    shutil.rmtree("pkg")
+    before = sorted(tmp_path.iterdir())
+    result = stablab.scan(".", dtype="float32", samples=8, timeout=4, jobs=1)
+    assert [x for x in sorted(tmp_path.iterdir()) if x.name != ".cache"] == before
+    assert (tmp_path / "precious.txt").read_text() == "mine"
+    with server, pytest.raises(BlockingIOError):
+        server.accept()
+    assert [row.target for row in result.results] == ["zlast:fine"]
+    reasons = {x.target.rpartition(":")[2]: x.reason for x in result.skipped}
+    assert reasons.keys() == {*effects, "f", "g", "h", "broken.py"}
+    assert all(reasons[name].startswith("stopped") for name in [*effects][:7])
+    assert (
+        "timeout" in reasons["hangs"]
+        and "no main guard" in reasons["f"]
+        and "no main guard" in reasons["g"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "is_script"),
+    [
+        ("for step in range(9):\n    train(step)", True),
+        ("main()", True),
+        ("args = parser.parse_args()", True),
+        ("with open('x') as f:\n    print(f.read())", True),
+        ("if __name__ == '__main__':\n    main()", False),
+        ("TABLE = np.linspace(0, 1)\nwarnings.filterwarnings('ignore')\nf.defvjp(a, b)", False),
+        ("for name in ('a', 'b'):\n    setattr(C, name, 1)", False),
+    ],
+)
+def test_a_script_is_told_from_a_module_by_its_source(source, is_script):
+    assert (syntax.script_line(ast.parse(source)) is not None) == is_script
+
+
+def test_a_module_stands_for_its_files_and_for_what_it_exports(project):
+    project(
+        exporter__core="def scale(x):\n    return x * 2\ndef other(x):\n    return x * 3",
+        exporter__api="from .core import scale",
+    )
+    assert [x.target for x in discover(["exporter.api"])] == ["exporter.core:scale"]
+    with pytest.raises(stablab.StablabError, match="Did you mean 'pkg'"):
+        discover(["pgk"])
+
+
+def test_a_users_file_is_never_replaced(project, capfd, tmp_path):
+    (tmp_path / "s.toml").write_text("# mine")
+    assert run(capfd, "scan", "pkg", "--save=s.toml")[0] == 2
+    assert (tmp_path / "s.toml").read_text() == "# mine"
+
+
+def test_the_example_repository_from_its_recorded_calls(project, tmp_path):
+    shutil.copytree(ROOT / "examples" / "training", tmp_path, dirs_exist_ok=True)
+    subprocess.run([sys.executable, "-m", "stablab", "record", "train.py"], check=True)
+    places = ["trainlib/utils.py", "trainlib/sound.py", "trainlib/optim.py"]
+    result = stablab.scan(
+        places, calls="stablab-calls", dtype="bfloat16", fail_on="unstable", jobs=1
+    )
+    assert result.skipped == [] and any(x.endswith(":WideRMSNorm(64)") for x in result.arguments)
+    failed = {
+        study.name.partition(":")[2] for study in result.gate.studies if study.status != "passed"
+    }
+    assert failed == {"l2_normalize", "global_grad_norm"}
