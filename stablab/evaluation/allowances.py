@@ -4,6 +4,8 @@
 an exact value, e its error, and slack the error that rounding the inputs and the result explains.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stablab.formats import Array, Format
@@ -56,7 +58,16 @@ def row_size(size: Array, largest_linked: Array) -> Array:
     return np.minimum(largest_linked, np.maximum(size, 1))
 
 
-def usual_size(row: Array, unit: float, largest_input: Array | float, degree: int) -> Array:
+def grown_unit(unit: float, factors: Sequence[Array]) -> Array | float:
+    """A gradient's usual size, where the function is proportional to arguments of these sizes.
+
+    Larger weights scale a gradient and its rounding errors alike, which makes no code worse.
+    """
+    with np.errstate(over="ignore"):
+        return unit * np.prod([np.clip(x, 1, 1e100) for x in factors], axis=0)
+
+
+def usual_size(row: Array, unit: Array | float, largest_input: Array | float, degree: int) -> Array:
     """The size of the function's usual results. An error that is rounding beside it is not wrong.
 
     Without this floor, a GELU would be unstable in its tail for giving 0 instead of -1e-11. It

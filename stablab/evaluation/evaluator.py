@@ -149,6 +149,7 @@ class Evaluation:
         self.evaluator, self.batch, self.called, self.computed = evaluator, batch, called, computed
         reference, functions = evaluator.reference, evaluator.functions
         self._inputs = inputs = evaluator.space.float_inputs(called)
+        self._sizes = [called[name][0].size for name in evaluator.space.wrt]
         self.signed_size = _signed_largest(inputs)  # each point's input of largest magnitude
         has_nan = across(np.logical_or, np.isnan(inputs)) if inputs.size else np.False_
         self.admitted = admitted & ~has_nan
@@ -252,7 +253,9 @@ class Evaluation:
         if gaps:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
             classes = gaps.classes_of(quantity, layout) * excused
-        suspects = Suspects(c, layout, self._inputs, reference.units[quantity], self._least_size)
+        unit, space = reference.units[quantity], reference.space
+        factors = [np.repeat([k == name for k in space.wrt], self._sizes) for name in unit.factors]
+        suspects = Suspects(c, layout, self._inputs, unit, self._least_size, factors)
         return Verdicts(quantity, c, suspects, self.signed_size, self.reach, classes, sensitivity)
 
     def _gradient_truth(self) -> list[Exact]:

@@ -176,6 +176,11 @@ class Formula:
         return [node in after for node in self.root.trace.outputs]
 
     @cached_property
+    def work(self) -> int:
+        """The cost of one input: the elements of all its steps, and a little for each step."""
+        return 100 + sum(node.size + 4 for node in toposort(self.root.trace.outputs))
+
+    @cached_property
     def primitives(self) -> set[str]:
         return {node.op for node in toposort(self.root.trace.outputs)}
 

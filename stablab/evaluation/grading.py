@@ -147,6 +147,9 @@ class Verdicts:
             if len(picked := order[:most]):
                 elements = [(self.quantity.place, int(margins[n].argmax())) for n in picked]
                 self.sensitivity.fully(points[picked], elements)
+                self.sensitivity.across_kinks(
+                    points[picked][self.level[points[picked]] == UNSTABLE]
+                )
         return None
 
 
@@ -172,8 +175,13 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
     for most in _CONFIRMED_BY_ROUND:
         if not (wanted := sorted({pick for row in rows for pick in _unconfirmed(row, most)})):
             break
-        sensitivity.fully(np.array([point for point, _ in wanted]), [pick for _, pick in wanted])
+        points = np.array([point for point, _ in wanted])
+        sensitivity.fully(points, [pick for _, pick in wanted])
         regrade()
+        is_wrong = np.any([row.level[points] == UNSTABLE for row in rows], axis=0)
+        if is_wrong.any():
+            sensitivity.across_kinks(np.unique(points[is_wrong]))
+            regrade()
     for row in rows:
         row.comparison.exclude(row.suspects.points, row.grades.near_overflow)
 

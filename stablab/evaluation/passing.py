@@ -8,6 +8,7 @@ from stablab.errors import StablabError
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import Format
+from stablab.hints.hint import FORMAT
 from stablab.inputs import trees
 from stablab.tracing.adapter import Adapter
 
@@ -43,6 +44,8 @@ class Passing:
         assumed = {
             k: adapter.prepare(x, fmt.dtype) for k, x in self.settings.items() if callable(x)
         }
+        if formats := [name for name, x in self.settings.items() if x is FORMAT]:
+            assumed |= dict.fromkeys(formats, adapter.from_numpy(fmt.cast([])).dtype)
         spread = Signature(target).spreader(parameters, {**self.settings, **assumed, **settings})
         spelled = trees.templates_of(k for k in names if k not in self.weights)
         templates = [self.templates.get(name, spelled[name]) for name in parameters]

@@ -23,6 +23,7 @@ from stablab.truth.program import cotangent_name
 
 # A scan leaves unresolved what needs more than a cancellation down to the smallest subnormal does.
 _SCAN_BITS, _SCAN_BITS_IN_FLOAT64 = 512, 1280
+_SCAN_NUDGED = 16  # inputs, each of which costs three more exact gradients at every kink
 _CLIFFS = {"exp overflows": Trait.EXPONENTIATES, "square overflows": Trait.MULTIPLIES}
 
 
@@ -54,6 +55,7 @@ class Unit:
 
     size: float
     degree: int
+    factors: tuple[str, ...] = ()  # other arguments, to each of which a gradient is proportional
 
 
 class Reference:
@@ -79,9 +81,10 @@ class Reference:
 
     def truth(self, batch: Batch, goal: Goal, of_gradients: bool) -> list[Exact]:
         """The exact value of each output, or the exact gradient of each float argument."""
-        if self.space.problem.study.work and not goal.certify:
+        if self.space.problem.study.work:
             most = _SCAN_BITS if self.fmt.precision <= 24 else _SCAN_BITS_IN_FLOAT64
-            goal = replace(goal, max_bits=min(goal.max_bits, most))
+            bits = goal.max_bits if goal.certify else min(goal.max_bits, most)
+            goal = replace(goal, max_bits=bits, most_nudged=_SCAN_NUDGED)
         if of_gradients:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)
         return self.formula.values(batch, goal)
@@ -148,13 +151,22 @@ class Reference:
         goal = Goal(self.fmt, tolerance=1 / self.fmt.eps / 64, max_bits=256)
         values, units = self.truth(batch, goal, False), {}
         degree = 0 if self._ignores_scale(batch, values, goal) else 1
+        has_gradients = len(self.wrt) > 1 and any(q.is_gradient for q in self.quantities)
+        linear = [k for k in self.wrt if has_gradients and self._is_factor(k, batch, values, goal)]
         for is_gradient in {quantity.is_gradient for quantity in self.quantities}:
             truth = self.truth(batch, goal, True) if is_gradient else values
             for quantity in (q for q in self.quantities if q.is_gradient == is_gradient):
                 known = truth[quantity.place].near[truth[quantity.place].state == KNOWN]
                 size = min(float(np.abs(known).max()), 1.0) if known.size else 1.0
-                units[quantity] = Unit(size, degree - is_gradient)
+                factors = tuple(name for name in linear if name != quantity.wrt)
+                units[quantity] = Unit(size, degree - is_gradient, factors * is_gradient)
         return units
+
+    def _is_factor(self, name: str, batch: Batch, values: list[Exact], goal: Goal) -> bool:
+        """Whether the values are proportional to an argument, as a sum is to its weights."""
+        larger = self.truth(self.formula.derived(batch, {name: batch[name] * 4}), goal, False)
+        pairs = zip(values, larger, strict=True)
+        return all(x.near.any() and np.allclose(4 * x.near, y.near, 1e-3, 0) for x, y in pairs)
 
     def _ignores_scale(self, batch: Batch, values: list[Exact], goal: Goal) -> bool:
         """Whether far smaller inputs give the same values, as a cosine's do."""

@@ -4,7 +4,7 @@ Steps are finite, because derivatives vanish on constant rows.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from stablab.formats import Array, Format
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import REAL, Node, argument, toposort
+from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.truth.exact import BEYOND_RANGE, Exact
 from stablab.truth.ladder import Batch, Goal, batch_size, subset
 from stablab.truth.program import cotangent_name
@@ -22,7 +23,7 @@ from stablab.truth.program import cotangent_name
 # Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
 # that its derivative favours, which is S to first order.
 MAX_SINGLE_MOVES = 64
-QUICK_MOVES = 4
+QUICK_MOVES, _KINK_MOVES = 4, 16
 _PICK = "picked element"
 _MAX_BITS = 2560
 
@@ -95,6 +96,20 @@ class Sensitivity:
             self._raise(points, changes)
         for point, (place, element) in zip(points, picks, strict=True):
             self.full[place][point, element] = True
+
+    @cached_property
+    def _has_kinks(self) -> bool:
+        traits = (PRIMITIVES[op].traits for op in self.reference.formula.primitives)
+        return any(own & (Trait.COMPARES | Trait.SELECTS) for own in traits)
+
+    def across_kinks(self, points: Array) -> None:
+        """Move all inputs at once, which may cross a kink that no single one reaches."""
+        if not self.of_gradients or self.reference.elementwise_size or not self._has_kinks:
+            return
+        signs = np.random.default_rng(1).choice([-1, 1], (_KINK_MOVES // 2, 1, sum(self.sizes)))
+        steps = np.concatenate([signs, -signs]).repeat(len(points), axis=1)
+        for changes in self._changes(points, steps):
+            self._raise(points, changes)
 
     def _raise(self, points: Array, changes: Sequence[Array]) -> None:
         for bound, change in zip(self.bounds, changes, strict=False):

@@ -5,7 +5,8 @@ For an element with truth y, error e and the format's eps:
     S      the sum over inputs of the change in y when that input moves by one ulp
     slack  ulp(y) + S
     row    the largest |y| among elements that share inputs with it, capped at max(1, |y|)
-    unit   the quantity's largest |y| on fixed inputs of order 1, capped at 1
+    unit   the quantity's largest |y| on fixed inputs of order 1, capped at 1; for a gradient,
+           times max(1, max|w|) for each other argument w to which the function is proportional
     usual  row; but at least unit·min(1, max|x|)^degree
     degree 1 for a value and 0 for a gradient; one less if the function ignores its inputs' scale
     scale  usual; but row for a value in a row of several numbers
@@ -105,6 +106,7 @@ class Suspects:
     """The points of a comparison with an error of over 10 ulps, which alone can fail.
 
     `least_size` has, for each point, the size of the recorded array that it is an element of.
+    `factors` marks the columns of `inputs` that belong to each of the unit's factors.
     """
 
     def __init__(
@@ -114,6 +116,7 @@ class Suspects:
         inputs: Array,
         unit: Unit,
         least_size: Array | None = None,
+        factors: Sequence[Array] = (),
     ) -> None:
         self.fmt = fmt = comparison.fmt
         self.points = points = np.flatnonzero((comparison.ulps > allowances.HARMLESS).any(axis=1))
@@ -143,7 +146,9 @@ class Suspects:
             size_of_inputs = largest_by_group(inputs, layout.inputs, labels)
         if least_size is not None:
             size_of_inputs = np.maximum(size_of_inputs, least_size[points, None])
-        self.usual = allowances.usual_size(self.row, unit.size, size_of_inputs, unit.degree)
+        sizes = [largest_by_group(inputs * own, layout.inputs, labels) for own in factors]
+        grown = allowances.grown_unit(unit.size, sizes)
+        self.usual = allowances.usual_size(self.row, grown, size_of_inputs, unit.degree)
         if comparison.is_gradient:
             self.scale = self.usual
         else:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from stablab.hints import names
-from stablab.hints.hint import ANY_AXES, Hint
+from stablab.hints.hint import ANY_AXES, FORMAT, Hint
 from stablab.tracing.calling import USER_EXCEPTIONS
 
 _SOURCE = "annotation"
@@ -24,6 +24,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "int": (3, 2, 8, 1),
     "bool": (False, True),
     "device": ("cpu",),
+    "dtype": (FORMAT,),
 }
 _CONTAINER = re.compile(r"^(optional\[)?([\w.]+\.)?(list|sequence|iterable|tuple|dict|mapping)\[")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stablab.hints.hint import ANY_AXES, LABEL, MASKS, REAL, Hint
 from stablab.hints.names import IMAGE
-from stablab.inputs.argument import Argument
+from stablab.inputs.argument import Argument, Plausible
 
 _of = Argument.of_kind
 _AXIS = r"(?:\.\.\.|…|\*\w*|[A-Za-z_]\w*|[1-9]\d*)"
@@ -36,7 +36,7 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
     r"(be|strictly) positive|non-?negative|^\W*positive\b(?! (class|example|sample|pair))": (
         _of("positive"),
     ),
-    r"^\W*(\w+\W+){0,3}(images?|volumes?)\b": (IMAGE,),
+    r"^\W*(\w+\W+){0,3}(images?|volumes?|heatmaps?)\b": (IMAGE,),
 }
 
 
@@ -47,8 +47,16 @@ def hints(documented: Sequence[Any], parameters: Sequence[str]) -> dict[str, Hin
         text = inspect.cleandoc(item.__doc__) if isinstance(item.__doc__, str) else ""
         for name, words in _descriptions(text, parameters).items():
             types = next((x for key, x in _TYPES.items() if re.search(key, words.lower())), ())
+            if re.search(r"strictly positive|(?<![<=])> ?0\b(?!\.\d*[1-9])", words.lower()):
+                types = tuple(map(_without_zero, types))
             found[name] = Hint("docstring", types, axes=_axes(words))
     return found
+
+
+def _without_zero(argument: Argument) -> Argument:
+    """Zero stays in the domain, where it would show a fault, but counts as extreme."""
+    usual = argument.plausible
+    return argument.replace(plausible=Plausible(usual.smallest, usual.high))
 
 
 def _descriptions(text: str, parameters: Sequence[str]) -> dict[str, str]:

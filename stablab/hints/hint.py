@@ -7,6 +7,13 @@ from stablab.inputs.argument import Argument
 
 ANY_AXES = "..."
 
+
+class _Format:
+    def __repr__(self) -> str:
+        return "the format"
+
+
+FORMAT = _Format()  # as a setting's value: the framework's dtype for the format that is studied
 REAL, INTEGER = Argument(), Argument.of_kind("integer")
 LABEL = Argument.of_kind("label", classes=2)  # until its use shows how many there are
 MASKS = tuple(Argument.of_kind("mask", passed_as=x) for x in ("boolean", "float", None))

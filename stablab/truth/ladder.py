@@ -45,6 +45,8 @@ class Goal:
     tolerance: float = TOLERANCE
     max_bits: int = PRECISIONS[-1]
     check_drift: bool = True  # of a gradient's limit; it is slow, and a rough value needs none
+    # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
+    most_nudged: int = 64
     digits: int = 22  # of the decimals
 
 

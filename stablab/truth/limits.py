@@ -24,8 +24,6 @@ _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singula
 DRIFT_DISTANCES, _DRIFT_DIGITS = (2.0**-340, 2.0**-680, 2.0**-1020), 100
 _DRIFT_BITS = 8192
 _DRIFT_NUMBERS = 64  # input numbers of one batch that get this check, which is slow
-# With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
-MAX_NUDGED_INPUTS = 64
 
 
 def true_gradients(
@@ -67,7 +65,7 @@ def _limits(
     generic = inward * np.random.default_rng(0).permutation(amounts)
     # Opposite nudges have the same median, so a third breaks ties as a stable sort does.
     probes = [generic, -generic, *([inward * amounts] if count > 2 else [])]
-    many = count > MAX_NUDGED_INPUTS and not elementwise
+    many = count > goal.most_nudged and not elementwise
     limits = _between(gradients, batch, wrt, np.stack(probes), goal, check_drift=not many)
     is_kinked = _any(_is_wide(x, goal) for x in limits)
     kinked = np.flatnonzero(is_kinked)
@@ -84,7 +82,7 @@ def _limits(
             for limit, better in zip(limits, checked, strict=True):
                 limit[smooth] = better
         return limits
-    if count == 1 or (elementwise and (len(wrt) == 1 or count > MAX_NUDGED_INPUTS)):
+    if count == 1 or (elementwise and (len(wrt) == 1 or count > goal.most_nudged)):
         return limits
     if len(kinked):
         singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64

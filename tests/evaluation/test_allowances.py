@@ -60,6 +60,17 @@ def an_infinite_slope():
     return stablab.evaluate(np.sqrt, dtype="float32", at={"x": 0}).results[1].verdict
 
 
+def under_large_weights():
+    """The gradient of x should be 0, and is 1e-3 beside a weight of 4096."""
+
+    def function(x, w):
+        return w * x * x
+
+    function.vjp = lambda g, x, w: (2 * g * w * x + 1e-3, g * x * x)
+    at = {"x": 0, "w": 4096}
+    return stablab.evaluate(function, at=at, dtype="float32").results[1].verdict
+
+
 def nothing(*_):
     return 0.0
 
@@ -83,6 +94,7 @@ CASES = [
         "unstable",
         "inaccurate",
     ),
+    ("grown_unit", lambda unit, _: unit, under_large_weights, "inaccurate", "unstable"),
     ("flush_size", nothing, lambda: off_by(TINY, "float32", x=4 * TINY), "inaccurate", "unstable"),
     (
         "flushed_result",

@@ -11,7 +11,6 @@ from stablab.graph.formulas import norm, smallest
 from stablab.graph.node import along, apply, argument
 from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED
 from stablab.truth.ladder import Goal, enclose
-from stablab.truth.limits import MAX_NUDGED_INPUTS
 from stablab.truth.program import Program
 
 INF, NAN = np.inf, np.nan
@@ -170,7 +169,7 @@ def test_a_limit_that_does_not_settle_is_not_guessed(function, goal):
 
 
 def test_a_kink_among_too_many_inputs_is_undefined():
-    x = np.ones((2, MAX_NUDGED_INPUTS + 1))
+    x = np.ones((2, Goal.most_nudged + 1))
     x[1, 0] = 2
     found = gradients(lambda x: b.reduce("max", x), x)
     assert (found.state == [[UNDEFINED], [KNOWN]]).all()

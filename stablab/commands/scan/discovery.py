@@ -143,7 +143,9 @@ def _in_file(file: Path, names: set[str] | None) -> Iterable[Found]:
 
 def why_not_import(file: Path, tree: ast.Module) -> str | None:
     """An installed module is made to be imported. One of the user's may be a script."""
-    if not is_own(str(file)) or (line := syntax.script_line(tree)) is None:
+    if not is_own(str(file)) or file.name == "__init__.py":
+        return None
+    if (line := syntax.script_line(tree, file.with_name("__init__.py").exists())) is None:
         return None
     return f"{file.name} is a script with no main guard: importing it would run line {line}"
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import UNSET
@@ -105,11 +106,14 @@ def _calls(found: Found, folder: Path | None) -> list[files.Call]:
 def _as_judged(study: SavedStudy, result: Result) -> SavedStudy:
     """The study with what the scan chose for it, so that `check` measures the same."""
     rows = result.results
-    options = {
+    options: dict[str, Any] = {
         "dtype": [*dict.fromkeys(x.dtype for x in rows)],
         "samples": max(x.points for x in rows),
     }
     options |= {} if any(row.wrt for row in rows) else {"grad": False}
+    settings = (result.settings or {}).get(rows[0].target, {})
+    if lowered := {name: x.value for name, x in settings.items() if x.source == "budget"}:
+        options["set"] = lowered
     own = {k: x for k, x in study.options.items() if k != "no_grad"}
     return replace(study, targets=(rows[0].target,), options={**own, **options})
 

@@ -28,6 +28,7 @@ _SETTING_UP = re.compile(
     r"|basicConfig|\w*seed\w*|enable\w*|disable\w*|globals|locals|vars|getattr|hasattr|range|zip"
     r"|enumerate|items|keys|values|len|isinstance|get|pop|remove|sort\w*|suppress|catch_\w+)"
 )
+_RULE = re.compile(r"def(jvp|vjp)")
 _RUNNING = re.compile(r"main|train\w*|run\w*|fit|parse_(known_)?args|input")
 
 Function = ast.FunctionDef
@@ -66,23 +67,30 @@ def top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def script_line(tree: ast.Module) -> int | None:
-    """The first line at which importing the file would do a program's work, if there is one."""
+def script_line(tree: ast.Module, in_package: bool = False) -> int | None:
+    """The first line at which importing the file would do a program's work, if there is one.
+
+    A package's modules are mostly made to be imported, so only clearer signs count there.
+    """
+    own = {x.name for x in tree.body if isinstance(x, Function) and not x.name.startswith("_")}
+
+    def is_work(name: str) -> bool:
+        is_clear = name in (*own, "print", "backward", "step", "sleep") or _RUNNING.fullmatch(name)
+        return bool(is_clear or not in_package) and not _SETTING_UP.fullmatch(name)
+
     for statement in top_level(tree.body):
         called = [_called(x) for x in ast.walk(statement) if isinstance(x, ast.Call)]
         match statement:
             case ast.While():
-                is_work = True
-            case ast.For():
-                is_work = not all(map(_SETTING_UP.fullmatch, called))
-            case ast.Expr(ast.Call() as call):
-                is_work = not _SETTING_UP.fullmatch(_called(call))
-            case ast.Assign() | ast.AnnAssign() if not isinstance(statement.value, ast.Lambda):
-                is_work = any(map(_RUNNING.fullmatch, called))
-            case _:
-                is_work = False
-        if is_work:
-            return statement.lineno
+                return statement.lineno
+            case ast.For() if any(map(is_work, called)):
+                return statement.lineno
+            case ast.Expr(ast.Call() as call) if is_work(_called(call)):
+                return statement.lineno
+            case ast.Assign(value=ast.Lambda()):
+                continue
+            case ast.Assign() | ast.AnnAssign() if any(map(_RUNNING.fullmatch, called)):
+                return statement.lineno
     return None
 
 
@@ -114,9 +122,15 @@ def definitions(tree: ast.Module) -> list[Definition]:
 
 
 def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
+    """Its functions and methods, but for custom derivatives, which their owners run."""
+    calls = [x.value for x in top_level(tree.body) if isinstance(x, ast.Expr)]
+    defining = [x for x in calls if isinstance(x, ast.Call) and _RULE.search(_called(x))]
+    rules = {ast.unparse(rule) for call in defining for rule in call.args}
     for statement in top_level(tree.body):
         if isinstance(statement, Function):
-            yield statement.name, statement
+            is_rule = any(_RULE.search(ast.unparse(x)) for x in statement.decorator_list)
+            if not (is_rule or statement.name in rules):
+                yield statement.name, statement
         elif isinstance(statement, ast.ClassDef):
             is_autograd = any(ast.unparse(x).endswith("Function") for x in statement.bases)
             for method in (x for x in statement.body if isinstance(x, Function)):

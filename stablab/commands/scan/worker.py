@@ -27,7 +27,7 @@ from stablab.results.check import StudyCheck
 from stablab.results.result import Result
 from stablab.tracing.frameworks import adapter_for, candidates
 
-WORK = 2**16  # for each format; `plan.py` says how it is counted
+WORK = 2**16  # for each format; `Formula.work` says how it is counted
 MOST_WEIGHTS = 2**17
 _DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
 _STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")

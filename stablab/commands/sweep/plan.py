@@ -20,7 +20,6 @@ from stablab.evaluation.drawing import (
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.stats import ROW_LENGTH
-from stablab.graph.node import toposort
 from stablab.options.parsers import LENGTH
 
 _CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
@@ -28,7 +27,7 @@ _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
 _MOST_TYPICAL, _MOST_PLAUSIBLE, _MOST_SETTINGS = 256, 2048, 3
-_WORK, _WORK_OF_A_CALL, _WORK_OF_A_STEP, _FEWEST_AFFORDABLE = 2**21, 100, 4, 50
+_WORK, _OVERRUN, _FEWEST_WANTED, _FEWEST = 2**21, 4, 50, 12
 
 
 def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
@@ -146,7 +145,7 @@ def _shares(space: InputSpace, count: int) -> list[tuple[int, int, Mapping[str, 
 
 
 def _affordable(evaluator: Evaluator, work: float) -> int:
-    """How many inputs take this much work, counted in elements of the formula's steps."""
-    steps = toposort(evaluator.reference.formula.root.trace.outputs)
-    each = _WORK_OF_A_CALL + sum(node.size + _WORK_OF_A_STEP for node in steps)
-    return max(int(work / each), _FEWEST_AFFORDABLE) * (evaluator.reference.elementwise_size or 1)
+    """How many inputs take this much work. A costly function may take a few times as much."""
+    count = work / evaluator.reference.formula.work
+    count = max(count, min(_FEWEST_WANTED, _OVERRUN * count), _FEWEST)
+    return int(count) * (evaluator.reference.elementwise_size or 1)

@@ -44,7 +44,7 @@ class Sweeper:
 
     def measure(self, chunk: Chunk) -> Totals:
         evaluation, axes = self._evaluate(chunk)
-        if chunk.number % _CROSS_CHECKED_EVERY == 0 and chunk.count > 1:
+        if chunk.number % _CROSS_CHECKED_EVERY == 0 and chunk.count > 1 and not self.study.work:
             count = _CROSS_CHECKED_ELEMENTS // sum(x[0].size for x in evaluation.batch.values())
             rng = np.random.default_rng(self.study.seed)
             evaluation.cross_check(rng.integers(chunk.count, size=max(count, 1)))

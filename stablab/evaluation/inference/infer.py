@@ -1,5 +1,6 @@
 """From a problem that has only its targets to one that has its arguments too."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +20,7 @@ from stablab.evaluation.problem import Problem
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import Array, Format
-from stablab.inputs.argument import Argument
+from stablab.inputs.argument import DEFAULT_LENGTH, Argument
 from stablab.inputs.calls.values import CannotRestore
 from stablab.inputs.trees import root_of
 from stablab.tracing.frameworks import adapter_for
@@ -49,6 +50,8 @@ def infer(bare: Problem, subject: Target) -> Problem:
     if fmt is None:
         return problem
     problem = _with_changed_arguments(problem, fmt)
+    if problem.study.work:
+        problem = _within_budget(problem, fmt)
     return _refined(_with_weights(problem, evidence, weights, fmt), evidence, fmt)
 
 
@@ -130,6 +133,31 @@ def _with_changed_arguments(problem: Problem, fmt: Format) -> Problem:
             return replace(problem, study=study, passing=replace(passing, changed=changed))
         except StablabError:
             break
+    return problem
+
+
+def _within_budget(problem: Problem, fmt: Format) -> Problem:
+    """If one call takes a scan's whole budget, a large count such as `num_bins` is lowered."""
+
+    def work(own: Problem) -> float:
+        with suppress(StablabError):
+            return _first_running(own, own.reference, fmt).traced.work
+        return math.inf
+
+    kept = {*problem.study.set, *problem.passing.settings}
+    counts = [k for k, x in problem.defaults.items() if type(x) is int and x > 16 and k not in kept]
+    for name in counts:
+        if (before := work(problem)) <= (problem.study.work or 0):
+            break
+        smaller = replace(
+            problem,
+            defaults={**problem.defaults, name: DEFAULT_LENGTH},
+            passing=replace(
+                problem.passing, settings={**problem.passing.settings, name: DEFAULT_LENGTH}
+            ),
+            setting_sources={**problem.setting_sources, name: "budget"},
+        )
+        problem = smaller if work(smaller) < before / 2 else problem
     return problem
 
 

@@ -59,7 +59,8 @@ def _filled(axes: Axes, extra: Sequence[str]) -> Axes:
 def _sizes(shapes: Sequence[Axes], side: int) -> dict[int | str, int | str]:
     """A size for each name. The first shape has the most axes, and decides what they are."""
     rank = len(shapes[0])
-    usual: Axes = (2, 3, *[side] * (rank - 2)) if rank > 3 else (2, side, LENGTH)[3 - rank :]
+    image = (1, 3, *[3 if side == 4 else side] * (rank - 2))
+    usual: Axes = image if rank > 3 else (2, side, LENGTH)[3 - rank :]
     sizes: dict[int | str, int | str] = {}
     for name, size in reversed([*zip(shapes[0], usual, strict=True)]):
         if isinstance(name, str):

@@ -81,6 +81,8 @@ class _Probe:
 
     def refined(self, name: str, has_length: bool) -> Argument | None:
         own = self.free[name]
+        if not own.integer and self._is_only_tested(name):
+            return MASKS[0].replace(shape=own.shape, shape_from=own.shape_from)
         if self.point is None or own.kind not in ("real", "positive", "label", "integer"):
             return None
         if own.integer:
@@ -88,8 +90,6 @@ class _Probe:
             is_length = has_length and classes == DEFAULT_LENGTH
             fields = {"kind": "label", "classes": LENGTH if is_length else classes}
             return own.replace(**fields) if classes else None
-        if self._is_only_tested(name):
-            return MASKS[0].replace(shape=own.shape, shape_from=own.shape_from)
         kind = self._interval(name) or ("spd" if self._must_be_definite(name) else None)
         if kind in (None, own.kind):
             return None
