@@ -79,7 +79,9 @@ class Verdicts:
         return ~self.suspects.could_be_ruled_out(self.grades) | in_full
 
     def symptoms(self, points: Array) -> Array:
-        """A number for each point, equal for failures that look alike."""
+        """A number for each point, equal for failures that look alike; in a scan, by verdict."""
+        if self.sensitivity.is_brief:
+            return self.level[points]
         computed = self.comparison.computed[points, self.element[points]]
         looks = np.select([np.isnan(computed), np.isinf(computed), computed == 0], [0, 1, 2], 3)
         return (self.level[points] * 4 + looks) * 2 + (self.signed_size[points] < 0)
@@ -160,6 +162,9 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
         for row in rows:
             row.regrade()
 
+    def unstable(points: Array) -> Array:
+        return np.any([row.level[points] == UNSTABLE for row in rows], axis=0)
+
     regrade()
     for attempt in range(1 if sensitivity.is_cheap else QUICK_MOVES):
         in_doubt = np.zeros(len(rows[0].level), bool)
@@ -175,11 +180,10 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
     for most in _CONFIRMED_BY_ROUND:
         if not (wanted := sorted({pick for row in rows for pick in _unconfirmed(row, most)})):
             break
-        points = np.array([point for point, _ in wanted])
-        sensitivity.fully(points, [pick for _, pick in wanted])
+        points, picks = np.array([point for point, _ in wanted]), [pick for _, pick in wanted]
+        sensitivity.fully(points, picks, for_warning=not unstable(points).any())
         regrade()
-        is_wrong = np.any([row.level[points] == UNSTABLE for row in rows], axis=0)
-        if is_wrong.any():
+        if (is_wrong := unstable(points)).any():
             sensitivity.across_kinks(np.unique(points[is_wrong]))
             regrade()
     for row in rows:
@@ -191,6 +195,8 @@ def _unconfirmed(row: Verdicts, most: int) -> list[tuple[int, tuple[int, int]]]:
     failing = np.flatnonzero(row.level > STABLE)
     if row.confirmed[failing].all():
         return []
+    if row.sensitivity.is_brief:  # only its worst verdict is reported
+        failing = failing[row.level[failing] == row.level.max()]
     picks = []
     for _, nearest in row.nearest_by_symptom(failing):
         points = () if row.confirmed[nearest].any() else row.worst_first(nearest)[:most]

@@ -83,7 +83,7 @@ class Reference:
         """The exact value of each output, or the exact gradient of each float argument."""
         if self.space.problem.study.work:
             most = _SCAN_BITS if self.fmt.precision <= 24 else _SCAN_BITS_IN_FLOAT64
-            bits = goal.max_bits if goal.certify else min(goal.max_bits, most)
+            bits = min(goal.max_bits, _SCAN_BITS_IN_FLOAT64 if goal.certify else most)
             goal = replace(goal, max_bits=bits, most_nudged=_SCAN_NUDGED)
         if of_gradients:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)

@@ -23,9 +23,10 @@ from stablab.truth.program import cotangent_name
 # Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
 # that its derivative favours, which is S to first order.
 MAX_SINGLE_MOVES = 64
+_FEW_SINGLE_MOVES = 8  # in a scan
 QUICK_MOVES, _KINK_MOVES = 4, 16
 _PICK = "picked element"
-_MAX_BITS = 2560
+_MAX_BITS, _FAST_BITS = 2560, 106
 
 
 class Sensitivity:
@@ -54,6 +55,7 @@ class Sensitivity:
         )
         self.names = [*reference.wrt, *cotangents]
         self.sizes = [batch[name][0].size for name in self.names]
+        self.is_brief = bool(reference.space.problem.study.work)  # in a scan
         self.is_cheap = sum(self.sizes) <= 2
 
     def quickly(self, points: Array, attempt: int) -> None:
@@ -69,26 +71,23 @@ class Sensitivity:
         steps = (random, 1, -1 * largest, -random)[attempt]
         self._raise(points, self._changes(points, np.broadcast_to(steps, (1, *inputs.shape)))[0])
 
-    def fully(self, points: Array, picks: Sequence[tuple[int, int]]) -> None:
-        """Compute S in full for each point's picked (array, element), and others if it is free."""
+    def fully(
+        self, points: Array, picks: Sequence[tuple[int, int]], for_warning: bool = False
+    ) -> None:
+        """Compute S in full for each point's picked (array, element), and others if it is free.
+
+        A scan moves many inputs singly only for more than a warning, and only as far as the fast
+        rungs settle that. It adds the steepest move, at any precision.
+        """
         count = sum(self.sizes)
-        separate = self.reference.elementwise_size
-        if count <= MAX_SINGLE_MOVES or separate:
-            points = np.flatnonzero(np.bincount(points))  # each once; quicker than np.unique
-            # An elementwise function's elements can all move at once, one argument at a time.
-            units = (
-                np.repeat(np.eye(len(self.sizes)), self.sizes, axis=1)
-                if separate
-                else np.eye(count)
-            )
-            steps = np.concatenate([units, -units])[:, None].repeat(len(points), axis=1)
-            by_array = zip(*self._changes(points, steps), strict=True)
-            each_way = (np.reshape(x, (2, len(units), *x[0].shape)) for x in by_array)
-            with np.errstate(over="ignore"):
-                self._raise(points, [x.max(axis=0).sum(axis=0) for x in each_way] if count else [])
+        most = _FEW_SINGLE_MOVES if self.is_brief else MAX_SINGLE_MOVES
+        if count <= most or self.reference.elementwise_size:
+            self._singly(np.flatnonzero(np.bincount(points)), _MAX_BITS)  # quicker than np.unique
             for full in self.full:
                 full[points] = True
             return
+        if count <= MAX_SINGLE_MOVES and not for_warning:
+            self._singly(np.unique(points), _FAST_BITS)
         steps = np.array(
             [self._steepest(point, *pick) for point, pick in zip(points, picks, strict=True)]
         )
@@ -96,6 +95,17 @@ class Sensitivity:
             self._raise(points, changes)
         for point, (place, element) in zip(points, picks, strict=True):
             self.full[place][point, element] = True
+
+    def _singly(self, points: Array, max_bits: int) -> None:
+        count = sum(self.sizes)
+        # An elementwise function's elements can all move at once, one argument at a time.
+        by_argument = np.repeat(np.eye(len(self.sizes)), self.sizes, axis=1)
+        units = by_argument if self.reference.elementwise_size else np.eye(count)
+        steps = np.concatenate([units, -units])[:, None].repeat(len(points), axis=1)
+        by_array = zip(*self._changes(points, steps, max_bits), strict=True)
+        each_way = (np.reshape(x, (2, len(units), *x[0].shape)) for x in by_array)
+        with np.errstate(over="ignore"):
+            self._raise(points, [x.max(axis=0).sum(axis=0) for x in each_way] if count else [])
 
     @cached_property
     def _has_kinks(self) -> bool:
@@ -115,7 +125,7 @@ class Sensitivity:
         for bound, change in zip(self.bounds, changes, strict=False):
             np.maximum.at(bound, points, change)
 
-    def _changes(self, points: Array, steps: Array) -> list[list[Array]]:
+    def _changes(self, points: Array, steps: Array, max_bits: int = _MAX_BITS) -> list[list[Array]]:
         """For each move in `steps`, which is (moves, points, inputs), the change in each array."""
         if not steps.size:
             return []
@@ -129,7 +139,7 @@ class Sensitivity:
             else:
                 moved[name] = x + step * self.ulps.ulp(np.clip(x, -self.ulps.max, self.ulps.max))
         found = self._enclose(
-            moved, Goal(fmt, max_bits=_MAX_BITS, check_drift=False), self.of_gradients
+            moved, Goal(fmt, max_bits=max_bits, check_drift=False), self.of_gradients
         )
         changes = [
             _distance(before[repeated], after.map(lambda x: x.reshape(len(repeated), -1)), fmt)
