@@ -183,6 +183,24 @@ def test_a_module_stands_for_its_files_and_for_what_it_exports(project):
         discover(["pgk"])
 
 
+def test_with_nothing_to_judge_a_scan_says_so_and_a_gate_does_not_pass(project, capfd):
+    project(words="def greet(name: str):\n    return name.upper()")
+    code, out = run(capfd, "scan", "words.py")
+    assert code == 0 and "there is no numerical function in words.py" in out
+    assert run(capfd, "scan", "words.py", "--fail-on=unstable")[0] == 2
+
+
+def test_a_cluster_gives_the_same_rows(project, tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    options = {"dtype": "float32", "samples": 64}
+    with distributed.LocalCluster(
+        n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        there = stablab.scan("pkg/helpers.py", cluster=cluster.scheduler_address, **options)
+    monkeypatch.setenv("STABLAB_CACHE", str(tmp_path / ".other"))
+    assert there.results and there.results == stablab.scan("pkg/helpers.py", **options).results
+
+
 def test_a_users_file_is_never_replaced(project, capfd, tmp_path):
     (tmp_path / "s.toml").write_text("# mine")
     assert run(capfd, "scan", "pkg", "--save=s.toml")[0] == 2

@@ -19,7 +19,7 @@ from stablab.inputs.calls import files
 from stablab.options.option import Values
 from stablab.options.studyfile import SavedStudy
 from stablab.parallel.sandbox import landlock_version
-from stablab.results.check import StudyCheck, gate_of
+from stablab.results.check import StudyCheck, gate_of, unchecked
 from stablab.results.result import Result, Skipped, combine_studies
 
 _MEASURING = (
@@ -55,9 +55,7 @@ def scan(places: Sequence[str], options: Values) -> Scan:
     if options.calls:
         files.check_folder(options.calls)
     found = {study.name: (x, study) for x in discover(places) for study in _studies(x, options)}
-    if not found:
-        raise StablabError(f"there is no numerical function in {', '.join(places)}")
-    gate = GateRun([study for _, study in found.values()], bool(options.update_baseline))
+    gate = GateRun([x for _, x in found.values()], bool(found and options.update_baseline))
     judging = _Judging(found, gate, options)
     judging.run()
     reuse.remove_old()
@@ -68,12 +66,13 @@ def scan(places: Sequence[str], options: Values) -> Scan:
     result = combine_studies("scan", [x.result for x in outcomes if x.result], {})
     result.errors = UNSET
     result.skipped = [Skipped(x.name, x.error) for x in outcomes if x.error is not None]
+    result.notes += [f"there is no numerical function in {', '.join(places)}"] * (not found)
     result.notes += [_NO_LANDLOCK] * (not landlock_version())
     # A function that is skipped fails no gate, unless a baseline was guarding it.
     gated = [x for x in outcomes if x.result or gate.recorded(found[x.name][1])]
     if not gated:
         gated = [StudyCheck(name=" ".join(places), error="no function could be judged")]
-    gated[-1].unchecked |= outcomes[-1].unchecked
+    gated[-1].unchecked |= unchecked(outcomes)
     if options.given & {*_GATING}:
         result.gate = gate_of(gated)
     judged = [_as_judged(found[x.name][1], x.result) for x in outcomes if x.result]

@@ -38,7 +38,9 @@ def infer(bare: Problem, subject: Target) -> Problem:
         and recorded.framework != frameworks_for(bare, subject)[0]
     ):
         bare = replace(bare, study=bare.study.replace(framework=recorded.framework))
-    weights = {} if bare.study.pinned == {} else _weights(bare, signature)
+    pinned = bare.study.pinned  # which has no weights if it is from before those were judged
+    has_weights = pinned is None or any(x.shape_from == "module" for x in pinned.values())
+    weights = _weights(bare, signature) if has_weights else {}
     evidence = Evidence(bare.study, signature, bare.generated, recorded, weights)
     if not evidence.names:
         raise StablabError(
