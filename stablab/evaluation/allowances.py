@@ -90,6 +90,14 @@ def is_near_overflow(fmt: Format, exact: Array, slack: Array) -> Array:
     return fmt.max - np.abs(exact) <= HARMLESS * slack
 
 
+def may_be_near_tie(gradient_is_finite: Array, values_are_stable: Array) -> Array:
+    """Where a gradient is inaccurate at worst, if rounding decided a `max`, a clip or a sort.
+
+    With the values right, the other side's gradient is as good a subgradient as the exact one.
+    """
+    return gradient_is_finite & values_are_stable
+
+
 def is_true_pole(computed: Array, exact: Array, is_infinite: Array) -> Array:
     """Where a gradient is infinite because the slope truly is. That is inaccurate, not wrong."""
     return is_infinite & (computed == exact)

@@ -7,16 +7,17 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from stablab.errors import StablabError, naming
-from stablab.evaluation import undefined
+from stablab.evaluation import allowances, undefined
 from stablab.evaluation.cache import Truth
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.grading import Verdicts, across, refine
+from stablab.evaluation.near_ties import is_decided_by_rounding
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.reach import EXTREME, TYPICAL, reach_of, recorded_size
 from stablab.evaluation.reference import Layout, Quantity, Reference
 from stablab.evaluation.sensitivity import Sensitivity
 from stablab.evaluation.space import InputSpace
-from stablab.evaluation.verdict import STABLE, Comparison, Suspects
+from stablab.evaluation.verdict import STABLE, UNSTABLE, Comparison, Suspects
 from stablab.formats import Array, Format
 from stablab.graph.structure import largest_by_group
 from stablab.tracing.adapter import Cause, Computed
@@ -227,8 +228,30 @@ class Evaluation:
                         evaluator.reference, evaluator.truth, self.called, truth, of_gradients, fmt
                     )
                 self.verdicts[place, quantity] = self._compare(place, quantity, shared[fmt])
+        for place in range(len(evaluator.functions)) if of_gradients else ():
+            self._excuse_near_ties(place)
         for sensitivity in shared.values():
             refine([x for x in self.verdicts.values() if x.sensitivity is sensitivity], sensitivity)
+
+    def _excuse_near_ties(self, place: int) -> None:
+        """Spare one function's gradients where only rounding put it on a kink's other side."""
+        rows, function = self.of(place), self.evaluator.functions[place]
+        gradients = [row for quantity, row in rows.items() if quantity.is_gradient]
+        if not gradients or function.target.op or not (formula := function.optional_formula):
+            return
+        for row in gradients:
+            row.regrade()
+        is_right = np.all([x.level == STABLE for q, x in rows.items() if not q.is_gradient], axis=0)
+        is_finite = np.all(
+            [np.isfinite(x.comparison.computed).all(axis=1) for x in gradients], axis=0
+        )
+        is_wrong = np.any([row.level == UNSTABLE for row in gradients], axis=0)
+        if len(
+            points := np.flatnonzero(is_wrong & allowances.may_be_near_tie(is_finite, is_right))
+        ):
+            tied = points[is_decided_by_rounding(formula, subset(self.called, points))]
+            for row in gradients:
+                row.suspects.excuse(tied)
 
     def _compare(self, place: int, quantity: Quantity, sensitivity: Sensitivity) -> Verdicts:
         reference, found, gaps = (
@@ -254,8 +277,11 @@ class Evaluation:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
             classes = gaps.classes_of(quantity, layout) * excused
         unit, space = reference.units[quantity], reference.space
-        factors = [np.repeat([k == name for k in space.wrt], self._sizes) for name in unit.factors]
-        suspects = Suspects(c, layout, self._inputs, unit, self._least_size, factors)
+        own, *factors = (
+            np.repeat([k == name or name is None for k in space.wrt], self._sizes)
+            for name in (quantity.wrt, *unit.factors)
+        )
+        suspects = Suspects(c, layout, self._inputs, unit, own, factors, self._least_size)
         return Verdicts(quantity, c, suspects, self.signed_size, self.reach, classes, sensitivity)
 
     def _gradient_truth(self) -> list[Exact]:

@@ -83,8 +83,9 @@ def create(
             return Instance(made, text, "guess" if text and arguments is None else "flag")
     if arguments is not None:
         raise StablabError(f"creating {failures[0]}")
+    why = f"creating {failures[0]}" if failures else "its arguments cannot be guessed"
     raise StablabError(
-        f"{label} is a class, and creating {failures[0]}. Give its arguments, as in "
+        f"{label} is a class, and {why}. Give its arguments, as in "
         f"'{label}(8, eps=1e-5)', or use --calls"
     )
 
@@ -139,7 +140,8 @@ def _guesses(maker: Any) -> Iterator[str]:
     for p in required:
         hints = (x.get(p.name) for x in (shown, annotated))
         values = [value for hint in hints if hint for value in hint.values]
-        if p.name not in shown and (not values or type(values[0]) is int):
+        is_array = any(x[p.name].is_array for x in (shown, annotated) if p.name in x)
+        if not is_array and (not values or (p.name not in shown and type(values[0]) is int)):
             values = [*names.sizes(p.name), *values]
         prefix = f"{p.name}=" if p.kind is p.KEYWORD_ONLY else ""
         choices.append([f"{prefix}{value!r}" for value in values])

@@ -114,7 +114,7 @@ class Sensitivity:
 
     def across_kinks(self, points: Array) -> None:
         """Move all inputs at once, which may cross a kink that no single one reaches."""
-        if not self.of_gradients or self.reference.elementwise_size or not self._has_kinks:
+        if not len(points) or self.reference.elementwise_size or not self._has_kinks:
             return
         signs = np.random.default_rng(1).choice([-1, 1], (_KINK_MOVES // 2, 1, sum(self.sizes)))
         steps = np.concatenate([signs, -signs]).repeat(len(points), axis=1)

@@ -106,7 +106,7 @@ class Suspects:
     """The points of a comparison with an error of over 10 ulps, which alone can fail.
 
     `least_size` has, for each point, the size of the recorded array that it is an element of.
-    `factors` marks the columns of `inputs` that belong to each of the unit's factors.
+    Of the columns of `inputs`, `own` marks a gradient's argument, and `factors` each of the unit's.
     """
 
     def __init__(
@@ -115,8 +115,9 @@ class Suspects:
         layout: Layout,
         inputs: Array,
         unit: Unit,
-        least_size: Array | None = None,
-        factors: Sequence[Array] = (),
+        own: Array,
+        factors: Sequence[Array],
+        least_size: Array | None,
     ) -> None:
         self.fmt = fmt = comparison.fmt
         self.points = points = np.flatnonzero((comparison.ulps > allowances.HARMLESS).any(axis=1))
@@ -143,10 +144,12 @@ class Suspects:
         self.row = allowances.row_size(size, largest_by_group(size, labels, labels))
         size_of_inputs: Array | float = 1.0
         if unit.degree:
-            size_of_inputs = largest_by_group(inputs, layout.inputs, labels)
+            size_of_inputs = largest_by_group(
+                inputs * own if unit.degree < 0 else inputs, layout.inputs, labels
+            )
         if least_size is not None:
             size_of_inputs = np.maximum(size_of_inputs, least_size[points, None])
-        sizes = [largest_by_group(inputs * own, layout.inputs, labels) for own in factors]
+        sizes = [largest_by_group(inputs * x, layout.inputs, labels) for x in factors]
         grown = allowances.grown_unit(unit.size, sizes)
         self.usual = allowances.usual_size(self.row, grown, size_of_inputs, unit.degree)
         if comparison.is_gradient:
@@ -154,6 +157,10 @@ class Suspects:
         else:
             _, group, members = np.unique(labels, return_inverse=True, return_counts=True)
             self.scale = np.where(members[group] == 1, self.usual, self.row)
+
+    def excuse(self, points: Array) -> None:
+        """Make these points of the batch inaccurate at worst."""
+        self.excused = self.excused | np.isin(self.points, points)[:, None]
 
     def grade(self, sensitivity: Array) -> Grades:
         """Grade each element. On a lower bound of the sensitivity, only a pass is final."""

@@ -27,7 +27,7 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
     r"one[- ]hot|sums? (up )?to (1|one)\b|probability (distribution|vector)": (_of("simplex"),),
     r"^[^.]*\b(bool|boolean|mask|indicators?)\b": MASKS,
     r"^[^.]*\b(int(32|64|egers?)?|long|indices)\b": (LABEL, REAL),
-    r"^[^.]*binary (label|target)": (_of("probability"), LABEL),
+    r"^[^.]*binary (label|target)(?!.*probabilit)": (MASKS[1], LABEL),
     rf"{_UNIT_INTERVAL}|^[^.]*probabilit": (_of("probability"),),
     r"positive[- ](semi-?)?definite|covariance matri": (_of("spd"),),
     r"^[^.]*rotation matri": (_of("rotation"),),

@@ -48,12 +48,12 @@ except BaseException as error:
 class Isolation:
     """Another process to call functions in. It starts on first use, and again if it ends.
 
-    With a `scratch` folder it is a sandbox, which writes nowhere else and prints nothing.
+    With a `scratch` folder it is a sandbox, which writes nowhere else and prints nothing. It
+    works in `folder`, or else where this process does.
     """
 
-    def __init__(self, scratch: Path | None = None) -> None:
-        self._scratch = scratch
-        self.folder: str | None = None  # to work in, if not this process's own
+    def __init__(self, scratch: Path | None = None, folder: str | None = None) -> None:
+        self._scratch, self._folder = scratch, folder
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -86,7 +86,7 @@ class Isolation:
         process = self._process or self._start()
         assert process.stdin is not None
         with contextlib.suppress(OSError):  # it has ended, which the reader reports
-            _send(process.stdin, (self.folder or os.getcwd(), sys.path, limit, job.getvalue()))
+            _send(process.stdin, (self._folder or os.getcwd(), sys.path, limit, job.getvalue()))
         deadline = None
         while True:
             try:

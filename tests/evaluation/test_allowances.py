@@ -71,6 +71,12 @@ def under_large_weights():
     return stablab.evaluate(function, at=at, dtype="float32").results[1].verdict
 
 
+def at_a_near_tie():
+    """Adding 1 makes the two equal, so each gets half of the gradient that the second should."""
+    result = stablab.evaluate(lambda x: np.max(x + 1), at={"x": [1e-5, 2e-5]}, dtype="float16")
+    return result.results[1].verdict
+
+
 def nothing(*_):
     return 0.0
 
@@ -105,6 +111,7 @@ CASES = [
     ),
     ("may_be_flushed", never, lambda: off_by(1, "float32", x=TINY / 2), "inaccurate", "unstable"),
     ("is_near_overflow", never, just_below_overflow, "stable", "unstable"),
+    ("may_be_near_tie", never, at_a_near_tie, "inaccurate", "unstable"),
     ("is_true_pole", never, an_infinite_slope, "inaccurate", "unstable"),
 ]
 

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -162,14 +163,15 @@ def _parameters(frame: FrameType) -> Mapping[str, inspect.Parameter]:
     found = frame.f_globals.get(first)
     for part in rest:
         found = getattr(found, part, None)
-    key = id(frame.f_code), id(found)
-    if key not in _signatures:
-        with suppress(TypeError, ValueError):
-            _signatures[key] = frame.f_code, inspect.signature(found).parameters  # type: ignore[arg-type]
-    return _signatures.get(key, (None, {}))[1]
+    try:
+        return _parameters_of(found)
+    except (TypeError, ValueError):
+        return {}
 
 
-_signatures: dict[tuple[int, int], tuple[Any, Mapping[str, inspect.Parameter]]] = {}
+@lru_cache(maxsize=4096)
+def _parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
 def _arguments(frame: FrameType) -> tuple[Any, dict[str, Any]]:

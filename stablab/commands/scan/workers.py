@@ -53,9 +53,9 @@ Runner: TypeAlias = Callable[[Sequence[Job]], Iterator[tuple[Job, Judged]]]
 
 
 @contextmanager
-def _sandbox() -> Iterator[Isolation]:
+def _sandbox(working_folder: str | None = None) -> Iterator[Isolation]:
     folder = tempfile.TemporaryDirectory(prefix="stablab-", ignore_cleanup_errors=True)
-    with folder as scratch, Isolation(Path(scratch)) as isolation:
+    with folder as scratch, Isolation(Path(scratch), working_folder) as isolation:
         yield isolation
 
 
@@ -110,6 +110,5 @@ def _on_worker(jobs: bytes, folder: str) -> list[Judged]:
         raise StablabError(
             f"a worker has no folder {folder}: a scan's workers must share its files"
         )
-    with _sandbox() as isolation:
-        isolation.folder = folder
+    with _sandbox(folder) as isolation:
         return [job.run(isolation) for job in cloudpickle.loads(jobs)]

@@ -72,23 +72,20 @@ class Evidence:
         recorded = self.recorded.chief.settings if self.recorded else {}
         found = {k: [Setting(x, SOURCE)] for k, x in recorded.items() if k not in taken}
         open_ = [k for k in self.signature.required if k not in {*taken, *found}]
-        has_arrays = any(x.is_array for hints in self.hints.values() for x in hints)
-        guessed = {}
-        for name in open_:
-            hints = self.hints.get(name, [])
-            hints = sorted(hints, key=lambda hint: hint.source != "example")
-            values = [Setting(x, hint.source) for hint in hints for x in hint.values]
-            # Among plain numbers, each float is an argument.
-            is_number = not has_arrays and values and isinstance(values[0].value, float)
-            is_argument = is_number and not names.usual_values(name)
-            if (
-                values
-                and not is_argument
-                and not (hints[0].is_array and hints[0].source != "annotation")
-            ):
-                guessed[name] = values
-        has_others = taken - set(study.set) or guessed.keys() != set(open_)
-        return found | (guessed if has_others else {})
+        guessed = {name: values for name in open_ if (values := self._values(name))}
+        has_arguments = taken - set(study.set) or guessed.keys() != set(open_)
+        return found | (guessed if has_arguments else {})
+
+    def _values(self, name: str) -> list[Setting]:
+        """The hinted values of a parameter with no default; none if it is an argument."""
+        hints = sorted(self.hints.get(name, []), key=lambda hint: hint.source != "example")
+        values = [Setting(x, hint.source) for hint in hints for x in hint.values]
+        if not values or (hints[0].is_array and hints[0].source == "example"):
+            return []
+        # Among plain numbers, each float is an argument.
+        has_arrays = any(x.is_array for own in self.hints.values() for x in own)
+        is_plain = not has_arrays and isinstance(values[0].value, float)
+        return [] if is_plain and not names.usual_values(name) else values
 
     def _leaves(self, parameter: str) -> list[str]:
         def own(leaves: Iterable[str]) -> list[str]:

@@ -43,23 +43,21 @@ class Trial:
         if (first := next(first_guesses(choices), None)) is None:
             raise StablabError("no shape fits the domains given: a matrix's must be square")
         problem = self._problem_of(first)
-        formats = [fmt for fmt in problem.study.dtype if not problem.why_skip(fmt)]
-        if not formats:
-            return problem, None
-        widest = max(formats, key=lambda fmt: fmt.precision)
-        formats = [widest] if problem.why_skip(FLOAT32) else [*dict.fromkeys([widest, FLOAT32])]
-        try:
+        asked = [fmt for fmt in problem.study.dtype if not problem.why_skip(fmt)]
+        # Most code runs in float32, whatever else it refuses.
+        formats = sorted(asked, key=lambda fmt: -fmt.precision)[:1]
+        formats += [FLOAT32] * bool(
+            formats and FLOAT32 not in formats and not problem.why_skip(FLOAT32)
+        )
+        with suppress(StablabError):  # no other shape would help, and evaluating it will say why
+            failures = []
             for fmt in formats:
                 if (failure := self._failure(problem, fmt, thorough=True)) is None:
                     return problem, fmt
-            assert failure is not None
-            for fmt in (
-                () if failure[1].unbound else formats[::-1][: 2 - (FLOAT32 in problem.study.dtype)]
-            ):
-                if found := self._search_in(fmt, choices, failure[1]):
+                failures.append((fmt, failure[1]))
+            for fmt, raised in failures[::-1][: 1 if FLOAT32 in asked else 2]:
+                if not raised.unbound and (found := self._search_in(fmt, choices, raised)):
                     return found, fmt
-        except StablabError:  # no other shape would help, and evaluating it will say why
-            pass
         return problem, None
 
     def _search_in(self, fmt: Format, choices: Choices, first: Raised) -> Problem | None:
