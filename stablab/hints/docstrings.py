@@ -12,8 +12,9 @@ from stablab.inputs.argument import Argument, Plausible
 
 _of = Argument.of_kind
 _AXIS = r"(?:\.\.\.|…|\*\w*|[A-Za-z_]\w*|[1-9]\d*)"
+_SIDE = r"(?:\.\.\.|[A-Z]|[1-9]\d*)"
 _SHAPE = re.compile(
-    rf"[(\[] *({_AXIS}(?: *, *{_AXIS})* *,?) *[)\]]|\b([A-Z1-9](?: ?x ?[A-Z1-9])+)\b"
+    rf"[(\[] *({_AXIS}(?: *, *{_AXIS})* *,?) *[)\]]|(?<![\w.])({_SIDE}(?: ?x ?{_SIDE})+)(?!\w)"
 )
 _NO_AXES = {"optional", "int", "float", "bool", "str", "none", "tensor", "array", "ndarray"}
 _UNIT_INTERVAL = r"(in|range|between|within)\W+(the \w+\W+)?0(\.0?)?(,|\.\.| and| to) *1(\.0?)?\b"
@@ -46,7 +47,8 @@ def hints(documented: Sequence[Any], parameters: Sequence[str]) -> dict[str, Hin
     for item in reversed(documented):
         text = inspect.cleandoc(item.__doc__) if isinstance(item.__doc__, str) else ""
         for name, words in _descriptions(text, parameters).items():
-            types = next((x for key, x in _TYPES.items() if re.search(key, words.lower())), ())
+            prose = words.lower().replace("...", "")  # so that a dot ends a sentence
+            types = next((x for key, x in _TYPES.items() if re.search(key, prose)), ())
             if re.search(r"strictly positive|(?<![<=])> ?0\b(?!\.\d*[1-9])", words.lower()):
                 types = tuple(map(_without_zero, types))
             found[name] = Hint("docstring", types, axes=_axes(words))

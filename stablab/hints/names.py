@@ -28,7 +28,7 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
 }
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     r"dim|axis": (-1, DEFAULT_LENGTH),
-    r"eps|epsilon": (1e-4,),  # the smallest power of ten that is normal in float16
+    r"(.*_)?(eps|epsilon)": (1e-4,),  # the smallest power of ten that is normal in float16
     r"(num|n)_classe|vocab_size": (DEFAULT_LENGTH,),
     r"(num|n)_head": (2,),
     r"reduction": ("mean",),

@@ -131,8 +131,9 @@ def test_plain_floats_stay_arguments():
         "Parameters\n---\np : array (B, C)\n    Probabilities.\ny : int, (B,), indices",
         ":param p: probabilities :math:`(B, C)`\n:param y: integer labels `(B,)` in [0, C)",
         "p: [B, C] in [0, 1], y: [B] int64",
+        "Args:\n    p (BxC tensor): ... probabilities.\n    y: Class indices, shape [B].",
     ],
-    ids=["google", "numpy", "sphinx", "one line"],
+    ids=["google", "numpy", "sphinx", "one line", "with x"],
 )
 def test_each_style_of_docstring_is_read(text):
     def documented():

@@ -18,7 +18,7 @@ from stablab.errors import StablabError
 from stablab.evaluation import instances
 from stablab.evaluation.targets import Target, find_targets
 from stablab.fenv import ieee_mode
-from stablab.imports import is_own, split_target
+from stablab.imports import is_own, module_of, split_target
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
 from stablab.options.studyfile import SavedStudy
@@ -108,7 +108,12 @@ def _watch_files() -> None:
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event == "exec" and getattr(args[0], "co_name", "") == "<module>":
             file = args[0].co_filename
-            is_users = file.endswith(".py") and is_own(file)
+            # A package from elsewhere, such as one on PYTHONPATH, is a library.
+            is_near = (
+                Path(file).resolve().is_relative_to(Path.cwd())
+                or "." not in module_of(Path(file))[1]
+            )
+            is_users = file.endswith(".py") and is_own(file) and is_near
             if is_users and (tree := _tree(file)) and (why := why_not_import(Path(file), tree)):
                 sandbox.stopped.append(why)
                 raise sandbox.Stopped(why)

@@ -61,9 +61,14 @@ class Trial:
         return problem, None
 
     def _search_in(self, fmt: Format, choices: Choices, first: Raised) -> Problem | None:
-        quoted = map(int, re.findall(r"\b\d{1,3}\b", first.reason.rpartition(" (")[0]))
+        quoted = map(
+            int, re.findall(r"(?<![\d.])\d{1,3}(?![\d.]\d|\d)", first.reason.rpartition(" (")[0])
+        )
         sizes = [n for n in dict.fromkeys(quoted) if n > 4 and n != DEFAULT_LENGTH][:3]
-        choices = replace(choices, leads=[*choices.leads[:3], *zip(sizes), *choices.leads[3:]])
+        choices = replace(
+            choices,
+            leads=[*choices.leads[:3], *zip(sizes), *((4, n) for n in sizes), *choices.leads[3:]],
+        )
         tried: dict[str, Guess] = {}
         waiting: list[tuple[list[float], int, str]] = []
 
