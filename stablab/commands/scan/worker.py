@@ -18,7 +18,7 @@ from stablab.errors import StablabError
 from stablab.evaluation import instances
 from stablab.evaluation.targets import Target, find_targets
 from stablab.fenv import ieee_mode
-from stablab.imports import is_own, module_of, split_target
+from stablab.imports import is_own, split_target
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
 from stablab.options.studyfile import SavedStudy
@@ -32,6 +32,7 @@ MOST_WEIGHTS = 2**17
 _DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
 _STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")
 
+_folders: set[Path] = set()  # the working one, and those of the files that are scanned
 _data_files: set[str] = set()  # the user's that this process has read, other than source
 
 
@@ -48,6 +49,7 @@ class Judged:
 def judge(
     study: SavedStudy, file: str, before: Recorded | None, update: bool, progress: Progress | None
 ) -> Judged:
+    _folders.update([Path.cwd(), Path(file).parent])
     _watch_files()
     sandbox.stopped.clear()
     try:
@@ -108,11 +110,8 @@ def _watch_files() -> None:
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event == "exec" and getattr(args[0], "co_name", "") == "<module>":
             file = args[0].co_filename
-            # A package from elsewhere, such as one on PYTHONPATH, is a library.
-            is_near = (
-                Path(file).resolve().is_relative_to(Path.cwd())
-                or "." not in module_of(Path(file))[1]
-            )
+            # Code from elsewhere, such as on PYTHONPATH, is a library's.
+            is_near = any(map(Path(file).resolve().is_relative_to, _folders))
             is_users = file.endswith(".py") and is_own(file) and is_near
             if is_users and (tree := _tree(file)) and (why := why_not_import(Path(file), tree)):
                 sandbox.stopped.append(why)
