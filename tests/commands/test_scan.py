@@ -187,6 +187,7 @@ def test_with_nothing_to_judge_a_scan_says_so_and_a_gate_does_not_pass(project, 
     project(words="def greet(name: str):\n    return name.upper()")
     code, out = run(capfd, "scan", "words.py")
     assert code == 0 and "there is no numerical function in words.py" in out
+    assert run(capfd, "scan", "words.py")[0] == 0  # its own result is not in the way
     assert run(capfd, "scan", "words.py", "--fail-on=unstable")[0] == 2
 
 

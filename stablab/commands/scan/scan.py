@@ -21,6 +21,7 @@ from stablab.options.studyfile import SavedStudy
 from stablab.parallel.sandbox import landlock_version
 from stablab.results.check import StudyCheck, gate_of, unchecked
 from stablab.results.result import Result, Skipped, combine_studies
+from stablab.version import VERSION
 
 _MEASURING = (
     "dtype",
@@ -64,7 +65,7 @@ def scan(places: Sequence[str], options: Values) -> Scan:
         for name, (_, study) in found.items()
     ]
     result = combine_studies("scan", [x.result for x in outcomes if x.result], {})
-    result.errors = UNSET
+    result.errors, result.environment = UNSET, {"stablab": VERSION, **result.environment}
     result.skipped = [Skipped(x.name, x.error) for x in outcomes if x.error is not None]
     result.notes += [f"there is no numerical function in {', '.join(places)}"] * (not found)
     result.notes += [_NO_LANDLOCK] * (not landlock_version())
