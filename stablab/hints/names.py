@@ -14,7 +14,7 @@ IMAGE = Argument(plausible=Plausible(0, 1))  # other values are still swept, as 
 _TYPES: dict[str, tuple[Argument, ...]] = {
     r"logit|logvar|log_(var|variance|std|sigma|scale)": (REAL,),
     r"log_?p|log_?prob|log_probabilit(y|ie)|lprob": (_of("log-probability"),),
-    r"prob|proba|probabilit(y|ie)": (_of("probability"),),
+    r"discount(_\w+)?|prob|proba|probabilit(y|ie)": (_of("probability"),),
     r"mask|mask_.*|padding|done": MASKS,
     r"label": (LABEL, _of("probability")),
     r"one_?hot": (_of("simplex"),),

@@ -49,6 +49,7 @@ class Raised:
     origin: Origin | None  # the user's line
     unbound: bool = False  # a name or module is missing, which other arguments would only hide
     progress: tuple[int, ...] = ()  # how far each of the user's frames had got, outermost first
+    complaints: int = 0  # the clauses of its message, of which a check may give one an argument
 
 
 @dataclass

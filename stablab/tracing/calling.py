@@ -67,9 +67,8 @@ def classify(error: BaseException) -> Raised:
     else:
         cause = Cause.BUG
     progress = tuple(line for _, line in users)
-    return Raised(
-        describe(error), cause, origin, isinstance(error, NameError | ImportError), progress
-    )
+    is_unbound, clauses = isinstance(error, NameError | ImportError), re.split("[;\n]", str(error))
+    return Raised(describe(error), cause, origin, is_unbound, progress, len(clauses))
 
 
 def is_overflow(raised: Raised) -> bool:

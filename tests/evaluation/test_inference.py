@@ -166,6 +166,18 @@ def test_trial_ties_sizes_across_arguments():
     assert inferred(lambda a, b: np.cross(a, b) * np.ones(3))["a"][0] == (3,)
 
 
+def test_trial_follows_a_check_that_lists_several_complaints():
+    def update(q, reward, discount, q_next, table):
+        ranks = zip((q, reward, discount, q_next, table), (1, 0, 0, 1, 2), strict=True)
+        if wrong := [
+            f"input {n} has rank {x.ndim}" for n, (x, k) in enumerate(ranks) if x.ndim != k
+        ]:
+            raise ValueError("; ".join(wrong))
+        return reward + discount * np.max(q_next) - np.sum(table * q)
+
+    assert [len(x[0]) for x in inferred(update).values()] == [1, 0, 0, 1, 2]
+
+
 def test_flags_win_over_every_hint():
     def nll(probs):
         """probs: [B, C]"""

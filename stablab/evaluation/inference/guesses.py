@@ -97,6 +97,10 @@ def changes(guess: Guess, choices: Choices, sizes: Sequence[int]) -> Iterator[Gu
     """The guesses that differ in one parameter. `sizes` are worth trying for an axis."""
     for name, values in choices.settings.items():
         yield from (replace(guess, settings={**guess.settings, name: x}) for x in values)
+    for name, own in guess.arguments.items():  # the likeliest changes first: an axis less or more
+        for shape in () if name in choices.shapes else (own.shape[:-1], (4, *own.shape)):
+            if _is_possible(changed := own.replace(shape=shape, shape_from=TRIAL)):
+                yield guess.with_argument(name, (name, changed))
     lead = max((x.shape for x in guess.arguments.values()), key=len)
     shapes = [lead[:-1], lead[-1:], (), lead[-1:] * 2, lead[:1] + lead[2:], (*lead[:-1], 1)]
     shapes += [(*lead[:-1], n) for n in (*sizes, 3, 4, 2)] + [lead[::-1], (2, *lead), (3, 3)]

@@ -72,7 +72,8 @@ class Trial:
         tried: dict[str, Guess] = {}
         waiting: list[tuple[list[float], int, str]] = []
 
-        def attempt(guesses: Iterable[Guess]) -> Problem | None:
+        def attempt(guesses: Iterable[Guess], to_beat: list[float] | None = None) -> Problem | None:
+            """The first that runs. It stops early at one that gets further than `to_beat`."""
             for guess in guesses:
                 shapes = [(k, x.shape, x.kind, x.dtype) for k, x in guess.arguments.items()]
                 if (key := repr((shapes, guess.settings))) in tried:
@@ -84,13 +85,17 @@ class Trial:
                     problem = self._problem_of(guess)
                     if (failure := self._failure(problem, fmt)) is None:
                         return problem
-                    progress = [-n for n in (failure[0], *failure[1].progress)]
-                    heapq.heappush(waiting, ([*progress, np.inf], len(tried), key))
+                    heapq.heappush(waiting, (distance := _distance(*failure), len(tried), key))
+                    if to_beat and distance < to_beat:
+                        break
             return None
 
         found = attempt(islice(first_guesses(choices), _MOST_FIRST))
         while found is None and waiting and len(tried) < _MOST_IN_ALL:
-            found = attempt(changes(tried[heapq.heappop(waiting)[2]], choices, sizes))
+            distance, _, key = best = waiting[0]
+            found = attempt(changes(tried[key], choices, sizes), distance)
+            if waiting[0] is best:  # none of its changes got further
+                heapq.heappop(waiting)
         return found
 
     def _failure(
@@ -107,6 +112,11 @@ class Trial:
             else:
                 return place, failures[0]
         return None
+
+
+def _distance(place: int, raised: Raised) -> list[float]:
+    """Less for a call that got further; or on one line, whose check has fewer complaints."""
+    return [-place, *(-line for line in raised.progress), np.inf, raised.complaints]
 
 
 def frameworks_for(problem: Problem, target: Target) -> list[str]:
