@@ -24,6 +24,7 @@ class Study(Values):
     # The arguments of a baseline, or of an earlier stage, which are not inferred again. With an
     # empty mapping nothing is inferred at all.
     pinned: Mapping[str, Argument] | None
+    families_only: bool  # as a baseline from before the typical and plausible sources was drawn
     work: float | None  # a scan's budget for each format, which then decides the samples
 
     @classmethod
@@ -49,6 +50,7 @@ class Study(Values):
             notes=(*study.at.notes, *study.data.notes),
             booleans=(*study.at.booleans, *study.data.booleans),
             pinned=None,
+            families_only=False,
             work=None,
         )
 

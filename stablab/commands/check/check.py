@@ -47,9 +47,10 @@ class Check:
         spellings: Mapping[str, str] | None = None,
         progress: Progress | None = None,
         before: Recorded | None = None,
+        update: bool = False,
     ) -> None:
         if before and before.inputs and not rules.fail_if_worse:
-            study = draws.as_recorded(study, [*before.inputs.values()])
+            study = draws.as_recorded(study, [*before.inputs.values()], update)
         rules = rules.for_study(study)
         self.study, self.rules, self.spellings = study, rules, spellings or {}
         self.evaluators, self.progress = Evaluators(resolve(study)), progress

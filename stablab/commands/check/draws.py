@@ -14,7 +14,14 @@ import numpy as np
 from stablab.commands.check.baseline import MOST_INPUTS, Draw, Part
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.errors import StablabError
-from stablab.evaluation.drawing import FAMILIES, Chunk, cotangents, draw_arguments, generator_of
+from stablab.evaluation.drawing import (
+    FAMILIES,
+    TYPICAL_INPUTS,
+    Chunk,
+    cotangents,
+    draw_arguments,
+    generator_of,
+)
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.neighbours import spread
 from stablab.evaluation.problem import Problem
@@ -82,10 +89,18 @@ def _digest(batch: Batch, names: Iterable[str]) -> str:
     return digest.hexdigest()[:8]
 
 
-def as_recorded(study: Study, recorded: Sequence[Draw]) -> Study:
-    """The study with a baseline's arguments, and with its reach unless another is asked for."""
+def as_recorded(study: Study, recorded: Sequence[Draw], update: bool) -> Study:
+    """The study with a baseline's arguments, and with its reach unless another is asked for.
+
+    Until an update it also keeps the baseline's sources, or unchanged code would meet new inputs.
+    """
     draw = max(recorded, key=lambda x: len(x.arguments))
-    return study.replace(pinned=draw.arguments, reach=study.reach or draw.reach)
+    sources = {source for x in recorded for part in x.parts for source, _ in part.sources}
+    return study.replace(
+        pinned=draw.arguments,
+        reach=study.reach or draw.reach,
+        families_only=not update and TYPICAL_INPUTS not in sources,
+    )
 
 
 def renaming(draw: Draw, arguments: Collection[str]) -> dict[str, str]:

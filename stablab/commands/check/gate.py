@@ -91,7 +91,7 @@ def check_here(
     with study.own_imports():
         rules = Rules.of(study.controls)
         asked = parsed or Study.of(list(study.targets), **study.options)
-        study_check = Check(asked, rules, command, study.spellings, progress, before)
+        study_check = Check(asked, rules, command, study.spellings, progress, before, update)
         study_check.result.name = study.name
         outcome = StudyCheck(
             name=study.name, result=study_check.result, checks=study_check.checks(before)

@@ -124,7 +124,7 @@ def _plan(
 def _shares(space: InputSpace, count: int) -> list[tuple[int, int, Mapping[str, Any]]]:
     """How many inputs each general source draws, and with which recorded settings."""
     samples, reach = space.problem.samples, space.problem.study.reach
-    if not space.drawn:
+    if not space.drawn or (space.problem.study.families_only and not (samples or reach)):
         return [(FAMILIES, count, {})]
     typical = min(math.ceil(count / (8 if samples else 16)), _MOST_TYPICAL)
     plausible = min(
