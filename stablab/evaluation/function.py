@@ -124,7 +124,8 @@ class BoundFunction:
             raise TraceError(
                 f"its trace has shapes {formula.shapes}, but it returns {self.shapes}. {WAY_OUT}"
             )
-        self.check_trace(self.examples, self.on_examples)
+        if self.shapes:
+            self.check_trace(self.examples, self.on_examples)
         return formula
 
     @cached_property

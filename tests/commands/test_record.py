@@ -76,7 +76,7 @@ def test_a_few_calls_are_kept_and_the_most_extreme_is_among_them(project):
     [
         ("1 / 0", 1),
         ("os.abort()", -signal.SIGABRT),
-        ("os.kill(os.getpid(), 2); input()", -signal.SIGINT),
+        ("raise KeyboardInterrupt", -signal.SIGINT),
     ],
 )
 def test_a_crash_or_an_interrupt_keeps_what_was_recorded(project, ending, code):

@@ -184,6 +184,8 @@ class Evidence:
         types = [REAL, INTEGER]
         if name in self.first_is_integer and self.samples[name].dtype.kind == "i" and has_floats:
             types = [INTEGER]
+        if hinted and hinted[0].kind == "label" and hinted[0].domain_from == "docstring":
+            types.sort(key=lambda x: not x.integer)  # JAX would take floats for labels too
         if name in self.samples or self.study.range[name] == (0, 1):
             is_mask = any(x.kind == "mask" for x in hinted) and types[0] is REAL
             types.insert(0 if name in self.study.booleans else 1 if is_mask else 2, MASKS[0])

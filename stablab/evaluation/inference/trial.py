@@ -140,7 +140,7 @@ def _raised(function: BoundFunction, thorough: bool) -> Raised | None:
             if function.adapter.compiles_each_shape:
                 with suppress(TraceError):
                     shapes = [y.shape for y in function.trace_at(batch, 0).outputs]
-                    return _EMPTY if any(0 in shape for shape in shapes) else None
+                    return _EMPTY if not shapes or any(0 in shape for shape in shapes) else None
             values = function.call(batch).values
     except ReturnsNothing:
         return None
@@ -150,4 +150,4 @@ def _raised(function: BoundFunction, thorough: bool) -> Raised | None:
         raise
     except USER_EXCEPTIONS as error:
         return classify(error)
-    return _EMPTY if any(not y.size for y in values) else None
+    return _EMPTY if not values or any(not y.size for y in values) else None
