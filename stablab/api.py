@@ -4,7 +4,7 @@ A target is a function, or a name such as "softmax", "softmax:naive" or "losses.
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from stablab.options.declarations import (
     SEARCH,
     SWEEP,
     AuditOptions,
-    EvalOptions,
+    EvaluateOptions,
     FixOptions,
     RecordOptions,
     ScanOptions,
@@ -43,13 +43,15 @@ _Document = TypeVar("_Document", Result, Audit)
 
 @EVAL.documents
 @ieee_mode()
-def evaluate(target: TargetSpec, **options: Unpack[EvalOptions]) -> Result:
+def evaluate(target: TargetSpec, **options: Unpack[EvaluateOptions]) -> Result:
     """Return what is computed and what is exact, at one input.
 
     Example:
         stablab.evaluate("softplus:naive", dtype="float16", at={"x": 12})
     """
-    return run_sweep(Study.of_parsed(target, EVAL.parse(options)), "eval")
+    given = EVAL.parse(options)
+    work = partial(run_sweep, Study.of_parsed(target, given), "eval")
+    return within(given.timeout, work, given.progress)
 
 
 @SWEEP.documents
@@ -86,8 +88,7 @@ def hunt(target: TargetSpec, **options: Unpack[SearchOptions]) -> Result:
     from stablab.commands.hunt.hunt import hunt
 
     given = SEARCH.parse(options)
-    run = partial(hunt, budget=given.budget, progress=given.progress)
-    return in_accepted_formats(run, Study.of_parsed(target, given))
+    return _search(partial(hunt, budget=given.budget), target, given)
 
 
 @SEARCH.documents
@@ -101,8 +102,7 @@ def explain(target: TargetSpec, **options: Unpack[SearchOptions]) -> Result:
     from stablab.commands.explain import explain
 
     given = SEARCH.parse(options)
-    run = partial(explain, budget=given.budget, progress=given.progress)
-    return in_accepted_formats(run, Study.of_parsed(target, given))
+    return _search(partial(explain, budget=given.budget), target, given)
 
 
 @FIX.documents
@@ -116,8 +116,7 @@ def fix(target: TargetSpec, **options: Unpack[FixOptions]) -> Result:
     from stablab.commands.fix.fix import fix
 
     given = FIX.parse(options)
-    run = partial(fix, budget=given.budget, write=given.write, progress=given.progress)
-    return in_accepted_formats(run, Study.of_parsed(target, given))
+    return _search(partial(fix, budget=given.budget, write=given.write), target, given)
 
 
 @SCAN.documents
@@ -174,7 +173,8 @@ def audit(target: Any, example_inputs: Any = None, **options: Unpack[AuditOption
         from stablab.commands.audit.audit import audit
 
     _check_folder(given := AUDIT.parse(options))
-    return _saved(audit(target, example_inputs, given), given)
+    work = partial(_audit, audit, target, example_inputs, given.replace(progress=None))
+    return _saved(within(given.timeout, work, given.progress), given)
 
 
 def keep_in_float32(
@@ -191,6 +191,21 @@ def keep_in_float32(
     keep, wide = ([names] if isinstance(names, str) else names for names in (keep, wide))
     convert(model, parsers.formats("dtype", dtype)[0], autocast, keep, wide)
     return model
+
+
+def _search(command: Callable[..., Result], target: TargetSpec, given: Values) -> Result:
+    work = partial(_in_accepted_formats, command, Study.of_parsed(target, given))
+    return within(given.timeout, work, given.progress)
+
+
+def _in_accepted_formats(command: Callable[..., Result], study: Study, progress: Any) -> Result:
+    return in_accepted_formats(partial(command, progress=progress), study)
+
+
+def _audit(
+    audit: Callable[..., Audit], target: Any, inputs: Any, given: Values, progress: Any
+) -> Audit:
+    return audit(target, inputs, given.replace(progress=progress))
 
 
 @ieee_mode()

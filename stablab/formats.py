@@ -76,23 +76,31 @@ class Format:
     def ulp(self, x: ArrayLike) -> Array:
         """The spacing of the format at `x`, never below that of its subnormals."""
         binade = (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        return np.clip(binade, self.smallest_normal, 2.0**1023) * self.eps
+        spacing = binade.clip(self.smallest_normal, 2.0**1023)
+        spacing *= self.eps
+        return spacing
 
     def round(self, x: ArrayLike) -> Array:
         """Round to nearest even, once. Library casts from float64 may pass through float32."""
         values = np.asarray(x, np.float64)
         if self.precision == 53:
             return values
-        spacing = self.ulp(values)
         with np.errstate(all="ignore"):
-            rounded = np.rint(values / spacing) * spacing
-        overflow = np.copysign(np.inf, values) if self.has_infinity else np.nan
-        return np.where(np.abs(rounded) > self.max, overflow, rounded)
+            if self.name == "float32":  # which the processor does in one step
+                return values.astype(np.float32).astype(np.float64)
+            spacing = self.ulp(values)
+            rounded = np.asarray(values / spacing)
+            np.multiply(np.rint(rounded, out=rounded), spacing, out=rounded)
+        if not max(rounded.max(initial=0), -rounded.min(initial=0)) <= self.max:
+            overflow = np.copysign(np.inf, values) if self.has_infinity else np.nan
+            return np.where(np.abs(rounded) > self.max, overflow, rounded)
+        return rounded
 
     def cast(self, x: ArrayLike) -> Array:
         """`x` as an array of the format's own dtype."""
         with np.errstate(all="ignore"):
-            return self.round(x).astype(self.dtype)
+            is_native = self.name == "float32"
+            return (np.asarray(x, np.float64) if is_native else self.round(x)).astype(self.dtype)
 
     def ordinal(self, x: ArrayLike) -> Array:
         """The position of each value among all of the format's, with zero at 0."""
@@ -182,3 +190,13 @@ def convert(values: ArrayLike, dtype: DTypeLike) -> Array:
         return fmt.cast(array)  # ml_dtypes would round twice, through float32
     with np.errstate(all="ignore"):
         return array.astype(dtype)
+
+
+def without_repeats(x: Array) -> Array:
+    """A broadcast array with length 1 along each axis that broadcasting made."""
+    return x[..., *(slice(None) if stride else slice(1) for stride in x.strides)]
+
+
+def spread(count: int, most: int) -> Array:
+    """Up to `most` places among `count`, evenly apart."""
+    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))

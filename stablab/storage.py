@@ -4,6 +4,9 @@ import json
 import os
 import shutil
 import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -33,6 +36,14 @@ def cache_folder() -> Path:
     if own := os.environ.get("STABLAB_CACHE"):
         return Path(own)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stablab")
+
+
+def remove_older(files: Iterable[Path], days: float) -> None:
+    """Delete those of the cache's files that have not been touched for this long."""
+    with suppress(OSError):
+        for file in files:
+            if time.time() - file.stat().st_mtime > days * 24 * 3600:
+                file.unlink()
 
 
 def as_json(document: Any) -> bytes:

@@ -236,6 +236,13 @@ def _node(node, args, inputs):
         return args[0].reshape(node.shape)
     if node.op == "take":
         return np.concatenate([x.ravel() for x in args])[node.params["index"]]
+    if node.op == "view":
+        axes = node.params["axes"]
+        moved = args[0].transpose([axis for axis in axes if axis is not None])
+        lengths = [1 if axis is None else args[0].shape[axis] for axis in axes]
+        return np.broadcast_to(moved.reshape(lengths), node.shape)
+    if node.op == "matmul":
+        return (args[0][..., None] * args[1][:, None]).sum(axis=2)
     if node.op == "gather":
         places = each(lambda n: int(n.unique_fmpz()) if n.is_finite() else 0, args[1]).astype(int)
         picked = np.take_along_axis(args[0], places, node.params["axis"])

@@ -32,12 +32,12 @@ def test_the_public_names():
 
 def test_the_commands_and_their_flags():
     function = "dtype at integer assume set reference framework device grad cotangent seed json"
-    function += " domain calls"
+    function += " domain calls timeout"
     search = f"{function} range shape data inputs samples reach budget"
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
     sweep += " reach"
     scan = "dtype device seed samples reach calls framework grad jobs cluster out save json"
-    gate = "timeout fail_on max_ulp junit markdown"
+    gate = "timeout fail_on max_ulp max_ratio junit markdown"
     released = {
         "scan": f"places {scan} {gate} baseline update_baseline",
         "record": "program module out only",
@@ -51,7 +51,7 @@ def test_the_commands_and_their_flags():
         "run": "files dtype samples seed device jobs cluster timeout out no_plot json",
         "check": f"named {sweep} {gate} baseline update_baseline",
         "report": "results out",
-        "audit": "factory dtype mode device seed fail_on out no_plot json",
+        "audit": "factory dtype mode device seed timeout fail_on out no_plot json",
     }
     found = {c.name: set(c.callback.__signature__.parameters) for c in app.registered_commands}
     assert found == {name: set(words.split()) for name, words in released.items()}

@@ -52,14 +52,14 @@ def gradients(function, *arrays, fmt=FLOAT32, cotangent=1.0, **goal):
     return found[0] if len(found) == 1 else found
 
 
-def on_rung(rung, program, batch, other_ends=None):
+def on_rung(rung, program, batch, other_ends=None, plain=False):
     """One rung's enclosures, batch axis first. Inputs reach to `other_ends` if given."""
     arithmetic = Arithmetic(rung)
     with np.errstate(all="ignore"):
         inputs = {name: arithmetic.exact(np.moveaxis(x, 0, -1)) for name, x in batch.items()}
         for name, x in (other_ends or {}).items():
             inputs[name] = arithmetic.hull(inputs[name], arithmetic.exact(np.moveaxis(x, 0, -1)))
-    schedule = program.schedule(rung)
+    schedule = program.schedule(rung, plain)
     (output, *_), _ = interpret(schedule, arithmetic, inputs)
     count = len(next(iter(batch.values())))
     return output.spread(schedule.outputs[0].shape, count).map(lambda x: np.moveaxis(x, -1, 0))
@@ -75,8 +75,13 @@ def _ball_end(side):
     return lambda hi, lo, radius, n: (arb(hi) + arb(lo) + side * arb(radius)) * arb((1, int(n)))
 
 
+def _normwise_end(side):
+    return lambda mid, relative, more: arb(mid) + side * (arb(relative) * abs(mid) + arb(more))
+
+
 _ENDS = {
     "FloatIntervals": lambda low, high: (balls(low), balls(high)),
+    "NormwiseBalls": lambda *parts: [each(_normwise_end(side), *parts) for side in (-1, 1)],
     "DoubleDoubleBalls": lambda *parts: [each(_ball_end(side), *parts) for side in (-1, 1)],
     "MpIntervals": lambda x: [each(lambda ends, n=n: _from_mpmath(ends[n]), x) for n in (0, 1)],
 }

@@ -17,7 +17,11 @@ from stablab.tracing.calling import is_overflow
 
 def culprits(function: BoundFunction, failure: Failure) -> list[Culprit]:
     """The chief culprit first. They have no origin if the function cannot be traced."""
-    return weigh(failure, Evidence.of(function, failure))
+    evidence = Evidence.of(function, failure)
+    is_lost = not (math.isfinite(failure.computed) or failure.raised)
+    if evidence is None and is_lost and (steps := nans.first_infinity(function, failure.point)):
+        return [replace(steps[0], kind="overflow")]  # of a graph too large to follow
+    return weigh(failure, evidence)
 
 
 def weigh(failure: Failure, evidence: Evidence | None) -> list[Culprit]:

@@ -1,18 +1,22 @@
 """What is known of one failure: a replica of the call, and the exact value of each of its steps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from stablab.blame.replicas import Replica, find_replica
 from stablab.blame.trail import Trail, TrailStep, Value
+from stablab.evaluation.formula import Path
 from stablab.evaluation.function import BoundFunction
+from stablab.graph.cones import cone
 from stablab.graph.node import Node, toposort
-from stablab.tracing.adapter import Raised
+from stablab.tracing.adapter import Raised, Trace
 from stablab.truth.ladder import Batch
 from stablab.truth.snapshot import Snapshots
+
+_MOST_OPERATIONS = 2**18
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,10 @@ class Evidence:
 
     @classmethod
     def of(cls, function: BoundFunction, failure: Failure) -> "Evidence | None":
-        """Find the replica. Returns None if the function cannot be traced here."""
+        """Find the replica. Returns None if the function cannot be traced here.
+
+        Of a large graph it has only what the failing element depends on, if that is small enough.
+        """
         handwritten = failure.of_gradient and function.target.gradient is not None
         formula = function.backward_formula if handwritten else function.optional_formula
         if formula is None:
@@ -65,8 +72,19 @@ class Evidence:
         if failure.of_gradient:
             point |= function.own_cotangents(failure.point)
         by_autograd = failure.of_gradient and not handwritten
+        path, _ = next(formula.paths_as_computed(point), (None, None))
+        if path is None:
+            return None
+        if formula.is_large:
+            output = (path.autograd if by_autograd else path.trace.outputs)[failure.place]
+            part = cone(output, failure.element, _MOST_OPERATIONS)
+            if part is None or not part.boxes:
+                return None
+            path, point = Path(Trace({}, [part.output])), part.inputs_from(point)
+            failure, by_autograd = replace(failure, place=0, element=0), False
         replica, reproduced = find_replica(
             formula,
+            path,
             point,
             by_autograd,
             failure.place,
@@ -74,7 +92,7 @@ class Evidence:
             failure.computed,
             failure.exact,
         )
-        return cls(function, failure, point, by_autograd, replica, reproduced) if replica else None
+        return cls(function, failure, point, by_autograd, replica, reproduced)
 
     @cached_property
     def forward(self) -> list[Node]:

@@ -8,7 +8,7 @@ from stablab.blame.causes import Culprit, number, written
 from stablab.blame.evidence import Failure
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.undefined import is_deliberate
-from stablab.graph.emulate import emulate
+from stablab.graph.emulate import emulate, steps
 from stablab.graph.nans import is_indeterminate, nan_sources
 from stablab.graph.node import Node, toposort
 from stablab.graph.primitives import ELEMENTWISE, Form
@@ -52,13 +52,20 @@ def without_value(
 def first_infinity(function: BoundFunction, point: Batch) -> list[Culprit]:
     """The first elementwise step that makes an infinity from finite numbers."""
     for path, _ in function.formula.paths_as_computed(point) if function.optional_formula else ():
-        steps = [x for x in toposort(path.trace.outputs) if x.is_float]
-        values = {x: y[0].astype(float) for x, y in zip(steps, emulate(steps, point), strict=True)}
-        for node in (x for x in steps if x.form is Form.MAP and values.keys() >= {*x.args}):
-            result, *operands = np.broadcast_arrays(*(values[x] for x in (node, *node.args)))
-            if (fresh := np.isinf(result) & np.isfinite(operands).all(axis=0)).any():
-                step = written(node.op, [float(x[fresh][0]) for x in operands])
-                return [Culprit("undefined", node.origin, f"{step} gives {result[fresh][0]}", node)]
+        order = toposort(path.trace.outputs)
+        last_use, values = {arg: node for node in order for arg in node.args}, {}
+        for node, value in steps(path.trace.outputs, point):
+            values[node] = value[0]
+            is_step = node.form is Form.MAP and all(x.is_float for x in (node, *node.args))
+            if is_step and np.isinf(value).any():
+                arrays = np.broadcast_arrays(*(values[x].astype(float) for x in (node, *node.args)))
+                result, *operands = arrays
+                if (fresh := np.isinf(result) & np.isfinite(operands).all(axis=0)).any():
+                    step = written(node.op, [float(x[fresh][0]) for x in operands])
+                    detail = f"{step} gives {result[fresh][0]}"
+                    return [Culprit("undefined", node.origin, detail, node)]
+            for arg in {arg for arg in node.args if last_use[arg] is node}:
+                del values[arg]
     return []
 
 

@@ -129,6 +129,8 @@ def _replicas(
     for rules, textbook, flush in product(choices, (False, True), (False, True)):
         graph = _graph(path, place, rules, textbook)
         yield _run(graph, point, _flushed) if flush else _run(graph, point)
+    if formula.is_large:  # its path is only a part, and no step of it was observed
+        return
     with suppress(StablabError, *USER_EXCEPTIONS):  # it may raise here, which is the failure
         trace = formula.trace_at(point, 0)
         if seen := trace.observed:
@@ -148,17 +150,15 @@ def is_as_computed(result: float, computed: float, exact: float) -> bool:
 
 def find_replica(
     formula: Formula,
+    path: Path,
     point: Batch,
     of_gradient: bool,
     place: int,
     element: int,
     computed: float,
     exact: float,
-) -> tuple[Replica | None, bool]:
-    """A replica, and whether it fails as the real call did. None if the input has no trace."""
-    path, _ = next(formula.paths_as_computed(point), (None, None))
-    if path is None:
-        return None, False
+) -> tuple[Replica, bool]:
+    """A replica, and whether it fails as the real call did."""
     error = abs(computed - exact)
 
     def is_as_wrong(replica: Replica) -> bool:

@@ -10,6 +10,7 @@ from stablab.options.declarations import SWEEP
 
 if TYPE_CHECKING:
     from stablab.results.audit import Audit
+    from stablab.results.gate import Gate
     from stablab.results.result import Result
 
 RESULTS = Path("stablab-results")
@@ -48,9 +49,17 @@ def check_folder(targets: Sequence[str], out: Path | None, dtype: object, no_plo
     )
 
 
-def save(result: "Result | Audit", folder: Path, no_plot: bool, json: bool) -> None:
-    from stablab.report import files
+def present_and_save(
+    result: "Result", folder: Path, no_plot: bool, json: bool, gate: "Gate | None" = None
+) -> None:
+    """Show the result, with a gate's decision if there is one, and only then draw its plots."""
+    from msgspec.structs import replace
 
+    from stablab.report import files, witness_files
+
+    shown = replace(result, gate=gate) if gate else result
+    witness_files.move(shown, folder)  # so that the commands shown name the files that stay
+    present(shown, json)
     _, *plots = files.save(result, folder, plot=not no_plot)
     name_files(folder, plots, json)
 

@@ -7,7 +7,7 @@ import typer
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.answers import check_folder, default_folder, present, save
+from stablab.cli.answers import check_folder, default_folder, present_and_save
 from stablab.cli.flags import OUT_HELP, TARGET_HELP
 from stablab.cli.output import complain, console, working
 from stablab.cli.sweep import sweep_and_save
@@ -40,8 +40,6 @@ def compare(
 def _gate_on_first(
     targets: list[str], options: dict[str, Any], out: Path | None, no_plot: bool, json: bool
 ) -> NoReturn:
-    from msgspec.structs import replace
-
     from stablab.cli.ci_reports import CiReports
     from stablab.commands.check.gate import GateRun
     from stablab.options.studyfile import SavedStudy
@@ -58,7 +56,7 @@ def _gate_on_first(
     if outcome.result is None:
         complain(outcome.error or "")
     else:
-        present(replace(outcome.result, gate=gate_of([outcome])), json)
-        save(outcome.result, out or default_folder(targets), no_plot, json)
+        folder = out or default_folder(targets)
+        present_and_save(outcome.result, folder, no_plot, json, gate_of([outcome]))
         emit(["", *report.study(outcome, with_notes=False)], console(stderr=json))
     reports.conclude([outcome], json)

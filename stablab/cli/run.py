@@ -43,7 +43,8 @@ def run(
     from stablab.report import folders
     from stablab.report.files import check_folder, save
     from stablab.report.index import write_index
-    from stablab.report.terminal import show, text
+    from stablab.report.terminal import show
+    from stablab.report.text import text
     from stablab.results.result import Result, combine_studies
 
     studies = [study.overridden(overrides) for study in read_studies(files or [default_file()])]

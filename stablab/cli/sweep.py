@@ -7,7 +7,7 @@ from typing import Any
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.answers import check_folder, default_folder, present, save
+from stablab.cli.answers import check_folder, default_folder, present_and_save
 from stablab.cli.flags import OUT_HELP, Target
 from stablab.cli.output import working
 from stablab.options.declarations import SWEEP
@@ -41,5 +41,4 @@ def sweep_and_save(
     with forks_allowed(needed_next) if options["jobs"] is None else nullcontext():
         with working() as progress:
             result = command(*targets, progress=progress, **options)
-        present(result, json)
-        save(result, out or default_folder(targets), no_plot, json)
+        present_and_save(result, out or default_folder(targets), no_plot, json)

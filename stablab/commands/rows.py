@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from stablab.blame.causes import Culprit
 from stablab.blame.evidence import Failure
 from stablab.blame.nans import first_infinity, without_value
 from stablab.commands import regions
+from stablab.evaluation.accuracy import Accuracy, rtol_of
 from stablab.evaluation.allowances import HARMLESS
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.function import BoundFunction
@@ -24,13 +26,22 @@ from stablab.evaluation.stats import ROW_LENGTH, UNDEFINED_AT, Stats, WorstCase,
 from stablab.evaluation.undefined import arguments_of, with_limit
 from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.evaluation.witness import round_ulps, witness
+from stablab.formats import Format, spread
 from stablab.graph.node import Origin
-from stablab.results.rows import REACHES, VERDICTS, Blame, Row, Undefined, jsonable
+from stablab.results.rows import REACHES, VERDICTS, Blame, Row, Tolerances, Undefined, jsonable
 from stablab.storage import short_path
-from stablab.truth.exact import UNDEFINED, Exact
+from stablab.truth.elements import with_decimals
+from stablab.truth.exact import KNOWN, UNDEFINED, Exact
 from stablab.truth.ladder import Goal
 
 _MAX_EXPLAINED = 4  # failures of a row whose kinds are worked out
+# Of a large graph's witness: the elements that mpmath confirms, and its operations for each.
+_CONFIRMED_OTHERS, _MOST_FOR_OTHERS, _MOST_FOR_THE_WORST, _MOST_FOR_A_FAILURE = (
+    3,
+    2**11,
+    2**15,
+    2**18,
+)
 _OF_THE_WITNESS = ("reach", "beside_calls", "kinds", "witness", "reproduce", "blame", "exception")
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
@@ -45,7 +56,8 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
     shown, command = witness(evaluator, function, quantity, worst, exact)
 
     failures = [f for f in stats.cases.values() if f.level in (INACCURATE, UNSTABLE)]
-    failures = [f for f in failures if f is worst or not f.long_row]  # those are slow to follow
+    # Long rows and large graphs are slow to follow.
+    failures = [f for f in failures if f is worst or not (f.long_row or f.exact)]
     failures.sort(key=lambda case: case.rank, reverse=True)
     explained = [
         explain_case(evaluator_of(f), key, f, exact if f is worst else None)
@@ -71,6 +83,9 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         undefined=stats.undefined,
         max_ulp=jsonable(round_ulps(ulps["greatest ulp"][-1])) if stats.judged else None,
         median_ulp=jsonable(round_ulps(ulps["greatest ulp"][middle])) if stats.judged else None,
+        relative_error=jsonable(_figure(stats.accuracy.relative_error)),
+        bias=_figure(stats.accuracy.bias),
+        allclose=_tolerances(stats.accuracy, function.precision(quantity.output)),
         kinds=list(dict.fromkeys(kinds + ["ill-conditioned"] * stats.ill_conditioned)),
         witness=shown,
         reproduce=command,
@@ -79,6 +94,17 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         undefined_at=_undefined(evaluator_of(example), key, example, stats) if example else UNSET,
         exception=worst.raised.reason if worst.raised and worst.is_bug else UNSET,
     )
+
+
+def _figure(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.3g}")
+
+
+def _tolerances(accuracy: Accuracy, fmt: Format) -> Tolerances | None:
+    if not (accuracy.count and 2 * accuracy.atol < 1e300):
+        return None
+    upwards = Context(2, ROUND_CEILING).create_decimal_from_float
+    return Tolerances(float(upwards(rtol_of(fmt))), float(upwards(2 * accuracy.atol)))
 
 
 def with_witness(found: Row, failure: FailingPoint) -> Row:
@@ -119,7 +145,7 @@ def _undefined(evaluator: Evaluator, key: Key, case: WorstCase, stats: Stats) ->
 
 
 def _without_value(function: BoundFunction, quantity: Quantity, case: WorstCase) -> list[Culprit]:
-    element = None if quantity.is_gradient else (quantity.place, case.element)
+    element = None if quantity.is_gradient else (quantity.place, case.place)
     return without_value(function, case.point, element, case.raised)
 
 
@@ -132,6 +158,8 @@ def _varied(failures: Sequence[WorstCase]) -> list[WorstCase]:
 
 def _nearest(evaluator: Evaluator, quantity: Quantity, case: WorstCase, certify: bool) -> Exact:
     """Of a case's right answers, the one nearest to what was computed."""
+    if case.exact:
+        return _confirmed(evaluator, quantity, case, case.exact) if certify else case.exact
     reference, goal = evaluator.reference, Goal(evaluator.fmt, certify)
     truth = reference.cached_truth(case.point, goal, quantity.is_gradient)
     exact = truth[quantity.place].map(np.ravel).closest(case.computed, evaluator.fmt)
@@ -139,6 +167,20 @@ def _nearest(evaluator: Evaluator, quantity: Quantity, case: WorstCase, certify:
         return exact
     singular = case.judged & np.isnan(case.computed)
     return with_limit(reference, case.point, quantity.place, singular, exact)
+
+
+def _confirmed(evaluator: Evaluator, quantity: Quantity, case: WorstCase, exact: Exact) -> Exact:
+    """A large graph's values with their decimals: by mpmath, for a few that are cheap enough."""
+    exact = with_decimals(exact.map(np.copy), evaluator.fmt)
+    most = dict.fromkeys(spread(len(exact.near), _CONFIRMED_OTHERS).tolist(), _MOST_FOR_OTHERS)
+    most[case.element] = _MOST_FOR_A_FAILURE if case.level == UNSTABLE else _MOST_FOR_THE_WORST
+    for n, operations in most.items():
+        array = quantity.is_gradient, quantity.place
+        element, known = replace(case, element=n).place, exact[n : n + 1]
+        if known.state[0] == KNOWN:
+            formula = evaluator.reference.formula
+            exact[n : n + 1] = formula.element(case.point, *array, element, known, operations)
+    return exact
 
 
 def explain_case(
@@ -157,7 +199,7 @@ def failure_of(
         case.point,
         quantity.is_gradient,
         quantity.place,
-        case.element,
+        case.place,
         computed,
         true,
         raised=case.raised,

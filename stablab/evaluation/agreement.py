@@ -5,6 +5,7 @@ only a gross one counts, at a moderate input where the formula is insensitive to
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def across_thresholds(formula: Formula, pool: Batch) -> Batch:
     pool = subset(pool, _is_moderate(formula, pool))
     picks = [*range(min(batch_size(pool), _ANYWHERE))]
     tests = [*_comparisons(toposort([*formula.root.trace.outputs, *formula.root.tests]))]
-    for answers in emulate(tests, pool) if picks else ():
+    for answers in emulate(tests, pool) if picks and batch_size(pool) > len(picks) else ():
         flat = answers.reshape(batch_size(pool), -1)
         for side in (flat, ~flat):
             picks += np.flatnonzero(side.any(axis=1))[:_FOR_EACH_SIDE].tolist()
@@ -110,9 +111,11 @@ def _alike(formula: Formula, x: Array, y: Array) -> Array:
         return (np.abs(x - y) <= tolerance * scale) | (x == y) | np.isnan(x) & np.isnan(y)
 
 
+@lru_cache(maxsize=16)
 def _usual(formula: Formula) -> float:
     """The size of the graph's results on inputs of order 1, at most 1."""
     trace, rng = formula.root.trace, np.random.default_rng(0)
-    inputs = {k: rng.uniform(-1, 2, (4, *node.shape)) for k, node in trace.inputs.items()}
+    count = 1 if formula.is_large else 4
+    inputs = {k: rng.uniform(-1, 2, (count, *node.shape)) for k, node in trace.inputs.items()}
     sizes = np.abs(_flat(emulate(trace.outputs, inputs)))
     return min(float(np.max(sizes, initial=0, where=np.isfinite(sizes))), 1.0) or 1.0

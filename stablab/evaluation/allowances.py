@@ -101,3 +101,12 @@ def may_be_near_tie(gradient_is_finite: Array, values_are_stable: Array) -> Arra
 def is_true_pole(computed: Array, exact: Array, is_infinite: Array) -> Array:
     """Where a gradient is infinite because the slope truly is. That is inaccurate, not wrong."""
     return is_infinite & (computed == exact)
+
+
+# A change between two enclosures is taken less both their radii, which may hide this many of them.
+HIDDEN_RADII = 4
+
+
+def may_decide(fmt: Format, radius: Array, usual: Array) -> Array:
+    """Where a large graph's enclosure is wide enough to matter beside the verdict's own floor."""
+    return radius > fmt.eps * usual / 100

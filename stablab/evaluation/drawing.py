@@ -12,24 +12,22 @@ from stablab.evaluation import exhaustive
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.problem import Problem, generate
 from stablab.evaluation.reach import EXTREME, PLAUSIBLE, TYPICAL
-from stablab.evaluation.realistic import plausible, typical
+from stablab.evaluation.realistic import plausible, shifted, typical
 from stablab.evaluation.reference import Reference
 from stablab.evaluation.samples import without_broken
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.stats import LARGEST_INPUT, ROW_LENGTH, Axis
 from stablab.formats import Array, Format
+from stablab.graph.node import LARGE
 from stablab.inputs import families
 from stablab.ops.op import Sweep
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 from stablab.truth.program import cotangent_name
 
 # Sources of inputs, beside the places of an op's own sweeps.
-FAMILIES, LONG_ROWS, EVERY_VALUE, TYPICAL_INPUTS, PLAUSIBLE_INPUTS = -1, -2, -3, -4, -5
-_REACHES = {
-    FAMILIES: EXTREME,
-    EVERY_VALUE: EXTREME,
-    TYPICAL_INPUTS: TYPICAL,
-}  # the others: PLAUSIBLE
+FAMILIES, LONG_ROWS, EVERY_VALUE, TYPICAL_INPUTS, PLAUSIBLE_INPUTS, SHIFTED = range(-1, -7, -1)
+# The furthest reach of a source's inputs, unless that is PLAUSIBLE.
+_REACHES = {FAMILIES: EXTREME, EVERY_VALUE: EXTREME, TYPICAL_INPUTS: TYPICAL}
 
 _POOL_POINTS, _POOL_NUMBERS = 512, 2**12
 _REDRAWS = 24
@@ -110,8 +108,9 @@ def draw_arguments(
 def varied_inputs(evaluator: Evaluator) -> dict[str, Array]:
     """Inputs of every family that the study admits, the same for every seed."""
     space, rng = evaluator.space, np.random.default_rng(0)
-    size = sum(math.prod(domain.shape) for domain in space.domains.values())
-    count = int(np.clip(_POOL_NUMBERS // size, 2, _POOL_POINTS))
+    if space.size > LARGE:  # so many numbers lie on both sides of most thresholds
+        return dict(evaluator.reference.function.examples)
+    count = int(np.clip(_POOL_NUMBERS // space.size, 2, _POOL_POINTS))
     count = min(count, given_count(space) or count)
     source = FAMILIES if space.problem.study.reach in (None, "extreme") else PLAUSIBLE_INPUTS
     batch, _ = _draw_parts(space, rng, Chunk(space.fmt, space.length, ((source, count),)))
@@ -159,7 +158,7 @@ def _draw_parts(
 ) -> tuple[dict[str, Array], list[Axis]]:
     parts, axes, start = [], [], 0
     for source, count in chunk.parts:
-        batch, label, values, marks = _draw_part(space, rng, source, count)
+        batch, label, values, marks = _draw_part(space, rng, source, count, chunk.start + start)
         batch = space.constrained(batch, rng)
         if count >= _WORTH_SORTING:
             batch, values = _in_order(batch, values)
@@ -185,7 +184,7 @@ def _in_order(batch: dict[str, Array], axis: Array | None) -> tuple[dict[str, Ar
 
 
 def _draw_part(
-    space: InputSpace, rng: np.random.Generator, source: int, count: int
+    space: InputSpace, rng: np.random.Generator, source: int, count: int, start: int
 ) -> tuple[dict[str, Array], str, Array | None, Mapping[str, float]]:
     problem, fmt, domains = space.problem, space.fmt, space.domains
     if source == LONG_ROWS:
@@ -195,6 +194,8 @@ def _draw_part(
             np.full(count, space.length),
             {},
         )
+    if source == SHIFTED:
+        return shifted(space, rng, count, start), LARGEST_INPUT, None, space.marks
     if source in (FAMILIES, TYPICAL_INPUTS, PLAUSIBLE_INPUTS):
         # Only the reference's, so that a target gets the same inputs whatever stands beside it.
         constants = space.constants

@@ -1,7 +1,7 @@
 """The evaluator: it calls each target on a batch, encloses the truth, and grades the errors."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from stablab.evaluation.near_ties import is_decided_by_rounding
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.reach import EXTREME, TYPICAL, reach_of, recorded_size
 from stablab.evaluation.reference import Layout, Quantity, Reference
+from stablab.evaluation.selection import graded_elements
 from stablab.evaluation.sensitivity import Sensitivity
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.verdict import STABLE, UNSTABLE, Comparison, Suspects
@@ -36,6 +37,8 @@ class Evaluator:
     functions: tuple[BoundFunction, ...]
     quantities: tuple[Quantity, ...]
     caches_truth: bool = False
+    confirms: bool = True  # without the sensitivity, it gives errors but no verdict to rely on
+    narrow: bool = False  # whether a large graph's enclosures are narrowed by the slower rungs
 
     @property
     def space(self) -> InputSpace:
@@ -51,7 +54,10 @@ class Evaluator:
 
     @property
     def truth(self) -> Truth:
-        return self.reference.cached_truth if self.caches_truth else self.reference.truth
+        truth = self.reference.cached_truth if self.caches_truth else self.reference.truth
+        if not self.narrow:
+            return truth
+        return lambda batch, goal, gradients: truth(batch, replace(goal, narrow=True), gradients)
 
     @property
     def with_gradients(self) -> bool:
@@ -79,9 +85,13 @@ class Evaluator:
 
         evaluation = partial(Evaluation, self, batch, called, admitted, reach)
         found = evaluation(computed(may_stack=True))
+        if not self.confirms:
+            return found
         # A witness must fail when it is replayed, and a call on many inputs may give other results.
         if not all(self.is_the_same_alone(found, key) for key in found.verdicts):
             found = evaluation(computed(may_stack=False))
+        if not self.narrow and any(row.grades.too_wide.any() for row in found.verdicts.values()):
+            return replace(self, narrow=True)(batch, reach)
         if replayed := self._replay_mapped(found):
             found = evaluation(found.computed, replayed)
         return found
@@ -175,6 +185,7 @@ class Evaluation:
             found.state_at(self._furthest == TYPICAL)
         self.truth = {False: values}  # and with True, that of the gradients
         self.verdicts: dict[Key, Verdicts] = {}
+        self._comparing: dict[Key, tuple[Exact, Array | None, list[int]]] = {}
         self._grade(of_gradients=False)
         if any(result.gradients for result in computed):
             self.truth[True] = self._gradient_truth()
@@ -187,6 +198,25 @@ class Evaluation:
         """These points' reaches: by their values, unless their source shows a nearer one."""
         by_values = reach_of(self.evaluator.space, subset(self.batch, points))
         return np.minimum(by_values, self._furthest[points])
+
+    @cached_property
+    def typical_points(self) -> Array | slice:
+        if not self.evaluator.space.drawn:
+            return slice(None)
+        is_typical = self._furthest == TYPICAL
+        return slice(None) if is_typical.all() else np.flatnonzero(is_typical)
+
+    def typical(self, key: Key) -> Comparison | None:
+        """A row's comparison at the typical points, if there are any, with every element."""
+        row, points = self.verdicts[key], self.typical_points
+        if not len(self.admitted[points]):
+            return None
+        if row.elements is None:
+            return row.comparison.at(points)
+        truth, states, crashed = self._comparing[key]
+        result = self.computed[key[0]].of(key[1].place, key[1].wrt)
+        whole = Comparison(result, truth, self.evaluator.fmt, states, crashed, row.comparison.fmt)
+        return whole.at(points)
 
     def of(self, function: int) -> dict[Quantity, Verdicts]:
         """One function's verdicts. It has none for a gradient that it did not give."""
@@ -205,6 +235,8 @@ class Evaluation:
         fmt, batch = self.evaluator.fmt, subset(self.batch, points)
         goal = Goal(fmt, certify=True, max_bits=2560)
         for of_gradients, truth in self.truth.items():
+            if any(x.radius is not None for x in truth):  # its witness is checked instead
+                continue
             certified = self.evaluator.reference.truth(batch, goal, of_gradients)
             for fast, certain in zip((x[points] for x in truth), certified, strict=True):
                 comparable = (fast.state == KNOWN) & (certain.state == KNOWN)
@@ -220,24 +252,38 @@ class Evaluation:
         """Add the verdicts of all values, or of all gradients."""
         evaluator, truth = self.evaluator, self.truth[of_gradients]
         shared: dict[Format, Sensitivity] = {}  # by the format in whose ulps the inputs move
+        elements: list[Array | None] = [None] * len(truth)
+        for q in (q for q in evaluator.quantities if q.is_gradient == of_gradients):
+            results = [x.of(q.place, q.wrt) for x in self.computed if q.wrt in (None, *x.gradients)]
+            elements[q.place] = graded_elements(truth[q.place], results, evaluator.fmt)
         for place, function in enumerate(evaluator.functions):
             measured = self.computed[place].gradients if of_gradients else [None]
             for quantity in (q for q in evaluator.quantities if q.wrt in measured):
                 if (fmt := function.precision(quantity.output)) not in shared:
                     shared[fmt] = Sensitivity(
-                        evaluator.reference, evaluator.truth, self.called, truth, of_gradients, fmt
+                        evaluator.reference,
+                        evaluator.truth,
+                        self.called,
+                        truth,
+                        of_gradients,
+                        fmt,
+                        elements,
                     )
                 self.verdicts[place, quantity] = self._compare(place, quantity, shared[fmt])
         for place in range(len(evaluator.functions)) if of_gradients else ():
             self._excuse_near_ties(place)
         for sensitivity in shared.values():
-            refine([x for x in self.verdicts.values() if x.sensitivity is sensitivity], sensitivity)
+            rows = [x for x in self.verdicts.values() if x.sensitivity is sensitivity]
+            for row in rows:
+                row.regrade()
+            if evaluator.confirms:
+                refine(rows, sensitivity)
 
     def _excuse_near_ties(self, place: int) -> None:
         """Spare one function's gradients where only rounding put it on a kink's other side."""
         rows, function = self.of(place), self.evaluator.functions[place]
         gradients = [row for quantity, row in rows.items() if quantity.is_gradient]
-        if not gradients or function.target.op or not (formula := function.optional_formula):
+        if not gradients or function.target.op:
             return
         for row in gradients:
             row.regrade()
@@ -246,9 +292,8 @@ class Evaluation:
             [np.isfinite(x.comparison.computed).all(axis=1) for x in gradients], axis=0
         )
         is_wrong = np.any([row.level == UNSTABLE for row in gradients], axis=0)
-        if len(
-            points := np.flatnonzero(is_wrong & allowances.may_be_near_tie(is_finite, is_right))
-        ):
+        points = np.flatnonzero(is_wrong & allowances.may_be_near_tie(is_finite, is_right))
+        if len(points) and (formula := function.optional_formula):
             tied = points[is_decided_by_rounding(formula, subset(self.called, points))]
             for row in gradients:
                 row.suspects.excuse(tied)
@@ -271,18 +316,26 @@ class Evaluation:
             crashed = [n for n in bugs if self.admitted[n]]
             truth = gaps.with_limits(truth, quantity.place) if gaps else truth
         result = found.of(quantity.place, quantity.wrt)
+        whole, elements = None, sensitivity.elements[quantity.place]
+        if elements is not None:
+            self._comparing[place, quantity] = truth, states, crashed
+            whole = truth.map(lambda x: x.reshape(len(x), -1)), elements
+            result, truth = result.reshape(len(result), -1)[:, elements], whole[0][:, elements]
+            states = states[:, elements] if states is not None and states.size > 1 else states
         c = Comparison(result, truth, reference.fmt, states, crashed, sensitivity.ulps)
         classes = None
         if gaps:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
-            classes = gaps.classes_of(quantity, layout) * excused
+            classes = gaps.classes_of(quantity, layout)[:, _all_or(elements)] * excused
         unit, space = reference.units[quantity], reference.space
         own, *factors = (
             np.repeat([k == name or name is None for k in space.wrt], self._sizes)
             for name in (quantity.wrt, *unit.factors)
         )
-        suspects = Suspects(c, layout, self._inputs, unit, own, factors, self._least_size)
-        return Verdicts(quantity, c, suspects, self.signed_size, self.reach, classes, sensitivity)
+        suspects = Suspects(c, layout, self._inputs, unit, own, factors, self._least_size, whole)
+        return Verdicts(
+            quantity, c, suspects, self.signed_size, self.reach, classes, sensitivity, elements
+        )
 
     def _gradient_truth(self) -> list[Exact]:
         """The exact gradients; unresolved at points with no value, which are excluded anyway."""
@@ -303,9 +356,12 @@ class Evaluation:
         An infinite output that a mask makes, as in a log-softmax, spares the finite gradients. The
         states are the formula's own, so a singularity has no value here.
         """
-        values = [row.comparison for q, row in self.of(place).items() if not q.is_gradient]
-        states = np.hstack([y.state.reshape(len(self._inputs), -1) for y in self.truth[False]])
-        judged = np.hstack([c.judged for c in values]) & (states == KNOWN)
+        values = [row for q, row in self.of(place).items() if not q.is_gradient]
+        parts = [y.state.reshape(len(self._inputs), -1) for y in self.truth[False]]
+        states, known = np.hstack(parts), [state == KNOWN for state in parts]
+        for own, row in zip(known, values, strict=True):
+            own[:, _all_or(row.elements)] &= row.comparison.judged
+        judged = np.hstack(known)
         if judged.all():
             return np.full((1, 1), KNOWN)
 
@@ -315,10 +371,17 @@ class Evaluation:
         unresolved = states == UNRESOLVED
         excluded = linked(~judged & ~unresolved)
         if (has_mask := np.isinf(self._inputs).any(axis=1, keepdims=True)).any():
-            masked = has_mask & np.hstack([c.exact.state == INFINITE for c in values])
+            infinite = [state == INFINITE for state in parts]
+            for own, row in zip(infinite, values, strict=True):
+                own[:, _all_or(row.elements)] = row.comparison.exact.state == INFINITE
+            masked = has_mask & np.hstack(infinite)
             finite = gradient.state.reshape(excluded.shape) == KNOWN
             excluded &= ~(finite & linked(judged)) | linked(~judged & ~unresolved & ~masked)
         return np.where(excluded, UNDEFINED, np.where(linked(unresolved), UNRESOLVED, KNOWN))
+
+
+def _all_or(elements: Array | None) -> Array | slice:
+    return slice(None) if elements is None else elements
 
 
 def _worst_failures(row: Verdicts) -> Array:

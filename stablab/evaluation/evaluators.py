@@ -21,7 +21,7 @@ from stablab.formats import Format, Shape
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.calling import AlwaysRaises
 from stablab.tracing.frameworks import EXTRAS
-from stablab.truth.ladder import batch_size
+from stablab.truth.ladder import MOST_IN_DOUBLE_DOUBLE, batch_size
 from stablab.version import VERSION
 
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "mpmath")
@@ -43,7 +43,7 @@ class Evaluators:
         self._binder = Binder()
         self._made: dict[tuple[Format, int | None, str], Evaluator] = {}
         self.formats = self._usable_formats()
-        first = self._first()
+        first = self._affordable(self._first())
         for function in (x for x in first.functions if x.target.op is None):
             with naming(function.target.label):
                 function.check_repeatable()
@@ -130,6 +130,20 @@ class Evaluators:
             raise StablabError("; ".join(skipped))
         self.notes += skipped
         return formats
+
+    def _affordable(self, first: Evaluator) -> Evaluator:
+        """The first evaluator; or the next, if float64 is too slow at its shapes."""
+        formula, is_asked_for = first.reference.formula, "dtype" in self.problem.study.given
+        most = MOST_IN_DOUBLE_DOUBLE // (4 if is_asked_for else 64)
+        if first.fmt.precision <= 24 or not formula.is_large or formula.work <= most:
+            return first
+        why = f"exact values in {first.fmt.name} would take too long at these shapes"
+        self.formats.remove(first.fmt)
+        if not self.formats:
+            raise StablabError(f"{why}. Give smaller ones, or a narrower --dtype")
+        self.notes.append(f"{first.fmt.name} is skipped: {why}")
+        self._made.clear()
+        return self._first()
 
     def _first(self) -> Evaluator:
         """An evaluator in the widest format."""

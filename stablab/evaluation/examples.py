@@ -9,20 +9,22 @@ from stablab.evaluation.reach import made_plausible
 from stablab.evaluation.realistic import typical
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array
+from stablab.graph.node import LARGE
 from stablab.inputs import families
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 
-_COUNT = 8
+_COUNT, _COUNT_IF_LARGE = 8, 2
 _MOST_CANDIDATES, _MOST_NUMBERS = 4096, 2**20
 
 
 def examples(space: InputSpace) -> dict[str, Array]:
     """Recorded inputs or ones of order 1, as far as the study's flags allow."""
     found: list[Batch] = []
+    count = _count(space)
     for batch in map(space.typed, _candidates(space)):
         finite = [np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in batch.values()]
         found.append(subset(batch, space.admits(batch) & np.all(finite, axis=0)))
-        if sum(map(batch_size, found)) >= _COUNT:
+        if sum(map(batch_size, found)) >= count:
             break
     if not batch_size(best := concatenate(found)):
         batch, fixed = space.typed(next(_candidates(space))), space.problem.fixed
@@ -34,27 +36,31 @@ def examples(space: InputSpace) -> dict[str, Array]:
         if space.problem.assumptions:
             why = "satisfies --assume. Narrow them with --range, or give them with --inputs"
         raise FormatRefused(space.fmt, f"none of the inputs tried in {space.fmt.name} {why}")
-    return subset(best, np.arange(_COUNT) % batch_size(best))
+    return subset(best, np.arange(count) % batch_size(best))
 
 
 def order_one(space: InputSpace) -> dict[str, Array]:
     """Fixed inputs of order 1 in the op's domain, with the user's own integers and weights."""
-    batch = families.benign(space.fmt, space.domains, _COUNT)
+    batch = families.benign(space.fmt, space.domains, _count(space))
     batch |= {k: made_plausible(batch[k], x) for k, x in space.drawn.items() if x.kind == "mask"}
-    own = _given(space, _COUNT).items()
+    own = _given(space, _count(space)).items()
     kept = {k: x for k, x in own if space.domains[k].integer or k in space.problem.weights}
     return space.typed(space.constrained(batch, np.random.default_rng(1)) | kept)
 
 
+def _count(space: InputSpace) -> int:
+    return _COUNT_IF_LARGE if space.size > LARGE else _COUNT
+
+
 def _candidates(space: InputSpace) -> Iterator[dict[str, Array]]:
     """Batches to take examples from, the most ordinary first."""
+    few = _count(space)
     if space.samples:
         rng = np.random.default_rng(1)
-        yield space.constrained(typical(space, rng, _COUNT), rng) | _given(space, _COUNT)
-    yield order_one(space) | _given(space, _COUNT)
+        yield space.constrained(typical(space, rng, few), rng) | _given(space, few)
+    yield order_one(space) | _given(space, few)
     fmt, domains = space.fmt, space.domains
-    size = sum(int(np.prod(domain.shape)) for domain in domains.values())
-    count = int(np.clip(_MOST_NUMBERS // size, _COUNT, _MOST_CANDIDATES))
+    count = int(np.clip(_MOST_NUMBERS // space.size, few, _MOST_CANDIDATES))
     constants = [c for assumption in space.problem.assumptions for c in assumption.constants]
     drawn = families.draw(np.random.default_rng(1), fmt, domains, count, constants)
     for batch in (families.benign(fmt, domains, count), drawn):

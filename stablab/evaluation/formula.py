@@ -12,20 +12,22 @@ from stablab.errors import StablabError, TraceError
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
-from stablab.graph.node import Node, argument, toposort
+from stablab.graph.node import Node, argument, is_large, toposort
 from stablab.tracing.adapter import Adapter, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify, describe
 from stablab.tracing.refusal import WAY_OUT
 from stablab.tracing.source import at
 from stablab.tracing.syntax import mentions
+from stablab.truth.elements import confirmed
 from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
-from stablab.truth.ladder import Batch, Enclosed, Goal, batch_size, enclose, subset
+from stablab.truth.ladder import Batch, Enclosed, Goal, batch_size, subset
+from stablab.truth.large import enclose
 from stablab.truth.limits import true_gradients
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 from stablab.truth.singularities import Limits
 
 MAX_PATHS = 5000  # inputs that need still another are unresolved
-MAX_STEP_ELEMENTS = 2**24
+MAX_STEP_ELEMENTS = 2**26
 MAX_EXTRA_TURNS = 40  # of a loop in exact arithmetic, beyond those of the real call
 _FEW_TURNS = 6  # as many for an input that nobody asked about
 _FORCED_CONDITIONS = 3
@@ -49,7 +51,9 @@ class Path:
 
     @cached_property
     def gradients(self) -> Program:
-        return Program(exact_gradients(self.trace.inputs, self.trace.outputs), kinks=True)
+        program = Program(exact_gradients(self.trace.inputs, self.trace.outputs), kinks=True)
+        _check_size(program.outputs, "gradient", "Give it a smaller --shape, or add --no-grad")
+        return program
 
     @cached_property
     def limits(self) -> Limits:
@@ -70,6 +74,14 @@ class Path:
         cotangents = [argument(cotangent_name(n), y.shape, y.dtype) for n, y in enumerate(outputs)]
         wrt = [node for node in self.trace.inputs.values() if node.is_float]
         return differentiate(outputs, cotangents, wrt, AUTOGRAD)
+
+
+def _check_size(outputs: Sequence[Node], what: str, advice: str) -> None:
+    if (size := max((node.size for node in toposort(outputs)), default=0)) > MAX_STEP_ELEMENTS:
+        raise TraceError(
+            f"one step of its {what} has {size:,} elements, over the limit of "
+            f"{MAX_STEP_ELEMENTS:,}. {advice}"
+        )
 
 
 def in_format(batch: Batch, names: Sequence[str], fmt: Format) -> dict[str, Array]:
@@ -98,12 +110,7 @@ class Formula:
         self._paths, self._admits = 0, admits
         self.root, self._example = self._first_path(examples)
         self.shapes = [node.shape for node in self.root.trace.outputs]
-        size = max((node.size for node in toposort(self.root.trace.outputs)), default=0)
-        if size > MAX_STEP_ELEMENTS:
-            raise TraceError(
-                f"one step of its formula has {size:,} elements, over the limit of "
-                f"{MAX_STEP_ELEMENTS:,}. Give it a smaller --shape"
-            )
+        _check_size(self.root.trace.outputs, "formula", "Give it a smaller --shape")
 
     def _first_path(self, examples: Batch) -> tuple[Path, Batch]:
         """Where the function raises at every example, its first conditions are forced in turn."""
@@ -177,8 +184,21 @@ class Formula:
 
     @cached_property
     def work(self) -> int:
-        """The cost of one input: the elements of all its steps, and a little for each step."""
-        return 100 + sum(node.size + 4 for node in toposort(self.root.trace.outputs))
+        """The cost of one input: the operations of all its steps, and a little for each step.
+
+        Those of a large graph cost less, unless they need double-doubles; a product's far less.
+        """
+        nodes = toposort(self.root.trace.outputs)
+        if not self.is_large or self.fmt.precision > 24:
+            return 100 + sum(node.operations + 4 for node in nodes)
+        computed = (x for x in nodes if x.op not in ("cast", "reshape", "view"))
+        steps = sum(x.size // 16 + x.operations // 512 + 500 for x in computed)
+        return steps + sum(x.size for x in self.root.trace.inputs.values())
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether its exact values come with a radius, and are graded in part."""
+        return is_large(toposort(self.root.trace.outputs))
 
     @cached_property
     def primitives(self) -> set[str]:
@@ -203,7 +223,18 @@ class Formula:
         def formula(points: Batch, aim: Goal) -> Enclosed:
             return self._enclose(points, aim, of_gradients=True)
 
+        if self.root.gradients.is_large:  # a limit would cost many more exact gradients
+            return formula(batch, goal).outputs
         return true_gradients(formula, batch, self.wrt, goal, elementwise)
+
+    def element(
+        self, point: Batch, of_gradients: bool, place: int, element: int, known: Exact, most: int
+    ) -> Exact:
+        """One element of a large graph's array by mpmath, if that takes at `most` so much work."""
+        if self.root.tests:
+            return known
+        output = (self.root.gradients if of_gradients else self.root.values).outputs[place]
+        return confirmed(output, point, element, known, self.fmt, most)
 
     def _enclose(self, batch: Batch, goal: Goal, of_gradients: bool) -> Enclosed:
         def program(path: Path) -> Program:
@@ -218,11 +249,11 @@ class Formula:
 
         def exactly(path: Path, points: Array) -> Answers:
             tests = path.conditions_with_kinks if of_gradients else path.conditions
-            found = enclose(tests, subset(batch, points), replace(goal, certify=False))
+            found = enclose(tests, subset(batch, points), replace(goal, certify=False, narrow=True))
             result.tied[points] |= found.tied
             for x in found.outputs:
                 any_path[points] |= x.depends_on_order().reshape(len(points), -1).any(axis=1)
-            return [(x.near > 0.5, x.state) for x in found.outputs]
+            return [(x.near > 0.5, np.where(x.radii, UNRESOLVED, x.state)) for x in found.outputs]
 
         for path, points in self._route(batch, exactly):
             if isinstance(path, Path):

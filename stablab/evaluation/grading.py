@@ -14,6 +14,8 @@ from stablab.formats import Array
 EXCLUDED = -1  # a level: the point has no exact result in range
 # How many points of each symptom get their sensitivity in full, round by round.
 _CONFIRMED_BY_ROUND = tuple(2 * 4**n for n in range(9))
+# Of a large graph one element gets it in each round, for as many rounds as this much work allows.
+_CONFIRMING_WORK, _FEWEST_ROUNDS, _MOST_ROUNDS = 2**21, 2, 24
 
 
 def across(merge: np.ufunc, rows: Array) -> Array:
@@ -46,6 +48,7 @@ class Verdicts:
     reach: Callable[[Array], Array]  # of some points
     undefined: Array | None  # for each element, a class of `undefined.py`, if any has one
     sensitivity: Sensitivity  # shared with the other targets
+    elements: Array | None  # the flat places of the comparison's, if those are not all
     grades: Grades = field(init=False)  # of the suspects
     level: Array = field(init=False)
     ratio: Array = field(init=False)  # of the error to its slack
@@ -57,7 +60,7 @@ class Verdicts:
         place, points = self.quantity.place, self.suspects.points
         self.grades = self.suspects.grade(self.sensitivity.bounds[place])
         levels, ulps = self.grades.levels, np.fmax(self.comparison.ulps, 0)
-        certain = self._is_certain()
+        certain = self.is_certain()
         self.level, self.confirmed = np.full(len(ulps), STABLE), np.ones(len(ulps), bool)
         self.ratio = across(np.maximum, ulps)
         worst: tuple[Array | slice, Array | int]
@@ -68,12 +71,16 @@ class Verdicts:
             certain &= at_worst_level
             eligible = np.where(certain.any(axis=1, keepdims=True), certain, at_worst_level)
             self.element = ulps.argmax(axis=1)
-            self.element[points] = np.where(eligible, self.grades.ratio, -1).argmax(axis=1)
+            # Among very many elements, the largest ratio is of one that the moves happened to miss.
+            badness = self.grades.ratio
+            if self.sensitivity.is_large:
+                badness = self.suspects.beside_largest(self.sensitivity.bounds[place])
+            self.element[points] = np.where(eligible, badness, -1).argmax(axis=1)
             worst = np.arange(len(points)), self.element[points]
         self.level[points], self.ratio[points] = levels[worst], self.grades.ratio[worst]
         self.confirmed[points] = certain[worst]
 
-    def _is_certain(self) -> Array:
+    def is_certain(self) -> Array:
         """For each element of the suspects, whether its grade is final."""
         in_full = self.sensitivity.full[self.quantity.place][self.suspects.points]
         return ~self.suspects.could_be_ruled_out(self.grades) | in_full
@@ -133,13 +140,13 @@ class Verdicts:
     def confirm(self, level: int, among: Array, margin: float) -> tuple[int, int] | None:
         """The worst (point, element) of `among` that is surely `margin` times the threshold off."""
         points = self.suspects.points
-        for most in (*_CONFIRMED_BY_ROUND, 0):  # the last round only looks
+        for most in (*_rounds(self.sensitivity), 0):  # the last round only looks
             self.regrade()  # another target may have refined the sensitivity
             margins = self._margins(level)
             margins[(margins < margin) | (margins <= 1) | ~among[points, None]] = 0
             if not margins.any():
                 break
-            proven = np.where(self._is_certain(), margins, 0)
+            proven = np.where(self.is_certain(), margins, 0)
             margins = proven if proven.any() else margins
             worst, size = margins.max(axis=1), np.abs(self.signed_size[points])
             order = np.lexsort((size, -worst, self.reach(points), worst == 0))
@@ -165,11 +172,11 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
     def unstable(points: Array) -> Array:
         return np.any([row.level[points] == UNSTABLE for row in rows], axis=0)
 
-    regrade()
     for attempt in range(1 if sensitivity.is_cheap else QUICK_MOVES):
         in_doubt = np.zeros(len(rows[0].level), bool)
         for row in rows:
-            in_doubt[row.suspects.points] |= row.suspects.could_be_ruled_out(row.grades).any(axis=1)
+            doubts = row.suspects.could_be_ruled_out(row.grades) | row.grades.too_wide
+            in_doubt[row.suspects.points] |= doubts.any(axis=1)
         if not len(points := np.flatnonzero(in_doubt)):
             break
         if sensitivity.is_cheap:
@@ -177,7 +184,7 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
         else:
             sensitivity.quickly(points, attempt)
         regrade()
-    for most in _CONFIRMED_BY_ROUND:
+    for most in _rounds(sensitivity):
         if not (wanted := sorted({pick for row in rows for pick in _unconfirmed(row, most)})):
             break
         points, picks = np.array([point for point, _ in wanted]), [pick for _, pick in wanted]
@@ -186,8 +193,22 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
         if (is_wrong := unstable(points)).any():
             sensitivity.across_kinks(np.unique(points[is_wrong]))
             regrade()
+    for row in rows if sensitivity.is_large else ():
+        if (
+            not row.confirmed.all()
+        ):  # its largest errors were ruled out, and then stand for the rest
+            row.suspects.excused = row.suspects.excused | ~row.is_certain()
+            row.regrade()
     for row in rows:
-        row.comparison.exclude(row.suspects.points, row.grades.near_overflow)
+        row.comparison.exclude(row.suspects.points, row.grades.near_overflow | row.grades.too_wide)
+        row.comparison.unresolved[row.suspects.points] |= row.grades.too_wide
+
+
+def _rounds(sensitivity: Sensitivity) -> Sequence[int]:
+    if not sensitivity.is_large:
+        return _CONFIRMED_BY_ROUND
+    affordable = _CONFIRMING_WORK // sensitivity.reference.formula.work
+    return [1] * min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
 
 
 def _unconfirmed(row: Verdicts, most: int) -> list[tuple[int, tuple[int, int]]]:

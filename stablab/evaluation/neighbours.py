@@ -8,7 +8,8 @@ import numpy as np
 
 from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.space import InputSpace
-from stablab.formats import Array
+from stablab.formats import Array, spread
+from stablab.graph.node import LARGE
 from stablab.inputs.kinds import KINDS
 from stablab.truth.ladder import Batch, subset
 
@@ -18,14 +19,9 @@ NEARBY = 1 + np.array([-29.3, -19.1, -11.7, -4.3, 5.9, 13.1, 21.7, 30.7]) / 1024
 OCTAVE = 2 ** (np.arange(1, 97) * 0.6180339887 % 1)
 
 
-def spread(count: int, most: int) -> Array:
-    """Up to `most` places among `count`, evenly apart."""
-    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))
-
-
 def has_neighbours(space: InputSpace) -> bool:
-    """Whether inputs can be moved. The user's own values cannot."""
-    return not all(map(space.problem.is_given, space.wrt))
+    """Whether inputs can be moved. The user's own values cannot; large ones are never lucky."""
+    return space.size <= LARGE and not all(map(space.problem.is_given, space.wrt))
 
 
 def neighbours(
@@ -88,3 +84,6 @@ def _scaled(space: InputSpace, batch: Batch, points: Array, factors: Array) -> d
             inside = np.clip((x.T * np.tile(factors, len(points))).T, low, high)
         moved[name] = np.where(np.isfinite(x), space.fmt.round(inside), x)
     return moved
+
+
+__all__ = ["spread"]

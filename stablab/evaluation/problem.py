@@ -19,6 +19,7 @@ from stablab.inputs.kinds import KINDS
 from stablab.ops.op import Op
 from stablab.options.study import Study
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
+from stablab.tracing.frameworks import why_miscomputed
 from stablab.truth.ladder import Batch, batch_size
 
 
@@ -164,7 +165,10 @@ class Problem:
         return admitted
 
     def why_skip(self, fmt: Format) -> str | None:
-        """The value or range of the study that the format cannot hold, if there is one."""
+        """Why the study cannot be run in this format, such as a value that it cannot hold."""
+        for target in self.users_targets:
+            if why := why_miscomputed(target.function, fmt.name):
+                return why
         for name, values in self.study.at.items():
             lost = np.isfinite(values) & ~np.isfinite(fmt.round(values))
             if lost.any() and not self.arguments[name].integer:

@@ -14,6 +14,8 @@ from stablab.inputs.families import Domain
 from stablab.inputs.kinds import KINDS
 
 LARGER, SMALLER = 16, 1000  # how far a real run drifts from what was recorded
+# Scales and offsets: for exp and squares to overflow, sums to cancel, and squares to underflow.
+_SHIFTS = np.array([(64, 0), (1, 100), (1e-4, 0), (8, 0), (0, 0), (2000, 0), (1, -100), (0, 1)])
 
 
 def typical(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
@@ -75,6 +77,20 @@ def plausible(space: InputSpace, rng: np.random.Generator, count: int) -> dict[s
     for name in space.wrt:
         ends = space.fmt.inside(domains[name].low, domains[name].high) or (0, 0)
         batch[name] = np.where(batch[name] == -np.inf, -np.inf, batch[name].clip(*ends))
+    return batch
+
+
+def shifted(
+    space: InputSpace, rng: np.random.Generator, count: int, start: int
+) -> dict[str, Array]:
+    """Typical inputs, scaled and offset in a fixed order, for a sweep that can afford few."""
+    batch = typical(space, rng, count)
+    scales, offsets = np.take(_SHIFTS, start + np.arange(count), axis=0, mode="wrap").T
+    for name in (k for k in space.drawn if k in space.wrt):
+        domain = narrowed(space, space.domains[name])
+        moved = made_plausible((batch[name].T * scales + offsets).T, domain)
+        ends = space.fmt.inside(domain.low, domain.high) or (0, 0)
+        batch[name] = np.where(batch[name] == -np.inf, -np.inf, moved.clip(*ends))
     return batch
 
 

@@ -12,13 +12,13 @@ from stablab.evaluation.examples import order_one
 from stablab.evaluation.formula import Formula
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.space import InputSpace
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, Shape
 from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.graph.structure import groups
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.inputs.families import cliffs
 from stablab.truth.exact import KNOWN, Exact
-from stablab.truth.ladder import Batch, Goal, batch_size
+from stablab.truth.ladder import Batch, Goal, batch_size, subset
 from stablab.truth.program import cotangent_name
 
 # A scan leaves unresolved what needs more than a cancellation down to the smallest subnormal does.
@@ -89,12 +89,17 @@ class Reference:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)
         return self.formula.values(batch, goal)
 
+    def shape_of(self, quantity: Quantity) -> Shape:
+        return (
+            self.space.domains[quantity.wrt].shape if quantity.wrt else self.shapes[quantity.place]
+        )
+
     @cached_property
     def elementwise_size(self) -> int | None:
         """How many independent elements a call has, if the function is elementwise."""
         trace, shape = self.formula.root.trace, self.shapes[0]
         size = int(np.prod(shape))
-        if any(other != shape for other in self.shapes):
+        if any(other != shape for other in self.shapes) or "matmul" in self.formula.primitives:
             return None
         if size == 1:
             return 1 if all(node.size == 1 for node in trace.inputs.values()) else None
@@ -105,13 +110,11 @@ class Reference:
         if not arrays or any(x.shape != shape for x in arrays):
             return None
         # Each group must keep to one position, in every array that has it.
-        position = np.arange(size).reshape(shape)
-        pairs = {
-            (label, place)
-            for x in (*arrays, *outputs[: len(self.shapes)])
-            for label, place in zip(x[x >= 0].tolist(), position[x >= 0].tolist(), strict=True)
-        }
-        return size if len(pairs) == len({label for label, _ in pairs}) else None
+        labels = [x.ravel() for x in (*arrays, *outputs[: len(self.shapes)])]
+        position, places = np.zeros(max(x.max() for x in labels) + 2, np.int64), np.arange(size)
+        for x in labels:
+            position[x] = places
+        return size if all(((position[x] == places) | (x < 0)).all() for x in labels) else None
 
     @cached_property
     def layouts(self) -> dict[Quantity, Layout]:
@@ -120,11 +123,12 @@ class Reference:
         all_linked = bool(self.formula.root.tests) and self.elementwise_size is None
 
         def flattened(labels: Any) -> Array:
-            flat = np.concatenate([np.zeros(0, np.int64), *(x.ravel() for x in labels)])
-            return flat * 0 if all_linked else flat
+            flat = np.concatenate([np.zeros(0, np.int32), *(x.ravel() for x in labels)])
+            return np.broadcast_to(flat[:1] * 0, flat.shape) if all_linked else flat
 
         layouts = {}
         inputs, outputs = groups(trace.inputs, trace.outputs)
+        of_inputs, of_outputs = flattened(inputs[k] for k in self.wrt), flattened(outputs)
         for quantity in self.quantities:
             if quantity.wrt is not None:
                 own, labels = inputs, inputs[quantity.wrt]
@@ -132,9 +136,8 @@ class Reference:
                 own, labels = inputs, outputs[0]
             else:
                 own, (labels,) = groups(trace.inputs, [trace.outputs[quantity.place]])
-            layouts[quantity] = Layout(
-                flattened([labels]), flattened(own[k] for k in self.wrt), flattened(outputs)
-            )
+            joined = of_inputs if own is inputs else flattened(own[k] for k in self.wrt)
+            layouts[quantity] = Layout(flattened([labels]), joined, of_outputs)
         return layouts
 
     @cached_property
@@ -152,6 +155,8 @@ class Reference:
         values, units = self.truth(batch, goal, False), {}
         degree = 0 if self._ignores_scale(batch, values, goal) else 1
         has_gradients = len(self.wrt) > 1 and any(q.is_gradient for q in self.quantities)
+        if self.formula.is_large:  # one point has elements enough for the rest
+            batch, values = subset(batch, slice(1)), [y[:1] for y in values]
         linear = [k for k in self.wrt if has_gradients and self._is_factor(k, batch, values, goal)]
         for is_gradient in {quantity.is_gradient for quantity in self.quantities}:
             truth = self.truth(batch, goal, True) if is_gradient else values

@@ -18,10 +18,9 @@ from stablab.evaluation.neighbours import (
     has_neighbours,
     neighbours,
     passes_an_octave,
-    spread,
 )
 from stablab.evaluation.verdict import INACCURATE, STABLE, UNSTABLE
-from stablab.formats import Array
+from stablab.formats import Array, spread
 from stablab.truth.ladder import batch_size
 
 Symptom: TypeAlias = Literal["NaN", "infinite", "error"]

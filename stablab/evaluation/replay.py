@@ -8,6 +8,7 @@ import numpy as np
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.reach import EXTREME
+from stablab.evaluation.stored import loaded
 from stablab.formats import FORMATS, Array
 from stablab.results.rows import REACHES, Row
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
@@ -42,7 +43,7 @@ def witness_of(evaluators: Evaluators, row: Row) -> Inputs | None:
     """A row's witness as inputs; None if it has none, or the study none of its shape."""
     if (witness := row.witness) is None:
         return None
-    arrays = {name: np.array(x, float) for name, x in witness.inputs.items()}
+    arrays = {name: loaded(x) for name, x in witness.inputs.items()}
     arrays |= evaluators.problem.weights
     single = evaluators.length is None  # its witness may be copies of the one number
     for length in (evaluators.length, *(n for x in arrays.values() for n in x.shape)):
@@ -60,5 +61,5 @@ def witness_of(evaluators: Evaluators, row: Row) -> Inputs | None:
         weights = [witness.cotangent] if len(evaluator.reference.shapes) == 1 else witness.cotangent
         for place, shape in enumerate(evaluator.reference.shapes):
             own = 1.0 if witness.cotangent is None else weights[place]
-            batch[cotangent_name(place)] = np.resize(np.array(own, float), (1, *shape))
+            batch[cotangent_name(place)] = np.resize(loaded(own), (1, *shape))
     return Inputs(evaluator, batch, REACHES.index(row.reach) if row.reach else EXTREME)

@@ -5,19 +5,20 @@ Steps are finite, because derivatives vanish on constant rows.
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
 from stablab.evaluation.cache import Truth
-from stablab.evaluation.formula import Path
 from stablab.evaluation.reference import Reference
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, Shape
+from stablab.graph.cones import cone
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import REAL, Node, argument, toposort
 from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.truth.exact import BEYOND_RANGE, Exact
-from stablab.truth.ladder import Batch, Goal, batch_size, subset
+from stablab.truth.ladder import Batch, Goal, subset
 from stablab.truth.program import cotangent_name
 
 # Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
@@ -27,12 +28,14 @@ _FEW_SINGLE_MOVES = 8  # in a scan
 QUICK_MOVES, _KINK_MOVES = 4, 16
 _PICK = "picked element"
 _MAX_BITS, _FAST_BITS = 2560, 106
+_SMALL_CONE = 2**21  # operations; for more, the whole graph is differentiated
 
 
 class Sensitivity:
     """Lower bounds on S for a batch's values, or for its gradients, shared by all targets.
 
-    Inputs move by one ulp of the format `ulps`, which may be narrower than their own.
+    Inputs move by one ulp of the format `ulps`, which may be narrower than their own. Of each
+    array, only the `elements` that are graded are kept.
     """
 
     def __init__(
@@ -43,11 +46,12 @@ class Sensitivity:
         truth: Sequence[Exact],
         of_gradients: bool,
         ulps: Format,
+        elements: Sequence[Array | None],
     ) -> None:
-        self.ulps, self._enclose = ulps, enclose
+        self.ulps, self._enclose, self.elements = ulps, enclose, elements
         self.reference, self.batch, self.of_gradients = reference, batch, of_gradients
-        count = batch_size(batch)
-        self.truth = [x.map(lambda part: part.reshape(count, -1)) for x in truth]
+        self.is_large = any(x.radius is not None for x in truth)
+        self.truth = self._graded(truth)
         self.bounds = [np.zeros(x.near.shape) for x in self.truth]
         self.full = [np.zeros(x.near.shape, bool) for x in self.truth]
         cotangents = (
@@ -55,14 +59,23 @@ class Sensitivity:
         )
         self.names = [*reference.wrt, *cotangents]
         self.sizes = [batch[name][0].size for name in self.names]
-        self.is_brief = bool(reference.space.problem.study.work)  # in a scan
+        self.is_brief = self.is_large or bool(reference.space.problem.study.work)  # in a scan
         self.is_cheap = sum(self.sizes) <= 2
+
+    def _graded(self, truth: Sequence[Exact]) -> list[Exact]:
+        flat = [x.map(lambda part: part.reshape(len(part), -1)) for x in truth]
+        return [x if own is None else x[:, own] for x, own in zip(flat, self.elements, strict=True)]
 
     def quickly(self, points: Array, attempt: int) -> None:
         """Raise the bounds by one move: of all inputs at random, all upwards, or the largest.
 
-        It depends on nothing but the point, so that a replay agrees.
+        It depends on nothing but the point, so that a replay agrees. Among a large array's many
+        elements some hardly change at any one move, so there each is another random one.
         """
+        if self.is_large:
+            signs = _signs(attempt, (1, 1, sum(self.sizes))).repeat(len(points), axis=1)
+            self._raise(points, self._changes(points, signs)[0])
+            return
         inputs = np.hstack(
             [self.batch[name][points].reshape(len(points), -1) for name in self.names]
         )
@@ -91,7 +104,7 @@ class Sensitivity:
         steps = np.array(
             [self._steepest(point, *pick) for point, pick in zip(points, picks, strict=True)]
         )
-        for changes in self._changes(points, np.stack([steps, -steps])):
+        for changes in self._changes(points, np.stack([steps, -steps][: 2 - self.is_large])):
             self._raise(points, changes)
         for point, (place, element) in zip(points, picks, strict=True):
             self.full[place][point, element] = True
@@ -99,7 +112,7 @@ class Sensitivity:
     def _singly(self, points: Array, max_bits: int) -> None:
         count = sum(self.sizes)
         # An elementwise function's elements can all move at once, one argument at a time.
-        by_argument = np.repeat(np.eye(len(self.sizes)), self.sizes, axis=1)
+        by_argument = np.repeat(np.eye(len(self.sizes), dtype=np.int8), self.sizes, axis=1)
         units = by_argument if self.reference.elementwise_size else np.eye(count)
         steps = np.concatenate([units, -units])[:, None].repeat(len(points), axis=1)
         by_array = zip(*self._changes(points, steps, max_bits), strict=True)
@@ -116,6 +129,8 @@ class Sensitivity:
         """Move all inputs at once, which may cross a kink that no single one reaches."""
         if not len(points) or self.reference.elementwise_size or not self._has_kinks:
             return
+        if self.is_large:  # its quick moves were such
+            return
         signs = np.random.default_rng(1).choice([-1, 1], (_KINK_MOVES // 2, 1, sum(self.sizes)))
         steps = np.concatenate([signs, -signs]).repeat(len(points), axis=1)
         for changes in self._changes(points, steps):
@@ -129,12 +144,23 @@ class Sensitivity:
         """For each move in `steps`, which is (moves, points, inputs), the change in each array."""
         if not steps.size:
             return []
+        if self.is_large and steps.shape[0] * steps.shape[1] > 1:  # one at a time, for memory
+            each = [
+                [
+                    self._changes(points[[n]], move[None, [n]], max_bits)[0]
+                    for n in range(len(points))
+                ]
+                for move in steps
+            ]
+            return [[np.concatenate(x) for x in zip(*move, strict=True)] for move in each]
         fmt, repeated = self.reference.fmt, np.tile(points, len(steps))
         moved = self.reference.formula.derived(subset(self.batch, repeated), {})
         columns = np.split(steps.reshape(len(repeated), -1), np.cumsum(self.sizes)[:-1], axis=1)
         for name, column in zip(self.names, columns, strict=True):
             x, step = moved[name], column.reshape(moved[name].shape)
-            if self.ulps == fmt:
+            if self.is_large and np.abs(x).max() < self.ulps.max:  # quicker, and as far
+                moved[name] = x + step * self.ulps.ulp(x)
+            elif self.ulps == fmt:
                 moved[name] = fmt.step(x, step)
             else:
                 moved[name] = x + step * self.ulps.ulp(np.clip(x, -self.ulps.max, self.ulps.max))
@@ -142,8 +168,8 @@ class Sensitivity:
             moved, Goal(fmt, max_bits=max_bits, check_drift=False), self.of_gradients
         )
         changes = [
-            _distance(before[repeated], after.map(lambda x: x.reshape(len(repeated), -1)), fmt)
-            for before, after in zip(self.truth, found, strict=True)
+            _distance(before[repeated], after, fmt)
+            for before, after in zip(self.truth, self._graded(found), strict=True)
         ]
         return [
             [x[n * len(points) : (n + 1) * len(points)] for x in changes] for n in range(len(steps))
@@ -152,25 +178,33 @@ class Sensitivity:
     def _steepest(self, point: int, place: int, element: int) -> Array:
         """The signs of one element's derivatives. A wrong one only weakens the bound."""
         inputs = subset(self.batch, slice(point, point + 1))
+        if (graded := self.elements[place]) is not None:
+            element = int(graded[element])
         path, _ = next(
             self.reference.formula.paths_as_computed(inputs), (self.reference.formula.root, None)
         )
-        node, slopes = _slopes(path, self.of_gradients, place)
+        node = (path.gradients if self.of_gradients else path.values).outputs[place]
+        signs = {name: np.ones(inputs[name].shape[1:], np.int8) for name in self.names}
+        boxes: dict[str, Any] = {}
+        if self.is_large and (part := cone(node, element, _SMALL_CONE)):
+            node, element, inputs = part.output, 0, part.inputs_from(inputs)
+            boxes = {name: np.ix_(*box) for name, box in part.boxes.items()}
+        slopes = _slopes.__wrapped__(node) if boxes else _slopes(node)
         inputs[_PICK] = (np.arange(node.size) == element).reshape(1, *node.shape).astype(float)
-        found = dict(zip(slopes, emulate(list(slopes.values()), inputs), strict=True))
-        flat = [
-            found[k].ravel() if k in found else np.zeros(n)
-            for k, n in zip(self.names, self.sizes, strict=True)
-        ]
-        return np.where(np.concatenate(flat) < 0, -1, 1)
+        for name, slope in zip(slopes, emulate(list(slopes.values()), inputs), strict=True):
+            signs[name][boxes.get(name, ...)] = np.where(slope[0] < 0, -1, 1)
+        return np.concatenate([x.ravel() for x in signs.values()])
+
+
+def _signs(seed: int, shape: Shape) -> Array:
+    return np.random.default_rng(seed).integers(0, 2, shape, np.int8) * 2 - 1
 
 
 @lru_cache(maxsize=64)
-def _slopes(path: Path, of_gradients: bool, place: int) -> tuple[Node, dict[str, Node]]:
-    node = (path.gradients if of_gradients else path.values).outputs[place]
+def _slopes(node: Node) -> dict[str, Node]:
     inputs = [x for x in toposort([node]) if x.op == "input" and x.is_float]
     slopes = differentiate([node], [argument(_PICK, node.shape, REAL)], inputs, AUTOGRAD)
-    return node, {x.params["name"]: slope for x, slope in zip(inputs, slopes, strict=True)}
+    return {x.params["name"]: slope for x, slope in zip(inputs, slopes, strict=True)}
 
 
 def _distance(before: Exact, after: Exact, fmt: Format) -> Array:
@@ -181,7 +215,7 @@ def _distance(before: Exact, after: Exact, fmt: Format) -> Array:
         usable = (high.state <= BEYOND_RANGE) & (low.state <= BEYOND_RANGE)
         return np.where(
             usable & np.isfinite(high.near) & np.isfinite(low.near),
-            (high.near - low.near) + rests,
+            (high.near - low.near) + rests - (high.radii + low.radii),
             0,
         )
 

@@ -1,5 +1,6 @@
 """The inputs that a problem may be given, in one format and at one row length."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -48,6 +49,11 @@ class InputSpace:
     def wrt(self) -> list[str]:
         """The float arguments, with respect to which gradients are taken."""
         return [name for name, domain in self.domains.items() if not domain.integer]
+
+    @cached_property
+    def size(self) -> int:
+        """The elements of one input."""
+        return sum(math.prod(domain.shape) for domain in self.domains.values())
 
     def admits(self, batch: Batch) -> Array:
         return self.problem.admits(batch, self.fmt, self.settings)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stablab.evaluation.accuracy import Accuracy, measure
 from stablab.evaluation.allowances import UNRESOLVED_SHARE
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.evaluator import Evaluation, Key
@@ -17,7 +18,7 @@ from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.formats import Array
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.adapter import Cause, Raised
-from stablab.truth.exact import KNOWN
+from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import Batch
 
 ROW_LENGTH, LARGEST_INPUT = "row length", "largest input"  # labels of axes
@@ -51,6 +52,9 @@ class WorstCase:
     judged: Array
     raised: Raised | None = None
     reach: int = EXTREME
+    # Of a large graph: the flat places of the elements above, unless they are all; and their truth.
+    elements: Array | None = None
+    exact: Exact | None = None
 
     @classmethod
     def at(
@@ -58,19 +62,27 @@ class WorstCase:
     ) -> "WorstCase":
         """One point of an evaluation's row; by default, at its worst element."""
         row, space = evaluation.verdicts[key], evaluation.evaluator.space
+        is_large, is_alone = row.comparison.exact.radius is not None, len(row.level) == 1
         return cls(
             level,
             float(row.ratio[point]),
             float(np.nan_to_num(abs(evaluation.signed_size[point]), nan=np.inf)),
             space.length,
             space.settings,
-            {name: x.copy() for name, x in evaluation.point(point).items()},
+            {name: x if is_alone else x.copy() for name, x in evaluation.point(point).items()},
             int(row.element[point]) if element is None else element,
             row.comparison.computed[point].copy(),
             row.comparison.judged[point].copy(),
             evaluation.computed[key[0]].raised.get(point) if level != UNDECIDED else None,
             int(evaluation.reach(np.array([point]))[0]),
+            row.elements,
+            row.comparison.exact[point].map(np.copy) if is_large else None,
         )
+
+    @property
+    def place(self) -> int:
+        """The flat place of its element in the whole array."""
+        return self.element if self.elements is None else int(self.elements[self.element])
 
     @property
     def long_row(self) -> int:
@@ -101,6 +113,7 @@ class Stats:
     stated: int = 0
     nan_unresolved: bool = False
     ill_conditioned: bool = False
+    accuracy: Accuracy = field(default_factory=Accuracy)
     cases: dict[int, WorstCase] = field(default_factory=dict)  # by symptom
     shortest: dict[int, int] = field(default_factory=dict)  # the `long_row` of each level's cases
     bins: dict[tuple[str, str], Bins] = field(default_factory=dict)  # by use and axis
@@ -117,6 +130,7 @@ class Stats:
         self.stated += other.stated
         self.nan_unresolved |= other.nan_unresolved
         self.ill_conditioned |= other.ill_conditioned
+        self.accuracy += other.accuracy
         for axis, marks in other.marks.items():
             self.marks[axis] = {**self.marks.get(axis, {}), **marks}
         for symptom, case in other.cases.items():
@@ -158,6 +172,7 @@ def collect(evaluation: Evaluation, axes: Sequence[Axis] = ()) -> dict[Key, Stat
     for key, row in evaluation.verdicts.items():
         stats[key] = result = _count(row, evaluation.evaluator.reference.elementwise_size)
         result.cases = _worst_cases(evaluation, key)
+        result.accuracy = measure(evaluation, key)
         result.shortest = {case.level: case.long_row for case in result.cases.values()}
         _bin(result, row, axes)
         if key[1] == Quantity(False, 0):
@@ -172,7 +187,8 @@ def merge_into(total: dict[Key, Stats], part: Mapping[Key, Stats]) -> None:
 
 def _count(row: Verdicts, elementwise_size: int | None) -> Stats:
     c = row.comparison
-    per_point = 1 if c.ulps.shape[1] == elementwise_size else c.ulps.shape[1]
+    is_whole = row.elements is None
+    per_point = 1 if is_whole and c.ulps.shape[1] == elementwise_size else c.ulps.shape[1]
 
     def points(mask: Array) -> Array:
         return across(np.logical_or, mask.reshape(-1, per_point))

@@ -17,6 +17,7 @@ For an element with truth y, error e and the format's eps:
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -81,6 +82,13 @@ class Comparison:
         if not (finite.all() and self.judged.all()):
             self.ulps = np.where(self.judged, np.where(finite, self.ulps, np.inf), np.nan)
 
+    def at(self, points: Array | slice) -> "Comparison":
+        """The comparison of some points, without its `crashed`."""
+        some = copy(self)
+        for name in ("computed", "exact", "judged", "unresolved", "singular", "ulps"):
+            setattr(some, name, getattr(self, name)[points])
+        return some
+
     def exclude(self, points: Array, elements: Array) -> None:
         self.judged[points] &= ~elements
         self.ulps[points] = np.where(elements, np.nan, self.ulps[points])
@@ -95,6 +103,7 @@ class Grades:
     ratio: Array  # error over slack
     ill_conditioned: Array
     near_overflow: Array  # an inf that the slack explains, which is excluded
+    too_wide: Array  # a large graph's enclosure leaves it open whether this is unstable
 
     @property
     def levels(self) -> Array:
@@ -102,11 +111,19 @@ class Grades:
         return np.where(self.unstable_margin > 1, UNSTABLE, milder)
 
 
+def _least_size(exact: Exact) -> Array:
+    """The least |y| of each element, and 0 where it has no value."""
+    size = np.where(exact.state == KNOWN, np.abs(exact.near), 0)
+    return size if exact.radius is None else np.maximum(size - exact.radius, 0)
+
+
 class Suspects:
     """The points of a comparison with an error of over 10 ulps, which alone can fail.
 
     `least_size` has, for each point, the size of the recorded array that it is an element of.
     Of the columns of `inputs`, `own` marks a gradient's argument, and `factors` each of the unit's.
+    If only some elements of an array are compared, `whole` has the truth of them all, and the
+    places of those.
     """
 
     def __init__(
@@ -118,14 +135,19 @@ class Suspects:
         own: Array,
         factors: Sequence[Array],
         least_size: Array | None,
+        whole: tuple[Exact, Array] | None = None,
     ) -> None:
         self.fmt = fmt = comparison.fmt
-        self.points = points = np.flatnonzero((comparison.ulps > allowances.HARMLESS).any(axis=1))
+        is_suspect, radius = comparison.ulps > allowances.HARMLESS, comparison.exact.radius
+        if radius is not None:
+            is_suspect |= comparison.judged & (radius > fmt.ulp(comparison.exact.near))
+        self.points = points = np.flatnonzero(is_suspect.any(axis=1))
+        self.radius = None if radius is None else (radius * comparison.judged)[points]
         self.computed, self.singular = comparison.computed[points], comparison.singular[points]
         known = comparison.exact.state[points] == KNOWN
         self.exact = np.where(known, comparison.exact.near[points], 0)
         self.ulp = fmt.ulp(self.exact)
-        size, inputs = np.abs(self.exact), np.abs(inputs[points])
+        size, inputs = _least_size(comparison.exact[points]), np.abs(inputs[points])
         with np.errstate(over="ignore"):
             self.error = np.fmax(comparison.ulps[points], 0) * self.ulp
             # Beside a float64 zero, a small error is more ulps than a float can count.
@@ -137,11 +159,12 @@ class Suspects:
         )
         self.error = np.maximum(self.error - allowances.flushed_result(fmt, size), 0)
         subnormal = allowances.may_be_flushed(fmt, inputs)
-        self.excused = largest_by_group(subnormal, layout.inputs, layout.elements) > 0
+        labels = layout.elements[whole[1]] if whole else layout.elements
+        self.excused = largest_by_group(subnormal, layout.inputs, labels) > 0
         self.excused = self.excused & ~np.isin(points, comparison.crashed)[:, None]
 
-        labels = layout.elements
-        self.row = allowances.row_size(size, largest_by_group(size, labels, labels))
+        sizes = _least_size(whole[0][points]) if whole else size
+        self.row = allowances.row_size(size, largest_by_group(sizes, layout.elements, labels))
         size_of_inputs: Array | float = 1.0
         if unit.degree:
             size_of_inputs = largest_by_group(
@@ -149,14 +172,21 @@ class Suspects:
             )
         if least_size is not None:
             size_of_inputs = np.maximum(size_of_inputs, least_size[points, None])
-        sizes = [largest_by_group(inputs * x, layout.inputs, labels) for x in factors]
-        grown = allowances.grown_unit(unit.size, sizes)
+        weights = [largest_by_group(inputs * x, layout.inputs, labels) for x in factors]
+        grown = allowances.grown_unit(unit.size, weights)
         self.usual = allowances.usual_size(self.row, grown, size_of_inputs, unit.degree)
         if comparison.is_gradient:
             self.scale = self.usual
         else:
-            _, group, members = np.unique(labels, return_inverse=True, return_counts=True)
-            self.scale = np.where(members[group] == 1, self.usual, self.row)
+            members = np.bincount(layout.elements + 1)[labels + 1]
+            self.scale = np.where(members == 1, self.usual, self.row)
+
+    def beside_largest(self, sensitivity: Array) -> Array:
+        """Each error over its noise, if it had the largest sensitivity of its point's elements."""
+        largest = sensitivity[self.points].max(axis=1, keepdims=True, initial=0)
+        with np.errstate(all="ignore"):
+            share = self.error / (self.ulp + self.fmt.eps * self.usual + largest)
+        return np.where(self.nonfinite, np.inf, np.nan_to_num(share))
 
     def excuse(self, points: Array) -> None:
         """Make these points of the batch inaccurate at worst."""
@@ -167,12 +197,14 @@ class Suspects:
         fmt, error = self.fmt, self.error
         with np.errstate(all="ignore"):
             slack = self.ulp + sensitivity[self.points]
+            too_wide = np.zeros(error.shape, bool)
+            if self.radius is not None:
+                most = np.abs(self.computed - self.exact) + self.radius
+                too_wide = self._unstable_margin(most, slack) > 1
+                too_wide &= allowances.may_decide(fmt, self.radius, self.usual) & ~self.nonfinite
+                slack = slack + allowances.HIDDEN_RADII * self.radius
             ratio = error / slack
-            noise = slack + fmt.eps * self.usual + allowances.flush_size(fmt)
-            unstable = np.fmin(
-                error / allowances.UNSTABLE_FACTOR / noise,
-                error / allowances.half_the_digits(fmt, self.row),
-            )
+            unstable = self._unstable_margin(error, slack)
             none_right = np.fmin(
                 error / self.scale / allowances.NO_DIGIT_SHARE,
                 error / (allowances.HARMLESS * self.ulp),
@@ -189,7 +221,15 @@ class Suspects:
         )
         ill_conditioned = large & ~self.nonfinite & (ratio <= allowances.HARMLESS)
         unstable = np.where(self.excused | self.singular, 0, unstable)
-        return Grades(unstable, inaccurate, ratio, ill_conditioned, near_overflow)
+        too_wide &= (unstable <= 1) & ~self.excused
+        return Grades(unstable, inaccurate, ratio, ill_conditioned, near_overflow, too_wide)
+
+    def _unstable_margin(self, error: Array, slack: Array) -> Array:
+        noise = slack + self.fmt.eps * self.usual + allowances.flush_size(self.fmt)
+        return np.fmin(
+            error / allowances.UNSTABLE_FACTOR / noise,
+            error / allowances.half_the_digits(self.fmt, self.row),
+        )
 
     def could_be_ruled_out(self, grades: Grades) -> Array:
         """The elements whose failure a larger sensitivity might explain."""

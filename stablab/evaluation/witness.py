@@ -4,12 +4,14 @@ import shlex
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET
 
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.formula import cotangents_of
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.stats import WorstCase
+from stablab.evaluation.stored import MOST_LISTED, store
 from stablab.evaluation.verdict import in_ulps_of
 from stablab.formats import Array
 from stablab.inputs import literals
@@ -44,6 +46,13 @@ def witness(
         np.abs(in_ulps_of(fmt, exact, evaluator.fmt).error(case.computed, fmt)),
         np.inf,
     )
+    named = {f"cotangent{n or ''}": x for n, x in enumerate(weights)}
+    arrays = {**arguments, **{f"_{k}" if k in arguments else k: x for k, x in named.items()}}
+    listed: dict[str, Any] = {**arrays}
+    # A scan's sandbox keeps no file, and its rows are short.
+    if max(x.size for x in arrays.values()) > MOST_LISTED and not evaluator.problem.study.work:
+        listed |= store({k: x for k, x in arrays.items() if x.ndim})
+    arguments, weights = {k: listed.pop(k) for k in arguments}, [*listed.values()]
     found = Witness(
         inputs=jsonable(arguments),
         settings=jsonable(dict(case.settings)),
@@ -55,6 +64,7 @@ def witness(
             jsonable(round_ulps(u)) if ok else None for u, ok in zip(ulps, case.judged, strict=True)
         ]
         * copies,
+        elements=UNSET if case.elements is None else case.elements.tolist(),
     )
     return found, _command(evaluator, function, arguments, weights, case.settings)
 
@@ -67,14 +77,18 @@ def round_ulps(ulps: float) -> float:
 def _command(
     evaluator: Evaluator,
     function: BoundFunction,
-    arguments: dict[str, Array],
-    weights: list[Array],
+    arguments: dict[str, Any],
+    weights: list[Any],
     settings: Any,
 ) -> str:
     problem, target, fmt = evaluator.problem, function.target, evaluator.fmt
+
+    def written(x: Array | str) -> str:
+        return x if isinstance(x, str) else literals.write(x, fmt)
+
     words = ["stablab", "eval", target.label, "--dtype", fmt.name]
     for name, values in arguments.items():
-        words += ["--at", f"{name}={literals.write(values, fmt)}"]
+        words += ["--at", f"{name}={written(values)}"]
         if (dtype := problem.arguments[name].dtype) != "float" and not problem.op:
             words += ["--integer", name] if dtype == "integer" else ["--domain", f"{name}=mask"]
     assumed = {k: x for k, x in problem.passing.settings.items() if literals.is_literal(x)}
@@ -91,6 +105,6 @@ def _command(
     if problem.study.device != "cpu":
         words += ["--device", problem.study.device]
     if weights:
-        texts = ",".join(literals.write(x, fmt) for x in weights)
+        texts = ",".join(map(written, weights))
         words += ["--cotangent", texts if len(weights) == 1 else f"[{texts}]"]
     return shlex.join(words)

@@ -12,6 +12,7 @@ from stablab.formats import Array, Shape, is_narrow
 from stablab.graph.node import (
     BOOL,
     INT,
+    LARGE,
     Node,
     Operand,
     along,
@@ -104,6 +105,8 @@ def rearrange(move: Callable[..., Any], *operands: Operand) -> Node:
     dtype = promote(x.dtype for x in args)
     if dtype != BOOL:
         args = [as_number(x, dtype) for x in args]
+    if len(args) == 1 and args[0].size > LARGE and (moved := _as_strided(move, args[0])):
+        return moved
     starts = np.cumsum([0, *(x.size for x in args)])
     positions = [
         np.arange(start, start + x.size).reshape(x.shape)
@@ -115,8 +118,55 @@ def rearrange(move: Callable[..., Any], *operands: Operand) -> Node:
     return Node("take", tuple(args), index.shape, dtype, {"index": index})
 
 
+def _as_strided(move: Callable[[Array], Any], x: Node) -> Node | None:
+    """The result of `move`, if NumPy makes that a view. No array of positions is needed then."""
+    memory = np.empty(x.shape, np.int8)
+    memory.flags.writeable = False
+    try:
+        moved = move(memory)
+    except ValueError:  # it writes, or is at fault in a way that the caller will see again
+        return None
+    if not (isinstance(moved, np.ndarray) and np.may_share_memory(moved, memory)):
+        return None
+    return strided(x, moved.shape, moved.strides, moved.ctypes.data - memory.ctypes.data)
+
+
+def strided_places(shape: Shape, strides: Sequence[int], start: int = 0) -> Array:
+    places = np.array(start, np.int64)
+    for length, stride in zip(shape, strides, strict=True):
+        places = places[..., None] + np.arange(length) * stride
+    return places
+
+
+def strided(x: Node, shape: Shape, strides: Sequence[int], start: int = 0) -> Node:
+    """The elements of `x`, flattened, that lie these strides apart from `start` on."""
+    moving = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis]]
+    order = sorted(moving, key=lambda axis: -strides[axis])
+    lengths = [shape[axis] for axis in order]
+    dense = all(strides[axis] == math.prod(lengths[n + 1 :]) for n, axis in enumerate(order))
+    if start or not dense or math.prod(lengths) != x.size or 0 in shape:
+        places = strided_places(shape, strides, start)
+        return Node("take", (x,), tuple(shape), x.dtype, {"index": places})
+    if order == moving and math.prod(shape) == x.size:
+        return reshape(x, shape)
+    axes = tuple(order.index(axis) if axis in order else None for axis in range(len(shape)))
+    return Node("view", (reshape(x, lengths),), tuple(shape), x.dtype, {"axes": axes})
+
+
+def viewed(values: Array, node: Node, batch_axis: int) -> Array:
+    """What a `view` node makes of an array whose first or last axis counts the points."""
+    axes, last = node.params["axes"], np.moveaxis(values, batch_axis, -1)
+    moved = last.transpose(*(axis for axis in axes if axis is not None), -1)
+    spaced = moved[tuple(None if axis is None else slice(None) for axis in axes)]
+    return np.moveaxis(np.broadcast_to(spaced, (*node.shape, last.shape[-1])), -1, batch_axis)
+
+
 def broadcast_to(x: Node, shape: Shape) -> Node:
-    return x if x.shape == tuple(shape) else rearrange(lambda a: np.broadcast_to(a, shape), x)
+    if x.shape == tuple(shape):
+        return x
+    if math.prod(shape) > LARGE:
+        return strided(x, shape, np.broadcast_to(np.empty(x.shape, np.int8), shape).strides)
+    return rearrange(lambda a: np.broadcast_to(a, shape), x)
 
 
 def index(x: Node, key: Any) -> Node:
@@ -223,6 +273,11 @@ def total(x: Node, axes: Axes = None, keepdims: bool = False) -> Node:
     """A sum that accumulates half precision in float32."""
     x = as_number(x)
     return cast(reduce("sum", widen(x), axes, keepdims), x.dtype)
+
+
+def stacked_product(x: Node, y: Node) -> Node:
+    """The products of two stacks of matrices, of shapes (n, i, k) and (n, k, j)."""
+    return Node("matmul", (x, y), (*x.shape[:2], y.shape[2]), x.dtype)
 
 
 def matrix_power(a: Node, *directions: Node, exponent: float) -> Node:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stablab.formats import Array, convert
+from stablab.graph.build import viewed
 from stablab.graph.node import Node, promote, toposort
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
 
@@ -47,6 +48,9 @@ def compute(node: Node, args: Sequence[Array]) -> Array:
     if kernel is None:
         return _leaf(node)[None] if node.form is Form.LEAF else _move(node, args)
     if node.form is Form.MATRIX:
+        args = [
+            np.broadcast_to(x, (len(x), *y.shape)) for x, y in zip(args, node.args, strict=True)
+        ]
         options = {name: x for name, x in node.params.items() if name != "output"}
         result = kernel(*args, **options)
         return result[node.params["output"]] if "output" in node.params else result
@@ -71,6 +75,8 @@ def _leaf(node: Node) -> Array:
 def _move(node: Node, args: Sequence[Array]) -> Array:
     if node.op == "reshape":
         return args[0].reshape(len(args[0]), *node.shape)
+    if node.op == "view":
+        return viewed(args[0], node, 0)
     if node.op == "gather":
         length = args[0].shape[node.params["axis"]]
         indices = np.clip(args[1].astype(np.int64), -length, length - 1)

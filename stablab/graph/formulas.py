@@ -4,13 +4,13 @@ Each is the function's mathematical definition, in the order of operations that 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph.build import Axes
-from stablab.graph.node import Node, Operand, apply, as_nodes, as_number, promote
+from stablab.graph.node import LARGE, Node, Operand, apply, as_nodes, as_number, promote
 
 BITS = 53  # integers travel as float64 in the truth
 PLACE_VALUES = np.append(2 ** np.arange(BITS), -(2**BITS))
@@ -79,6 +79,12 @@ def contract(
     dtype = promote(as_number(x).dtype for x in operands)
     summed = [name for name in dict.fromkeys(n for ns in labels for n in ns) if name not in result]
     order = [*result, *summed]
+    sizes = dict.fromkeys(order, 1)
+    for x, names in zip(operands, labels, strict=True):
+        sizes |= {name: n for name, n in zip(names, x.shape, strict=True) if n != 1}
+    if summed and len(operands) > 1 and math.prod(sizes.values()) > LARGE:
+        wide = [b.widen(b.cast(x, dtype)) for x in operands]
+        return b.cast(_by_matrix_products(wide, labels, result, sizes), dtype)
 
     def aligned(x: Node, names: Sequence[object]) -> Node:
         own = [order.index(name) for name in names]
@@ -92,6 +98,42 @@ def contract(
     if summed:
         product = b.reduce("sum", product, range(len(result), len(order)))
     return b.cast(product, dtype)
+
+
+def _by_matrix_products(
+    operands: Sequence[Node],
+    labels: Sequence[Sequence[object]],
+    result: Sequence[object],
+    sizes: Mapping[object, int],
+) -> Node:
+    """A contraction as one stacked product for each operand after the first."""
+
+    def arranged(x: Node, names: Sequence[object], *groups: Sequence[object]) -> Node:
+        """`x` with one axis for each group of labels, and summed over those in none."""
+        moved = contract([x], [names], [name for group in groups for name in group])
+        return b.reshape(moved, [math.prod(sizes[name] for name in group) for group in groups])
+
+    # An axis of length 1 is broadcast, so it counts as absent.
+    own = [
+        [name for name, n in zip(names, x.shape, strict=True) if n > 1]
+        for x, names in zip(operands, labels, strict=True)
+    ]
+    factors = [b.reshape(x, [n for n in x.shape if n > 1]) for x in operands]
+    product, names = factors[0], own[0]
+    for place in range(1, len(factors)):
+        needed = dict.fromkeys([*result, *(name for later in own[place + 1 :] for name in later)])
+        left, right = dict.fromkeys(names), dict.fromkeys(own[place])
+        stack = [name for name in needed if name in left and name in right]
+        rows = [name for name in left if name in needed and name not in right]
+        columns = [name for name in right if name in needed and name not in left]
+        inner = [name for name in left if name in right and name not in needed]
+        product = b.stacked_product(
+            arranged(product, names, stack, rows, inner),
+            arranged(factors[place], own[place], stack, inner, columns),
+        )
+        names = [*stack, *rows, *columns]
+        product = b.reshape(product, [sizes[name] for name in names])
+    return arranged(product, names, *([name] * (name in names) for name in result))
 
 
 def einsum(subscripts: str, *operands: Node) -> Node:

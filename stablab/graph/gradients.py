@@ -17,7 +17,7 @@ from stablab.graph import build as b
 from stablab.graph import sorting, special
 from stablab.graph.build import cos, eq, exp, log, number, sigmoid, sin, sqrt, square, where
 from stablab.graph.indexing import senders, wrapped
-from stablab.graph.node import Node, along, apply, as_number, stamp, toposort
+from stablab.graph.node import LARGE, Node, along, apply, as_number, stamp, toposort
 
 GradientRule: TypeAlias = Callable[..., Node | Sequence[Node | None] | None]
 
@@ -86,12 +86,25 @@ def _take(g: Node, y: Node, *args: Node) -> list[Node | None]:
         if (table < 0).all():
             cotangents.append(None)
             continue
+        sources = (g, b.nothing(g)) if (table < 0).any() else (g,)
         table[table < 0] = y.size  # which points at `nothing`
-        copies = Node("take", (g, b.nothing(g)), table.shape, g.dtype, {"index": table})
+        copies = Node("take", sources, table.shape, g.dtype, {"index": table})
         cotangents.append(
             b.reshape(b.total(copies, -1) if table.shape[1] > 1 else copies, arg.shape)
         )
     return cotangents
+
+
+def _view(g: Node, y: Node, x: Node) -> Node:
+    axes = y.params["axes"]
+    kept = [axis for axis in axes if axis is not None]
+    repeated = [place for place, axis in enumerate(axes) if axis is None and y.shape[place] > 1]
+    summed = b.reshape(b.total(g, repeated) if repeated else g, [x.shape[axis] for axis in kept])
+    return b.moveaxis(summed, range(len(kept)), kept)
+
+
+def _matmul(g: Node, y: Node, p: Node, q: Node) -> tuple[Node, Node]:
+    return b.stacked_product(g, b.moveaxis(q, 1, 2)), b.stacked_product(b.moveaxis(p, 1, 2), g)
 
 
 def _gather(g: Node, y: Node, x: Node, indices: Node) -> tuple[Node, None]:
@@ -239,6 +252,7 @@ AUTOGRAD: dict[str, GradientRule] = {
     "given": lambda g, y, x, other: (g, None),
     "reshape": lambda g, y, x: b.reshape(g, x.shape),
     "take": _take,
+    "view": _view,
     "gather": _gather,
     "sum": lambda g, y, x: g,
     "prod": _prod,
@@ -249,6 +263,7 @@ AUTOGRAD: dict[str, GradientRule] = {
     "sort": _sort,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
+    "matmul": _matmul,
     "matrix_power": _matrix_power,
 }
 
@@ -342,13 +357,28 @@ def differentiate(
     for node, cotangent in zip(outputs, cotangents, strict=True):
         if node in varies:
             send(node, cotangent, node)
+
+    def send_back(node: Node, g: Node) -> None:
+        results = rules[node.op](g, node, *node.args)
+        results = results if isinstance(results, Sequence) else [results]
+        for arg, result in zip(node.args, results, strict=True):
+            if result is not None and arg in varies and arg.size:
+                send(arg, result, node)
+
+    # Each of a large array's many slices would otherwise cost a cotangent of its whole size.
+    slices: dict[Node, list[Node]] = {}
     for node in reversed(order):
-        if node in pending and node.args:
-            results = rules[node.op](pending.pop(node), node, *node.args)
-            results = results if isinstance(results, Sequence) else [results]
-            for arg, result in zip(node.args, results, strict=True):
-                if result is not None and arg in varies and arg.size:
-                    send(arg, result, node)
+        if parts := slices.pop(node, []):
+            index = np.concatenate([part.params["index"].ravel() for part in parts])
+            joined = Node("take", (node,), index.shape, node.dtype, {"index": index})
+            joined.origin = parts[0].origin
+            send_back(joined, b.concatenate([b.flatten(pending.pop(part)) for part in parts]))
+        if node not in pending or not node.args:
+            continue
+        if node.op == "take" and len(node.args) == 1 and node.args[0].size > LARGE:
+            slices.setdefault(node.args[0], []).append(node)
+        else:
+            send_back(node, pending.pop(node))
     return [pending.get(x) or b.broadcast_to(number(0, x), x.shape) for x in wrt]
 
 

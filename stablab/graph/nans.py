@@ -67,6 +67,9 @@ def _inherited(node: Node, bits: Sequence[Array], operands: Sequence[Array]) -> 
 
     if node.op == "where":
         return np.where(*map(aligned, (operands[0], *bits[1:])))
+    if node.op == "matmul":
+        rows, columns = (np.bitwise_or.reduce(bits[n], -1 - n, keepdims=True) for n in (0, 1))
+        return rows | columns
     joined = np.bitwise_or.reduce(np.broadcast_arrays(*map(aligned, bits)))
     if node.form in ELEMENTWISE:
         return joined

@@ -16,6 +16,8 @@ from stablab.graph.primitives import PRIMITIVES, Form, Trait
 BOOL = np.dtype(bool)
 INT = np.dtype(np.int64)
 REAL = np.dtype(np.float64)
+# An array of more elements is moved and multiplied as a whole, never through a table of places.
+LARGE = 2**15
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Node:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def operations(self) -> int:
+        """Its elements; for a matrix product, the products that it adds up."""
+        return self.size * self.args[0].shape[-1] if self.op == "matmul" else self.size
 
     @property
     def ndim(self) -> int:
@@ -248,6 +255,11 @@ def toposort(outputs: Iterable[_Tree], stop: Callable[[_Tree], bool] | None = No
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))
     return order
+
+
+def is_large(nodes: Iterable[Node]) -> bool:
+    """Whether a graph has a step that is too large to be evaluated one number at a time."""
+    return any(node.operations > LARGE for node in nodes)
 
 
 def stamp(node: Node, origin: Origin | None) -> Node:

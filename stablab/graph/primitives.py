@@ -243,6 +243,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "reshape": Primitive(Form.MOVE, T.NONE),
     # Elements of all operands, flattened and joined, picked by the fixed array `index`.
     "take": Primitive(Form.MOVE, T.NONE),
+    # A transpose and a broadcast: `axes` has the operand's axis for each axis, or None to repeat.
+    "view": Primitive(Form.MOVE, T.NONE),
     # Elements along `axis`, picked by a second operand of the same rank.
     "gather": Primitive(Form.MOVE, T.NONE, arity=2),
     "sum": _reduce(T.ADDS | T.OVERFLOWS | T.TRANSPARENT, np.sum),
@@ -262,5 +264,7 @@ PRIMITIVES: dict[str, Primitive] = {
         T.EXPONENTIATES | T.HAS_ZEROS,
         _fused(lambda x, axis: np.subtract(*_shifted(x, axis))),
     ),
+    # Of two stacks of as many matrices. A small product is written as products and a sum instead.
+    "matmul": Primitive(Form.MATRIX, T.MULTIPLIES | T.OVERFLOWS | T.UNDERFLOWS, np.matmul, 2),
     "matrix_power": Primitive(Form.MATRIX, T.NONE, _fused(matrix_power)),
 }

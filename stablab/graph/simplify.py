@@ -103,13 +103,18 @@ class Simplifier:
                     core = core.take([0], axis)
             if np.array_equal(core.ravel(), np.arange(node.args[0].size)):
                 return self._unbroadcast(self._make(b.reshape(node.args[0], core.shape)))
+        if node.op == "view" and node.size > node.args[0].size:
+            axes = node.params["axes"]
+            if [axis for axis in axes if axis is not None] == [*range(node.args[0].ndim)]:
+                shape = [1 if axis is None else node.args[0].shape[axis] for axis in axes]
+                return self._unbroadcast(self._make(b.reshape(node.args[0], shape)))
         return _without_padding(node)
 
     def _fit(self, node: Node, shape: Shape) -> Node:
         if node.shape == shape:
             return node
         trimmed = self._make(b.reshape(node, node.shape[max(node.ndim - len(shape), 0) :]))
-        return self._make(b.broadcast_to(trimmed, shape))
+        return self([b.broadcast_to(trimmed, shape)])[0]
 
     def _share(self, node: Node) -> Node:
         params = tuple(

@@ -12,7 +12,7 @@ from stablab.inputs.kinds import KINDS
 LENGTH = "n"  # in a shape: the axis that may have any length
 DEFAULT_LENGTH = 8
 DEFAULT_RANGE = (-1e4, 1e4)
-MAX_ELEMENTS, MAX_AXES = 2**22, 16
+MAX_ELEMENTS, MAX_AXES = 2**24, 16
 
 
 class Plausible(Struct, frozen=True, array_like=True):

@@ -80,7 +80,8 @@ class EvalOptions(CommonOptions, total=False):
     ]
     no_grad: Annotated[bool, _switch("Measure values only.", flag=None)]
     cotangent: Annotated[
-        Any, Option(p.cotangent, "WEIGHTS", "Weights on the outputs: ones, random or a list.")
+        Any,
+        Option(p.cotangent, "WEIGHTS", "Weights on the outputs: ones, random, a list or @FILE."),
     ]
     jobs: Annotated[
         Count, _control(p.whole(1), "N", "The most worker processes. Default: automatic.")
@@ -159,6 +160,15 @@ class GateOptions(TypedDict, total=False):
     max_ulp: Annotated[
         Amount, _control(p.limit, "N", "Also fail on an error above this many ulps.")
     ]
+    max_ratio: Annotated[
+        Amount,
+        _control(
+            p.ratio,
+            "N",
+            "Fail on a relative error over N times the first target's, or the baseline's.",
+            2,
+        ),
+    ]
     fail_if_worse: Annotated[
         bool, _switch("Fail if a later target is worse than the first.", control=True)
     ]
@@ -187,7 +197,11 @@ class AssertOptions(StudyOptions, TimeoutOptions, GateOptions, total=False):
     """The options of `assert_stable`."""
 
 
-class SearchOptions(InputOptions, ProgressOptions, total=False):
+class EvaluateOptions(EvalOptions, TimeoutOptions, total=False):
+    """The options of `eval`."""
+
+
+class SearchOptions(InputOptions, TimeoutOptions, total=False):
     """The options of `hunt` and `explain`."""
 
     budget: Annotated[Amount, Option(p.seconds, "SECONDS", "How long to search.", 10)]
@@ -197,7 +211,7 @@ class FixOptions(SearchOptions, total=False):
     write: Annotated[bool, _switch("Edit the function in its file.")]
 
 
-class AuditOptions(CommonOptions, ProgressOptions, OutputOptions, total=False):
+class AuditOptions(CommonOptions, TimeoutOptions, OutputOptions, total=False):
     mode: Annotated[
         Sequence[str] | None,
         _many(p.modes, "MODES", "cast (the whole model) or autocast.", "cast,autocast"),
@@ -227,7 +241,7 @@ _TAKEN_BY = {
 }
 _set_of = partial(OptionSet, elsewhere=_TAKEN_BY)
 
-EVAL, STUDY, SWEEP = _set_of(EvalOptions), _set_of(StudyOptions), _set_of(SweepOptions)
+EVAL, STUDY, SWEEP = _set_of(EvaluateOptions), _set_of(StudyOptions), _set_of(SweepOptions)
 SEARCH, FIX = _set_of(SearchOptions, samples=1024), _set_of(FixOptions, samples=2048, budget=30)
 AUDIT = _set_of(AuditOptions, dtype="float16,bfloat16")
 GATE, ASSERT = _set_of(GateOptions), _set_of(AssertOptions)

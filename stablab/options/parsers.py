@@ -5,6 +5,7 @@ Whatever needs NumPy is imported on use, so that `--help` does not load it.
 
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -77,6 +78,12 @@ def limit(key: str, value: Any) -> float:
     return _float(value)
 
 
+def ratio(key: str, value: Any) -> float:
+    if not _float(value) >= 1:
+        raise StablabError(f"{key} must be a number from 1 up, not {value!r}")
+    return min(_float(value), 1e100)
+
+
 def names(key: str, value: Any) -> tuple[str, ...]:
     return tuple(str(name).strip() for name in _items(value))
 
@@ -104,6 +111,18 @@ def modes(key: str, value: Any) -> tuple[str, ...]:
 def cotangent(key: str, value: Any) -> Any:
     if isinstance(value, str) and value.isalpha():
         return _choice(key, value, "ones", "random")
+    if isinstance(value, str) and "@" in value:  # one file, or a list of files and numbers
+        from stablab.inputs.files import read_array
+
+        is_list = value.startswith("[")
+        items = (
+            re.split(r",(?=@|[-+.\d]+(?:e[-+]?\d+)?(?:,|$))", value[1:-1]) if is_list else [value]
+        )
+        arrays = [
+            read_array(x[1:], key, True) if x[:1] == "@" else _literal("--cotangent", x)
+            for x in items
+        ]
+        return arrays if is_list else arrays[0]
     return _literal("--cotangent", value)
 
 

@@ -8,7 +8,8 @@ from rich.console import RenderableType
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.ops.libraries import built_ins
 from stablab.ops.op import Op
-from stablab.report.terminal import columns, indented, text
+from stablab.report.terminal import columns, indented
+from stablab.report.text import text
 
 
 def describe(op: Op) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from stablab.report import terminal, wording
-from stablab.report.terminal import columns, indented, text
+from stablab.report.terminal import columns, indented
+from stablab.report.text import text
 from stablab.results.result import Result
 from stablab.results.rows import VERDICTS, Row, Step
 

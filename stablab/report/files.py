@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from stablab.formats import FORMATS, Format
+from stablab.report import witness_files
 from stablab.report.ownership import FileKind
 from stablab.results.audit import Audit
 from stablab.results.document import SCHEMA
@@ -47,7 +48,12 @@ def check_folder(folder: Path, formats: Iterable[Format], plot: bool) -> None:
     """Raise a StablabError, before a study runs, if a user's file is where it would write."""
     RESULT.check(folder / RESULT_FILE)
     for fmt in formats if plot else ():
-        PLOT.check(folder / f"{fmt.name}.png")
+        for picture in _pictures_of(folder, fmt.name):
+            PLOT.check(picture)
+
+
+def _pictures_of(folder: Path, dtype: str) -> list[Path]:
+    return [folder / f"{dtype}.png", folder / f"{dtype}-map.png"]
 
 
 def save(
@@ -62,22 +68,26 @@ def save(
     if study_file and isinstance(result, Result):
         place = os.path.relpath(study_file.resolve(), folder.resolve())
         result = msgspec.structs.replace(result, study_file=place)
+    if isinstance(result, Result):
+        witness_files.move(result, folder)
     RESULT.write(written[0], as_json(result) + b"\n")
+    if isinstance(result, Result) and replaces:
+        witness_files.remove_others(result, folder)
     if plot:
         written += save_pictures(result, folder)
-    for picture in (folder / f"{dtype}.png" for dtype in FORMATS):
+    for picture in (x for dtype in FORMATS for x in _pictures_of(folder, dtype)):
         if replaces and picture not in written:  # it shows the earlier result
             PLOT.remove(picture)
     return written
 
 
 def save_pictures(result: Result | Audit, folder: Path) -> list[Path]:
-    from stablab.report import plots  # matplotlib is slow to import
+    from stablab.report import error_maps, plots  # matplotlib is slow to import
     from stablab.report.audit import plot as ranges
 
-    drawn = ranges.pictures(result) if isinstance(result, Audit) else plots.pictures(result)
+    drawers = [ranges] if isinstance(result, Audit) else [plots, error_maps]
     written = []
-    for dtype, png in drawn:
-        written.append(folder / f"{dtype}.png")
+    for name, png in (picture for drawer in drawers for picture in drawer.pictures(result)):
+        written.append(folder / f"{name}.png")
         PLOT.write(written[-1], png)
     return written

@@ -7,7 +7,8 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from stablab.report import hunt, terminal, wording
-from stablab.report.terminal import columns, emit, indented, show_notes, text, verdict
+from stablab.report.terminal import columns, emit, indented, show_notes, verdict
+from stablab.report.text import text
 from stablab.results.result import Fix, NoFix, Result
 from stablab.results.rows import Row
 from stablab.storage import short_path

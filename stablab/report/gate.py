@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, RenderableType
 
 from stablab.report import terminal, wording
-from stablab.report.terminal import text
+from stablab.report.text import text
 from stablab.results.check import StudyCheck, overall, unchecked
 from stablab.results.gate import NOTABLE, SIMULATED, WAY_TO_ASSUME, CheckResult
 
@@ -67,7 +67,7 @@ def gone(outcomes: Sequence[StudyCheck]) -> list[str]:
 
 def chief_failures(outcome: StudyCheck) -> list[CheckResult]:
     """The worst failure of each target, a value's before a gradient's."""
-    failed = outcome.having("failed")
+    failed = [x for x in outcome.having("failed") if x.row.witness or not x.row.points]
     failed.sort(key=lambda check: wording.urgency(check.row), reverse=True)
     chief: dict[str, CheckResult] = {}
     for check in failed:

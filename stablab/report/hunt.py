@@ -9,7 +9,8 @@ from rich.console import Console, RenderableType
 from stablab.formats import FORMATS, Format
 from stablab.report import terminal, wording
 from stablab.report.explain import distinct
-from stablab.report.terminal import columns, indented, text
+from stablab.report.terminal import columns, indented
+from stablab.report.text import text
 from stablab.results.result import Result
 from stablab.results.rows import Row
 

@@ -2,11 +2,12 @@
 
 import base64
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 import jinja2
 
 from stablab.parallel.pool import Pool
-from stablab.report import assumed, findings, overview, wording
+from stablab.report import assumed, error_maps, findings, overview, wording
 from stablab.report.audit import plot, words
 from stablab.report.ownership import FileKind
 from stablab.report.plots import pictures
@@ -20,7 +21,11 @@ _WORTH_WORKERS = 6  # results
 def _encoded_pictures(result: Result | Audit) -> dict[str, str]:
     if isinstance(result, Result) and result.command == "scan":
         return {}
-    drawn = plot.pictures(result) if isinstance(result, Audit) else pictures(result)
+    drawn = (
+        plot.pictures(result)
+        if isinstance(result, Audit)
+        else chain(pictures(result), error_maps.pictures(result))
+    )
     return {dtype: base64.b64encode(png).decode() for dtype, png in drawn}
 
 

@@ -12,7 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from stablab.formats import FORMATS
-from stablab.report import assumed, wording
+from stablab.report import accuracy, assumed, wording
+from stablab.report.text import text
 from stablab.results.gate import WAY_TO_ASSUME
 from stablab.results.result import Result
 from stablab.results.rows import Blame, Row, Verdict, percent
@@ -21,15 +22,6 @@ STYLES = {"stable": "green", "inaccurate": "yellow", "undecided": "magenta", "un
 _SHOWN_ELEMENTS = 8
 _LONGEST_COMMAND = 400
 _SOURCE_WIDTH, _LEAST_ROOM = 76, 30  # columns, for a line of source and for words beside carets
-
-
-def text(*pieces: str | tuple[str, str]) -> Text:
-    return Text.assemble(
-        *(
-            (wording.printable(p), "") if isinstance(p, str) else (wording.printable(p[0]), p[1])
-            for p in pieces
-        )
-    )
 
 
 def verdict(word: Verdict) -> tuple[str, str]:
@@ -89,12 +81,16 @@ def emit(parts: Iterable[RenderableType], console: Console) -> None:
 def _summary(result: Result) -> Iterator[RenderableType]:
     rows = result.results
     title, names = wording.short_names(row.target for row in rows)
-    count = max(row.points for row in rows)
-    yield text((title, "bold"), (f"   {count:,} input{'s' * (count > 1)} in each format", "dim"))
+    *fewer, count = sorted({max(x.points for x in rows if x.dtype == row.dtype) for row in rows})
+    counts = f"{fewer[0]:,} to " if fewer and fewer[0] < 0.9 * count else ""
+    counts += f"{count:,} input{'s' * (count > 1)}"
+    yield text((title, "bold"), (f"   {counts} in each format", "dim"))
     yield ""
     yield from grid(rows, names)
     yield ""
     yield from undefined(rows, names)
+    if result.command == "compare" or result.curves.maps:
+        yield from accuracy.table(rows, names)
     if len(names) > 1:
         yield from _ranking(rows, names)
     if failing := [row for row in rows if row.verdict != "stable"]:
@@ -269,7 +265,7 @@ def command(row: Row) -> Iterator[RenderableType]:
     if row.reproduce is None:
         return
     yield ""
-    if len(row.reproduce) > _LONGEST_COMMAND:
+    if len(row.reproduce) > _LONGEST_COMMAND * (2 if row.witness and row.witness.files else 1):
         yield text(("  --json has the whole input, and the command that repeats it.", "dim"))
     else:
         yield Text(f"  {wording.printable(row.reproduce)}", "cyan", no_wrap=True)
@@ -340,13 +336,22 @@ def _elements(row: Row) -> Table:
         computed, error = witness.computed[place], witness.ulp[place]
         style = STYLES[row.verdict] if place == witness.index and row.verdict != "stable" else ""
         table.add_row(
-            text((f"[{place}]" if count > 1 else "", "dim")),
+            text(
+                (
+                    f"[{witness.elements[place] if witness.elements else place}]"
+                    if count > 1
+                    else "",
+                    "dim",
+                )
+            ),
             text((wording.computed(computed, row.dtype), style)),
             text(wording.exact(witness.exact[place], 20)),
             text(("not judged" if error is None else wording.ulps(error), style)),
         )
     if count > _SHOWN_ELEMENTS:
         table.add_row(
-            text("…"), text((f"{count} in all", "dim")), text(("--json lists them", "dim"))
+            text("…"),
+            text((f"{count} {'graded' if witness.elements else 'in all'}", "dim")),
+            text(("--json lists them", "dim")),
         )
     return table

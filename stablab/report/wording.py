@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal
+from pathlib import PurePath
 from typing import Any
 
 from stablab.formats import FORMATS
 from stablab.imports import split_target
-from stablab.results.rows import REACHES, VERDICTS, Number, Row
+from stablab.results.rows import REACHES, VERDICTS, Number, Row, is_stored
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
 
@@ -61,7 +62,9 @@ def quantity(row: Row, rows: Sequence[Row]) -> str:
 
 def severity(row: Row) -> tuple[int, int, float]:
     """Orders rows from the best to the worst."""
-    return VERDICTS.index(row.verdict), row.nonfinite, float(row.max_ulp or 0)
+    # Among millions of elements, the largest error in ulps says only how near to zero one came.
+    error = row.relative_error if row.witness and row.witness.elements else row.max_ulp
+    return VERDICTS.index(row.verdict), row.nonfinite, float(error or 0)
 
 
 def urgency(row: Row) -> tuple[int, int, bool]:
@@ -77,6 +80,8 @@ def reach(row: Row) -> str:
 
 def values(nested: Any, dtype: str, most: int = 8) -> str:
     """A number or nested lists, cut short after `most` numbers in each."""
+    if is_stored(nested):
+        return f"@{PurePath(nested[1:]).name}"
     if not isinstance(nested, list):
         return str(nested) if isinstance(nested, int) else FORMATS[dtype].shortest(float(nested))
     if nested and isinstance(nested[0], list):
@@ -106,7 +111,11 @@ def computed(value: Number, dtype: str) -> str:
 def inputs(row: Row) -> str:
     """The witness's arguments and settings."""
     assert row.witness is not None
-    arguments = [f"{name} = {values(x, row.dtype)}" for name, x in row.witness.inputs.items()]
+    given = row.witness.inputs
+    arguments = [f"{k} = {values(x, row.dtype)}" for k, x in given.items() if not is_stored(x)]
+    if stored := [name for name, x in given.items() if is_stored(x)]:
+        file = PurePath(given[stored[0]].rpartition(":")[0][1:]).name
+        arguments.append(f"{', '.join(stored)} in {file}")
     return ", ".join(arguments + [f"{name} = {x!r}" for name, x in row.witness.settings.items()])
 
 
@@ -114,7 +123,7 @@ def outcome(row: Row) -> str:
     """The witness's worst element."""
     witness = row.witness
     assert witness is not None
-    element = f"element {witness.index}: " if len(witness.computed) > 1 else ""
+    element = f"element {witness.place}: " if len(witness.computed) > 1 else ""
     true = exact(witness.exact[witness.index], FORMATS[row.dtype].precision * 3 // 10 + 4)
     return f"{element}computed {computed(witness.computed[witness.index], row.dtype)}, exact {true}"
 

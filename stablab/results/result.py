@@ -32,12 +32,27 @@ class Curve(Struct, kw_only=True, omit_defaults=True):
         require(all(y >= 0 for y in (*self.high, *self.low) if y), "a size is negative")
 
 
+class ErrorMap(Struct):
+    """Where in an array a row's error lies, as a grid over its last two axes longer than 1."""
+
+    row: int  # its place in `results`
+    shape: list[int]
+    cell: tuple[int, int]  # the elements that a cell covers, down and across
+    errors: list[list[float | None]]  # each cell's RMS, over the array's exact RMS; null if NaN
+
+    def __post_init__(self) -> None:
+        widths = {len(line) for line in self.errors}
+        require(len(widths) == 1 and 0 not in widths, "the lists differ in length")
+        require(max(self.shape, default=0) > 1 and min(self.cell) > 0, "a map has no extent")
+
+
 class Curves(Struct, omit_defaults=True):
     """What the plots are drawn from."""
 
     error: list[Curve] = []  # in ulps, along each sweep's axis
     magnitude: list[Curve] = []  # of the computed gradient, along that of the exact one
     diagnostic: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
+    maps: list[ErrorMap] = []
 
 
 class Fix(Struct, kw_only=True):
@@ -112,7 +127,8 @@ class Result(Document, kw_only=True):
 
     def __post_init__(self) -> None:
         curves = (*self.curves.error, *self.curves.magnitude, *self.curves.diagnostic)
-        require(all(0 <= c.row < len(self.results) for c in curves), "a curve's row is missing")
+        places = [*(c.row for c in curves), *(x.row for x in self.curves.maps)]
+        require(all(0 <= n < len(self.results) for n in places), "a curve's row is missing")
         require(all(c.low for c in self.curves.magnitude), "a magnitude has no `low`")
 
     def __repr__(self) -> str:

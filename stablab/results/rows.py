@@ -33,6 +33,11 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, int | float) or value in ("inf", "-inf", "nan")
 
 
+def is_stored(value: Any) -> bool:
+    """Whether one of a witness's arrays is in a file."""
+    return isinstance(value, str) and value.startswith("@")
+
+
 def jsonable(value: Any) -> Any:
     """Arrays, tuples and non-finite numbers as what strict JSON can hold."""
     if hasattr(value, "tolist"):
@@ -52,7 +57,10 @@ def percent(share: float) -> str:
 
 
 class Witness(Struct):
-    """One input, with what was computed there and what is exact."""
+    """One input, with what was computed there and what is exact.
+
+    A large input or cotangent is "@FILE:KEY". Of a large result, only some `elements` are listed.
+    """
 
     inputs: dict[str, Any]
     settings: dict[str, Any]
@@ -61,13 +69,27 @@ class Witness(Struct):
     computed: list[Number]
     exact: list[str]
     ulp: list[Number | None]  # null where the element is not judged
+    elements: list[int] | UnsetType = UNSET  # their flat places
+
+    @property
+    def place(self) -> int:
+        """The flat place of the worst element."""
+        return self.elements[self.index] if self.elements else self.index
+
+    @property
+    def files(self) -> set[str]:
+        weights = self.cotangent if isinstance(self.cotangent, list) else [self.cotangent]
+        named = (x for x in (*self.inputs.values(), *weights) if is_stored(x))
+        return {x[1:].rpartition(":")[0] for x in named}
 
     def __post_init__(self) -> None:
         count = len(self.computed)
         require(len(self.exact) == len(self.ulp) == count, "the lists differ in length")
+        require(self.elements is UNSET or len(self.elements) == count, "the lists differ in length")
         require(0 <= self.index < count, "`index` is outside the lists")
         require(all(map(_EXACT.fullmatch, self.exact)), "an `exact` entry is no decimal")
-        require(_is_numbers([*self.inputs.values()]), "an input is not numbers")
+        listed = [x for x in self.inputs.values() if not is_stored(x)]
+        require(_is_numbers(listed), "an input is not numbers")
 
 
 class Blame(Struct):
@@ -118,6 +140,13 @@ class Undefined(Struct):
     blame: list[Blame]
 
 
+class Tolerances(Struct):
+    """With these, `allclose` passes on the typical inputs, with a margin of two."""
+
+    rtol: float
+    atol: float
+
+
 class Row(Struct, kw_only=True):
     """The verdict on one value or gradient of one target, in one format."""
 
@@ -137,6 +166,10 @@ class Row(Struct, kw_only=True):
     undefined: int | UnsetType = UNSET  # release 0.1.0 did not count them
     max_ulp: Number | None
     median_ulp: Number | None
+    # On typical inputs; null if there was none. Release 0.1.0 did not measure them.
+    relative_error: Number | UnsetType | None = UNSET
+    bias: float | UnsetType | None = UNSET
+    allclose: Tolerances | UnsetType | None = UNSET
     kinds: list[str]
     witness: Witness | None
     reproduce: str | None

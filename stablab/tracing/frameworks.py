@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -76,6 +77,18 @@ def candidates(function: Callable[..., Any]) -> list[str]:
     likely = [f for found in (named, imported) for f in FRAMEWORKS if f in found]
     loaded = [framework for framework in FRAMEWORKS if sys.modules.get(framework)]
     return list(dict.fromkeys([*likely, "numpy", *loaded]))
+
+
+def why_miscomputed(function: Callable[..., Any], dtype: str) -> str | None:
+    """Why the function's results in a format would show a simulator's faults, and not its own."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
+        return None
+    packages = (type(x).__module__.partition(".")[0] for x in _referenced(function, set()))
+    if "triton" not in packages:
+        return None
+    from stablab.tracing.torch.triton_interpreter import computes_in
+
+    return None if computes_in(dtype) else "Triton's interpreter computes wrongly in it"
 
 
 def _framework_of(value: Any) -> str | None:

@@ -10,6 +10,8 @@ from stablab.graph.node import Node, Origin, toposort
 from stablab.tracing.adapter import MAX_NODES, Trace
 from stablab.tracing.questions import Questions
 
+MOST_OBSERVED = 2**15  # elements of a step whose real result is kept, for blame
+
 
 class Recorder(ABC):
     """Counts a trace's nodes, gives each its origin, and keeps its conditions and its refusal."""

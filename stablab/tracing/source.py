@@ -15,7 +15,7 @@ from stablab.graph.node import Origin
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"]).resolve()
-_FRAMEWORKS = {"numpy", "scipy", "torch", "jax", "jaxlib", "ml_dtypes", "opt_einsum"}
+_FRAMEWORKS = {"numpy", "scipy", "torch", "jax", "jaxlib", "triton", "ml_dtypes", "opt_einsum"}
 _FRAMEWORKS |= {"_pytest"}  # which rewrites each `assert` in a test file to call its own code
 
 

@@ -35,8 +35,13 @@ def _parsed(source: str) -> ast.Module:
 
 def _statements_at(file: str, line: int) -> list[ast.stmt]:
     """The statements that span a line, the outermost first."""
-    statements = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.stmt))
+    statements = _statements(_tree(file))
     return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
+
+
+@lru_cache(maxsize=32)
+def _statements(tree: ast.Module) -> list[ast.stmt]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
 
 
 def _words(tree: ast.AST) -> set[str]:

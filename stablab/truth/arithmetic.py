@@ -161,7 +161,9 @@ class Arithmetic:
         """The result where an operand is infinite: NumPy's, on the operands' signs."""
         if op in ("maximum", "minimum"):
             first, second = (_infinity(x) for x in operands)
-            return select(first > second if op == "maximum" else first < second, *operands)
+            return select(
+                first > second if op == "maximum" else first < second, operands[0], operands[1]
+            )
         if op in ("atan", "si"):  # the finite limits that are not floats
             return self.apply(
                 "mul", Enclosure(self.rung.pi()), self.exact(np.sign(_infinity(*operands)) / 2)
@@ -235,7 +237,8 @@ class Arithmetic:
 
     def where(self, test: Enclosure, a: Enclosure, b: Enclosure) -> Enclosure:
         certainly, possibly = test.parts
-        result = select(certainly, a, b)
+        way = choose if a.parts[0].dtype == bool else self.rung.functions.get("where", choose)
+        result = select(certainly, a, b, way)
         if (undecided := possibly & ~certainly).any():
             result = select(undecided, self.hull(a, b), result)
         if test.status is None:

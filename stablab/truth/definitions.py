@@ -23,7 +23,7 @@ from stablab.graph.build import (
     square,
     where,
 )
-from stablab.graph.node import Node, along, apply
+from stablab.graph.node import Node, along, apply, constant
 
 _MAX_PRODUCT_POWER = 1024
 
@@ -225,12 +225,47 @@ DEFINITIONS: dict[str, Callable[..., Node]] = {
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }
+
+
+def _top(x: Node, axis: int) -> Node:
+    return b.gather(x, along("pivot", x, axis), axis)
+
+
+def _plain_logsumexp(x: Node, axis: int) -> Node:
+    top = _top(x, axis)
+    return where(apply("isinf", top), top, top + log(along("sum", exp(x - top), axis)))
+
+
+def _plain_softmax(x: Node, axis: int) -> Node:
+    masks = [n for n in (1, 2) if x.op == "where" and x.args[n].number == -math.inf]
+    scores = b.broadcast_to(x.args[3 - masks[0]], x.shape) if masks else x
+    weights = exp(scores - _top(scores, axis))
+    if masks:  # which then make no infinities
+        weights = where(x.args[0], *(0 if n == masks[0] else weights for n in (1, 2)))
+    return weights * (1 / along("sum", weights, axis))
+
+
+def _plain_log_softmax(x: Node, axis: int) -> Node:
+    gaps = x - _top(x, axis)
+    return gaps - log(along("sum", exp(gaps), axis))
+
+
+# The textbook's forms. They take fewer steps; but a result near zero loses its digits, and one
+# may be undefined where the primitive has a value.
+PLAIN: dict[str, Callable[..., Node]] = {
+    "nothing": lambda: constant(0.0),
+    "logsumexp": _plain_logsumexp,
+    "softmax": _plain_softmax,
+    "log_softmax": _plain_log_softmax,
+}
 # Definitions that bring an argument into the domain of the core primitive of the same name.
 _ALWAYS = {"lgamma", "polygamma", *_WITH_PARAMETERS}
 
 
-def define(node: Node, native: Collection[str]) -> Node | None:
+def define(node: Node, native: Collection[str], plain: bool = False) -> Node | None:
     """The node's definition, or None if a rung with these `native` functions evaluates it."""
+    if plain and node.op in PLAIN:
+        return PLAIN[node.op](*node.args, **node.params)
     if node.op not in DEFINITIONS or node.params.get("core"):
         return None
     if node.op == "pow" and node.op in native:

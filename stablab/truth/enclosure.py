@@ -66,8 +66,10 @@ def choose(mask: Array, chosen: Parts, other: Parts) -> Parts:
     return tuple(picked[id(x), id(y)] for x, y in zip(chosen, other, strict=True))
 
 
-def select(mask: Array, chosen: Enclosure, other: Enclosure) -> Enclosure:
-    parts = choose(mask, chosen.parts, other.parts)
+def select(
+    mask: Array, chosen: Enclosure, other: Enclosure, way: Callable[..., Parts] = choose
+) -> Enclosure:
+    parts = way(mask, chosen.parts, other.parts)
     if chosen.status is None and other.status is None:
         return Enclosure(parts)
     return with_status(parts, np.where(mask, chosen.statuses, other.statuses))

@@ -24,6 +24,8 @@ class Exact:
     Where a sort leaves the order of ties open, this is the stable order's value. `others` has, for
     each element, None or an `Exact` of the values that the orders give. An element is `unlisted`
     if there are too many to list, and then no finite value counts as an error.
+
+    The values of a large graph are known to within their `radius`, whatever that is.
     """
 
     near: Array
@@ -33,6 +35,7 @@ class Exact:
     upper: "Exact | None" = None
     others: Array | None = None
     unlisted: Array | None = None
+    radius: Array | None = None
 
     @classmethod
     def unresolved(cls, shape: Shape, decimals: bool = False) -> "Exact":
@@ -57,6 +60,7 @@ class Exact:
         moved.upper = self.upper and self.upper.map(move)
         moved.others = None if self.others is None else move(self.others)
         moved.unlisted = None if self.unlisted is None else move(self.unlisted)
+        moved.radius = None if self.radius is None else move(self.radius)
         return moved
 
     def __getitem__(self, key: Any) -> "Exact":
@@ -71,16 +75,28 @@ class Exact:
             mine[key] = theirs
         self.others = _assigned(self.others, key, other.others, None, self.near.shape)
         self.unlisted = _assigned(self.unlisted, key, other.unlisted, False, self.near.shape)
+        self.radius = _assigned(self.radius, key, other.radius, 0.0, self.near.shape)
 
     def where(self, mask: Array, other: "Exact") -> "Exact":
         """This where `mask` holds, else `other`; of a band, its lower end."""
         pairs = zip(self._fields(), other._fields(), strict=True)
-        return self._of(np.where(mask, x, y) for x, y in pairs)
+        chosen = self._of(np.where(mask, x, y) for x, y in pairs)
+        if self.radius is not None or other.radius is not None:
+            chosen.radius = np.where(mask, self.radii, other.radii)
+        return chosen
+
+    @property
+    def radii(self) -> Array | float:
+        return 0.0 if self.radius is None else self.radius
 
     def error(self, computed: Array, fmt: Format) -> Array:
-        """Computed less exact, in ulps."""
+        """Computed less exact, in ulps. With a radius, the least that this can be."""
         with np.errstate(all="ignore"):
-            error = (computed - self.near) / fmt.ulp(self.near) - self.offset
+            ulp = fmt.ulp(self.near)
+            error = (computed - self.near) / ulp - self.offset
+            if self.radius is not None:
+                least = np.maximum(np.abs(error) * ulp - self.radius, 0)
+                error = np.copysign(least / fmt.ulp(np.abs(self.near) + self.radius), error)
         if self.unlisted is None:
             return error
         return np.where(self.unlisted & np.isfinite(computed), 0.0, error)

@@ -14,7 +14,7 @@ import numpy as np
 
 from stablab.formats import Array, Format
 from stablab.truth.enclosure import choose
-from stablab.truth.rung import Parts, Rung
+from stablab.truth.rung import WHOLE_ARRAYS, Parts, Rung
 
 # A safe prime, so that no two powers of 2 in reach agree; below 2⁵⁰, as `_product` needs.
 PRIME = 985_174_764_169_199
@@ -85,7 +85,9 @@ class Fingerprinted:
     def __init__(self, rung: Rung) -> None:
         self._rung, self.bits = rung, rung.bits
         self._zero = self.exact(np.zeros(1))
-        self.functions = {op: partial(self._apply, op) for op in rung.functions}
+        self.functions = {
+            op: partial(self._apply, op) for op in rung.functions.keys() - WHOLE_ARRAYS
+        }
 
     def _apply(self, op: str, *operands: Parts, **params: int) -> Parts:
         parts = self._rung.functions[op](*(x[:-1] for x in operands), **params)

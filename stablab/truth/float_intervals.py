@@ -17,6 +17,8 @@ from stablab.truth.rung import Parts
 ROUNDING = 2.0**-52
 ELEMENTARY = 2.0**-48
 SPECIAL = 2.0**-40
+# Covers the roundings of a radius that is a sum of up to 2^30 positive terms.
+MARGIN = 1 + 2.0**-20
 # Added to every inexact end, which covers underflow without touching slow subnormals.
 _FLOOR = 2.0**-960
 _HUGE = 2.0**1023
@@ -219,6 +221,45 @@ def polygamma(a: Parts, order: int) -> Parts:
     return _down(np.minimum(first, last), SPECIAL), _up(np.maximum(first, last), SPECIAL)
 
 
+def midpoint_and_radius(a: Parts) -> tuple[Array, Array]:
+    if a[0] is a[1]:
+        return a[0], np.zeros(1)
+    mid = a[0] + (a[1] - a[0]) / 2
+    return mid, np.maximum(a[1] - mid, mid - a[0]) * (1 + 2 * ROUNDING)
+
+
+def around(mid: Array, radius: Array) -> Parts:
+    exact = radius == 0
+    if exact.all():
+        return mid, mid
+    return _down(mid - radius, ROUNDING, exact), _up(mid + radius, ROUNDING, exact)
+
+
+def summing_error(terms: int) -> float:
+    """γ: a sum of this many rounded products, in any order, errs by at most γ times Σ|product|."""
+    return terms * ROUNDING / 2 * MARGIN
+
+
+def matmul(a: Parts, b: Parts) -> Parts:
+    """Rump's bound: mid(a)·mid(b) ± ((γ|mid a| + rad a)·|mid b| + (|mid a| + rad a)·rad b)."""
+    (x, x_radius), (y, y_radius) = (
+        midpoint_and_radius(_ends(lambda end: np.moveaxis(end, -1, 0), own)) for own in (a, b)
+    )
+    terms, x_size = x.shape[-1], np.abs(x)
+    # The floor keeps γ|x| from underflowing, which a huge y would magnify.
+    radius = (x_size * summing_error(terms) + (x_radius + _FLOOR * (x != 0))) @ np.abs(y)
+    if y_radius.any():
+        radius += (x_size + x_radius) @ y_radius
+    radius += terms * _FLOOR
+    radius *= MARGIN
+    zero_rows = ((x == 0) & (x_radius == 0)).all(axis=-1, keepdims=True)
+    zero_columns = ((y == 0) & (y_radius == 0)).all(axis=-2, keepdims=True)
+    radius *= ~(zero_rows | zero_columns)
+    product = x @ y
+    radius[~np.isfinite(product)] = np.nan  # a partial sum may have overflowed
+    return _ends(lambda end: np.moveaxis(end, 0, -1), around(product, radius))
+
+
 class FloatIntervals:
     bits = 53
     functions: Mapping[str, Callable[..., Parts]] = {
@@ -253,6 +294,7 @@ class FloatIntervals:
         "ndtri": lambda a: _rising(_scipy("ndtri"), a, exact_at=0.5, error=SPECIAL),
         "lgamma": lgamma,
         "polygamma": polygamma,
+        "matmul": matmul,
     }
 
     def exact(self, values: Array) -> Parts:
@@ -279,3 +321,7 @@ class FloatIntervals:
     def measure(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
         width = a[1] - a[0]
         return a[0] + width / 2, np.zeros(width.shape), width / fmt.ulp(_smallest(a))
+
+    def centred(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
+        mid, radius = midpoint_and_radius(a)
+        return mid, np.broadcast_to(0.0, mid.shape), np.broadcast_to(radius, mid.shape)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from stablab.formats import Array
+from stablab.graph.build import viewed
 from stablab.graph.node import Node
 from stablab.graph.primitives import Form
 from stablab.truth import lanes
 from stablab.truth.arithmetic import Arithmetic
-from stablab.truth.enclosure import ABSENT, Enclosure, join, select
+from stablab.truth.enclosure import ABSENT, DOUBTFUL, REAL, Enclosure, join, select, with_status
+from stablab.truth.matmul import matmul
 from stablab.truth.matrix_power import matrix_power
 from stablab.truth.program import Schedule
 
@@ -19,11 +21,13 @@ def interpret(
     arithmetic: Arithmetic,
     inputs: Mapping[str, Enclosure],
     nudged: Mapping[str, Enclosure] | None = None,
+    either_way: bool = False,
 ) -> tuple[list[Enclosure], Array]:
     """The outputs, and for each point whether a kink's comparison may be tied.
 
     With `nudged` inputs, each such comparison goes the way that it goes there, while values
-    still come from `inputs`. That is the one-sided limit, exactly.
+    still come from `inputs`. That is the one-sided limit, exactly. With `either_way` it is left
+    undecided, so that the enclosures hold the limits from every side.
     """
     decided: dict[Node, Enclosure] = {}
     if nudged is not None and schedule.kinks:
@@ -42,10 +46,19 @@ def interpret(
                     value = select(ties, decided[node], value)
                 else:
                     tied = tied | ties.reshape(-1, ties.shape[-1]).any(axis=0)
+                if either_way:
+                    value = _undecided(value, ties)
             values[node] = value
             for arg in released:
                 del values[arg]
     return [values[node] for node in schedule.outputs], tied
+
+
+def _undecided(decision: Enclosure, ties: Array) -> Enclosure:
+    if decision.parts[0].dtype == bool:
+        return Enclosure((decision.parts[0] & ~ties, decision.parts[1] | ties), decision.status)
+    status = np.maximum(decision.statuses, np.where(ties, DOUBTFUL, REAL))
+    return with_status(decision.parts, np.broadcast_to(status, decision.shape))
 
 
 def _evaluate(
@@ -59,6 +72,10 @@ def _evaluate(
         value = _leaf(node, arithmetic)
     elif node.form is Form.MOVE:
         value = _move(node, args)
+    elif node.op == "matmul":
+        value = matmul(
+            arithmetic, *(x.spread(y.shape) for x, y in zip(args, node.args, strict=True))
+        )
     elif node.op == "matrix_power":
         value = matrix_power(arithmetic, *(x.spread(node.shape) for x in args), **node.params)
     elif node.form is Form.LOGIC:
@@ -85,13 +102,13 @@ def _leaf(node: Node, arithmetic: Arithmetic) -> Enclosure:
 
 
 def _move(node: Node, args: list[Enclosure]) -> Enclosure:
-    flat = [
-        x.spread(arg.shape).map(lambda part: part.reshape(-1, part.shape[-1]))
-        for x, arg in zip(args, node.args, strict=True)
-    ]
+    whole = [x.spread(arg.shape) for x, arg in zip(args, node.args, strict=True)]
     if node.op == "reshape":
-        return flat[0].map(lambda part: part.reshape(*node.shape, part.shape[-1]))
-    return join(flat).map(lambda part: part.take(node.params["index"], axis=0))
+        return whole[0].map(lambda part: part.reshape(*node.shape, part.shape[-1]))
+    if node.op == "view":
+        return whole[0].map(lambda part: viewed(part, node, -1))
+    flat = [x.map(lambda part: part.reshape(-1, part.shape[-1])) for x in whole]
+    return join(flat).map(lambda part: part[node.params["index"]])
 
 
 def _along_axis(

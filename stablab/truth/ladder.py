@@ -33,6 +33,8 @@ _LARGEST_NUDGE_SCALE = 16.0
 # Elements alive at once: enough to hide Python's overhead, and fewer where each is an object.
 _BLOCK, _MP_BLOCK, _LARGEST_BLOCK = 2**19, 2**16, 2**22
 _LEAST_POINTS = 256
+# The most operations of a large graph that the slower rungs are given: each is several seconds.
+MOST_IN_DOUBLE_DOUBLE, MOST_IN_MPMATH = 2**26, 2**18
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Goal:
     # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
     most_nudged: int = 64
     digits: int = 22  # of the decimals
+    narrow: bool = False  # of a large graph: climb on even where the first rung gives a radius
 
 
 @dataclass
@@ -108,13 +111,17 @@ def _add_other_orders(result: Enclosed, program: Program, batch: Batch, goal: Go
 
 
 def _enclose_in_stable_order(program: Program, batch: Batch, goal: Goal) -> Enclosed:
-    _keep_freed_memory()
+    keep_freed_memory()
     count = batch_size(batch)
     result = Enclosed.unresolved([node.shape for node in program.outputs], count, goal)
     # The precision that each point asks for next; inf once it is done.
     wanted = np.zeros(count, np.float32)
     rungs = [] if goal.certify else fast_rungs(goal.fmt)
     precisions = [bits for bits in PRECISIONS if bits <= goal.max_bits]
+    if program.is_large:
+        slow = program.operations > MOST_IN_DOUBLE_DOUBLE
+        rungs = [x for x in rungs if isinstance(x, FloatIntervals) or not slow]
+        precisions = precisions[: program.operations <= MOST_IN_MPMATH]
     for rung in chain[Rung | int](rungs, precisions):
         bits = rung if isinstance(rung, int) else rung.bits
         last = bits >= goal.max_bits
@@ -136,7 +143,7 @@ def _enclose_in_stable_order(program: Program, batch: Batch, goal: Goal) -> Encl
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from handing each block's arrays back to the kernel, which doubles their cost.
 
     It keeps up to twice the largest allocation that it has seen freed. This one is never touched.
@@ -149,6 +156,7 @@ class _Climb:
 
     def __init__(self, program: Program, batch: Batch, goal: Goal, rung: Rung) -> None:
         self.batch, self.goal, self.rung = batch, goal, rung
+        self.may_repeat = not program.is_large or program.operations <= MOST_IN_MPMATH
         self.schedule = program.schedule(rung)
         self.names = [node.params["name"] for node, _ in self.schedule.steps if node.op == "input"]
         relative = 10.0 ** -(goal.digits + _GUARD_DIGITS)
@@ -162,7 +170,8 @@ class _Climb:
         arithmetic = Arithmetic(self.rung)
         self._settle(arithmetic, points, result, wanted)
         # More bits never decide a comparison of equal, inexact values.
-        if len(undecided := points[arithmetic.undecided & np.isfinite(wanted[points])]):
+        undecided = points[arithmetic.undecided & np.isfinite(wanted[points])]
+        if len(undecided) and self.may_repeat:
             self._settle(Arithmetic(Fingerprinted(self.rung)), undecided, result, wanted)
 
     def _settle(

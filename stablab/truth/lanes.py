@@ -11,9 +11,20 @@ import numpy as np
 
 from stablab.formats import FLOAT64, Array
 from stablab.truth.arithmetic import Arithmetic, failing, may_be_absent, trouble
-from stablab.truth.enclosure import ABSENT, DOUBTFUL, REAL, UNDEFINED, Enclosure, join, with_status
+from stablab.truth.enclosure import (
+    ABSENT,
+    DOUBTFUL,
+    PERHAPS_ABSENT,
+    REAL,
+    UNDEFINED,
+    Enclosure,
+    choose,
+    join,
+    with_status,
+)
 
 Combine: TypeAlias = Callable[[Enclosure, Enclosure], Enclosure]
+_FEW_TERMS = 2**13  # are added in pairs, so that a count stays a whole number
 
 
 def fold(combine: Combine, x: Enclosure) -> Enclosure:
@@ -107,12 +118,25 @@ def gather(arithmetic: Arithmetic, x: Enclosure, indices: Enclosure) -> Enclosur
     return failing(picked, failed, absent, maybe)
 
 
+def total(arithmetic: Arithmetic, x: Enclosure) -> Enclosure:
+    """The sum; in one step if the rung has one, and the terms are many real numbers."""
+    native = arithmetic.rung.functions.get("sum")
+    if native is None or x.parts[0].size <= _FEW_TERMS or np.max(x.statuses) > REAL:
+        return fold(partial(arithmetic.apply, "add"), x)
+    if x.status is None:
+        return Enclosure(native(x.parts))
+    top = x.status.max(axis=0, keepdims=True)
+    absent, maybe = (top == ABSENT) & (x.status.min(axis=0) == ABSENT), top < REAL
+    status = np.where(absent, ABSENT, np.where(maybe, PERHAPS_ABSENT, REAL))
+    return with_status(choose(absent, arithmetic.zero.parts, native(x.parts)), status)
+
+
 def _by(walk: Callable[[Combine, Enclosure], Enclosure], op: str) -> Callable[..., Enclosure]:
     return lambda arithmetic, x: walk(partial(arithmetic.apply, op), x)
 
 
 VALUES: dict[str, Callable[..., Enclosure]] = {
-    "sum": _by(fold, "add"),
+    "sum": total,
     "prod": _by(fold, "mul"),
     "max": _by(fold, "maximum"),
     "cumsum": _by(scan, "add"),

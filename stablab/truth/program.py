@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from stablab.formats import Shape
 from stablab.graph import build as b
 from stablab.graph.gradients import differentiate, exact_rules
-from stablab.graph.node import INT, REAL, Node, along, argument, as_number, toposort
+from stablab.graph.node import INT, REAL, Node, along, argument, as_number, is_large, toposort
+from stablab.graph.primitives import Form
 from stablab.graph.rules import IDENTITIES
 from stablab.graph.simplify import Simplifier
 from stablab.truth.definitions import DEFINITIONS, define
@@ -70,14 +71,24 @@ class Program:
         simplify = Simplifier(IDENTITIES if rewrite else (), expand=_sign_as_comparisons)
         simplified = simplify([as_number(x) for x in outputs])
         self.outputs = _mark_kinks(simplified) if kinks else simplified
-        self._schedules: dict[frozenset[str], Schedule] = {}
+        self._schedules: dict[tuple[frozenset[str], bool], Schedule] = {}
 
-    def schedule(self, rung: Rung) -> Schedule:
+    def schedule(self, rung: Rung, plain: bool = False) -> Schedule:
+        """The steps for this rung; if `plain`, with the definitions that take the fewest."""
         native = frozenset(rung.functions.keys() & DEFINITIONS.keys())
-        if native not in self._schedules:
-            expanded = Simplifier(expand=partial(define, native=native))(self.outputs)
-            self._schedules[native] = Schedule.of(expanded)
-        return self._schedules[native]
+        if (native, plain) not in self._schedules:
+            expanded = Simplifier(expand=partial(define, native=native, plain=plain))(self.outputs)
+            self._schedules[native, plain] = Schedule.of(expanded)
+        return self._schedules[native, plain]
+
+    @cached_property
+    def is_large(self) -> bool:
+        return is_large(toposort(self.outputs))
+
+    @cached_property
+    def operations(self) -> int:
+        """The operations on single numbers that one point takes."""
+        return sum(x.operations for x in toposort(self.outputs) if x.form is not Form.MOVE)
 
     @cached_property
     def open_sorts(self) -> list[OpenSort]:

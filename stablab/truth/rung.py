@@ -22,6 +22,10 @@ CORE = frozenset(
 )
 
 
+# A choice by a mask; a sum along the first axis; and matrix products, as `matmul.py` has them.
+WHOLE_ARRAYS = frozenset({"where", "sum", "matmul"})
+
+
 class Rung(Protocol):
     bits: int
 
@@ -30,7 +34,7 @@ class Rung(Protocol):
         """By primitive; operands broadcast. A core primitive left out gives `anything`.
 
         Any other elementwise primitive listed here is used in place of its definition; `pow`
-        only for a positive base.
+        only for a positive base. Those of `WHOLE_ARRAYS` replace the interpreter's own way.
         """
         ...
 
@@ -66,4 +70,12 @@ class Rung(Protocol):
         The rest is in the format's ulps at the centre, and the width in its ulps at the
         enclosure's smallest magnitude. An unknown width is inf or NaN.
         """
+        ...
+
+
+class ArrayRung(Rung, Protocol):
+    """A rung whose numbers are NumPy's, so that it can take a large graph."""
+
+    def centred(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
+        """The centre and its rest, as `measure` gives them, and the radius as a plain number."""
         ...

@@ -8,7 +8,12 @@ from checks import ROOT
 
 import stablab
 from stablab.evaluation import allowances
+from stablab.evaluation.reference import Layout, Unit
 from stablab.evaluation.stats import Stats
+from stablab.evaluation.verdict import Comparison, Suspects
+from stablab.formats import FLOAT16
+from stablab.results.rows import VERDICTS
+from stablab.truth.exact import Exact
 
 ULP = 2.0**-10  # of float16, at 1
 TINY = 2.0**-126  # float32's smallest normal
@@ -132,7 +137,7 @@ def is_worse(error, dtype, x):
 
     options = {"dtype": dtype, "at": {"x": x}, "grad": False}
     try:
-        stablab.assert_stable([first, second], fail_if_worse=True, **options)
+        stablab.assert_stable([first, second], fail_if_worse=True, max_ratio=1e9, **options)
     except AssertionError:
         return True
     return False
@@ -152,13 +157,33 @@ def test_a_few_unresolved_inputs_leave_a_verdict():
     assert reasons == [None, "the truth is unresolved at 11 of 1000 inputs"]
 
 
+def graded(error, radius):
+    """In float16, 1 is within this radius and has no sensitivity: its noise is 2 ulps."""
+    one = np.ones((1, 1))
+    truth = Exact(one, 0 * one, np.zeros((1, 1), np.int8), radius=radius * ULP * one)
+    comparison, labels = Comparison(one + error * ULP, truth, FLOAT16), np.zeros(1, int)
+    layout = Layout(labels, labels, labels)
+    grades = Suspects(comparison, layout, one, Unit(1, 1), one > 0, [], None).grade(0 * one)
+    return "open" if grades.too_wide.any() else VERDICTS[grades.levels.max()]
+
+
+def test_a_wide_enclosure_neither_raises_an_alarm_nor_passes():
+    assert [graded(50, radius) for radius in (0, 1)] == ["unstable", "open"]
+    assert [graded(130, radius) for radius in (1, 2)] == ["unstable", "open"]
+    assert graded(0, 50) == "open"
+
+
+def test_a_narrow_enclosure_leaves_nothing_open_at_the_threshold():
+    assert [graded(40, radius) for radius in (0.005, 0.05)] == ["inaccurate", "open"]
+
+
 def test_every_allowance_has_a_case():
     own = {
         k
         for k, x in vars(allowances).items()
         if k.isupper() or "allowances" in getattr(x, "__module__", "")
     }
-    tested_above = {"CLEARLY", "FLUSHED_STEPS", "UNRESOLVED_SHARE"}
+    tested_above = {"CLEARLY", "FLUSHED_STEPS", "UNRESOLVED_SHARE", "HIDDEN_RADII", "may_decide"}
     assert own == {case[0] for case in CASES} | tested_above
 
 

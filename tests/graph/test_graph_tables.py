@@ -22,7 +22,7 @@ from stablab.truth import lanes
 from stablab.truth.definitions import DEFINITIONS
 from stablab.truth.exact import UNRESOLVED
 from stablab.truth.program import Program
-from stablab.truth.rung import CORE
+from stablab.truth.rung import CORE, WHOLE_ARRAYS
 
 each_rule = pytest.mark.parametrize("rule", IDENTITIES, ids=lambda rule: rule.name)
 
@@ -37,11 +37,12 @@ def test_every_table_has_its_rows():
     indices = {op for op, primitive in PRIMITIVES.items() if primitive.gives_indices}
     numeric = of_form(Form.MAP, Form.MOVE, Form.REDUCE, Form.LANE, Form.MATRIX)
     assert AUTOGRAD.keys() == EXACT.keys() == numeric - indices
-    built_in = {"where", "given", "cast", "detach", "reshape", "take", "matrix_power"}
+    built_in = {"where", "given", "cast", "detach", "reshape", "take", "view"}
+    built_in |= {"matmul", "matrix_power"}
     assert CORE.union(DEFINITIONS, lanes.VALUES, lanes.DECISIONS, built_in) == numeric
     assert RUNGS[-1].functions.keys() >= CORE
-    assert all(rung.functions.keys() <= CORE.union(DEFINITIONS) for rung in RUNGS)
-    tested_apart = {"pivot", "matrix_power", "unknown"}
+    assert all(rung.functions.keys() <= CORE.union(DEFINITIONS, WHOLE_ARRAYS) for rung in RUNGS)
+    tested_apart = {"pivot", "matmul", "matrix_power", "unknown"}
     assert {name.split()[0] for name in CASES | SPECIAL_CASES} >= computed - tested_apart
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import msgspec
 import numpy as np
 
 from stablab.commands.check import draws, fingerprint, outcomes
 from stablab.commands.check.baseline import Draw, Entry, Recorded
+from stablab.commands.check.ratio import TypicalErrors
 from stablab.commands.check.records import Codec, Record
 from stablab.commands.check.rules import Rules, level_of, undefined_class
 from stablab.commands.check.witnesses import first_failure, short_witness, worse_verdict
@@ -65,6 +66,7 @@ class BaselineCheck:
         self._codecs = {fmt.name: Codec(evaluators, fmt) for fmt in evaluators.formats}
         self._replays: dict[tuple[str, str], draws.RecordedInputs] = {}
         self._fingerprints: dict[tuple[str, int], str] = {}
+        self.typical = cache(partial(TypicalErrors, sweeper))  # by format
 
     @cached_property
     def _sources(self) -> list[bytes]:
@@ -194,6 +196,7 @@ class BaselineCheck:
                 row.verdict,
                 kinds=sorted(row.kinds) if fails else [],
                 max_ulp=self.rules.excess(row),
+                relative_error=self.typical(checked.fmt).bound(checked.key),
                 undefined=undefined_class(row),
                 precision=self.precision(checked),
                 witnesses=[witness] if witness else [],

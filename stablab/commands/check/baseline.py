@@ -67,6 +67,7 @@ class Entry(Struct, omit_defaults=True):
     verdict: Verdict
     kinds: list[str] = []
     max_ulp: Number | None = None  # only where it is over the study's limit
+    relative_error: Annotated[float, Meta(gt=0)] | None = None  # a bound, and at least eps/2
     undefined: Literal["deliberate", "unstated", "stated"] | None = None
     precision: str | None = None  # the format that judged it, where that is not its own
     witnesses: list[dict[str, str]] = []

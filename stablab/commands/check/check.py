@@ -14,8 +14,14 @@ from stablab.commands.check.against_baseline import (
     CheckedRow,
     with_new_names,
 )
-from stablab.commands.check.baseline import Recorded, Update
-from stablab.commands.check.rules import Rules, level_of, undefined_class, with_undefined
+from stablab.commands.check.baseline import Entry, Recorded, Update
+from stablab.commands.check.rules import (
+    Rules,
+    level_of,
+    undefined_class,
+    with_ratio,
+    with_undefined,
+)
 from stablab.commands.check.witnesses import worse_verdict
 from stablab.commands.rows import with_witness
 from stablab.commands.sweep.sweep import result_of
@@ -136,7 +142,27 @@ class Check:
             return CheckResult("failed", f"it raises {buggy.exception}", buggy)
         if not (row.wrt and self._has_undefined_value(checked)):
             check = with_undefined(check, known, is_news)
+        if check.status != "failed" or check.row.verdict == "inaccurate":  # which says less
+            check = self._with_ratio(check, checked, entry, before)
         return self.rules.with_limit(check, entry)
+
+    def _with_ratio(
+        self, check: CheckResult, checked: CheckedRow, entry: Entry | None, before: Recorded
+    ) -> CheckResult:
+        """The check with the row's relative error, against the first target's or the baseline's."""
+        limit, first = self.rules.max_ratio, self._first_beside(checked)
+        if self.rules.fail_if_worse and first and first is not checked and first.gates:
+            excess = self.baseline.typical(checked.fmt).over_first(checked.key, limit)
+            return with_ratio(check, excess, "the first target's", limit)
+        if (
+            entry
+            and entry.relative_error
+            and draws.is_alike(before.inputs[entry.inputs], self.study)
+        ):
+            errors = self.baseline.typical(checked.fmt)
+            excess = errors.over_recorded(checked.key, limit, entry.relative_error)
+            return with_ratio(check, excess, "the baseline's", limit)
+        return check
 
     def _by_verdict(self, checked: CheckedRow) -> CheckResult:
         """A row that is unstable only beyond the gate's reach may be inaccurate within it."""

@@ -23,11 +23,10 @@ from stablab.evaluation.drawing import (
     generator_of,
 )
 from stablab.evaluation.evaluator import Evaluation, Evaluator
-from stablab.evaluation.neighbours import spread
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.resolve import resolve
 from stablab.evaluation.space import InputSpace
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, spread
 from stablab.inputs import literals
 from stablab.options.study import Study
 from stablab.results.rows import jsonable
@@ -100,6 +99,15 @@ def as_recorded(study: Study, recorded: Sequence[Draw], update: bool) -> Study:
         pinned=draw.arguments,
         reach=study.reach or draw.reach,
         families_only=not update and TYPICAL_INPUTS not in sources,
+    )
+
+
+def is_alike(draw: Draw, study: Study) -> bool:
+    """Whether a study has the recorded shapes and ranges, on which a relative error depends."""
+    shapes = [tuple(shape) for shape in draw.shapes.values() if shape is not None]
+    ranges = [tuple(map(float, ends)) for ends in draw.ranges.values()]
+    return (sorted(shapes), sorted(ranges), sorted(draw.assume)) == tuple(
+        map(sorted, (study.shape.values(), study.range.values(), study.assume))
     )
 
 

@@ -11,6 +11,7 @@ from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.neighbours import NEARBY, fails_nearby, has_neighbours, neighbours
 from stablab.evaluation.regression import NO_INF, NO_NAN, PASSES, not_finite
 from stablab.formats import Array
+from stablab.graph.node import LARGE
 from stablab.truth.exact import INFINITE
 from stablab.truth.ladder import batch_size
 
@@ -73,7 +74,7 @@ def is_fixed(evaluation: Evaluation, key: Key, level: int) -> bool:
     """Whether every point passes the level by a wide margin, and so do its neighbours."""
     if (row := evaluation.verdicts.get(key)) is None or not row.passes(level, _WELL_WITHIN).all():
         return False
-    points = np.arange(len(row.level))
+    points = np.arange(len(row.level) * (evaluation.evaluator.space.size <= LARGE))
     return not fails_nearby(evaluation, key, level, points, share=_WELL_WITHIN).any()
 
 

@@ -6,8 +6,10 @@ from decimal import ROUND_CEILING, Context
 from typing import Any, Literal
 
 import numpy as np
+from msgspec.structs import replace as copy_with
 
 from stablab.commands.check.baseline import Entry
+from stablab.commands.check.ratio import Excess
 from stablab.evaluation.allowances import CLEARLY, UNRESOLVED_SHARE
 from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
@@ -24,13 +26,15 @@ class Rules:
     fail_on: int = UNSTABLE
     max_ulp: float | None = None
     fail_if_worse: bool = False  # than the first target, instead of by a verdict alone
+    max_ratio: float = 2.0  # of a relative error to the first target's, or to the baseline's
     reach: int = PLAUSIBLE  # the furthest at which a verdict fails
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Rules":
         """The rules from Python values or the text of flags. None means the default."""
         options = GATE.parse({name: given.get(name) for name in GATE.options})
-        return cls(VERDICTS.index(options.fail_on), options.max_ulp, bool(options.fail_if_worse))
+        fail_on = VERDICTS.index(options.fail_on)
+        return cls(fail_on, options.max_ulp, bool(options.fail_if_worse), options.max_ratio)
 
     def for_study(self, study: Study) -> "Rules":
         """The rules with the reach that the study states, or that its other options imply."""
@@ -84,6 +88,20 @@ class Rules:
                 return CheckResult("known", reason, row) if check.status == "passed" else check
             reason += f"; the baseline has {known:g}"
         return CheckResult("failed", reason, row)
+
+
+def with_ratio(check: CheckResult, excess: Excess | None, other: str, limit: float) -> CheckResult:
+    """The check with a relative error that is over `limit` times that of the `other`."""
+    if excess is None:
+        return check
+    reason = f"its relative error of {excess.error:.2g} is {excess.ratio:.2g}× {other}"
+    if excess.is_clear:  # no one input shows it
+        row = copy_with(check.row, witness=None, reproduce=None, blame=[])
+        return CheckResult("failed", f"{reason}, over the limit of {limit:g}×", row)
+    if check.status not in ("passed", "known"):
+        return check
+    reason += f", which {excess.inputs:,} inputs could not tell from the limit of {limit:g}×"
+    return CheckResult("warning", reason, check.row)
 
 
 def undefined_class(row: Row) -> Literal["deliberate", "unstated", "stated"] | None:

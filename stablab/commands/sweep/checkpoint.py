@@ -22,10 +22,10 @@ from stablab.evaluation.notes import Note
 from stablab.evaluation.stats import Stats
 from stablab.options.declarations import STUDY
 from stablab.parallel.serialize import stable_bytes
-from stablab.storage import cache_folder, write_atomically
+from stablab.storage import cache_folder, remove_older, write_atomically
 
 SAVE_EVERY = 2.0  # seconds
-_KEPT_SECONDS = 30 * 24 * 3600
+_KEPT_DAYS = 30
 _SUFFIX = ".checkpoint"
 
 _Stored = tuple[int, list[tuple[str, Key, Stats]], tuple[Note, ...]]
@@ -80,9 +80,7 @@ class Checkpoint:
         """Delete the file, and those of runs that were given up long ago."""
         with suppress(OSError):
             self.path.unlink(missing_ok=True)
-            for other in self.path.parent.glob(f"*{_SUFFIX}*"):  # drafts too
-                if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
-                    other.unlink()
+        remove_older(self.path.parent.glob(f"*{_SUFFIX}*"), _KEPT_DAYS)  # drafts too
 
 
 def _with_settings(part: Stats, settings: Any) -> Stats:

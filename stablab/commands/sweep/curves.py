@@ -6,7 +6,7 @@ import numpy as np
 
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.stats import Stats
-from stablab.results.result import Curve
+from stablab.results.result import Curve, ErrorMap
 from stablab.results.rows import Row
 
 _MOST_POINTS = 36
@@ -29,6 +29,17 @@ def curves(measured: Sequence[tuple[Row, Stats]], use: str, label: str = "") -> 
                 if (dtype, axis) not in marked:
                     marked.add((dtype, axis))
                     curve.marks = {k: _short(x, 6) for k, x in merged.marks.get(axis, {}).items()}
+    return found
+
+
+def maps(measured: Sequence[tuple[Row, Stats]]) -> list[ErrorMap]:
+    found = []
+    for place, (_, stats) in enumerate(measured):
+        if (grid := stats.accuracy.map) and stats.accuracy.relative_error is not None:
+            with np.errstate(all="ignore"):
+                errors = grid.norms / np.sqrt(grid.counts) / stats.accuracy.size
+            cells = [[_short(x, 2) if np.isfinite(x) else None for x in line] for line in errors]
+            found.append(ErrorMap(place, [*grid.shape], grid.cell, cells))
     return found
 
 

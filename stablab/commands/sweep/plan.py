@@ -1,9 +1,11 @@
 """A sweep's plan: how its samples are shared among the sources of inputs, and cut into chunks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from stablab.errors import StablabError
 from stablab.evaluation import exhaustive
@@ -12,13 +14,13 @@ from stablab.evaluation.drawing import (
     FAMILIES,
     LONG_ROWS,
     PLAUSIBLE_INPUTS,
+    SHIFTED,
     TYPICAL_INPUTS,
     Chunk,
     given_count,
     own_sweeps,
 )
 from stablab.evaluation.evaluator import Evaluator
-from stablab.evaluation.space import InputSpace
 from stablab.evaluation.stats import ROW_LENGTH
 from stablab.options.parsers import LENGTH
 
@@ -27,7 +29,11 @@ _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
 _MOST_TYPICAL, _MOST_PLAUSIBLE, _MOST_SETTINGS = 256, 2048, 3
-_WORK, _OVERRUN, _FEWEST_WANTED, _FEWEST = 2**21, 4, 50, 12
+_MOST_EXTRA, _FIRST_EXTRA = 2**14, 2**30  # typical inputs, and the number of their first chunk
+_FEW, _MOST_SHIFTED = 64, 8  # inputs of a large graph
+# A study's work for each format, as `Formula.work` counts it; less where shapes were only guessed.
+_WORK, _WORK_IF_INFERRED = 2**24, 2**21
+_OVERRUN, _FEWEST_WANTED, _FEWEST, _FEWEST_IF_LARGE = 4, 50, 12, 2
 
 
 def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
@@ -36,9 +42,8 @@ def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
     if study.exhaustive:
         return _every_value(evaluator)
     total = study.samples
-    work = study.work or _WORK * evaluator.problem.has_large_inferred_shapes
-    if work and "samples" not in study.given:
-        total = min(total, _affordable(evaluator, work))
+    if "samples" not in study.given:
+        total = min(total, _affordable(evaluator))
     if not study.vary:
         return _plan(evaluator, total, long_rows)
     ((name, steps),) = study.vary.items()
@@ -52,6 +57,25 @@ def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
             varied = ROW_LENGTH if name == LENGTH else name, step
             chunks.append(replace(chunk, number=len(chunks), settings=settings, varied=varied))
     return chunks
+
+
+def typical_chunks(evaluator: Evaluator, planned: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """More typical inputs than a sweep planned: in rounds that double them, within a budget."""
+    study, space = evaluator.problem.study, evaluator.space
+    drawn = [x for x in planned if dict(x.parts).get(TYPICAL_INPUTS)]
+    count = sum(dict(x.parts)[TYPICAL_INPUTS] for x in drawn)
+    fewest = _FEWEST if evaluator.reference.formula.is_large else _FEW
+    most = np.clip(_affordable(evaluator) // _numbers_per_call(evaluator) * 4, fewest, _MOST_EXTRA)
+    each, number = max(_CHUNK_ELEMENTS // space.size, 1), _FIRST_EXTRA
+    while 0 < count < most and not study.data:
+        chunks = []
+        for like in drawn:  # with its length and settings
+            wanted = -(-count // len(drawn))
+            for done in range(0, wanted, each):
+                parts = ((TYPICAL_INPUTS, min(each, wanted - done)),)
+                chunks.append(replace(like, parts=parts, number=(number := number + 1)))
+        count += sum(x.count for x in chunks)
+        yield chunks
 
 
 def _every_value(evaluator: Evaluator) -> list[Chunk]:
@@ -82,7 +106,7 @@ def _plan(
 ) -> list[Chunk]:
     """The chunks for this many samples. With `long_rows` of None, all have the same length."""
     problem, study = evaluator.problem, evaluator.problem.study
-    per_call = evaluator.reference.elementwise_size or 1
+    per_call = _numbers_per_call(evaluator)
     count = given_count(evaluator.space) or math.ceil(samples / per_call)
     sweeps = list(enumerate(own_sweeps(problem))) if study.reach != "typical" else []
     sources = [TYPICAL_INPUTS, PLAUSIBLE_INPUTS] if problem.samples else [LONG_ROWS]
@@ -102,7 +126,7 @@ def _plan(
     share = count // (2 * len(aimed)) if aimed else 0
     usual = at_length or evaluator.space.length
     wanted = [(usual, source, share, settings_of(source)) for source in aimed]
-    for source, total, own in _shares(evaluator.space, count - share * len(aimed)):
+    for source, total, own in _shares(evaluator, count - share * len(aimed)):
         wanted.append((usual, source, total, {**own, **study.set}))
     wanted += [(n, source, _POINTS_PER_LENGTH, settings_of(source)) for source, n in lengths]
     size = sum(math.prod(d.shape) for d in problem.domains(usual).values())
@@ -121,11 +145,21 @@ def _plan(
     return chunks
 
 
-def _shares(space: InputSpace, count: int) -> list[tuple[int, int, Mapping[str, Any]]]:
+def _shares(evaluator: Evaluator, count: int) -> list[tuple[int, int, Mapping[str, Any]]]:
     """How many inputs each general source draws, and with which recorded settings."""
+    space = evaluator.space
     samples, reach = space.problem.samples, space.problem.study.reach
     if not space.drawn or (space.problem.study.families_only and not (samples or reach)):
         return [(FAMILIES, count, {})]
+    if evaluator.reference.formula.is_large and count <= _FEW:
+        typical = count if reach == "typical" else math.ceil(count / 4)
+        drawn = max(count - typical - _MOST_SHIFTED, 0)
+        last = PLAUSIBLE_INPUTS if reach == "plausible" else FAMILIES
+        return [
+            (SHIFTED, count - typical - drawn, {}),
+            (TYPICAL_INPUTS, typical, {}),
+            (last, drawn, {}),
+        ]
     typical = min(math.ceil(count / (8 if samples else 16)), _MOST_TYPICAL)
     plausible = min(
         count * 5 // 8 if samples or space.problem.study.work else count // 4, _MOST_PLAUSIBLE
@@ -144,8 +178,17 @@ def _shares(space: InputSpace, count: int) -> list[tuple[int, int, Mapping[str, 
     return [*shares[:2], (FAMILIES, count - typical - plausible, {}), *shares[2:]]
 
 
-def _affordable(evaluator: Evaluator, work: float) -> int:
-    """How many inputs take this much work. A costly function may take a few times as much."""
-    count = work / evaluator.reference.formula.work
-    count = max(count, min(_FEWEST_WANTED, _OVERRUN * count), _FEWEST)
-    return int(count) * (evaluator.reference.elementwise_size or 1)
+def _numbers_per_call(evaluator: Evaluator) -> int:
+    """How many samples a call counts as: an elementwise function's elements, if they are few."""
+    reference = evaluator.reference
+    return 1 if reference.formula.is_large else reference.elementwise_size or 1
+
+
+def _affordable(evaluator: Evaluator) -> int:
+    """How many samples the budget pays for. A small one may be overrun, to get enough of them."""
+    problem, formula = evaluator.problem, evaluator.reference.formula
+    work = problem.study.work or (_WORK_IF_INFERRED if problem.has_large_inferred_shapes else _WORK)
+    count = work / formula.work
+    count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, _WORK) / formula.work))
+    count = max(count, _FEWEST_IF_LARGE if formula.is_large else _FEWEST)
+    return int(count) * _numbers_per_call(evaluator)

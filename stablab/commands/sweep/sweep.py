@@ -6,7 +6,7 @@ from typing import TypeAlias
 from stablab.commands import rows
 from stablab.commands.assumed import assumed
 from stablab.commands.skipping import in_accepted_formats
-from stablab.commands.sweep.curves import curves
+from stablab.commands.sweep.curves import curves, maps
 from stablab.commands.sweep.schedule import all_totals, forks_formats
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
@@ -59,6 +59,7 @@ def result_of(sweeper: Sweeper, command: str, progress: Progress | None = None) 
             curves(plotted, "error"),
             curves(plotted, "magnitude"),
             curves(plotted, "diagnostic", op.diagnostic.label if op and op.diagnostic else ""),
+            maps(plotted),
         ),
     )
 

@@ -16,6 +16,7 @@ from stablab.formats import Format
 from stablab.tracing.frameworks import single_threaded
 
 _CROSS_CHECKED_ELEMENTS, _CROSS_CHECKED_EVERY = 48, 128  # in one of every so many chunks
+_MOST_KEPT = 2**25  # numbers of a large graph's inputs
 
 
 class Sweeper:
@@ -61,6 +62,8 @@ class Sweeper:
         evaluator = self.evaluators.get(chunk.fmt, chunk.length, chunk.settings)
         batch, axes = draw(evaluator, chunk)
         evaluation = evaluator(batch, chunk.reach)
-        if chunk.number < self._keeps:
+        is_slow = evaluator.reference.formula.is_large  # and then a chunk is seldom many inputs
+        numbers = chunk.number * chunk.count * evaluator.space.size
+        if chunk.number < self._keeps or (self._keeps and is_slow and numbers < _MOST_KEPT):
             self.kept[chunk.fmt, chunk.number] = evaluation
         return evaluation, axes

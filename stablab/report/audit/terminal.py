@@ -8,7 +8,8 @@ from rich.text import Text
 from stablab.report import wording
 from stablab.report.audit import words
 from stablab.report.audit.words import Answer
-from stablab.report.terminal import STYLES, blame, columns, emit, indented, labelled, text, verdict
+from stablab.report.terminal import STYLES, blame, columns, emit, indented, labelled, verdict
+from stablab.report.text import text
 from stablab.results.audit import Audit
 from stablab.results.rows import VERDICTS
 

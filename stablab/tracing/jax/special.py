@@ -20,7 +20,7 @@ def _fixed(node: Node) -> Fraction | None:
     if node.op == "const":
         value = node.number
         return Fraction(value) if value is not None and math.isfinite(value) else None
-    if node.op in ("cast", "reshape", "take") and len(node.args) == 1:
+    if node.op in ("cast", "reshape", "take", "view") and len(node.args) == 1:
         return _fixed(node.args[0])
     if node.op not in (*_ARITHMETIC, "div"):
         return None

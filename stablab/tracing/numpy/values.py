@@ -17,6 +17,7 @@ from stablab.graph.indexing import pick
 from stablab.graph.node import BOOL, INT, REAL, Node, constant
 from stablab.tracing.conventions import wrap_around
 from stablab.tracing.numpy.recording import recording
+from stablab.tracing.recorder import MOST_OBSERVED
 from stablab.tracing.refusal import Unsupported
 
 PYTHON_NUMBERS = (bool, int, float)
@@ -134,7 +135,11 @@ def dtype_of(value: Any) -> np.dtype[Any]:
 def _observe(node: Node, value: Any) -> Node:
     state = recording()
     state.admit(node)
-    if node.args and not (type(value) is int and abs(value) >= 2**63):
+    if (
+        node.args
+        and node.size <= MOST_OBSERVED
+        and not (type(value) is int and abs(value) >= 2**63)
+    ):
         state.observed[node] = np.array(value)
     return node
 

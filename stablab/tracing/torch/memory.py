@@ -10,26 +10,38 @@ import numpy as np
 import torch
 
 from stablab.formats import Array
+from stablab.graph import build as b
 from stablab.graph.indexing import pick, put
-from stablab.graph.node import Node, apply, constant
+from stablab.graph.node import LARGE, Node, apply, constant
 from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array
 
 
 @dataclass(eq=False)
 class Contents:
-    """A storage's elements: the one at offset `i` is element `order[i]` of `node`."""
+    """A storage's elements: the one at offset `i` is element `order[i]` of `node`, or else `i`."""
 
     node: Node
-    order: Array
+    order: Array | None = None
+
+    @property
+    def size(self) -> int:
+        return self.node.size if self.order is None else len(self.order)
 
     def at(self, offsets: Array) -> Node:
-        places = self.order[offsets]
+        places = offsets if self.order is None else self.order[offsets]
         if self.node.op == "const" and not self.node.is_float:
             return constant(self.node.params["value"].ravel()[places], self.node.dtype)
         return pick(self.node, places)
 
+    def of(self, tensor: torch.Tensor) -> Node:
+        is_known = self.node.op == "const" and not self.node.is_float
+        if self.order is None and max(self.size, tensor.numel()) > LARGE and not is_known:
+            start = int(tensor.storage_offset())
+            return b.strided(self.node, tuple(tensor.shape), tensor.stride(), start)
+        return self.at(_offsets(tensor))
+
     def flat(self) -> Node:
-        return self.at(np.arange(len(self.order)))
+        return self.at(np.arange(self.size))
 
 
 @dataclass(eq=False)
@@ -62,10 +74,12 @@ def behind_autograd(new: Node, old: Node) -> Node:
 
 
 def _offsets(tensor: torch.Tensor) -> Array:
-    offsets = np.array(tensor.storage_offset())
-    for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        offsets = offsets[..., None] + np.arange(length) * stride
-    return offsets
+    return b.strided_places(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _fills_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether its elements are all of its storage's, in their own order."""
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -74,6 +88,11 @@ def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _bytes(whole: torch.Tensor) -> Array:
     return to_array(whole).view(np.uint8)
+
+
+def _holds(whole: torch.Tensor, seen: Array) -> bool:
+    word = torch.int64 if len(seen) % 8 == 0 and len(seen) else torch.uint8  # for speed
+    return torch.equal(_whole(whole, word).cpu(), torch.from_numpy(seen).view(word))
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -93,20 +112,22 @@ class Memory:
         if storage.dtype != tensor.dtype:
             return self._unknown(tensor, "on the bits of another dtype")
         whole = _whole(tensor, tensor.dtype)
-        if not np.array_equal(storage.seen, _bytes(whole)):
+        if not _holds(whole, storage.seen):
             lost = self._unknown(whole, "on values that code outside PyTorch wrote")
             storage.seen = _bytes(whole)
-            storage.histories = [Contents(lost, np.arange(lost.size)) for _ in storage.histories]
+            storage.histories = [Contents(lost) for _ in storage.histories]
         contents = storage.histories[alias.history]
         if alias.drift is None:
-            return contents.at(_offsets(tensor))
+            return contents.of(tensor)
         return pick(contents.flat(), alias.drift + _offsets(tensor))
 
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
         """`tensor` is new, and holds `node`."""
         seen = _bytes(_whole(tensor, torch.uint8))
-        order = np.zeros(len(seen) // tensor.element_size(), np.int64)
-        order[_offsets(tensor).ravel()] = np.arange(node.size)
+        order = None
+        if not _fills_its_storage(tensor):
+            order = np.zeros(len(seen) // tensor.element_size(), np.int64)
+            order[_offsets(tensor).ravel()] = np.arange(node.size)
         self._storages[address(tensor)] = Storage(
             tensor.untyped_storage(), tensor.dtype, seen, [Contents(node, order)]
         )
@@ -119,6 +140,14 @@ class Memory:
             self.bind(tensor, node)
             return
         storage.seen = seen
+        if (
+            tracked
+            and len(storage.histories) == 1
+            and _fills_its_storage(tensor)
+            and not alias.drift
+        ):
+            storage.histories = [Contents(node)]
+            return
         offsets = _offsets(tensor)
         places = constant(offsets) if alias.drift is None else alias.drift + offsets
         for history, contents in enumerate(storage.histories):
@@ -126,11 +155,10 @@ class Memory:
             if not tracked or history != alias.history:
                 old = contents.at(offsets) if alias.drift is None else pick(contents.flat(), places)
                 value = behind_autograd(node, old)
-            if alias.drift is None and len(np.unique(offsets)) == len(contents.order) == node.size:
+            if alias.drift is None and len(np.unique(offsets)) == contents.size == node.size:
                 contents.node, contents.order = value, np.argsort(offsets.ravel())
             else:
-                contents.node = put(contents.flat(), places, value)
-                contents.order = np.arange(contents.node.size)
+                contents.node, contents.order = put(contents.flat(), places, value), None
 
     def share(self, view: torch.Tensor, base: torch.Tensor, drift: Node | None = None) -> None:
         self._storage(base)
@@ -154,7 +182,7 @@ class Memory:
             contents = self._storage(tensor).histories[-1]
             value = behind_autograd(self.read(source), old)
             contents.node = put(contents.flat(), constant(_offsets(tensor)), value)
-            contents.order = np.arange(contents.node.size)
+            contents.order = None
 
     def _alias(self, tensor: torch.Tensor) -> Alias:
         return self._aliases.get(tensor._cdata) or Alias(tensor)
@@ -163,7 +191,7 @@ class Memory:
         """One that no recorded operation made, such as a weight's, is a constant."""
         if address(tensor) not in self._storages:
             values = to_array(_whole(tensor, tensor.dtype))
-            contents = Contents(constant(values, NODE_DTYPES[tensor.dtype]), np.arange(values.size))
+            contents = Contents(constant(values, NODE_DTYPES[tensor.dtype]))
             self._storages[address(tensor)] = Storage(
                 tensor.untyped_storage(), tensor.dtype, values.view(np.uint8), [contents]
             )

@@ -11,7 +11,7 @@ from stablab.errors import TraceError
 from stablab.formats import Array
 from stablab.graph import build as b
 from stablab.graph.node import REAL, Node, Operand, Origin, argument, constant, toposort
-from stablab.tracing.recorder import Recorder
+from stablab.tracing.recorder import MOST_OBSERVED, Recorder
 from stablab.tracing.refusal import WAY_OUT
 from stablab.tracing.source import at, current_origin
 from stablab.tracing.torch.memory import Memory, detached
@@ -105,7 +105,7 @@ class TorchRecorder(Recorder):
                 raise self.fail(f"because it gives a {tensor.dtype}, {tensor.layout} tensor")
             if place < len(formulas):
                 self.admit(node := _fitted(formulas[place], tensor))
-                if node.op != "input":
+                if node.op != "input" and node.size <= MOST_OBSERVED:
                     self.observed.setdefault(node, to_array(tensor).astype(node.dtype))
             else:
                 node = self.unknown(tensor, why)

@@ -104,3 +104,7 @@ class DoubleDoubleBalls:
         least = balls.smallest(a)
         shift = np.where(least > 0, per_ulp(least), a[3] + (fmt.precision - fmt.min_exponent - 1))
         return near, offset, _to_float(a[2], np.maximum(shift, -500) + 1)
+
+    def centred(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
+        near, offset, _ = self.measure(a, fmt)
+        return near, offset, _to_float(a[2], a[3])

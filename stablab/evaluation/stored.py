@@ -1,0 +1,53 @@
+"""A witness's arrays in a file, where they are too large for a document or a command line.
+
+The file is written to the cache. Saving a result copies it beside that.
+"""
+
+import hashlib
+import io
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stablab.formats import Array
+from stablab.inputs.files import read_array
+from stablab.results.rows import is_stored
+from stablab.storage import cache_folder, remove_older, write_atomically
+
+MOST_LISTED = 4096  # elements of one array
+_KEPT_DAYS = 7
+
+
+def store(arrays: Mapping[str, Array]) -> dict[str, str]:
+    """Write the arrays as .npz. Returns "@FILE:KEY" for each, which `--at` takes."""
+    narrow = {
+        name if name.isidentifier() else f"array-{place}": _narrowed(x)
+        for place, (name, x) in enumerate(arrays.items())
+    }
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:  # undated, unlike np.savez's
+        for key, x in narrow.items():
+            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                np.save(member, x)
+    digest = hashlib.sha256(file.getbuffer()).hexdigest()
+    path = cache_folder() / "witnesses" / f"witness-{digest[:12]}.npz"
+    if path.exists():
+        path.touch()
+    else:
+        remove_older(path.parent.glob("witness-*.npz"), _KEPT_DAYS)
+        write_atomically(path, file.getvalue(), durable=False)
+    return {name: f"@{path}:{key}" for name, key in zip(arrays, narrow, strict=True)}
+
+
+def _narrowed(x: Array) -> Array:
+    with np.errstate(over="ignore"):
+        single = x.astype(np.float32) if x.dtype.kind == "f" else x
+    return single if np.array_equal(single, x, equal_nan=True) else x
+
+
+def loaded(value: Any) -> Array:
+    """One of a witness's arrays, whether it lists its numbers or names a file."""
+    if is_stored(value):
+        return read_array(value[1:], "the witness").astype(float)
+    return np.array(value, float)

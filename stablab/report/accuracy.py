@@ -1,0 +1,65 @@
+"""The errors of whole arrays on typical inputs, as a table for the terminal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.console import RenderableType
+
+from stablab.formats import FORMATS
+from stablab.report import wording
+from stablab.report.text import text
+from stablab.results.rows import Number, Row
+
+_WIDTHS = 9, 7, 10, 9, 9
+
+
+def ratio(row: Row, rows: Sequence[Row]) -> float | None:
+    """A row's relative error over the first target's, which counts as at least eps/2."""
+    own = row.dtype, row.wrt, row.output
+    first = next(other for other in rows if (other.dtype, other.wrt, other.output) == own)
+    if first is row or not all(isinstance(x.relative_error, float | str) for x in (first, row)):
+        return None
+    least = max(float(first.relative_error or 0), FORMATS[row.dtype].eps / 2)
+    return float(row.relative_error or 0) / least if least < float("inf") else None
+
+
+def figure(value: Number | None, sign: str = "") -> str:
+    """A figure to two digits, such as 0.0031 or 4.2e-7."""
+    if value is None:
+        return "-"
+    return f"{float(value):{sign if value else ''}.2g}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def table(rows: Sequence[Row], names: Mapping[str, str]) -> Iterator[RenderableType]:
+    """That of the narrowest format, where kernels differ most."""
+    if not (measured := [row for row in rows if isinstance(row.relative_error, float | str)]):
+        return
+    dtype = min((row.dtype for row in measured), key=lambda name: FORMATS[name].precision)
+    own = [row for row in rows if row.dtype == dtype]
+    labels = [f"  {wording.quantity(row, rows)}" for row in own]
+    first = min(max(*map(len, labels), 24), 80 - sum(_WIDTHS))
+
+    def line(label: str, *cells: str) -> str:
+        shown = (f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
+        return f"{label[:first]:{first}}" + "".join(shown)
+
+    heads = "error", "ratio" * (len(names) > 1), "bias", "rtol", "atol"
+    yield text((line(f"Typical, in {dtype}", *heads), "bold"))
+    for place, (row, label) in enumerate(zip(own, labels, strict=True)):
+        if len(names) > 1 and (not place or own[place - 1].target != row.target):
+            yield text(f" {names[row.target]}")
+        times = ratio(row, own)
+        passing = (row.allclose.rtol, row.allclose.atol) if row.allclose else (None, None)
+        yield text(
+            line(
+                label,
+                figure(row.relative_error if row in measured else None),  # type: ignore[arg-type]
+                "" if times is None else f"{wording.ulps(times)}×",
+                figure(row.bias if isinstance(row.bias, float) else None, "+"),
+                *map(figure, passing),
+            )
+        )
+    legend = "Errors are relative, in the 2-norm; rtol and atol would pass allclose."
+    yield text((legend, "dim"))
+    if len(names) > 1:
+        yield text(("The ratio is to the first target's error, taken as at least eps/2.", "dim"))
+    yield ""

@@ -1,0 +1,226 @@
+"""Kernels at large shapes, and the rule on the relative error."""
+
+import importlib.util
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from checks import ROOT, row_of
+from gate_runs import recorded_rows, rulings, write_kernels
+
+import stablab
+from stablab.report.files import load
+from stablab.testing import assert_stable
+
+SHAPES = {"x": (96, 64), "w": (64, 80)}
+KERNELS = """
+import torch
+def product(x, w):
+    return x @ w
+def wide(x, w):
+    parts = zip(x.float().split(4, 1), w.float().split(4))
+    return sum(p @ q for p, q in parts).to(x.dtype)
+def narrow(x, w):
+    return sum(p @ q for p, q in zip(x.split(1, 1), w.split(1)))
+def short_tile(x, w):
+    return torch.cat([x[:-2] @ w, x[-2:, :8] @ w[:8]])
+"""
+LARGE = "--shape x=96,64 --shape w=64,80 --dtype bfloat16 --samples 4"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STABLAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def compare(run):
+    Path("m.py").write_text(KERNELS)
+    return lambda name, flags="": run(f"compare m.py:product m.py:{name} {LARGE} --out o {flags}")
+
+
+def test_a_narrow_sum_fails_on_its_relative_error_and_a_wide_one_passes(compare):
+    code, out, _ = compare("narrow", "--fail-if-worse --reach typical --no-plot --json")
+    (failure,) = [x for x in rulings(out) if x["status"] == "failed" and not x["row"]["wrt"]]
+    assert code == 1
+    assert "× the first target's, over the limit of 2×" in failure["reason"]
+    assert compare("narrow", "--fail-if-worse --reach typical --no-plot --max-ratio 8")[0] == 0
+    code, out, _ = compare("wide", "--fail-if-worse --no-plot")
+    assert code == 0
+    assert "Typical, in bfloat16" in out
+    assert max(len(line) for line in out.splitlines() if "stablab eval" not in line) <= 80
+
+
+def test_a_bad_tile_edge_is_found_shown_and_repeated(compare, run):
+    compare("short_tile")
+    result = load("o")
+    row = row_of(result, target="m.py:short_tile")
+    assert (row.verdict, row.reach) == ("unstable", "typical")
+    assert row.witness.place // 80 >= 94
+    errors = np.array(next(x for x in result.curves.maps if result.results[x.row] is row).errors)
+    assert errors[-1].min() > 10 * errors[:-1].max()
+    assert Path("o/bfloat16-map.png").exists()
+
+    (file,) = row.witness.files
+    assert Path(file).parent == Path("o")
+    x, w = (np.load(file)[name].astype(float) for name in "xw")
+    exact = float(row.witness.exact[row.witness.index])
+    assert exact == pytest.approx((x @ w).flat[row.witness.place], rel=1e-13)
+    for own in (row, row_of(result, "gradient", target="m.py:short_tile", wrt="w")):
+        again = json.loads(run(shlex.join(shlex.split(own.reproduce)[1:]) + " --json")[1])
+        (same,) = [x for x in again["results"] if x["wrt"] == own.wrt]
+        listed = dict(zip(same["witness"]["elements"], same["witness"]["computed"], strict=True))
+        assert same["verdict"] == own.verdict != "stable"
+        assert listed[own.witness.place] == own.witness.computed[own.witness.index]
+
+    Path("o/witness-000000000000.npz").write_text("a user's own")
+    compare("wide", "--seed 1 --no-plot")
+    assert not Path(file).exists()
+    assert Path("o/witness-000000000000.npz").exists()
+
+
+def test_the_figures_are_numpys():
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=(2, *shape)).astype(np.float16) for shape in SHAPES.values())
+
+    def truncating(x, w):
+        return (x.astype(np.float32) @ w.astype(np.float32) * np.float32(0.999)).astype(x.dtype)
+
+    options = {"data": {"x": x, "w": w}, "dtype": "float16", "no_grad": True}
+    row = row_of(stablab.sweep(truncating, reference=lambda x, w: x @ w, **options))
+    exact, computed = x.astype(float) @ w.astype(float), truncating(x, w).astype(float)
+    error = computed - exact
+    assert row.relative_error == pytest.approx(np.linalg.norm(error) / np.linalg.norm(exact), 0.01)
+    assert row.bias == pytest.approx(error.mean() / np.sqrt(np.mean(exact**2)), 0.01)
+    assert np.allclose(computed, exact, row.allclose.rtol, row.allclose.atol / 2)
+
+
+def test_the_tolerances_pass_against_the_first_target_and_no_far_smaller_ones_do():
+    x = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float16)
+    targets = [lambda x: np.sum(x.astype(np.float32)).astype(x.dtype), lambda x: np.cumsum(x)[-1]]
+    row = stablab.compare(targets, data={"x": x}, dtype="float16", no_grad=True).results[1]
+    first, second = (np.array([*map(f, x)], float) for f in targets)
+    assert np.allclose(second, first, row.allclose.rtol, row.allclose.atol)
+    assert not np.allclose(second, first, row.allclose.rtol, row.allclose.atol / 4)
+
+
+def test_a_row_without_typical_inputs_has_no_figures():
+    row = row_of(stablab.sweep("exp:direct", exhaustive=True, dtype="float16", no_grad=True))
+    assert (row.relative_error, row.bias, row.allclose) == (None, None, None)
+
+
+def off_by(share):
+    return lambda x: (x.astype(np.float64) * (1 + share * 2.0**-23)).astype(x.dtype)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_exact_first_target_counts_as_half_an_eps_on_any_seed(seed):
+    options = {"dtype": "float32", "samples": 8, "seed": seed, "fail_if_worse": True}
+    assert_stable([off_by(0), off_by(0.7)], **options)
+    with pytest.raises(AssertionError, match="relative error"):
+        assert_stable([off_by(0), off_by(1.4)], **options)
+
+
+def test_a_ratio_at_the_limit_only_warns(run):
+    write_kernels(
+        f="x * 1", g="x.astype('f4') * np.where(x > 0, 1 + 2**-10 * 2**0.5, 1).astype('f4')"
+    )
+    command = (
+        "compare k.py:f k.py:g --dtype float16 --samples 8 --no-grad --no-plot --fail-if-worse"
+    )
+    assert {run(f"{command} --seed {seed} --max-ratio 2")[0] for seed in range(3)} == {0}
+    assert run(f"{command} --max-ratio 1.5")[0] == 1
+    assert "max_ratio must be a number from 1 up" in run(f"{command} --max-ratio 0.5")[2]
+
+
+def test_a_baseline_guards_the_relative_error(run):
+    check = "check k.py:f --baseline b.json --dtype float16 --samples 64 --shape x=256 --no-grad"
+    check += " --reach typical"
+    write_kernels(f="np.sum(x.astype(np.float32)).astype(x.dtype)")
+    assert run(f"{check} --update-baseline")[0] == 0
+    assert [x["relative_error"] for x in recorded_rows().values()] == [0.00049]
+    write_kernels(f="np.sum(x[::-1].astype(np.float32)).astype(x.dtype)")
+    assert run(check)[0] == 0
+    write_kernels(f="np.cumsum(x)[-1]")
+    code, out, _ = run(check)
+    assert code == 1
+    assert "× the baseline's" in " ".join(out.split())
+
+
+def test_larger_shapes_get_fewer_inputs_unless_samples_says(monkeypatch):
+    monkeypatch.setattr("stablab.commands.sweep.plan._WORK", 2**17)
+
+    def points(rows, **options):
+        shape = {"x": (rows, 64), "w": (64, 80)}
+        found = stablab.sweep(
+            lambda x, w: x @ w, shape=shape, dtype="float32", no_grad=True, **options
+        )
+        return row_of(found).points
+
+    assert 2 <= points(960) < points(96) < 64
+    assert points(960, samples=5) == 5
+
+
+def test_float64_is_left_out_where_it_would_take_too_long():
+    shape = {"x": (512, 512), "w": (512, 512)}
+    options = {"shape": shape, "no_grad": True, "samples": 1}
+    result = stablab.sweep(lambda x, w: torch.mm(x, w), dtype="float32,float64", **options)
+    assert [row.dtype for row in result.results] == ["float32"]
+    assert any(note.startswith("float64 is skipped") for note in result.notes)
+    with pytest.raises(stablab.StablabError, match="would take too long"):
+        stablab.sweep(lambda x, w: torch.mm(x, w), dtype="float64", **options)
+
+
+def test_a_missing_shift_is_found_and_blamed_at_a_large_shape():
+    def softmax(x):
+        weights = torch.exp(x)
+        return weights / weights.sum(-1, keepdim=True)
+
+    found = stablab.sweep(softmax, shape={"x": (64, 1024)}, dtype="float32", samples=2)
+    row = row_of(found)
+    assert (row.verdict, row.reach, row.kinds[0]) == ("unstable", "plausible", "overflow")
+    assert row.blame[0].source == "weights = torch.exp(x)"
+
+
+def test_a_large_convolution_and_its_gradients_are_stable():
+    def convolution(x, w):
+        return torch.nn.functional.conv2d(x, w, padding=1, groups=2)
+
+    shape = {"x": (2, 8, 12, 12), "w": (6, 4, 3, 3)}
+    rows = stablab.sweep(convolution, shape=shape, dtype="float32", samples=4).results
+    assert [row.verdict for row in rows] == ["stable"] * 3
+    assert all(0 < row.relative_error < 1e-6 for row in rows)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_a_triton_kernel_is_judged_in_the_interpreter(tmp_path):
+    targets = [f"softmax.py:{name}" for name in ("reference", "softmax", "softmax_unmasked")]
+    flags = "--shape x=2,200 --dtype float16,bfloat16 --samples 4 --no-grad --no-plot --json"
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-B",
+            "-m",
+            "stablab",
+            "compare",
+            *targets,
+            *flags.split(),
+            "--out",
+            tmp_path,
+        ],
+        cwd=ROOT / "examples" / "triton",
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        check=True,
+    )
+    result = json.loads(done.stdout)
+    errors = [row["relative_error"] for row in result["results"] if row["dtype"] == "float16"]
+    assert max(errors[:2]) < 2**-11 < 0.05 < errors[2]
+    in_bfloat16 = [row["verdict"] for row in result["results"] if row["dtype"] == "bfloat16"]
+    assert in_bfloat16[1:2] == ["stable"] or "Triton's interpreter" in result["notes"][0]
