@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, without_repeats
 from stablab.truth import enclosure, ladder
 from stablab.truth.arithmetic import Arithmetic, is_infinite
 from stablab.truth.double_double.rung import DoubleDoubleBalls
@@ -94,7 +94,7 @@ def _is_wide(x: Exact, goal: Goal) -> Array:
 def _read(rung: ArrayRung, value: Enclosure, fmt: Format) -> Exact:
     near, offset, radius = rung.centred(value.parts, fmt)
     state = np.zeros(near.shape, np.int8)  # KNOWN
-    if not max(near.max(), -near.min()) + radius.max() < fmt.max or np.isnan(near.max()):
+    if not np.maximum(near.max(), -near.min()) + without_repeats(radius).max() < fmt.max:
         # From half an ulp past the largest value on, a number rounds to infinity.
         edge, size = fmt.max + float(fmt.ulp(fmt.max)) / 2, np.abs(near)
         state[~(size + radius < edge)] = UNRESOLVED

@@ -170,8 +170,10 @@ def matmul(a: Parts, b: Parts) -> Parts:
     """Rump's bound, with each |row|·|column| bounded by the product of their 2-norms."""
     rows, row_errors = _lane_bounds(a, 2)
     columns, column_errors = _lane_bounds(b, 1)
-    # The columns share one bound where a radius for each element would cost more than the operands.
-    if rows.size * b[0].shape[2] > max(a[0].size, b[0].size) and _is_narrow(columns, column_errors):
+    # The columns share one bound if that loses little, or saves an array larger than the operands.
+    is_even = columns.max() <= 2 * columns.min()
+    grows = rows.size * b[0].shape[2] > max(a[0].size, b[0].size)
+    if (is_even or grows) and _is_narrow(columns, column_errors):
         columns, column_errors = (x.max(axis=2, keepdims=True) for x in (columns, column_errors))
     rounding = summing_error(a[0].shape[2]) * rows
     # The norms bound every partial sum, so an overflow leaves the radius unknown too.
