@@ -14,7 +14,7 @@ from stablab.truth.arithmetic import Arithmetic
 from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED
 from stablab.truth.interpreter import interpret
 from stablab.truth.ladder import Goal, enclose, fast_rungs
-from stablab.truth.limits import true_gradients
+from stablab.truth.limits import tested_arguments, true_gradients
 from stablab.truth.multiprecision.rung import MpIntervals
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 
@@ -48,6 +48,7 @@ def gradients(function, *arrays, fmt=FLOAT32, cotangent=1.0, **goal):
         {**batch, cotangent_name(0): seeds},
         list(inputs),
         Goal(fmt, **goal),
+        tested=tested_arguments([output]),
     )
     return found[0] if len(found) == 1 else found
 

@@ -2,21 +2,28 @@
 
 Three nudges of all inputs at once show whether the function is smooth. Where they disagree, each
 input is also nudged on its own, and through every rank. Anything between the limits is right.
+
+That needs a continuous function. One that tests an argument, as in `where(label == 1, a, b)`, may
+jump, so such an argument is held still for the gradients of the others.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 from mpmath import mp
 
-from stablab.formats import Array
+from stablab.formats import Array, Shape
+from stablab.graph.node import Node, toposort
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact, band
 from stablab.truth.ladder import Batch, Enclosed, Goal, batch_size, nudge_name, subset
 
 Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
+_Bands: TypeAlias = Callable[[Batch, Goal], list[Exact]]  # some of those gradients
 
+_JUMPS = {"lt", "le", "eq", "sign", "floor", "round", "argmax", "argsort"}
 _TIE_BREAK = 2.0**-10  # ulps; small enough to cross nothing else, large enough for the fast rungs
 _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singular at the point
 # A finite limit is checked for drift at these distances, in ulps, and to this many digits. So close
@@ -26,8 +33,19 @@ _DRIFT_BITS = 8192
 _DRIFT_NUMBERS = 64  # input numbers of one batch that get this check, which is slow
 
 
+def tested_arguments(outputs: Sequence[Node]) -> set[str]:
+    """The arguments in which the outputs may jump."""
+    jumps = [node for node in toposort(outputs) if node.op in _JUMPS]
+    return {node.params["name"] for node in toposort(jumps) if node.op == "input"}
+
+
 def true_gradients(
-    gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal, elementwise: bool = False
+    gradients: Gradients,
+    batch: Batch,
+    wrt: Sequence[str],
+    goal: Goal,
+    elementwise: bool = False,
+    tested: Collection[str] = (),
 ) -> list[Exact]:
     """The gradients for `wrt`, with one-sided limits where their formula has a kink or no value.
 
@@ -35,14 +53,52 @@ def true_gradients(
     """
     plain = gradients(batch, goal)
     points = np.flatnonzero(plain.tied | _any(_singular(x) for x in plain.outputs))
-    outputs = [x.as_band() for x in plain.outputs]
+    outputs = {name: x.as_band() for name, x in zip(wrt, plain.outputs, strict=True)}
+    if not len(points):
+        return [*outputs.values()]
+    rows = np.hstack([values[points].reshape(len(points), -1) for values in batch.values()])
+    _, first, same = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    distinct, others = subset(batch, points[first]), [k for k in wrt if k not in tested]
+    for names in filter(None, [others, *([k] for k in wrt if k in tested)]):
+        bands = partial(_bands, gradients, [wrt.index(name) for name in names])
+        moving = [name for name in wrt if name in (*names, *others)]
+        limits = _limits(bands, distinct, moving, goal, elementwise)
+        if names is not others and not elementwise and distinct[names[0]][0].size > 1:
+            limits = [_without_jumps(bands, distinct, names[0], limits[0], goal)]
+        for name, limit in zip(names, limits, strict=True):
+            outputs[name][points] = limit[same.ravel()]
+    return [*outputs.values()]
+
+
+def _bands(gradients: Gradients, places: Sequence[int], batch: Batch, goal: Goal) -> list[Exact]:
+    outputs = gradients(batch, goal).outputs
+    return [outputs[place].as_band() for place in places]
+
+
+def _without_jumps(bands: _Bands, batch: Batch, name: str, limit: Exact, goal: Goal) -> Exact:
+    """A tested argument's `limit`, but for what one element's jump does to another's gradient.
+
+    Where it leaves out the gradient of the branch that is taken, that element is nudged alone.
+    """
+    shape = batch[name].shape
+    (taken,) = bands({**batch, nudge_name(name): np.zeros(shape)}, goal)
+    gap = np.abs(limit.closest(taken.near, goal.fmt).error(taken.near, goal.fmt))
+    doubtful = (taken.state == KNOWN) & (limit.state < UNDEFINED) & ~(gap <= 1)
+    doubtful, limit = doubtful.reshape(shape[0], -1), limit.map(lambda x: x.reshape(shape[0], -1))
+    points, elements = np.nonzero(doubtful & (doubtful.cumsum(axis=1) <= goal.most_nudged))
+    limit[doubtful] = _undefined((doubtful.sum(),), goal)
     if len(points):
-        rows = np.hstack([values[points].reshape(len(points), -1) for values in batch.values()])
-        _, first, same = np.unique(rows, axis=0, return_index=True, return_inverse=True)
-        limits = _limits(gradients, subset(batch, points[first]), wrt, goal, elementwise)
-        for output, limit in zip(outputs, limits, strict=True):
-            output[points] = limit[same.ravel()]
-    return outputs
+        units = 1.0 * (elements[:, None] == np.arange(doubtful.shape[1]))
+        directions = np.stack([units, -units])
+        (alone,) = _between(bands, subset(batch, points), [name], directions, goal, True)
+        limit[points, elements] = alone.map(lambda x: x.reshape(units.shape)[units > 0])
+    return limit.map(lambda x: x.reshape(shape))
+
+
+def _undefined(shape: Shape, goal: Goal) -> Exact:
+    undefined = Exact.unresolved(shape, goal.certify)
+    undefined.state[...] = UNDEFINED
+    return undefined
 
 
 def _any(masks: Iterable[Array]) -> Array:
@@ -54,7 +110,7 @@ def _singular(x: Exact) -> Array:
 
 
 def _limits(
-    gradients: Gradients, batch: Batch, wrt: Sequence[str], goal: Goal, elementwise: bool
+    gradients: _Bands, batch: Batch, wrt: Sequence[str], goal: Goal, elementwise: bool
 ) -> list[Exact]:
     # Towards the inside of the usual domains; by distinct amounts, so that every tie breaks.
     inward = np.hstack(
@@ -71,9 +127,7 @@ def _limits(
     kinked = np.flatnonzero(is_kinked)
     if many:
         for limit in limits:
-            undefined = Exact.unresolved(limit.state[kinked].shape, goal.certify)
-            undefined.state[...] = UNDEFINED
-            limit[kinked] = undefined
+            limit[kinked] = _undefined(limit.state[kinked].shape, goal)
         if goal.check_drift and len(
             smooth := np.flatnonzero(~is_kinked)
         ):  # only these are worth the check's cost
@@ -101,7 +155,7 @@ def _is_wide(x: Exact, goal: Goal) -> Array:
 
 
 def _between(
-    gradients: Gradients,
+    gradients: _Bands,
     batch: Batch,
     wrt: Sequence[str],
     directions: Array,
@@ -122,7 +176,7 @@ def _between(
         return subset({**repeated, **steps}, points)
 
     def enclosed(points: Array | slice, ulps: float, aim: Goal) -> list[Exact]:
-        return [x.as_band() for x in gradients(nudged(points, ulps), aim).outputs]
+        return gradients(nudged(points, ulps), aim)
 
     sides = enclosed(slice(None), _TIE_BREAK, goal)
     singular = [_singular(x) for x in sides]

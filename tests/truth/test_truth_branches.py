@@ -149,6 +149,37 @@ def test_gradients_lie_between_one_sided_limits(function, x, low, high, goal):
     assert ((found.state == INFINITE) == np.isinf(low)).all()
 
 
+@pytest.mark.parametrize(
+    ("function", "label", "x", "low", "high"),
+    [
+        (lambda t, x: where(eq(t, 1), 2 * x, 5 * x), 1, 3, 2, 2),
+        (lambda t, x: where(eq(t, 1), 2 * x, 5 * x), 1, 0, 2, 2),  # the value does not jump here
+        (lambda t, x: where(t >= 1, 2 * x, 5 * x), 1, 3, 2, 2),
+        (lambda t, x: abs(b.sign(t)) * x, 0, 3, 0, 0),
+        (lambda t, x: where(eq(t, 1), b.maximum(x, 0), -x), 1, 0, 0, 1),
+        (lambda t, x: where(eq(t, 1) & (x < 9), b.maximum(x, 0), 0), 1, 0, 0, 1),
+        (lambda t, x: where(eq(t, 1), x * sqrt(x) + x, 5 * x), 1, 0, 1, 1),
+        (lambda t, x: b.floor(t) * (x * sqrt(x) + x), 2, 0, 2, 2),
+        (lambda t, x: where(eq(t, 0), 0, t * log(x)), 0, 0, 0, 0),
+        (lambda t, x: b.reduce("sum", where(eq(t, np.arange(2)), x, 0)), 1, [3, 4], [0, 1], [0, 1]),
+        (lambda t, x: first(b.gather(x, along("argmax", t), 0)), [5, 5], [3, 4], [1, 0], [1, 0]),
+    ],
+)
+def test_a_partial_derivative_holds_a_tested_argument_still(function, label, x, low, high, goal):
+    _, found = gradients(function, [label], [x], **goal)
+    assert_is(found, low)
+    assert_is(found.upper or found, high)
+
+
+def test_a_partial_derivative_holds_the_other_elements_still(goal):
+    def mean_of_nonzero(x):
+        return b.reduce("sum", x) / b.reduce("sum", where(eq(x, 0), 0.0, 1.0))
+
+    found = gradients(mean_of_nonzero, [[0, 2, 0, 7]], **goal)[:, [1, 3]]
+    assert_is(found, [0.5, 0.5])
+    assert_is(found.upper, [0.5, 0.5])
+
+
 def test_a_norm_at_zero_admits_the_unit_ball(goal):
     found = gradients(norm, [[0, 0, 0]], **goal)
     assert (found.near < -0.999).all()
