@@ -22,7 +22,7 @@ from stablab.truth.elements import confirmed
 from stablab.truth.exact import KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Enclosed, Goal, batch_size, subset
 from stablab.truth.large import enclose
-from stablab.truth.limits import true_gradients
+from stablab.truth.limits import tested_arguments, true_gradients
 from stablab.truth.program import Program, cotangent_name, exact_gradients
 from stablab.truth.singularities import Limits
 
@@ -225,7 +225,9 @@ class Formula:
 
         if self.root.gradients.is_large:  # a limit would cost many more exact gradients
             return formula(batch, goal).outputs
-        return true_gradients(formula, batch, self.wrt, goal, elementwise)
+        # Another way through the conditions may test any argument.
+        tested = self.wrt if self.root.tests else tested_arguments(self.root.trace.outputs)
+        return true_gradients(formula, batch, self.wrt, goal, elementwise, tested)
 
     def element(
         self, point: Batch, of_gradients: bool, place: int, element: int, known: Exact, most: int
