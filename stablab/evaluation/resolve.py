@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from stablab.errors import StablabError, unknown
+from stablab.errors import StablabError
 from stablab.evaluation.assumptions import Assumption
-from stablab.evaluation.inference.infer import infer
+from stablab.evaluation.inference.infer import check_settings, infer
 from stablab.evaluation.problem import Problem, generate
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import (
@@ -52,10 +52,7 @@ def _as_declared(bare: Problem, signature: Signature) -> Problem:
     if not names:
         raise StablabError(f"{label} has no arguments to vary, since --set takes them all")
     signatures = [Signature(target) for target in (*bare.targets, bare.reference)]
-    for name in study.set:
-        if not any(own.takes(name) for own in signatures):
-            choices = {k: 0 for own in signatures for k in own.named if k not in names}
-            raise unknown("setting", name, choices, f" of {label}")
+    check_settings(bare, {k: 0 for own in signatures for k in own.named if k not in names})
     op_names = dict(zip(signatures[-1].match(names, study.set) or (), names, strict=False))
     theirs = {mine: own for own, mine in op_names.items()}
     declared = {k: op.arguments.get(theirs.get(k, k), Argument(shape=())) for k in names}

@@ -1,7 +1,7 @@
 """From a problem that has only its targets to one that has its arguments too."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -57,6 +57,13 @@ def infer(bare: Problem, subject: Target) -> Problem:
     return _refined(_with_weights(problem, evidence, weights, fmt), evidence, fmt)
 
 
+def check_settings(bare: Problem, choices: Collection[str]) -> None:
+    """Raise if --set names something that no target takes, and suggest one of the `choices`."""
+    for name in bare.study.set:
+        if not any(Signature(x).takes(name) for x in (*bare.targets, bare.reference)):
+            raise unknown("setting", name, choices, f" of {bare.targets[0].label}")
+
+
 def _recorded(bare: Problem, signature: Signature, notes: list[str]) -> Recorded | None:
     if bare.study.calls is None:
         return None
@@ -79,10 +86,7 @@ def _problem(bare: Problem, evidence: Evidence, guess: Guess) -> Problem:
     settings = {name: setting.value for name, setting in guess.settings.items()}
     roots = {root_of(name) for name in arguments}
     defaults = {k: x for k, x in {**bare.defaults, **settings}.items() if k not in roots}
-    for name in study.set:
-        if not any(Signature(x).takes(name) for x in (*bare.targets, bare.reference)):
-            choices = [k for k in evidence.signature.named if k not in roots]
-            raise unknown("setting", name, choices, f" of {bare.targets[0].label}")
+    check_settings(bare, [k for k in evidence.signature.named if k not in roots])
     ignored = {**defaults, **study.set}.get("ignore_index")
     if type(ignored) is int and ignored < 0:
         labels = [k for k, x in arguments.items() if x.kind == "label" and x.ignored is None]
