@@ -195,13 +195,21 @@ class Evidence:
     def _holding(self, name: str, types: Sequence[Argument]) -> list[Argument]:
         """Those of the types that can hold the user's values."""
         values = self.samples[name]
-        is_whole = bool(np.all(np.isfinite(values) & (values == values.round())))
-        holding = [x for x in types if is_whole or not x.integer]
+        holding = [x for x in types if holds(x, values)]
         holding = [x for x in holding if x.kind != "mask" or np.isin(values, (0, 1)).all()]
         if not holding and (name in self.study.integer or name in self.study.domain):
             what = "zeros and ones" if types[0].kind == "mask" else "integers"
-            raise StablabError(f"{name} holds {what}, but was given other numbers")
+            raise other_numbers(name, what)
         return holding or [REAL.replace(domain_from=FLAG)]
+
+
+def holds(argument: Argument, values: Array) -> bool:
+    """Whether the values are whole numbers, if the argument's must be."""
+    return not argument.integer or bool(np.all(np.isfinite(values) & (values == values.round())))
+
+
+def other_numbers(name: str, what: str = "integers") -> StablabError:
+    return StablabError(f"{name} holds {what}, but was given other numbers")
 
 
 def _renamed(
