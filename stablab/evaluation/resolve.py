@@ -6,7 +6,7 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.evaluation.assumptions import Assumption
-from stablab.evaluation.inference.choices import holds, other_numbers
+from stablab.evaluation.inference.choices import given_values, holds, other_numbers
 from stablab.evaluation.inference.infer import check_settings, infer
 from stablab.evaluation.problem import Problem, generate
 from stablab.evaluation.signature import Signature
@@ -74,7 +74,7 @@ def _as_stated(bare: Problem, name: str, own: Argument) -> Argument:
     kind = study.domain.get(name, "integer" if name in study.integer and not own.integer else None)
     if kind:
         own = Argument.of_kind(kind, shape=own.shape, shape_from="op", domain_from="flag")
-    given = {**bare.generated, **study.data, **{k: x[None] for k, x in study.at.items()}}.get(name)
+    given = given_values(study, bare.generated).get(name)
     if given is not None and not holds(own, given):
         raise other_numbers(name)
     if (shape := study.shape.get(name) if given is None else given.shape[1:]) is not None:

@@ -50,7 +50,7 @@ class Evidence:
     ) -> None:
         self.signature, self.recorded, self.weights = signature, recorded, weights
         self.hints = {} if study.pinned == {} else hints_of(signature)
-        self.samples = {**generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
+        self.samples = given_values(study, generated)
         self.pinned = _renamed(study.pinned or {}, signature, study.set)
         flags = (*self.samples, *study.range, *study.shape, *study.integer, *study.domain)
         self.flagged = [name for name in dict.fromkeys(flags) if name not in weights]
@@ -201,6 +201,11 @@ class Evidence:
             what = "zeros and ones" if types[0].kind == "mask" else "integers"
             raise other_numbers(name, what)
         return holding or [REAL.replace(domain_from=FLAG)]
+
+
+def given_values(study: Study, generated: Mapping[str, Array]) -> dict[str, Array]:
+    """The user's own values of each argument that has any, batch axis first."""
+    return {**generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
 
 
 def holds(argument: Argument, values: Array) -> bool:
