@@ -92,7 +92,7 @@ class Evidence:
             return [name for name in leaves if root_of(name) == parameter]
 
         flagged = [name for name in own(self.flagged) if name != parameter]
-        if parameter in self.samples or own(self.samples):
+        if own(self.samples):
             return own(self.samples) + [name for name in flagged if name not in self.samples]
         items = next((x.items for x in self.hints.get(parameter, ()) if x.items), ())
         known = own(self.known) or [f"{parameter}[{item}]" for item in items]
