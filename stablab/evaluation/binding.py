@@ -3,11 +3,12 @@
 from stablab.errors import StablabError
 from stablab.evaluation.examples import examples
 from stablab.evaluation.function import BoundFunction, FormatRefused
+from stablab.evaluation.problem import Problem
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT32, FLOAT64, Format
-from stablab.tracing.adapter import Cause
+from stablab.tracing.adapter import Adapter, Cause
 from stablab.tracing.calling import AlwaysRaises, is_overflow
 from stablab.tracing.frameworks import adapter_for, candidates
 from stablab.truth.ladder import Batch
@@ -15,6 +16,20 @@ from stablab.truth.ladder import Batch
 
 class NothingToEvaluate(StablabError):
     """The reference, or every target, is a built-in that does not support the format."""
+
+
+def frameworks_for(problem: Problem, target: Target) -> list[str]:
+    """The frameworks that a target may run in, the likeliest first."""
+    known = target.framework or (target in problem.targets and problem.study.framework)
+    return [known] if known else candidates(target.function)
+
+
+def bound_in(
+    space: InputSpace, target: Target, adapter: Adapter, fmt: Format, batch: Batch
+) -> BoundFunction:
+    """The target with a space's settings, and with `batch` for its examples. It is not called."""
+    passing = space.problem.passing
+    return BoundFunction(target, adapter, fmt, batch, space.settings, space.admits, passing)
 
 
 class Binder:
@@ -71,14 +86,13 @@ class Binder:
     def _bind(self, target: Target, space: InputSpace, batch: Batch, fmt: Format) -> BoundFunction:
         """The target in its own framework, or else in the first likely one that it runs in."""
         study, is_studied = space.problem.study, target in space.problem.targets
-        known = self.frameworks.get(target) or target.framework or (is_studied and study.framework)
+        known = self.frameworks.get(target)
         # Beside the libraries' built-ins on a GPU, an op's NumPy forms stay on the CPU.
         on_device = is_studied and not (study.libraries and target.framework == "numpy")
         failures: list[StablabError] = []
-        for framework in [known] if known else candidates(target.function):
+        for framework in [known] if known else frameworks_for(space.problem, target):
             adapter = adapter_for(framework, study.device if on_device else "cpu")
-            shared = batch, space.settings, space.admits, space.problem.passing
-            function = BoundFunction(target, adapter, fmt, *shared)
+            function = bound_in(space, target, adapter, fmt, batch)
             try:
                 self._call_once(function, space)
             except FormatRefused:

@@ -9,12 +9,13 @@ import numpy as np
 
 from stablab.errors import StablabError, unknown
 from stablab.evaluation.assumptions import Assumption
+from stablab.evaluation.binding import frameworks_for
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.inference import use
 from stablab.evaluation.inference.choices import FLAG, Evidence
 from stablab.evaluation.inference.guesses import Guess
 from stablab.evaluation.inference.recorded import Recorded
-from stablab.evaluation.inference.trial import Trial, bound, frameworks_for
+from stablab.evaluation.inference.trial import Trial, bound
 from stablab.evaluation.passing import Passing, ReturnsNothing
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.signature import Signature

@@ -11,6 +11,7 @@ from itertools import islice
 import numpy as np
 
 from stablab.errors import StablabError, TraceError
+from stablab.evaluation.binding import bound_in, frameworks_for
 from stablab.evaluation.examples import examples
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.inference.guesses import Choices, Guess, changes, first_guesses
@@ -22,7 +23,7 @@ from stablab.formats import FLOAT32, Format
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.adapter import Cause, Raised
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify
-from stablab.tracing.frameworks import adapter_for, candidates
+from stablab.tracing.frameworks import adapter_for
 from stablab.truth.ladder import subset
 
 _MOST_FIRST, _MOST_IN_ALL = 160, 400  # guesses
@@ -119,16 +120,10 @@ def _distance(place: int, raised: Raised) -> list[float]:
     return [-place, *(-line for line in raised.progress), np.inf, raised.complaints]
 
 
-def frameworks_for(problem: Problem, target: Target) -> list[str]:
-    known = target.framework or (target in problem.targets and problem.study.framework)
-    return [known] if known else candidates(target.function)
-
-
 def bound(problem: Problem, target: Target, framework: str, fmt: Format) -> BoundFunction:
     """A target at the default length, on the CPU."""
     space = InputSpace.of(problem, fmt, DEFAULT_LENGTH, problem.study.set)
-    shared = examples(space), space.settings, space.admits, problem.passing
-    return BoundFunction(target, adapter_for(framework), fmt, *shared)
+    return bound_in(space, target, adapter_for(framework), fmt, examples(space))
 
 
 def _raised(function: BoundFunction, thorough: bool) -> Raised | None:
