@@ -11,6 +11,7 @@ from typing import Any
 
 from stablab.commands.check.baseline import Recorded, Update
 from stablab.commands.check.gate import check_here
+from stablab.commands.record.keeper import MOST_WEIGHTS
 from stablab.commands.scan import syntax
 from stablab.commands.scan.discovery import why_not_import
 from stablab.commands.skipping import in_accepted_formats
@@ -28,7 +29,6 @@ from stablab.results.result import Result
 from stablab.tracing.frameworks import adapter_for, candidates
 
 WORK = 2**16  # for each format; `Formula.work` says how it is counted
-MOST_WEIGHTS = 2**17
 _DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
 _STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")
 
