@@ -36,13 +36,18 @@ def module_of(file: Path) -> tuple[Path, str]:
     return folder, ".".join(parts)
 
 
+def absolute_name(module: str | None, level: int, package: str | None) -> str:
+    """The module that an import with `level` leading dots names, from within a package."""
+    base = (package or "").rsplit(".", level - 1)[0] if level else ""
+    return f"{base}.{module or ''}".strip(".")
+
+
 def imports_of(code: CodeType, package: str | None) -> Iterator[str]:
     """The modules that a function's own import statements name, and their parents."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for level, step in zip(steps, steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
-            base = (package or "").rsplit(".", level.argval - 1)[0] if level.argval else ""
-            parts = f"{base}.{step.argval}".strip(".").split(".")
+            parts = absolute_name(step.argval, level.argval, package).split(".")
             yield from (".".join(parts[: n + 1]) for n in range(len(parts)))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stablab.commands.scan import syntax
 from stablab.errors import StablabError, suggestion
-from stablab.imports import import_roots, is_own, module_of
+from stablab.imports import absolute_name, import_roots, is_own, module_of
 from stablab.ops import CATALOGUE
 from stablab.storage import short_path
 
@@ -115,8 +115,7 @@ def _exported(
     is_front = file.name == "__init__.py" or not syntax.definitions(tree)
     for node in (x for x in statements if isinstance(x, ast.ImportFrom) and (is_front or wanted)):
         own = module if file.name == "__init__.py" else module.rpartition(".")[0]
-        base = own.rsplit(".", node.level - 1)[0] if node.level else ""
-        source = f"{base}.{node.module or ''}".strip(".")
+        source = absolute_name(node.module, node.level, own)
         names = {x.name for x in node.names if wanted is None or (x.asname or x.name) in wanted}
         names = {name for name in names if not name.startswith("_")}
         is_ours = source.partition(".")[0] == module.partition(".")[0]

@@ -19,7 +19,7 @@ from stablab.errors import StablabError
 from stablab.evaluation import instances
 from stablab.evaluation.targets import Target, find_targets
 from stablab.fenv import ieee_mode
-from stablab.imports import is_own, split_target
+from stablab.imports import absolute_name, is_own, split_target
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
 from stablab.options.studyfile import SavedStudy
@@ -163,7 +163,6 @@ def _imported(tree: ast.Module, package: str) -> set[str]:
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            module = f"{base}.{node.module or ''}".strip(".")
+            module = absolute_name(node.module, node.level, package)
             names |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
     return names
