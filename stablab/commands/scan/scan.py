@@ -55,9 +55,10 @@ def scan(places: Sequence[str], options: Values) -> Scan:
         raise StablabError("name a file, a folder or a module to scan")
     if options.calls:
         files.check_folder(options.calls)
-    found = {study.name: (x, study) for x in discover(places) for study in _studies(x, options)}
+    calls = {x: _calls(x, options.calls) for x in discover(places)}
+    found = {study.name: (x, study) for x in calls for study in _studies(x, calls[x], options)}
     gate = GateRun([x for _, x in found.values()], bool(found and options.update_baseline))
-    judging = _Judging(found, gate, options)
+    judging = _Judging(found, calls, gate, options)
     judging.run()
     reuse.remove_old()
     outcomes = [
@@ -80,7 +81,7 @@ def scan(places: Sequence[str], options: Values) -> Scan:
     return Scan(result, judged, gated, gate.save(), judging.reused)
 
 
-def _studies(found: Found, options: Values) -> Iterator[SavedStudy]:
+def _studies(found: Found, calls: Sequence[files.Call], options: Values) -> Iterator[SavedStudy]:
     """A study of the function; or of a class, one for each of its first recorded instances."""
     given = {name: getattr(options, name) for name in options.given}
     if "dtype" in given:
@@ -88,7 +89,7 @@ def _studies(found: Found, options: Values) -> Iterator[SavedStudy]:
     measuring = {name: given[name] for name in _MEASURING if name in given}
     controls = {name: given[name] for name in _GATING if name in given}
     owner, dot, method = found.name.partition(".")
-    recorded = [call.description.constructor for call in _calls(found, options.calls)]
+    recorded = [call.description.constructor for call in calls]
     texts = sorted({text for text in recorded if text}, key=len)[:_MOST_INSTANCES]
     targets = [f"{found.place}:{owner}({text}){dot}{method}" for text in texts]
     # A lone instance keeps the class's name, so that a baseline outlives a change of its size.
@@ -122,9 +123,13 @@ class _Judging:
     """Gets a verdict, or a reason for none, for each study: from an earlier scan or a worker."""
 
     def __init__(
-        self, found: dict[str, tuple[Found, SavedStudy]], gate: GateRun, options: Values
+        self,
+        found: dict[str, tuple[Found, SavedStudy]],
+        calls: dict[Found, list[files.Call]],
+        gate: GateRun,
+        options: Values,
     ) -> None:
-        self.found, self.gate, self.options = found, gate, options
+        self.found, self.calls, self.gate, self.options = found, calls, gate, options
         self.judged: dict[str, Judged] = {}
         self.reused, self._started = 0, time.time()
 
@@ -153,7 +158,7 @@ class _Judging:
 
     def _callers(self, name: str) -> list[str]:
         found, study = self.found[name]
-        is_known = _calls(found, self.options.calls) or self.gate.recorded(study)
+        is_known = self.calls[found] or self.gate.recorded(study)
         if not found.own_name.startswith("_") or is_known:
             return []
         return [k for k, (x, _) in self.found.items() if found.own_name in x.calls and k != name]
@@ -166,7 +171,7 @@ class _Judging:
         for name in names:
             found, study = self.found[name]
             job = Job(study, str(found.file), self.gate.recorded(study), self.gate.update)
-            calls = [(x.description, x.decoder.arrays) for x in _calls(found, self.options.calls)]
+            calls = [(x.description, x.decoder.arrays) for x in self.calls[found]]
             facts = study.name, study.targets, study.options, {**study.controls, "timeout": 0}
             paths[name] = reuse.path_for(
                 *facts, job.file, job.update, msgspec.json.encode(job.before), calls
