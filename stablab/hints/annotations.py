@@ -3,11 +3,11 @@
 import ast
 import inspect
 import re
-import textwrap
 from contextlib import suppress
 from typing import Any
 
 from stablab.hints import names
+from stablab.hints.body import Body
 from stablab.hints.hint import ANY_AXES, FORMAT, Hint
 from stablab.tracing.calling import USER_EXCEPTIONS
 
@@ -29,14 +29,10 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 _CONTAINER = re.compile(r"^(optional\[)?([\w.]+\.)?(list|sequence|iterable|tuple|dict|mapping)\[")
 
 
-def hints(function: Any) -> dict[str, Hint]:
-    found = {}
+def hints(function: Any, body: Body | None = None) -> dict[str, Hint]:
+    found, body = {}, body or Body(function)
     for name, text in _texts(function).items():
-        if (
-            hint := _of_arrays(text, name, function)
-            if _ARRAY.search(text)
-            else _setting(text, name)
-        ):
+        if hint := _of_arrays(text, name, body) if _ARRAY.search(text) else _setting(text, name):
             found[name] = hint
     return found
 
@@ -54,7 +50,7 @@ def _texts(function: Any) -> dict[str, str]:
     return {}
 
 
-def _of_arrays(text: str, name: str, function: Any) -> Hint:
+def _of_arrays(text: str, name: str, body: Body) -> Hint:
     shaped = _SHAPED.search(text)
     dtypes = [k for k, x in _DTYPES.items() if re.search(x, shaped[1] if shaped else text)]
     axes = tuple(map(_axis, shaped[2].split())) if shaped else None
@@ -64,7 +60,7 @@ def _of_arrays(text: str, name: str, function: Any) -> Hint:
         if container[3] == "tuple" and "..." not in text:
             count = len(_ARRAY.findall(text))
         is_table = container[3] in ("dict", "mapping")
-        items = keys_used(function, name) or ("a", "b") if is_table else (*map(str, range(count)),)
+        items = body.keys_used(name) or ("a", "b") if is_table else (*map(str, range(count)),)
     return Hint(_SOURCE, (), dtypes[0] if len(dtypes) == 1 else None, axes, items, is_array=True)
 
 
@@ -85,20 +81,3 @@ def _setting(text: str, name: str) -> Hint | None:
         return Hint(_SOURCE, values=tuple((x,) * count for x in values)) if is_pair else None
     usual = names.usual_values(name)
     return Hint(_SOURCE, values=(*usual, *values)) if values else None
-
-
-def keys_used(function: Any, parameter: str) -> tuple[str, ...]:
-    """The keys by which the source reads a parameter, if it reads it as a dict."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):
-        return ()
-    keys, is_table = [], False
-    for node in ast.walk(tree):
-        match node:
-            case ast.Subscript(ast.Name(name), ast.Constant(str(key))) if name == parameter:
-                keys.append(key)
-            case ast.Call(ast.Attribute(ast.Name(name), "values" | "items" | "keys")):
-                is_table |= name == parameter
-    plain = [key for key in dict.fromkeys(keys) if re.fullmatch(r"[^\W\d][\w./-]*", key)]
-    return tuple(plain or (("a", "b") if is_table else ()))

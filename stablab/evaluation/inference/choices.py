@@ -12,6 +12,7 @@ from stablab.evaluation.inference.recorded import SOURCE, Recorded
 from stablab.evaluation.signature import Signature
 from stablab.formats import Array
 from stablab.hints import annotations, docstrings, examples, names
+from stablab.hints.body import Body
 from stablab.hints.hint import INTEGER, LABEL, MASKS, REAL, Hint
 from stablab.inputs.argument import Argument
 from stablab.inputs.trees import root_of
@@ -26,9 +27,10 @@ def hints_of(signature: Signature) -> dict[str, list[Hint]]:
     """Each parameter's hints, the most trusted first."""
     body, parameters = body_of(signature.target.function), list(signature.named)
     owner = type(body.__self__) if hasattr(body, "__func__") else None
-    keys = {name: annotations.keys_used(body, name) for name in signature.required}
+    source = Body(body)
+    keys = {name: source.keys_used(name) for name in signature.required}
     sources = [
-        annotations.hints(body),
+        annotations.hints(body, source),
         docstrings.hints([body, *filter(None, [owner])], parameters),
         examples.hints(body, getattr(body, "__name__", ""), owner),
         {name: Hint("use", items=items) for name, items in keys.items() if items},
