@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from stablab.hints.hint import ANY_AXES, LABEL, MASKS, REAL, Hint
+from stablab.hints.hint import ANY_AXES, LABEL, MASKS, PADDINGS, REAL, Hint
 from stablab.hints.names import IMAGE
 from stablab.inputs.argument import Argument, Plausible
 
@@ -18,6 +18,10 @@ _SHAPE = re.compile(
 )
 _NO_AXES = {"optional", "int", "float", "bool", "str", "none", "tensor", "array", "ndarray"}
 _UNIT_INTERVAL = r"(in|range|between|within)\W+(the \w+\W+)?0(\.0?)?(,|\.\.| and| to) *1(\.0?)?\b"
+_SORTED = (
+    r"^\W*(sorted\b|(atoms|support)\b[^.]*distribution)"
+    r"|(must|should|assumed to|expected to) be (\w+ly |in )?(sorted|increasing|ascending)"
+)
 
 # The first pattern that the description matches decides.
 _TYPES: dict[str, tuple[Argument, ...]] = {
@@ -25,11 +29,15 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
         REAL,
     ),
     r"log[- ]?prob|probabilit.*log[- ]space|log[- ]softmax": (_of("log-probability"),),
-    r"one[- ]hot|sums? (up )?to (1|one)\b|probability (distribution|vector)": (_of("simplex"),),
+    r"sums? (up )?to (1|one)\b|probability (distribution|vector)": (_of("simplex"),),
+    r"^(?!.*\b(or|soft|smooth|mix|probab|e\.g))[^.]*one[- ]hot": (_of("one-hot"),),
+    r"one[- ]hot": (_of("simplex"),),
+    r"zeroe?s,? followed by (\w+ ){0,2}ones": (*PADDINGS, *MASKS),
     r"^[^.]*\b(bool|boolean|mask|indicators?)\b": MASKS,
     r"^[^.]*\b(int(32|64|egers?)?|long|indices)\b": (LABEL, REAL),
     r"^[^.]*binary (label|target)(?!.*probabilit)": (MASKS[1], LABEL),
-    rf"{_UNIT_INTERVAL}|^[^.]*probabilit": (_of("probability"),),
+    rf"{_UNIT_INTERVAL}|^[^.]*(probabilit|\bprobs\b)": (_of("probability"),),
+    rf"^(?!.*(descending|\bdecreasing)).*({_SORTED})": (_of("sorted"), REAL),
     r"positive[- ](semi-?)?definite|covariance matri": (_of("spd"),),
     r"^[^.]*rotation matri": (_of("rotation"),),
     r"^[^.]*symmetric matri": (_of("symmetric"),),
@@ -96,4 +104,5 @@ def _axes(words: str) -> tuple[int | str, ...] | None:
             return tuple(
                 int(x) if x.isdecimal() else x if x.isidentifier() else ANY_AXES for x in axes
             )
-    return None
+    counted = re.match(r"\W*([1-9]\d?)[- ]element", words)
+    return (int(counted[1]),) if counted else None

@@ -17,6 +17,7 @@ FORMAT = _Format()  # as a setting's value: the framework's dtype for the format
 REAL, INTEGER = Argument(), Argument.of_kind("integer")
 LABEL = Argument.of_kind("label", classes=2)  # until its use shows how many there are
 MASKS = tuple(Argument.of_kind("mask", passed_as=x) for x in ("boolean", "float", None))
+PADDINGS = tuple(x.replace(kind="padding") for x in MASKS)
 
 
 @dataclass(frozen=True)

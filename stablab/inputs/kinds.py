@@ -67,6 +67,14 @@ def _unit(x: Array, fmt: Format) -> Array:
     return _normalised(x, 2, np.eye(1, x.shape[-1])[0], fmt)
 
 
+def _one_hot(x: Array, fmt: Format) -> Array:
+    return 1.0 * (np.abs(x).argmax(axis=-1, keepdims=True) == np.arange(x.shape[-1]))
+
+
+def _sorted(x: Array, fmt: Format) -> Array:
+    return np.sort(x, axis=-1)
+
+
 def _symmetric(x: Array, fmt: Format) -> Array:
     larger = np.where(np.abs(x) >= np.abs(x.mT), x, x.mT)
     return np.triu(larger) + np.triu(larger, 1).mT
@@ -101,11 +109,14 @@ KINDS = {
     "probability": Kind((0, 1), _probabilities),
     "log-probability": Kind((-math.inf, 0), lambda rng, shape: np.log(_probabilities(rng, shape))),
     "simplex": Kind((0, 1), _probabilities, _simplex, axes=1),
+    "one-hot": Kind((0, 1), _probabilities, _one_hot, axes=1),
+    "sorted": Kind(project=_sorted, axes=1),
     "unit": Kind((-1, 1), project=_unit, axes=1),
     "rotation": Kind((-1, 1), project=_rotation, axes=2),
     "symmetric": Kind(project=_symmetric, axes=2),
     "spd": Kind(typical=_covariances, project=_positive_definite, axes=2),
     "mask": Kind((0, 1), integer=True),
+    "padding": Kind((0, 1), project=_sorted, axes=1, integer=True),  # zeros, and then ones
     "label": Kind((0, math.inf), integer=True),
     "integer": Kind(integer=True),
 }

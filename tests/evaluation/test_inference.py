@@ -145,6 +145,26 @@ def test_each_style_of_docstring_is_read(text):
     assert (hints["y"].axes, hints["y"].types[0].kind) == (("B",), "label")
 
 
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [
+        ("One-hot encoded targets.", "one-hot"),
+        ("One-hot or soft targets.", "simplex"),
+        ("Knots, which must be strictly increasing.", "sorted"),
+        ("Atoms of the distribution.", "sorted"),
+        ("The array to be sorted.", "real"),
+        ("Scores. They must be sorted in descending order.", "real"),
+        ("Each row is zeros followed by ones.", "padding"),
+    ],
+)
+def test_a_condition_in_words_becomes_a_domain(words, kind):
+    def documented(x, y):
+        return x * y
+
+    documented.__doc__ = f"Summary.\n\ny: {words}"
+    assert kinds(documented)["y"] == kind
+
+
 def test_a_docstrings_example_is_read_and_not_run(tmp_path):
     def blur(x, size):
         pass
@@ -207,6 +227,9 @@ def is_in(kind, x, eps):
         "probability": lambda: ((x >= 0) & (x <= 1)).all(),
         "log-probability": lambda: (x <= 0).all(),
         "simplex": lambda: (x >= 0).all() and np.allclose(x.sum(-1), 1, 0, 4 * eps),
+        "one-hot": lambda: np.isin(x, (0, 1)).all() and (x.sum(-1) == 1).all(),
+        "sorted": lambda: (np.diff(x) >= 0).all(),
+        "padding": lambda: (np.diff(x) >= 0).all(),
         "unit": lambda: np.allclose(np.linalg.norm(x, axis=-1), 1, 0, 4 * eps),
         "rotation": lambda: (
             np.allclose(x @ x.mT, identity, 0, 4 * eps) and (np.linalg.det(x) > 0).all()

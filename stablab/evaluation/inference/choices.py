@@ -13,14 +13,16 @@ from stablab.evaluation.signature import Signature
 from stablab.formats import Array
 from stablab.hints import annotations, docstrings, examples, names
 from stablab.hints.body import Body
-from stablab.hints.hint import INTEGER, LABEL, MASKS, REAL, Hint
+from stablab.hints.hint import INTEGER, LABEL, MASKS, PADDINGS, REAL, Hint
 from stablab.inputs.argument import Argument
 from stablab.inputs.trees import root_of
 from stablab.options.study import Study
 from stablab.tracing.source import body_of
 
 FLAG = "flag"
+_BINARY = ("mask", "padding")
 _BY_DTYPE = {"float": [REAL], "integer": [LABEL], "boolean": [MASKS[0]]}
+_BY_KIND = {"mask": MASKS, "padding": PADDINGS, "label": (LABEL,)}
 
 
 def hints_of(signature: Signature) -> dict[str, list[Hint]]:
@@ -158,7 +160,7 @@ class Evidence:
             certain = "integer", FLAG
         if name in study.domain:
             kind = study.domain[name]
-            stated = {"mask": MASKS, "label": [LABEL]}.get(kind, [Argument.of_kind(kind)])
+            stated = _BY_KIND.get(kind, [Argument.of_kind(kind)])
             types = [x.replace(domain_from=FLAG) for x in stated]
         elif name in self.samples or name in study.range:
             types = self._as_stated(name, hinted)
@@ -198,9 +200,9 @@ class Evidence:
         """Those of the types that can hold the user's values."""
         values = self.samples[name]
         holding = [x for x in types if holds(x, values)]
-        holding = [x for x in holding if x.kind != "mask" or np.isin(values, (0, 1)).all()]
+        holding = [x for x in holding if x.kind not in _BINARY or np.isin(values, (0, 1)).all()]
         if not holding and (name in self.study.integer or name in self.study.domain):
-            what = "zeros and ones" if types[0].kind == "mask" else "integers"
+            what = "zeros and ones" if types[0].kind in _BINARY else "integers"
             raise other_numbers(name, what)
         return holding or [REAL.replace(domain_from=FLAG)]
 
