@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from stablab.hints.body import Body
 from stablab.hints.hint import ANY_AXES, LABEL, MASKS, PADDINGS, REAL, Hint
 from stablab.hints.names import IMAGE
 from stablab.inputs.argument import Argument, Plausible
 
+_SOURCE = "docstring"
 _of = Argument.of_kind
 _AXIS = r"(?:\.\.\.|…|\*\w*|[A-Za-z_]\w*|[1-9]\d*)"
 _SIDE = r"(?:\.\.\.|[A-Z]|[1-9]\d*)"
@@ -50,7 +52,7 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
 
 
 def hints(documented: Sequence[Any], parameters: Sequence[str]) -> dict[str, Hint]:
-    """From the first of the `documented` objects that describes each parameter."""
+    """Each parameter's types and axes, from the first of the `documented` objects to give them."""
     found: dict[str, Hint] = {}
     for item in reversed(documented):
         text = inspect.cleandoc(item.__doc__) if isinstance(item.__doc__, str) else ""
@@ -59,7 +61,19 @@ def hints(documented: Sequence[Any], parameters: Sequence[str]) -> dict[str, Hin
             types = next((x for key, x in _TYPES.items() if re.search(key, prose)), ())
             if re.search(r"strictly positive|(?<![<=])> ?0\b(?!\.\d*[1-9])", words.lower()):
                 types = tuple(map(_without_zero, types))
-            found[name] = Hint("docstring", types, axes=_axes(words))
+            later, axes = found.get(name, Hint(_SOURCE)), _axes(words)
+            found[name] = Hint(_SOURCE, types or later.types, axes=axes or later.axes)
+    return found
+
+
+def of_callees(body: Body, parameters: Sequence[str]) -> dict[str, Hint]:
+    """For a parameter that is only passed on, what the docstring of its receiver says."""
+    found = {}
+    for name in parameters:
+        if receiver := body.receiver_of(name):
+            callee, own = receiver
+            if hint := hints([callee], [*inspect.signature(callee).parameters]).get(own):
+                found[name] = hint
     return found
 
 

@@ -165,6 +165,36 @@ def test_a_condition_in_words_becomes_a_domain(words, kind):
     assert kinds(documented)["y"] == kind
 
 
+def scaled_by(x, share):
+    """Scale.
+
+    share: A probability.
+    """
+    return x * share
+
+
+def test_a_parameter_that_is_only_passed_on_takes_its_receivers_description():
+    def alias(a, b):
+        return scaled_by(a, share=b)
+
+    def with_another_use(a, b):
+        return scaled_by(a, b) + np.exp(b)
+
+    assert kinds(alias) == {"a": "real", "b": "probability"}
+    assert kinds(with_another_use) == {"a": "real", "b": "real"}
+
+
+def test_a_class_docstring_adds_to_that_of_its_method():
+    class Loss:
+        """pred: Probabilities."""
+
+        def __call__(self, pred):
+            """pred: Of shape (2, 3)."""
+            return pred * pred
+
+    assert inferred(Loss())["pred"][:2] == ((2, 3), "probability")
+
+
 def test_a_docstrings_example_is_read_and_not_run(tmp_path):
     def blur(x, size):
         pass

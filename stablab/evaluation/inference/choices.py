@@ -33,7 +33,8 @@ def hints_of(signature: Signature) -> dict[str, list[Hint]]:
     keys = {name: source.keys_used(name) for name in signature.required}
     sources = [
         annotations.hints(body, source),
-        docstrings.hints([body, *filter(None, [owner])], parameters),
+        docstrings.of_callees(source, parameters)
+        | docstrings.hints([body, *filter(None, [owner])], parameters),
         examples.hints(body, getattr(body, "__name__", ""), owner),
         {name: Hint("use", items=items) for name, items in keys.items() if items},
         names.hints(parameters),
