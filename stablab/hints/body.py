@@ -8,7 +8,10 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
+from stablab.hints.hint import LABEL, REAL, Hint
 from stablab.tracing.source import is_users
+
+_SIDE = 4
 
 
 class Body:
@@ -57,3 +60,44 @@ class Body:
             case ast.Attribute(owner, name) if inspect.ismodule(module := self._value_of(owner)):
                 value = vars(module).get(name)
         return inspect.unwrap(value) if isinstance(value, FunctionType) else value
+
+    def asserted(self) -> dict[str, Hint]:
+        """The ranks and the integers that Chex's assertions ask for."""
+        ranks = {k: x for k, x in self._expected("assert_rank").items() if isinstance(x, int)}
+        integers = [k for k, x in self._expected("assert_type").items() if x == "int"]
+        # A rank does not say which axes go together, so all have one size.
+        side = "n" if max(ranks.values(), default=0) < 2 else _SIDE
+        return {
+            name: Hint(
+                "use",
+                (LABEL, REAL) if name in integers else (),
+                axes=(side,) * ranks[name] if name in ranks else None,
+            )
+            for name in (*ranks, *integers)
+        }
+
+    def _expected(self, assertion: str) -> dict[str, Any]:
+        """For each name in a call such as `assertion([a, b], [1, 2])`, what is expected of it."""
+        found = {}
+        for node in self._nodes:
+            match node:
+                case ast.Call(ast.Attribute(attr=name) | ast.Name(name), [given, wanted]):
+                    values = _items(given) if name == assertion else []
+                    each = _items(wanted) * len(values)
+                    pairs = zip(values, each, strict=False)
+                    found |= {x.id: _choice(y) for x, y in pairs if isinstance(x, ast.Name)}
+        return found
+
+
+def _items(tree: ast.expr) -> list[ast.expr]:
+    return tree.elts if isinstance(tree, ast.List | ast.Tuple) else [tree]
+
+
+def _choice(tree: ast.expr) -> Any:
+    """A constant, a name, or the first of a set of them."""
+    match tree:
+        case ast.Set([first, *_]):
+            return _choice(first)
+        case ast.Constant(value) | ast.Name(value):
+            return value
+    return None

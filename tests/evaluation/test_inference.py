@@ -228,6 +228,25 @@ def test_trial_follows_a_check_that_lists_several_complaints():
     assert [len(x[0]) for x in inferred(update).values()] == [1, 0, 0, 1, 2]
 
 
+def test_asserted_ranks_and_types_need_no_trial():
+    def assert_rank(values, ranks):
+        pass
+
+    assert_type = assert_rank
+
+    def gain(q, chosen, reward, mix):
+        assert_rank([q, chosen, reward, mix], [2, 1, 1, {0, 1}])
+        assert_type([q, chosen], [float, int])
+        return mix * reward - q[np.arange(len(chosen)), chosen]
+
+    assert [(len(x[0]), x[1]) for x in inferred(gain).values()] == [
+        (2, "real"),
+        (1, "label"),
+        (1, "real"),
+        (0, "real"),
+    ]
+
+
 def test_flags_win_over_every_hint():
     def nll(probs):
         """probs: [B, C]"""

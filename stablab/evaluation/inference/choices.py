@@ -37,6 +37,7 @@ def hints_of(signature: Signature) -> dict[str, list[Hint]]:
         | docstrings.hints([body, *filter(None, [owner])], parameters),
         examples.hints(body, getattr(body, "__name__", ""), owner),
         {name: Hint("use", items=items) for name, items in keys.items() if items},
+        source.asserted(),
         names.hints(parameters),
     ]
     return {name: [found[name] for found in sources if name in found] for name in parameters}
@@ -126,7 +127,7 @@ class Evidence:
                 choices.settled.add(name)
         if self.recorded:
             choices.layouts += [(layout, SOURCE) for layout in self.recorded.layouts()]
-        for source in ("annotation", "docstring", "example"):
+        for source in ("annotation", "docstring", "example", "use"):
             hints = {k: x for k in self.names for x in self._hints(k) if x.source == source}
             if named := {k: x.axes for k, x in hints.items() if x.axes is not None}:
                 if source == "example" and all(not x[0].integer for x in choices.types.values()):
