@@ -25,7 +25,7 @@ def _decisions(path: Path) -> tuple[list[Node], Program | None]:
             decisions += [test for bound in bounds for test in (x < bound, bound < x)]
         elif node.op == "max":
             decisions.append(node.args[0] < node)
-        elif node.op == "argsort":
+        elif node.op in ("argsort", "argmax"):
             decisions.append(node)
     return decisions, Program(decisions) if decisions else None
 

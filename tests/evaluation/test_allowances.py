@@ -82,6 +82,14 @@ def at_a_near_tie():
     return result.results[1].verdict
 
 
+def test_an_argmax_that_rounding_decides_is_a_near_tie():
+    """Adding 1 makes the two equal, so the first gets the gradient that the second should."""
+    result = stablab.evaluate(
+        lambda x: (x + 1)[np.argmax(x + 1)], at={"x": [1e-5, 2e-5]}, dtype="float16"
+    )
+    assert (result.results[1].verdict, result.results[1].witness.computed) == ("inaccurate", [1, 0])
+
+
 def nothing(*_):
     return 0.0
 
