@@ -15,7 +15,7 @@ from checks import ROOT
 import stablab
 from stablab.cli import main
 from stablab.commands.scan import syntax
-from stablab.commands.scan.discovery import discover
+from stablab.commands.scan.discovery import CallGraph, discover
 from stablab.parallel.sandbox import landlock_version
 
 QUICK = ["--dtype=float32", "--samples=1024", "--jobs=1"]
@@ -88,6 +88,17 @@ def test_findings_are_ranked_by_reach_with_one_for_each_line(project, capfd, tmp
     assert ET.parse("j.xml").getroot().get("failures") == "2"
     code, out = run(capfd, "check", "s.toml")
     assert code == 1 and "2 studies failed, 2 passed." in out
+
+
+def test_a_helpers_callers_are_followed_through_classes_but_not_to_namesakes(project):
+    helper = "def _half(x):\n    return x / 2\n"
+    project(
+        one=helper + "class Loss:\n    def forward(self, x):\n        return _half(x)\n"
+        "def loss(x):\n    return Loss()(x)",
+        two=helper + "def other(x):\n    return _half(x)",
+    )
+    found = discover(["one.py", "two.py"])
+    assert {x.name for x in CallGraph(found).callers_of(found[0])} == {"Loss", "loss"}
 
 
 def test_a_second_scan_reuses_what_has_not_changed(project, capfd):

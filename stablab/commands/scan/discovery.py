@@ -3,7 +3,8 @@
 import ast
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -36,6 +37,28 @@ class Found:
     @property
     def own_name(self) -> str:
         return self.name.rpartition(".")[2]
+
+
+class CallGraph:
+    """Which functions call which, as far as their names show it."""
+
+    def __init__(self, functions: Collection[Found]) -> None:
+        by_name = defaultdict(list)
+        for function in functions:
+            by_name[function.own_name].append(function)
+        self._direct: dict[Found, set[Found]] = defaultdict(set)
+        for caller in functions:
+            for named in (by_name[name] for name in caller.calls):
+                for callee in [x for x in named if x.file == caller.file] or named:
+                    self._direct[callee].add(caller)
+
+    def callers_of(self, function: Found) -> set[Found]:
+        """Those that call it, themselves or through others."""
+        reached, waiting = {function}, [function]
+        while waiting:
+            waiting += (new := self._direct[waiting.pop()] - reached)
+            reached |= new
+        return reached - {function}
 
 
 def discover(places: Sequence[str]) -> list[Found]:

@@ -11,7 +11,7 @@ from msgspec import UNSET
 
 from stablab.commands.check.gate import GateRun
 from stablab.commands.scan import reuse, workers
-from stablab.commands.scan.discovery import Found, discover
+from stablab.commands.scan.discovery import CallGraph, Found, discover
 from stablab.commands.scan.worker import Judged
 from stablab.commands.scan.workers import Job
 from stablab.errors import StablabError
@@ -130,6 +130,7 @@ class _Judging:
         options: Values,
     ) -> None:
         self.found, self.calls, self.gate, self.options = found, calls, gate, options
+        self._graph = CallGraph(calls)
         self.judged: dict[str, Judged] = {}
         self.reused, self._started = 0, time.time()
 
@@ -161,7 +162,8 @@ class _Judging:
         is_known = self.calls[found] or self.gate.recorded(study)
         if not found.own_name.startswith("_") or is_known:
             return []
-        return [k for k, (x, _) in self.found.items() if found.own_name in x.calls and k != name]
+        callers = self._graph.callers_of(found)
+        return [k for k, (x, _) in self.found.items() if x in callers]
 
     def _skip(self, name: str, reason: str) -> None:
         self.judged[name] = Judged(StudyCheck(name=name, error=reason))
