@@ -49,6 +49,7 @@ class Goal:
     check_drift: bool = True  # of a gradient's limit; it is slow, and a rough value needs none
     # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
     most_nudged: int = 64
+    limit_work: int = 2**24  # for one step of a batch's limits; `Formula.work` is one input's
     digits: int = 22  # of the decimals
     narrow: bool = False  # of a large graph: climb on even where the first rung gives a radius
 
