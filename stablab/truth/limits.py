@@ -8,20 +8,18 @@ jump, so such an argument is held still for the gradients of the others.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 from mpmath import mp
 
-from stablab.formats import Array, Shape
+from stablab.formats import Array
 from stablab.graph.node import Node, toposort
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact, band
-from stablab.truth.ladder import Batch, Enclosed, Goal, batch_size, nudge_name, subset
+from stablab.truth.ladder import PRECISIONS, Batch, Enclosed, Goal, batch_size, nudge_name, subset
 
 Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
-_Bands: TypeAlias = Callable[[Batch, Goal], list[Exact]]  # some of those gradients
 
 _JUMPS = {"lt", "le", "eq", "sign", "floor", "round", "argmax", "argsort"}
 _TIE_BREAK = 2.0**-10  # ulps; small enough to cross nothing else, large enough for the fast rungs
@@ -30,6 +28,7 @@ _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singula
 # to the point, the change of a smooth function is below the last digit.
 DRIFT_DISTANCES, _DRIFT_DIGITS = (2.0**-340, 2.0**-680, 2.0**-1020), 100
 _DRIFT_BITS = 8192
+_MPMATH_COST = 16  # inputs on the fast rungs that count as one in mpmath
 _DRIFT_NUMBERS = 64  # input numbers of one batch that get this check, which is slow
 
 
@@ -46,10 +45,12 @@ def true_gradients(
     goal: Goal,
     elementwise: bool = False,
     tested: Collection[str] = (),
+    work: int = 1,
 ) -> list[Exact]:
     """The gradients for `wrt`, with one-sided limits where their formula has a kink or no value.
 
     The elements of an `elementwise` function do not meet, so nudging all at once is enough.
+    `work` is the cost of one input, in the units of the goal's `limit_work`.
     """
     plain = gradients(batch, goal)
     points = np.flatnonzero(plain.tied | _any(_singular(x) for x in plain.outputs))
@@ -58,21 +59,55 @@ def true_gradients(
         return [*outputs.values()]
     rows = np.hstack([values[points].reshape(len(points), -1) for values in batch.values()])
     _, first, same = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    if _is_rough(goal):
+        tested = ()
     distinct, others = subset(batch, points[first]), [k for k in wrt if k not in tested]
-    for names in filter(None, [others, *([k] for k in wrt if k in tested)]):
-        bands = partial(_bands, gradients, [wrt.index(name) for name in names])
+    groups = [*filter(None, [others]), *([name] for name in wrt if name in tested)]
+    for names in groups:
+        bands = _Bands(gradients, [*map(wrt.index, names)], goal.limit_work // work // len(groups))
         moving = [name for name in wrt if name in (*names, *others)]
         limits = _limits(bands, distinct, moving, goal, elementwise)
         if names is not others and not elementwise and distinct[names[0]][0].size > 1:
             limits = [_without_jumps(bands, distinct, names[0], limits[0], goal)]
         for name, limit in zip(names, limits, strict=True):
+            # Where no pole can hide, a NaN or an inf is still wrong.
+            if bands.skipped_ties and not bands.skipped_poles:
+                _undefine(limit, limit.state == UNRESOLVED, goal)
             outputs[name][points] = limit[same.ravel()]
     return [*outputs.values()]
 
 
-def _bands(gradients: Gradients, places: Sequence[int], batch: Batch, goal: Goal) -> list[Exact]:
-    outputs = gradients(batch, goal).outputs
-    return [outputs[place].as_band() for place in places]
+def _is_rough(goal: Goal) -> bool:
+    """Whether it is for the sensitivity, which crosses kinks and jumps, so any side will do."""
+    return not goal.check_drift
+
+
+@dataclass
+class _Bands:
+    """Encloses some of the gradients at nudged inputs, and rations mpmath's share of that."""
+
+    gradients: Gradients
+    places: Sequence[int]
+    most: int  # nudged inputs that one step may take
+    skipped_ties: bool = False
+    skipped_poles: bool = False  # or other points at which the formula is singular
+
+    def __call__(self, batch: Batch, goal: Goal) -> list[Exact]:
+        most_slow = self.most // _MPMATH_COST
+        if goal.certify or batch_size(batch) <= most_slow:
+            return self._enclosed(batch, goal)
+        found = self._enclosed(batch, replace(goal, max_bits=min(goal.max_bits, PRECISIONS[0] - 1)))
+        slow = np.flatnonzero(_any(x.state == UNRESOLVED for x in found))
+        self.skipped_ties |= len(slow) > most_slow and not goal.at_nudge
+        self.skipped_poles |= len(slow) > most_slow and goal.at_nudge
+        if len(slow := slow[:most_slow]):
+            for whole, part in zip(found, self._enclosed(subset(batch, slow), goal), strict=True):
+                whole[slow] = part
+        return found
+
+    def _enclosed(self, batch: Batch, goal: Goal) -> list[Exact]:
+        outputs = self.gradients(batch, goal).outputs
+        return [outputs[place].as_band() for place in self.places]
 
 
 def _without_jumps(bands: _Bands, batch: Batch, name: str, limit: Exact, goal: Goal) -> Exact:
@@ -86,7 +121,8 @@ def _without_jumps(bands: _Bands, batch: Batch, name: str, limit: Exact, goal: G
     doubtful = (taken.state == KNOWN) & (limit.state < UNDEFINED) & ~(gap <= 1)
     doubtful, limit = doubtful.reshape(shape[0], -1), limit.map(lambda x: x.reshape(shape[0], -1))
     points, elements = np.nonzero(doubtful & (doubtful.cumsum(axis=1) <= goal.most_nudged))
-    limit[doubtful] = _undefined((doubtful.sum(),), goal)
+    points, elements = points[: bands.most // 2], elements[: bands.most // 2]
+    _undefine(limit, doubtful, goal)
     if len(points):
         units = 1.0 * (elements[:, None] == np.arange(doubtful.shape[1]))
         directions = np.stack([units, -units])
@@ -95,10 +131,10 @@ def _without_jumps(bands: _Bands, batch: Batch, name: str, limit: Exact, goal: G
     return limit.map(lambda x: x.reshape(shape))
 
 
-def _undefined(shape: Shape, goal: Goal) -> Exact:
-    undefined = Exact.unresolved(shape, goal.certify)
+def _undefine(x: Exact, mask: Array, goal: Goal) -> None:
+    undefined = Exact.unresolved((np.count_nonzero(mask),), goal.certify)
     undefined.state[...] = UNDEFINED
-    return undefined
+    x[mask] = undefined
 
 
 def _any(masks: Iterable[Array]) -> Array:
@@ -124,20 +160,19 @@ def _limits(
     many = count > goal.most_nudged and not elementwise
     limits = _between(gradients, batch, wrt, np.stack(probes), goal, check_drift=not many)
     is_kinked = _any(_is_wide(x, goal) for x in limits)
-    kinked = np.flatnonzero(is_kinked)
-    if many:
-        for limit in limits:
-            limit[kinked] = _undefined(limit.state[kinked].shape, goal)
-        if goal.check_drift and len(
-            smooth := np.flatnonzero(~is_kinked)
-        ):  # only these are worth the check's cost
-            directions = np.stack(probes)[:, smooth]
-            checked = _between(gradients, subset(batch, smooth), wrt, directions, goal, True)
-            for limit, better in zip(limits, checked, strict=True):
-                limit[smooth] = better
+    if many and not _is_rough(goal) and len(smooth := np.flatnonzero(~is_kinked)):
+        directions = np.stack(probes)[:, smooth]  # only these are worth the check's cost
+        checked = _between(gradients, subset(batch, smooth), wrt, directions, goal, True)
+        for limit, better in zip(limits, checked, strict=True):
+            limit[smooth] = better
+    is_enough = elementwise and (len(wrt) == 1 or count > goal.most_nudged)
+    if count == 1 or is_enough or _is_rough(goal):
         return limits
-    if count == 1 or (elementwise and (len(wrt) == 1 or count > goal.most_nudged)):
-        return limits
+    most = 0 if many else gradients.most // (3 * count * (1 + len(_APPROACH)))
+    kinked = np.flatnonzero(is_kinked)[:most]
+    is_kinked[kinked] = False
+    for limit in limits:  # at the other kinks, three nudges may have missed a side
+        _undefine(limit, (~_is_pole(limit).T & is_kinked).T, goal)
     if len(kinked):
         singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64
         rotated = [inward[kinked] * np.roll(amounts, n) for n in range(1, count)]
@@ -148,9 +183,15 @@ def _limits(
     return limits
 
 
+def _is_pole(x: Exact) -> Array:
+    """Where both ends of the band are infinite, so that no other side would add to it."""
+    assert x.upper is not None
+    return (x.state == INFINITE) & (x.upper.state == INFINITE)
+
+
 def _is_wide(x: Exact, goal: Goal) -> Array:
     assert x.upper is not None
-    wide = ~(np.abs(x.error(x.upper.near, goal.fmt)) <= 1)
+    wide = ~(np.abs(x.error(x.upper.near, goal.fmt)) <= 1) & ~_is_pole(x)
     return wide if x.unlisted is None else wide & ~x.unlisted
 
 
@@ -163,10 +204,10 @@ def _between(
     check_drift: bool,
 ) -> list[Exact]:
     """The band of limits along `directions`, which is (directions, points, inputs)."""
-    count = batch_size(batch)
-    repeated = subset(batch, np.tile(np.arange(count), len(directions)))
+    count = len(directions)  # a point's nudges stay together, so that a ration settles whole points
+    repeated = subset(batch, np.repeat(np.arange(batch_size(batch)), count))
     sizes = np.cumsum([batch[name][0].size for name in wrt])
-    columns = np.split(directions.reshape(-1, sizes[-1]), sizes[:-1], axis=1)
+    columns = np.split(directions.swapaxes(0, 1).reshape(-1, sizes[-1]), sizes[:-1], axis=1)
 
     def nudged(points: Array | slice, ulps: float) -> Batch:
         steps = {
@@ -185,14 +226,14 @@ def _between(
         for side, mask, *values in zip(sides, singular, *approach, strict=True):
             side[points] = _replaced(side[points], mask[points], _band_limit(values, goal))
     finite = [mask & (x.state == KNOWN) for x, mask in zip(sides, singular, strict=True)]
-    if check_drift and goal.check_drift and len(points := np.flatnonzero(_any(finite))):
+    if check_drift and not _is_rough(goal) and len(points := np.flatnonzero(_any(finite))):
         if not goal.certify:  # a witness is certified, and so always checked
             points = points[: max(_DRIFT_NUMBERS // sizes[-1], 1)]
         approach = [enclosed(points, ulps, drift_goal(goal)) for ulps in DRIFT_DISTANCES]
         for side, mask, *values in zip(sides, finite, *approach, strict=True):
             checked = unless_drifting(side[points], values, goal)
             side[points] = _replaced(side[points], mask[points], checked)
-    return [band([x[n : n + count] for n in range(0, len(x.near), count)]) for x in sides]
+    return [band([x[n::count] for n in range(count)]) for x in sides]
 
 
 def _replaced(old: Exact, mask: Array, new: Exact) -> Exact:

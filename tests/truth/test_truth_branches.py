@@ -206,6 +206,24 @@ def test_a_kink_among_too_many_inputs_is_undefined():
     assert (found.state == [[UNDEFINED], [KNOWN]]).all()
 
 
+def test_kinks_beyond_the_work_allowed_are_undefined_and_poles_stay():
+    x = [[1, 1, 0], [2, 2, 0], [3, 3, 0], [1, 2, 0]]
+    found = gradients(lambda x: b.reduce("max", x) + sqrt(b.index(x, 2)), x, limit_work=36)
+    assert found.state[:, :2].tolist() == [[KNOWN] * 2, *[[UNDEFINED] * 2] * 2, [KNOWN] * 2]
+    assert (found.near[0, :2].tolist(), found.upper.near[0, :2].tolist()) == ([0, 0], [1, 1])
+    assert (found.near[:, 2] == INF).all()
+
+
+def test_a_limit_beyond_mpmaths_ration_is_not_guessed():
+    def ratio(x):
+        return where(eq(x, 0), 1, (exp(x) - 1) / x)
+
+    weights = np.arange(1.0, 5)
+    found = gradients(ratio, np.zeros(4), fmt=FLOAT64, cotangent=weights, limit_work=64)
+    assert found.state.tolist() == [KNOWN, KNOWN, UNRESOLVED, UNRESOLVED]
+    np.testing.assert_allclose(found.near[:2], weights[:2] / 2)
+
+
 def test_the_closest_answer_in_a_band():
     found = gradients(abs, [0, 0, 0, 5])
     closest = found.closest(np.array([0.25, 3, -2, 0]), FLOAT32)
