@@ -227,7 +227,7 @@ class Formula:
             return formula(batch, goal).outputs
         # Another way through the conditions may test any argument.
         tested = self.wrt if self.root.tests else tested_arguments(self.root.trace.outputs)
-        return true_gradients(formula, batch, self.wrt, goal, elementwise, tested)
+        return true_gradients(formula, batch, self.wrt, goal, elementwise, tested, self.work)
 
     def element(
         self, point: Batch, of_gradients: bool, place: int, element: int, known: Exact, most: int

@@ -24,6 +24,7 @@ from stablab.truth.program import cotangent_name
 # A scan leaves unresolved what needs more than a cancellation down to the smallest subnormal does.
 _SCAN_BITS, _SCAN_BITS_IN_FLOAT64 = 512, 1280
 _SCAN_NUDGED = 16  # inputs, each of which costs three more exact gradients at every kink
+_SCAN_LIMITS = 2**18
 _CLIFFS = {"exp overflows": Trait.EXPONENTIATES, "square overflows": Trait.MULTIPLIES}
 
 
@@ -84,7 +85,7 @@ class Reference:
         if self.space.problem.study.work:
             most = _SCAN_BITS if self.fmt.precision <= 24 else _SCAN_BITS_IN_FLOAT64
             bits = min(goal.max_bits, _SCAN_BITS_IN_FLOAT64 if goal.certify else most)
-            goal = replace(goal, max_bits=bits, most_nudged=_SCAN_NUDGED)
+            goal = replace(goal, max_bits=bits, most_nudged=_SCAN_NUDGED, limit_work=_SCAN_LIMITS)
         if of_gradients:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)
         return self.formula.values(batch, goal)
