@@ -33,7 +33,9 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _MAY_START = ("torch._inductor", "torch.utils.cpp_extension", "triton", "numba", "ctypes.util")
 _MAY_START += ("platform", "numpy.testing", "joblib", "threadpoolctl")  # type: ignore[assignment]
 _CACHES = "TMPDIR XDG_CACHE_HOME MPLCONFIGDIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR"
-_CACHES += " TRITON_CACHE_DIR NUMBA_CACHE_DIR CUDA_CACHE_PATH"
+_CACHES += " TRITON_CACHE_DIR NUMBA_CACHE_DIR CUDA_CACHE_PATH JAX_COMPILATION_CACHE_DIR"
+# JAX compiles a `lax.scan` again at each eager call, in less time than it would cache by default.
+_SETTINGS = {"PYTHONDONTWRITEBYTECODE": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.15"}
 _DEVICES = ("null", "zero", "shm", "nvidia*", "dri", "kfd")
 
 stopped: list[str] = []  # what was stopped outside an import, even if the code went on
@@ -45,7 +47,7 @@ class Stopped(BaseException):
 
 def environment(scratch: Path) -> dict[str, str]:
     """Variables that lead temporary files and compilers' caches to the scratch folder."""
-    return dict.fromkeys(_CACHES.split(), str(scratch)) | {"PYTHONDONTWRITEBYTECODE": "1"}
+    return dict.fromkeys(_CACHES.split(), str(scratch)) | _SETTINGS
 
 
 def confine(scratch: Path) -> None:
