@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import stablab
+from stablab.evaluation.formula import Formula
 from stablab.evaluation.resolve import resolve
 from stablab.formats import FORMATS
 from stablab.hints import docstrings, examples
@@ -78,6 +79,23 @@ def test_labels_that_are_multiplied_are_probabilities_and_those_that_index_are_i
 )
 def test_use_narrows_a_domain_only_by_inputs_that_have_no_value(function, kind, ends):
     assert inferred(function)["v"][1:] == (kind, ends)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "most"),
+    [(lambda v: np.sum(np.exp(v)) / 2, "real", 0), (lambda v: np.sum(np.log(v)), "positive", 17)],
+)
+def test_a_costly_formula_is_probed_at_few_points(monkeypatch, function, kind, most):
+    counts, values = [], Formula.values
+
+    def counting(self, batch, goal):
+        counts.append(len(batch["v"]))
+        return values(self, batch, goal)
+
+    monkeypatch.setattr(Formula, "values", counting)
+    monkeypatch.setattr(Formula, "work", 2**30)
+    assert kinds(function) == {"v": kind}
+    assert sum(counts) <= most
 
 
 def test_a_narrowed_domain_keeps_its_zero():

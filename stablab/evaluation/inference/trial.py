@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,10 +25,12 @@ from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.adapter import Cause, Raised
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify
 from stablab.tracing.frameworks import adapter_for
-from stablab.truth.ladder import subset
+from stablab.truth.ladder import Batch, subset
 
 _MOST_FIRST, _MOST_IN_ALL = 160, 400  # guesses
 _EMPTY = Raised("it returned an empty array", Cause.BUG, None)
+# Inference binds one problem several times, and large examples are slow to draw.
+_examples: WeakKeyDictionary[Problem, dict[Format, Batch]] = WeakKeyDictionary()
 
 
 class Trial:
@@ -123,7 +126,9 @@ def _distance(place: int, raised: Raised) -> list[float]:
 def bound(problem: Problem, target: Target, framework: str, fmt: Format) -> BoundFunction:
     """A target at the default length, on the CPU."""
     space = InputSpace.of(problem, fmt, DEFAULT_LENGTH, problem.study.set)
-    return bound_in(space, target, adapter_for(framework), fmt, examples(space))
+    if fmt not in (drawn := _examples.setdefault(problem, {})):
+        drawn[fmt] = examples(space)
+    return bound_in(space, target, adapter_for(framework), fmt, drawn[fmt])
 
 
 def _raised(function: BoundFunction, thorough: bool) -> Raised | None:

@@ -3,8 +3,9 @@
 A domain is narrowed only by inputs at which the exact result is undefined, so no fault is hidden.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from stablab.evaluation.formula import Formula
 from stablab.evaluation.neighbours import spread
 from stablab.formats import Array
 from stablab.graph.node import Node, toposort
-from stablab.graph.primitives import ELEMENTWISE, Form
+from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, SPECIAL, Form, Trait
 from stablab.hints.hint import MASKS
 from stablab.inputs.argument import DEFAULT_LENGTH, LENGTH, Argument
 from stablab.inputs.kinds import KINDS
@@ -22,7 +23,10 @@ from stablab.truth.ladder import Batch, Goal, batch_size, concatenate, subset
 
 SOURCE = "use"
 _STEPS = np.array([1e-3, 0.5, 3, 100, 9000])  # beyond a bound
-_MOST_PLACES = 32
+_MOST_PLACES, _FEWEST_PLACES = 32, 3
+_WORK = 2**21  # of the points that are evaluated at once; `Formula.work` says how it is counted
+_EDGES = Trait.SINGULAR_AT_0 | Trait.SINGULAR_AT_1
+_WITH_GAPS = {*SPECIAL, "lgamma", "polygamma", "matrix_power"}  # in their domains, at other places
 
 
 def used_inputs(formula: Formula) -> set[str]:
@@ -54,7 +58,12 @@ class _Probe:
     def __init__(self, formula: Formula, examples: Batch, free: Mapping[str, Argument]) -> None:
         self.formula, self.free = formula, free
         self.nodes = toposort([*formula.root.trace.outputs, *formula.root.tests])
-        self.point = self._defined_point(examples)
+        self.at_once = max(_WORK // formula.work, 1)
+        self._examples = examples
+
+    def _steps(self, count: int) -> Iterator[slice]:
+        """Few enough points at a time that a large formula can stop at the first to answer."""
+        return (slice(n, n + self.at_once) for n in range(0, count, self.at_once))
 
     def _truth(self, batch: Batch) -> tuple[Array, Array]:
         """For each point: whether every output has an undefined element, and all of its values."""
@@ -66,24 +75,33 @@ class _Probe:
         values = [np.where(y.state == KNOWN, y.near, np.nan).reshape(count, -1) for y in truth]
         return np.all(undefined, axis=0), np.hstack(values)
 
-    def _defined_point(self, examples: Batch) -> Batch | None:
+    @cached_property
+    def point(self) -> Batch | None:
         """Such an input: an example, or one with positive definite matrices or other signs."""
-        first, fmt = subset(examples, slice(1)), self.formula.fmt
+        examples, fmt = self._examples, self.formula.fmt
+        first = subset(examples, slice(1))
         floats = [k for k, x in self.free.items() if x.kind == "real" and not x.integer]
         square = [k for k in floats if KINDS["spd"].fits(first[k].shape[1:])]
         project: Callable[..., Array] = KINDS["spd"].project  # type: ignore[assignment]
         negated = [{**first, **{k: -first[k] for k in own}} for own in (floats, *zip(floats))]
-        definite = {**first, **{k: fmt.round(project(first[k], fmt)) for k in square}}
-        for batch in (examples, definite, concatenate(negated)):
-            if len(points := np.flatnonzero(~np.isnan(self._truth(batch)[1]).any(axis=1))):
-                return subset(batch, points[:1])
+
+        def batches() -> Iterator[Batch]:
+            yield examples
+            yield {**first, **{k: fmt.round(project(first[k], fmt)) for k in square}}
+            yield concatenate(negated)
+
+        for some in (subset(x, step) for x in batches() for step in self._steps(batch_size(x))):
+            if len(points := np.flatnonzero(~np.isnan(self._truth(some)[1]).any(axis=1))):
+                return subset(some, points[:1])
         return None
 
     def refined(self, name: str, has_length: bool) -> Argument | None:
         own = self.free[name]
         if not own.integer and self._is_only_tested(name):
             return MASKS[0].replace(shape=own.shape, shape_from=own.shape_from)
-        if self.point is None or own.kind not in ("real", "positive", "label", "integer"):
+        if own.kind not in ("real", "positive", "label", "integer"):
+            return None
+        if not (own.integer or self._may_undefine(name)) or self.point is None:
             return None
         if own.integer:
             classes = self._classes(name)
@@ -111,6 +129,21 @@ class _Probe:
         )
         return bool(uses) and uses == tests and has_others
 
+    def _may_undefine(self, name: str) -> bool:
+        """Whether it reaches a step that lacks a value somewhere, or a guard that may give none."""
+        reached = {self.formula.root.trace.inputs[name]}
+        for node in (x for x in self.nodes if not reached.isdisjoint(x.args)):
+            reached.add(node)
+            has_gaps = PRIMITIVES[node.op].traits & _EDGES or node.op in _WITH_GAPS
+            if has_gaps and (node.op != "div" or node.args[1] in reached):
+                return True
+        return self._has_guard
+
+    @cached_property
+    def _has_guard(self) -> bool:
+        has_nan = any(x.op == "const" and np.isnan(x.params["value"]).any() for x in self.nodes)
+        return bool(has_nan or self.formula.root.tests)
+
     def _interval(self, name: str) -> str | None:
         if self._guards_each_number():
             return None
@@ -136,21 +169,21 @@ class _Probe:
 
     def _guards_each_number(self) -> bool:
         """Whether it is elementwise with a guard of its own, which is cheap to keep testing."""
-        has_nan = any(x.op == "const" and np.isnan(x.params["value"]).any() for x in self.nodes)
-        is_elementwise = all(x.form in (*ELEMENTWISE, Form.LEAF) for x in self.nodes)
-        return is_elementwise and bool(has_nan or self.formula.root.tests)
+        return self._has_guard and all(x.form in (*ELEMENTWISE, Form.LEAF) for x in self.nodes)
 
     def _has_no_value(self, name: str, values: Array) -> bool:
         """Whether any one element of the argument, at any of these values, undefines the result."""
         assert self.point is not None
-        for places in ([0], spread(self.point[name].size, _MOST_PLACES)):  # most fail at once
-            count = len(places) * len(values)
-            batch = subset(self.point, np.zeros(count, int))
-            moved = batch[name].reshape(count, -1)
-            moved[np.arange(count), np.repeat(places, len(values))] = np.tile(values, len(places))
-            batch[name] = self.formula.fmt.round(moved).reshape(batch[name].shape)
-            if not self._truth(batch)[0].all():
-                return False
+        most = min(max(self.at_once, _FEWEST_PLACES), _MOST_PLACES)
+        for own in np.split(spread(self.point[name].size, most), [1]):  # most fail at once
+            places, tried = np.repeat(own, len(values)), np.tile(values, len(own))
+            for step in self._steps(len(places)):
+                count = len(places[step])
+                batch = subset(self.point, np.zeros(count, int))
+                moved = batch[name].reshape(count, -1)
+                moved[np.arange(count), places[step]] = self.formula.fmt.round(tried[step])
+                if not self._truth({**batch, name: moved.reshape(batch[name].shape)})[0].all():
+                    return False
         return True
 
     def _classes(self, name: str) -> int | None:
@@ -158,13 +191,15 @@ class _Probe:
         assert self.point is not None
         sizes = sorted({n for node in self.nodes for n in node.shape if n > 1})
         labels = np.array([0, *(label for n in sizes for label in (n, n + 1, 2 * n + 5))])
-        batch = subset(self.point, np.zeros(len(labels), int))
-        batch[name] = np.multiply.outer(labels, np.ones(batch[name].shape[1:], np.int64))
-        values = self._truth(batch)[1]
-        values[np.isnan(values).any(axis=1)] = np.inf
-        for size, beyond in zip(
-            sizes, values[1:].reshape(len(sizes), 3, values.shape[1]), strict=True
-        ):
-            if (beyond == beyond[0]).all() and (beyond[0] != values[0]).any():
-                return size
+        values: list[Array] = []
+        for step in self._steps(len(labels)):
+            batch = subset(self.point, np.zeros(len(labels[step]), int))
+            batch[name] = np.multiply.outer(labels[step], np.ones(batch[name].shape[1:], np.int64))
+            values += [
+                np.full(y.shape, np.inf) if np.isnan(y).any() else y for y in self._truth(batch)[1]
+            ]
+            for place, size in enumerate(sizes[: (len(values) - 1) // 3]):
+                beyond = np.array(values[1 + 3 * place : 4 + 3 * place])
+                if (beyond == beyond[0]).all() and (beyond[0] != values[0]).any():
+                    return size
         return None
