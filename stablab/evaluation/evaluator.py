@@ -13,7 +13,7 @@ from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.grading import Verdicts, across, refine
 from stablab.evaluation.near_ties import is_decided_by_rounding
 from stablab.evaluation.problem import Problem
-from stablab.evaluation.reach import EXTREME, TYPICAL, reach_of, recorded_size
+from stablab.evaluation.reach import EXTREME, TYPICAL, least_sizes, reach_of
 from stablab.evaluation.reference import Layout, Quantity, Reference
 from stablab.evaluation.selection import graded_elements
 from stablab.evaluation.sensitivity import Sensitivity
@@ -165,9 +165,7 @@ class Evaluation:
         has_nan = across(np.logical_or, np.isnan(inputs)) if inputs.size else np.False_
         self.admitted = admitted & ~has_nan
         self._furthest = np.broadcast_to(reach, admitted.shape)
-        self._least_size = None
-        if size := recorded_size(evaluator.space):
-            self._least_size = np.where(self._furthest == TYPICAL, size, 0)
+        self._least_size = least_sizes(evaluator.space, self._furthest)
 
         values = evaluator.truth(called, Goal(evaluator.fmt), False)
         for function, result in zip(functions, computed, strict=True):

@@ -11,6 +11,7 @@ import numpy as np
 
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array, Format
+from stablab.hints.names import IMAGE
 from stablab.inputs.cropping import constant_rows, partly_masked
 from stablab.inputs.families import Domain
 from stablab.truth.ladder import Batch, batch_size
@@ -54,7 +55,20 @@ def made_plausible(x: Array, domain: Domain) -> Array:
     return x.clip(box.low, box.high)
 
 
-def recorded_size(space: InputSpace) -> float:
+def least_sizes(space: InputSpace, reach: Array) -> Array | None:
+    """For each point, the size that its inputs are measured against even if they are smaller.
+
+    An image's is its range, so rounding beside that is no more wrong in a dark one.
+    """
+    problem, names = space.problem, [k for k in space.wrt if k not in space.problem.weights]
+    is_image = [problem.arguments[k].plausible == IMAGE.plausible for k in names]
+    if names and all(is_image) and not {*names} & {*problem.study.range}:
+        return np.full(reach.shape, IMAGE.plausible.high, float)
+    size = _recorded_size(space)
+    return np.where(reach == TYPICAL, size, 0) if size else None
+
+
+def _recorded_size(space: InputSpace) -> float:
     """How large the arrays were whose elements are now evaluated one by one; else 0."""
     arrays = [x for s in space.samples for k, x in s.arrays.items() if k in space.wrt]
     sizes = [float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in arrays if not space.length]

@@ -90,6 +90,18 @@ def test_an_argmax_that_rounding_decides_is_a_near_tie():
     assert (result.results[1].verdict, result.results[1].witness.computed) == ("inaccurate", [1, 0])
 
 
+def test_a_dark_image_is_measured_against_its_range():
+    def of_image(image):
+        return np.sum((1 + image) - 1)
+
+    def of_numbers(x):
+        return np.sum((1 + x) - 1)
+
+    options = {"dtype": "float16", "grad": False, "samples": 64, "reach": "plausible"}
+    rows = [stablab.sweep(f, **options).results[0] for f in (of_image, of_numbers)]
+    assert [row.verdict for row in rows] == ["inaccurate", "unstable"]
+
+
 def nothing(*_):
     return 0.0
 
