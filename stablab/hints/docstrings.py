@@ -36,7 +36,7 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
     r"one[- ]hot": (_of("simplex"),),
     r"zeroe?s,? followed by (\w+ ){0,2}ones": (*PADDINGS, *MASKS),
     r"^[^.]*\b(bool|boolean|mask|indicators?)\b": MASKS,
-    r"^[^.]*\b(int(32|64|egers?)?|long|indices)\b": (LABEL, REAL),
+    r"^(?![^.]*\b(or float|float or)\b)[^.]*\b(int(32|64|egers?)?|long|indices)\b": (LABEL, REAL),
     r"^[^.]*binary (label|target)(?!.*probabilit)": (MASKS[1], LABEL),
     rf"{_UNIT_INTERVAL}|^[^.]*(probabilit|\bprobs\b)": (_of("probability"),),
     r"^\W*(\w+ )?mixing (parameter|coefficient|weight|ratio)": (_of("probability"),),
