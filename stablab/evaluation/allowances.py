@@ -110,3 +110,12 @@ HIDDEN_RADII = 4
 def may_decide(fmt: Format, radius: Array, usual: Array) -> Array:
     """Where a large graph's enclosure is wide enough to matter beside the verdict's own floor."""
     return radius > fmt.eps * usual / 100
+
+
+def unexamined(fmt: Format, median: Array) -> Array:
+    """The error that passes unexamined in a large array, whose elements have this median size.
+
+    Among so many, some always cancel, and to show that this explains their errors would take most
+    of the time. The relative error tells of such small ones.
+    """
+    return min(fmt.eps**0.5, 256 * fmt.eps) * median

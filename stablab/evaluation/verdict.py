@@ -24,11 +24,12 @@ import numpy as np
 
 from stablab.evaluation import allowances
 from stablab.evaluation.reference import Layout, Unit
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, spread
 from stablab.graph.structure import largest_by_group
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN, UNRESOLVED, Exact
 
 STABLE, INACCURATE, UNDECIDED, UNSTABLE = range(4)  # places in result.VERDICTS
+_FOR_THE_MEDIAN = 4001  # elements
 
 
 def in_ulps_of(fmt: Format, truth: Exact, own: Format) -> Exact:
@@ -164,6 +165,9 @@ class Suspects:
         self.excused = self.excused & ~np.isin(points, comparison.crashed)[:, None]
 
         sizes = _least_size(whole[0][points]) if whole else size
+        if whole:
+            median = np.median(sizes[:, spread(sizes.shape[1], _FOR_THE_MEDIAN)], axis=1)
+            self.error = self.error * (self.error > allowances.unexamined(fmt, median[:, None]))
         self.row = allowances.row_size(size, largest_by_group(sizes, layout.elements, labels))
         size_of_inputs: Array | float = 1.0
         if unit.degree:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stablab.formats import Array, convert
+from stablab.graph.blocks import in_blocks
 from stablab.graph.build import viewed
 from stablab.graph.node import Node, promote, toposort
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
@@ -18,8 +19,9 @@ Adjustment: TypeAlias = Callable[[Node, Array], Array]
 
 def emulate(outputs: Sequence[Node], inputs: Mapping[str, Array]) -> list[Array]:
     """The outputs' values. Inputs and results have a leading batch axis."""
+    outputs, first = in_blocks(outputs)
     batch, wanted = max((len(x) for x in inputs.values()), default=1), set(outputs)
-    values = {node: x for node, x in steps(outputs, inputs) if node in wanted}
+    values = {node: x for node, x in steps([*first, *outputs], inputs) if node in wanted}
     return [np.broadcast_to(values[node], (batch, *node.shape)) for node in outputs]
 
 

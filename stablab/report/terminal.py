@@ -126,8 +126,12 @@ def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]
             line.rstrip()
             yield line
     legend = "Numbers are the largest error in ulps"
-    if any(row.verdict == "stable" and "ill-conditioned" in row.kinds for row in rows):
+    if any(map(_is_explained, rows)):
         legend += "; ~ where rounding the inputs explains it"
+    if any(row.is_large for row in rows):
+        legend += ". Large arrays have none, since some of their elements always cancel"
+    if all(row.is_large for row in rows):
+        legend = "Large arrays are graded at the elements with the largest errors"
     yield ""
     yield text((f"{legend}.", "dim"))
     if any(row.simulated for row in rows):
@@ -135,8 +139,12 @@ def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]
 
 
 def _cell(row: Row) -> Text:
-    explained = row.verdict == "stable" and "ill-conditioned" in row.kinds
-    return text(verdict(row.verdict), (f" {'~' * explained}{wording.worst_error(row)}", "dim"))
+    error = "" if row.is_large and not row.nonfinite else wording.worst_error(row)
+    return text(verdict(row.verdict), (f" {'~' * _is_explained(row)}{error}", "dim"))
+
+
+def _is_explained(row: Row) -> bool:
+    return row.verdict == "stable" and "ill-conditioned" in row.kinds and not row.is_large
 
 
 def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:

@@ -63,7 +63,7 @@ def quantity(row: Row, rows: Sequence[Row]) -> str:
 def severity(row: Row) -> tuple[int, int, float]:
     """Orders rows from the best to the worst."""
     # Among millions of elements, the largest error in ulps says only how near to zero one came.
-    error = row.relative_error if row.witness and row.witness.elements else row.max_ulp
+    error = row.relative_error if row.is_large else row.max_ulp
     return VERDICTS.index(row.verdict), row.nonfinite, float(error or 0)
 
 

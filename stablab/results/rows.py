@@ -190,6 +190,11 @@ class Row(Struct, kw_only=True):
         require(0 <= (self.undefined or 0) <= max(self.points, 0), "`undefined` is above `points`")
 
     @property
+    def is_large(self) -> bool:
+        """Whether its array is so large that only some elements were graded."""
+        return bool(self.witness and self.witness.elements)
+
+    @property
     def undefined_share(self) -> float:
         return self.undefined / self.points if self.undefined else 0.0
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from stablab.formats import Shape
 from stablab.graph import build as b
+from stablab.graph.blocks import in_blocks
 from stablab.graph.gradients import differentiate, exact_rules
 from stablab.graph.node import INT, REAL, Node, along, argument, as_number, is_large, toposort
 from stablab.graph.primitives import Form
@@ -26,8 +27,8 @@ class Schedule:
     peak_size: int  # elements alive at once, for one point
 
     @classmethod
-    def of(cls, outputs: list[Node]) -> "Schedule":
-        order = toposort(outputs)
+    def of(cls, outputs: list[Node], first: Sequence[Node] = ()) -> "Schedule":
+        order = toposort([*first, *outputs])
         last_use = {arg: node for node in order for arg in node.args}
         kept = set(outputs)
         steps = [
@@ -78,7 +79,7 @@ class Program:
         native = frozenset(rung.functions.keys() & DEFINITIONS.keys())
         if (native, plain) not in self._schedules:
             expanded = Simplifier(expand=partial(define, native=native, plain=plain))(self.outputs)
-            self._schedules[native, plain] = Schedule.of(expanded)
+            self._schedules[native, plain] = Schedule.of(*in_blocks(expanded))
         return self._schedules[native, plain]
 
     @cached_property

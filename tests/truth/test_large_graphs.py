@@ -14,6 +14,7 @@ from truth_checks import RUNGS, SEED, is_finite, misses, on_rung, rung_name, tra
 from stablab.formats import BFLOAT16, FLOAT32, FLOAT64
 from stablab.graph import build as b
 from stablab.graph import formulas
+from stablab.graph.blocks import in_blocks
 from stablab.graph.cones import cone
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
@@ -25,7 +26,7 @@ from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNDEFINED, UNRESOLVED, Exac
 from stablab.truth.float_intervals import summing_error
 from stablab.truth.ladder import Goal
 from stablab.truth.normwise import NormwiseBalls
-from stablab.truth.program import Program, cotangent_name, exact_gradients
+from stablab.truth.program import Program, Schedule, cotangent_name, exact_gradients
 
 NORMWISE = NormwiseBalls()
 LIMITS = {"LARGE": 2, "_SMALL": 0, "_FEW_TERMS": 0}
@@ -223,6 +224,50 @@ def test_a_large_move_and_its_gradient_are_numpys(all_large, move):
     np.testing.assert_array_equal(value[0], 2 * move(places))
     expected = np.bincount(move(places).ravel(), 2 * weights.ravel(), 24)
     np.testing.assert_allclose(slope.ravel(), expected)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_blocks_give_the_same_results_and_never_the_whole_scores(all_large, monkeypatch, causal):
+    rng = np.random.default_rng(0)
+    nodes, output, batch = traced(
+        lambda *x: attention(*x, causal), *rng.normal(size=(3, 1, 2, 19, 2))
+    )
+    seed = constant(rng.normal(size=output.shape))
+    outputs = [output, *differentiate([output], [seed], [*nodes.values()], AUTOGRAD)]
+    expected = emulate(outputs, batch)
+    monkeypatch.setattr("stablab.graph.blocks._BLOCK", 100)
+    monkeypatch.setattr("stablab.graph.blocks._FEWEST_ROWS", 1)
+    blocked, first = in_blocks(outputs)
+    assert max(x.size for x in toposort(blocked) if x.op != "const") < 100
+    assert Schedule.of(blocked, first).peak_size < 0.6 * Schedule.of(outputs).peak_size
+    exact = large.enclose(Program(outputs), batch, Goal(FLOAT32)).outputs
+    for found in (emulate(outputs, batch), [x.near for x in exact]):
+        np.testing.assert_allclose(found, expected, atol=1e-13)
+
+
+AFTER_AN_OUTER_PRODUCT = [
+    lambda z: b.total(z, 0),
+    lambda z: b.total(z),
+    lambda z: b.reduce("max", z, 0),
+    lambda z: b.total(z * b.moveaxis(z, 0, 1), 1),
+    lambda z: b.total(b.square(z - b.total(z, 0)), 1),
+    lambda z: b.total(along("softmax", z, 0) * along("cumsum", z, 1), 1),
+    lambda z: b.total(formulas.matmul(z, b.moveaxis(z, 0, 1)), 1),
+    lambda z: b.total(b.reshape(z, (3, 3, 9)), (0, 2)),
+    lambda z: b.gather(z, along("argmax", z, 1), 1),
+    lambda z: b.gather(z, along("argmax", b.total(z, 1, keepdims=True), 0), 0),
+]
+
+
+@pytest.mark.parametrize("rest", AFTER_AN_OUTER_PRODUCT)
+def test_blocks_keep_the_value_whatever_follows(all_large, monkeypatch, rest):
+    arrays = np.random.default_rng(0).normal(size=(2, 1, 9))
+    _, output, batch = traced(lambda x, y: rest(b.expand_dims(x, 1) * y), *arrays)
+    expected = emulate([output], batch)
+    monkeypatch.setattr("stablab.graph.blocks._BLOCK", 20)
+    monkeypatch.setattr("stablab.graph.blocks._FEWEST_ROWS", 1)
+    assert in_blocks([output])[1]
+    np.testing.assert_allclose(emulate([output], batch), expected, atol=1e-13)
 
 
 def test_large_graphs_link_the_same_elements(monkeypatch):
