@@ -159,12 +159,15 @@ class Evaluation:
     ) -> None:
         self.evaluator, self.batch, self.called, self.computed = evaluator, batch, called, computed
         reference, functions = evaluator.reference, evaluator.functions
+        self._units = reference.units  # first, while little else takes memory
         self._inputs = inputs = evaluator.space.float_inputs(called)
         self._sizes = [called[name][0].size for name in evaluator.space.wrt]
         self.signed_size = _signed_largest(inputs)  # each point's input of largest magnitude
         has_nan = across(np.logical_or, np.isnan(inputs)) if inputs.size else np.False_
         self.admitted = admitted & ~has_nan
         self._furthest = np.broadcast_to(reach, admitted.shape)
+        # No method: the verdicts keep it, and a cycle would keep every array until a collection.
+        self.reach = partial(_reach, evaluator.space, batch, self._furthest)
         self._least_size = least_sizes(evaluator.space, self._furthest)
 
         values = evaluator.truth(called, Goal(evaluator.fmt), False)
@@ -191,11 +194,6 @@ class Evaluation:
         for place, points in (replayed or {}).items():
             for row in self.of(place).values():
                 row.confirmed &= np.isin(np.arange(len(admitted)), points)
-
-    def reach(self, points: Array) -> Array:
-        """These points' reaches: by their values, unless their source shows a nearer one."""
-        by_values = reach_of(self.evaluator.space, subset(self.batch, points))
-        return np.minimum(by_values, self._furthest[points])
 
     @cached_property
     def typical_points(self) -> Array | slice:
@@ -325,7 +323,7 @@ class Evaluation:
         if gaps:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
             classes = gaps.classes_of(quantity, layout)[:, _all_or(elements)] * excused
-        unit, space = reference.units[quantity], reference.space
+        unit, space = self._units[quantity], reference.space
         own, *factors = (
             np.repeat([k == name or name is None for k in space.wrt], self._sizes)
             for name in (quantity.wrt, *unit.factors)
@@ -376,6 +374,11 @@ class Evaluation:
             finite = gradient.state.reshape(excluded.shape) == KNOWN
             excluded &= ~(finite & linked(judged)) | linked(~judged & ~unresolved & ~masked)
         return np.where(excluded, UNDEFINED, np.where(linked(unresolved), UNRESOLVED, KNOWN))
+
+
+def _reach(space: InputSpace, batch: Batch, furthest: Array, points: Array) -> Array:
+    """Some points' reaches: by their values, unless their source shows a nearer one."""
+    return np.minimum(reach_of(space, subset(batch, points)), furthest[points])
 
 
 def _all_or(elements: Array | None) -> Array | slice:

@@ -13,7 +13,7 @@ from stablab.graph.node import LARGE
 from stablab.inputs import families
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 
-_COUNT, _COUNT_IF_LARGE = 8, 2
+_COUNT, _HUGE = 8, 2**23
 _MOST_CANDIDATES, _MOST_NUMBERS = 4096, 2**20
 
 
@@ -49,7 +49,7 @@ def order_one(space: InputSpace) -> dict[str, Array]:
 
 
 def _count(space: InputSpace) -> int:
-    return _COUNT_IF_LARGE if space.size > LARGE else _COUNT
+    return 1 if space.size > _HUGE else 2 if space.size > LARGE else _COUNT
 
 
 def _candidates(space: InputSpace) -> Iterator[dict[str, Array]]:

@@ -165,10 +165,11 @@ class Suspects:
         self.excused = self.excused & ~np.isin(points, comparison.crashed)[:, None]
 
         sizes = _least_size(whole[0][points]) if whole else size
+        self.row = allowances.row_size(size, largest_by_group(sizes, layout.elements, labels))
         if whole:
             median = np.median(sizes[:, spread(sizes.shape[1], _FOR_THE_MEDIAN)], axis=1)
-            self.error = self.error * (self.error > allowances.unexamined(fmt, median[:, None]))
-        self.row = allowances.row_size(size, largest_by_group(sizes, layout.elements, labels))
+            passes = allowances.unexamined(fmt, median[:, None], self.row)
+            self.error = self.error * (self.error > passes)
         size_of_inputs: Array | float = 1.0
         if unit.degree:
             size_of_inputs = largest_by_group(

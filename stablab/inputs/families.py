@@ -326,7 +326,8 @@ def benign(fmt: Format, domains: Mapping[str, Domain], count: int = 8) -> dict[s
             continue
         numbers = Numbers(rng, fmt, domain)
         values = rng.uniform(0.15, 0.95, (count, *domain.shape))
-        values[count // 4 :] *= numbers.signs(values[count // 4 :].shape)
+        signed = values[max(count // 4, 1) :]
+        signed *= numbers.signs(signed.shape)
         values[count // 2 :] *= 2 if numbers.largest >= 2 else 1
         if numbers.smallest >= 0.5 or numbers.largest < 0.5:
             room = min(numbers.largest - numbers.smallest, max(numbers.smallest, 1))

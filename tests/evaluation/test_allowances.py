@@ -201,7 +201,9 @@ def test_a_small_error_beside_a_large_arrays_median_is_not_examined():
     """One element is 1e-6 and the others 1. In float32, 256 eps is 3.05e-5."""
     x = np.ones(2**15 + 1)
     x[7] = 1e-6
-    assert [off_by(n * (x < 1), "float32", x=x) for n in (3e-5, 3.1e-5)] == ["stable", "inaccurate"]
+    linked = [off_by(n * (x < 1), "float32", lambda x: x + 0 * x.sum(), x) for n in (3e-5, 3.1e-5)]
+    assert linked == ["stable", "inaccurate"]
+    assert off_by(3e-5 * (x < 1), "float32", x=x) == "unstable"
 
 
 def test_every_allowance_has_a_case():
