@@ -26,7 +26,7 @@ from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED, UNRESOLVED, Exact
 from stablab.truth.ladder import TOLERANCE, Batch, Goal, batch_size, subset
 
 Key: TypeAlias = tuple[int, Quantity]  # a row: a function's place, and one of its quantities
-_MOST_REPLAYED = 24
+_REPLAYED, _REPLAYED_WORK = (4, 24), 2**15  # the fewest and most points of a row, and their work
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,8 @@ class Evaluator:
             if function.adapter.compiles_each_shape and batch_size(found.batch) > 1:
                 worst = [_worst_failures(row) for row in found.of(place).values()]
                 if any([self._call_alone(found, place, n) for x in worst for n in x[:1]]):  # noqa: C419
-                    replayed[place] = sorted({int(n) for x in worst for n in x[:_MOST_REPLAYED]})
+                    most = np.clip(_REPLAYED_WORK // self.reference.formula.work, *_REPLAYED)
+                    replayed[place] = sorted({int(n) for x in worst for n in x[:most]})
                     for point in replayed[place]:
                         self._call_alone(found, place, point)
         return replayed

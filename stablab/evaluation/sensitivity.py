@@ -138,7 +138,10 @@ class Sensitivity:
 
     def _raise(self, points: Array, changes: Sequence[Array]) -> None:
         for bound, change in zip(self.bounds, changes, strict=False):
-            np.maximum.at(bound, points, change)
+            if (points[1:] > points[:-1]).all():  # which is far quicker
+                bound[points] = np.maximum(bound[points], change)
+            else:
+                np.maximum.at(bound, points, change)
 
     def _changes(self, points: Array, steps: Array, max_bits: int = _MAX_BITS) -> list[list[Array]]:
         """For each move in `steps`, which is (moves, points, inputs), the change in each array."""

@@ -25,6 +25,7 @@ def takes_single_numbers(first: Evaluator, at_length: Callable[[int | None], Eva
     given_arrays |= any(KINDS[x.kind].axes for x in first.problem.arguments.values())
     given_weights = not isinstance(study.cotangent, str | None)
     scalars_only = all(domain.shape == () for domain in first.space.domains.values())
+    scalars_only &= not study.data  # a column of samples says nothing against vectors
     if first.reference.formula.is_large:  # a kernel's tiles show only at its real size
         return False
     if not size or given_arrays or given_weights or scalars_only:

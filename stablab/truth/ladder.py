@@ -29,6 +29,7 @@ _GUARD_DIGITS = 2  # enclosed beyond those that are printed
 # From this precision on, a rung that settles none of its first few points is not given more.
 _TRIAL_BITS, _TRIAL_POINTS = 2560, 12
 _SPARE_BITS = 8  # added to an estimate of the precision needed, since falling short costs a rung
+_NUDGE_BITS = 512  # fewer seldom settle an input that is so near to a singularity
 _LARGEST_NUDGE_SCALE = 16.0
 # Elements alive at once: enough to hide Python's overhead, and fewer where each is an object.
 _BLOCK, _MP_BLOCK, _LARGEST_BLOCK = 2**19, 2**16, 2**22
@@ -49,7 +50,7 @@ class Goal:
     check_drift: bool = True  # of a gradient's limit; it is slow, and a rough value needs none
     # With more inputs than this, a gradient at a kink is undefined, which only a NaN can fail.
     most_nudged: int = 64
-    limit_work: int = 2**24  # for one step of a batch's limits; `Formula.work` is one input's
+    limit_work: int = 2**20  # for one step of a batch's limits; `Formula.work` is one input's
     digits: int = 22  # of the decimals
     narrow: bool = False  # of a large graph: climb on even where the first rung gives a radius
 
@@ -119,6 +120,8 @@ def _enclose_in_stable_order(program: Program, batch: Batch, goal: Goal) -> Encl
     wanted = np.zeros(count, np.float32)
     rungs = [] if goal.certify else fast_rungs(goal.fmt)
     precisions = [bits for bits in PRECISIONS if bits <= goal.max_bits]
+    if goal.at_nudge and goal.max_bits >= _NUDGE_BITS and not program.is_large:
+        precisions = [bits for bits in precisions if bits >= _NUDGE_BITS]
     if program.is_large:
         slow = program.operations > MOST_IN_DOUBLE_DOUBLE
         rungs = [x for x in rungs if isinstance(x, FloatIntervals) or not slow]

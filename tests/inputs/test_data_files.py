@@ -293,3 +293,16 @@ def test_every_element_meets_its_own_row_across_chunks(row, column, monkeypatch)
     found = row_of(result)
     assert (found.points, found.nonfinite) == (15, 1)
     assert np.ravel(found.witness.inputs["t"]).tolist() == [row + 1]
+
+
+def test_a_column_of_samples_is_passed_as_a_vector_if_the_function_takes_one():
+    calls = []
+
+    def softplus(x):
+        calls.append(x.size)
+        return np.log1p(np.exp(x))
+
+    samples = {"x": np.linspace(-5, 100, 3000)}
+    row = stablab.sweep(softplus, data=samples, dtype="float32", grad=False).results[0]
+    assert (row.points, row.nonfinite) == (3000, np.count_nonzero(samples["x"] > 88.72284))
+    assert len(calls) < 300
