@@ -172,7 +172,7 @@ def _limits(
     kinked = np.flatnonzero(is_kinked)[:most]
     is_kinked[kinked] = False
     for limit in limits:  # at the other kinks, three nudges may have missed a side
-        _undefine(limit, (~_is_pole(limit).T & is_kinked).T, goal)
+        _undefine(limit, (~_admits_infinity(limit).T & is_kinked).T, goal)
     if len(kinked):
         singly = np.eye(count)[:, None] * inward[kinked] + generic[kinked] / 64
         rotated = [inward[kinked] * np.roll(amounts, n) for n in range(1, count)]
@@ -187,6 +187,12 @@ def _is_pole(x: Exact) -> Array:
     """Where both ends of the band are infinite, so that no other side would add to it."""
     assert x.upper is not None
     return (x.state == INFINITE) & (x.upper.state == INFINITE)
+
+
+def _admits_infinity(x: Exact) -> Array:
+    """Where some side's gradient is no finite float, so that an inf must not count as wrong."""
+    assert x.upper is not None
+    return np.isin([x.state, x.upper.state], (BEYOND_RANGE, INFINITE)).any(axis=0)
 
 
 def _is_wide(x: Exact, goal: Goal) -> Array:

@@ -214,6 +214,11 @@ def test_kinks_beyond_the_work_allowed_are_undefined_and_poles_stay():
     assert (found.near[:, 2] == INF).all()
 
 
+def test_a_one_sided_pole_stays_infinite_beyond_the_work_allowed():
+    found = gradients(lambda x: b.reduce("sum", sqrt(b.maximum(x, 0))), [[0, 4]], limit_work=1)
+    assert (found.near[0, 0], found.upper.near[0, 0]) == (0, INF)
+
+
 def test_a_limit_beyond_mpmaths_ration_is_not_guessed():
     def ratio(x):
         return where(eq(x, 0), 1, (exp(x) - 1) / x)
