@@ -38,7 +38,7 @@ _TYPES: dict[str, tuple[Argument, ...]] = {
     r"^[^.]*\b(bool|boolean|mask|indicators?)\b": MASKS,
     r"^(?![^.]*\b(or float|float or)\b)[^.]*\b(int(32|64|egers?)?|long|indices)\b": (LABEL, REAL),
     r"^[^.]*binary (label|target)(?!.*probabilit)": (MASKS[1], LABEL),
-    rf"{_UNIT_INTERVAL}|^[^.]*(probabilit|\bprobs\b)": (_of("probability"),),
+    rf"{_UNIT_INTERVAL}|^[^.]*probabilit|^[^.(]*\bprobs\b": (_of("probability"),),
     r"^\W*(\w+ )?mixing (parameter|coefficient|weight|ratio)": (_of("probability"),),
     rf"^(?!.*(descending|\bdecreasing)).*({_SORTED})": (_of("sorted"), REAL),
     r"positive[- ](semi-?)?definite|covariance matri": (_of("spd"),),

@@ -171,6 +171,7 @@ def test_each_style_of_docstring_is_read(text):
         ("Knots, which must be strictly increasing.", "sorted"),
         ("Atoms of the distribution.", "sorted"),
         ("The array to be sorted.", "real"),
+        ("Weights of the pair (x, probs).", "real"),
         ("int or float. The power.", "real"),
         ("Scalar mixing parameter.", "probability"),
         ("Scores. They must be sorted in descending order.", "real"),
