@@ -50,8 +50,8 @@ class EvalOptions(CommonOptions, total=False):
         _many(
             p.domains,
             "NAME=KIND",
-            "real, positive, probability, log-probability, simplex, unit, rotation, symmetric, "
-            "spd, mask or label. Default: inferred.",
+            "real, positive, probability, log-probability, simplex, one-hot, sorted, unit, "
+            "rotation, symmetric, spd, mask, padding or label. Default: inferred.",
             {},
         ),
     ]
