@@ -135,6 +135,14 @@ def test_annotations_give_shapes_types_and_settings():
     assert problem.passing.settings == {"power": 3, "how": "sum"}
 
 
+def test_a_documented_shape_outweighs_a_settings_name():
+    def turn(axis, angle):
+        """axis: Of shape (3,)."""
+        return axis * np.sum(angle)
+
+    assert inferred(turn)["axis"][0] == (3,)
+
+
 def test_plain_floats_stay_arguments():
     def gap(a: float, b: float) -> float:
         return a * a - b * b

@@ -88,6 +88,8 @@ class Evidence:
         values = [Setting(x, hint.source) for hint in hints for x in hint.values]
         if not values or (hints[0].is_array and hints[0].source == "example"):
             return []
+        if values[0].source == "name" and any(hint.axes for hint in hints):  # a rotation's `axis`
+            return []
         # Among plain numbers, each float is an argument.
         has_arrays = any(x.is_array for own in self.hints.values() for x in own)
         is_plain = not has_arrays and isinstance(values[0].value, float)
