@@ -13,7 +13,7 @@ _LIBRARIES = {"numpy", "scipy", "torch", "jax", "math", "flax", "equinox", "eino
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.MatMult)
 _METHODS = re.compile(
     r"(sum|mean|var|std|norm|prod|cumsum|cumprod|pow|square|r?sqrt|exp|expm1|log|log1p|logsumexp"
-    r"|(log_)?softmax|sigmoid|tanh|dot|matmul|mul|div|sub|lerp|addc\w+)_?"
+    r"|(log_)?softmax|sigmoid|a?(sin|cos|tan)h?|dot|matmul|mul|div|sub|lerp|addc\w+)_?"
 )
 # Library functions that only make, move or describe arrays, and so round nothing.
 _PLUMBING = re.compile(
