@@ -94,7 +94,7 @@ def test_a_helpers_callers_are_followed_through_classes_but_not_to_namesakes(pro
     helper = "def _half(x):\n    return x / 2\n"
     project(
         one=helper + "class Loss:\n    def forward(self, x):\n        return _half(x)\n"
-        "def loss(x):\n    return Loss()(x)",
+        "def loss(x):\n    return 2 * Loss()(x)",
         two=helper + "def other(x):\n    return _half(x)",
     )
     found = discover(["one.py", "two.py"])
