@@ -78,7 +78,7 @@ class Body:
 
     def _expected(self, assertion: str) -> dict[str, Any]:
         """For each name in a call such as `assertion([a, b], [1, 2])`, what is expected of it."""
-        found = {}
+        found: dict[str, Any] = {}
         for node in self._nodes:
             match node:
                 case ast.Call(ast.Attribute(attr=name) | ast.Name(name), [given, wanted]):

@@ -22,6 +22,7 @@ from stablab.truth.ladder import PRECISIONS, Batch, Enclosed, Goal, batch_size, 
 Gradients: TypeAlias = Callable[[Batch, Goal], Enclosed]
 
 _JUMPS = {"lt", "le", "eq", "sign", "floor", "round", "argmax", "argsort"}
+_NO_FLOAT = BEYOND_RANGE, INFINITE
 _TIE_BREAK = 2.0**-10  # ulps; small enough to cross nothing else, large enough for the fast rungs
 _APPROACH = 2.0**-50, 2.0**-100, 2.0**-150  # ulps, where the formula is singular at the point
 # A finite limit is checked for drift at these distances, in ulps, and to this many digits. So close
@@ -132,7 +133,7 @@ def _without_jumps(bands: _Bands, batch: Batch, name: str, limit: Exact, goal: G
 
 
 def _undefine(x: Exact, mask: Array, goal: Goal) -> None:
-    undefined = Exact.unresolved((np.count_nonzero(mask),), goal.certify)
+    undefined = Exact.unresolved(x.state[mask].shape, goal.certify)
     undefined.state[...] = UNDEFINED
     x[mask] = undefined
 
@@ -192,7 +193,7 @@ def _is_pole(x: Exact) -> Array:
 def _admits_infinity(x: Exact) -> Array:
     """Where some side's gradient is no finite float, so that an inf must not count as wrong."""
     assert x.upper is not None
-    return np.isin([x.state, x.upper.state], (BEYOND_RANGE, INFINITE)).any(axis=0)
+    return np.isin(x.state, _NO_FLOAT) | np.isin(x.upper.state, _NO_FLOAT)
 
 
 def _is_wide(x: Exact, goal: Goal) -> Array:
