@@ -40,7 +40,7 @@ def test_the_commands_and_their_flags():
     gate = "timeout fail_on max_ulp max_ratio junit markdown"
     released = {
         "scan": f"places {scan} {gate} baseline update_baseline",
-        "record": "program module out only",
+        "record": "program module out only timeout",
         "list": "op json",
         "eval": f"target {function} libraries shape",
         "sweep": f"target {sweep} timeout out no_plot",

@@ -8,7 +8,7 @@ import numpy as np
 
 from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.space import InputSpace
-from stablab.formats import Array, spread
+from stablab.formats import Array
 from stablab.graph.node import LARGE
 from stablab.inputs.kinds import KINDS
 from stablab.truth.ladder import Batch, subset
@@ -84,6 +84,3 @@ def _scaled(space: InputSpace, batch: Batch, points: Array, factors: Array) -> d
             inside = np.clip((x.T * np.tile(factors, len(points))).T, low, high)
         moved[name] = np.where(np.isfinite(x), space.fmt.round(inside), x)
     return moved
-
-
-__all__ = ["spread"]

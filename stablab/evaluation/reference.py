@@ -21,10 +21,6 @@ from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import Batch, Goal, batch_size, subset
 from stablab.truth.program import cotangent_name
 
-# A scan leaves unresolved what needs more than a cancellation down to the smallest subnormal does.
-_SCAN_BITS, _SCAN_BITS_IN_FLOAT64 = 512, 1280
-_SCAN_NUDGED = 16  # inputs, each of which costs three more exact gradients at every kink
-_SCAN_LIMITS = 2**18
 _CLIFFS = {"exp overflows": Trait.EXPONENTIATES, "square overflows": Trait.MULTIPLIES}
 
 
@@ -75,17 +71,22 @@ class Reference:
         self.space = replace(space, constants=constants, marks=_marks(formula, space.fmt))
         self.quantities = tuple(Quantity(False, place) for place in range(len(shapes)))
         # The gradients of long rows would cost a scan more than all else.
-        is_costly = space.problem.study.work and (space.length or 0) > DEFAULT_LENGTH
+        is_costly = space.problem.study.budget.is_brief and (space.length or 0) > DEFAULT_LENGTH
         if space.problem.study.grad is not False and not is_costly:
             self.quantities += tuple(Quantity(True, *pair) for pair in enumerate(space.wrt))
         self.cached_truth = TruthCache(self.truth)
 
     def truth(self, batch: Batch, goal: Goal, of_gradients: bool) -> list[Exact]:
         """The exact value of each output, or the exact gradient of each float argument."""
-        if self.space.problem.study.work:
-            most = _SCAN_BITS if self.fmt.precision <= 24 else _SCAN_BITS_IN_FLOAT64
-            bits = min(goal.max_bits, _SCAN_BITS_IN_FLOAT64 if goal.certify else most)
-            goal = replace(goal, max_bits=bits, most_nudged=_SCAN_NUDGED, limit_work=_SCAN_LIMITS)
+        budget, is_wide = self.space.problem.study.budget, self.fmt.precision > 24 or goal.certify
+        goal = replace(
+            goal,
+            max_bits=min(
+                goal.max_bits, budget.most_bits_in_float64 if is_wide else budget.most_bits
+            ),
+            most_nudged=budget.most_nudged,
+            limit_work=budget.limit_work,
+        )
         if of_gradients:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)
         return self.formula.values(batch, goal)

@@ -24,7 +24,6 @@ from stablab.truth.program import cotangent_name
 # Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
 # that its derivative favours, which is S to first order.
 MAX_SINGLE_MOVES = 64
-_FEW_SINGLE_MOVES = 8  # in a scan
 QUICK_MOVES, _KINK_MOVES = 4, 16
 _PICK = "picked element"
 _MAX_BITS, _FAST_BITS = 2560, 106
@@ -50,6 +49,7 @@ class Sensitivity:
     ) -> None:
         self.ulps, self._enclose, self.elements = ulps, enclose, elements
         self.reference, self.batch, self.of_gradients = reference, batch, of_gradients
+        self._budget = reference.space.problem.study.budget
         self.is_large = any(x.radius is not None for x in truth)
         self.truth = self._graded(truth)
         self.bounds = [np.zeros(x.near.shape) for x in self.truth]
@@ -59,7 +59,7 @@ class Sensitivity:
         )
         self.names = [*reference.wrt, *cotangents]
         self.sizes = [batch[name][0].size for name in self.names]
-        self.is_brief = self.is_large or bool(reference.space.problem.study.work)  # in a scan
+        self.is_brief = self.is_large or self._budget.is_brief
         self.is_cheap = sum(self.sizes) <= 2
 
     def _graded(self, truth: Sequence[Exact]) -> list[Exact]:
@@ -93,8 +93,7 @@ class Sensitivity:
         rungs settle that. It adds the steepest move, at any precision.
         """
         count = sum(self.sizes)
-        most = _FEW_SINGLE_MOVES if self.is_brief else MAX_SINGLE_MOVES
-        if count <= most or self.reference.elementwise_size:
+        if count <= self._budget.single_moves or self.reference.elementwise_size:
             self._singly(np.flatnonzero(np.bincount(points)), _MAX_BITS)  # quicker than np.unique
             for full in self.full:
                 full[points] = True

@@ -86,7 +86,7 @@ def long_rows(first: Evaluator, at_length: Callable[[int | None], Evaluator]) ->
     if first.problem.assumptions:
         lengths = [n for n in lengths if _exists(at_length, n)]
     compiles = any(function.adapter.compiles_each_shape for function in first.functions)
-    if first.problem.study.work:
+    if first.problem.study.budget.is_brief:
         return () if compiles else [n for n in lengths if n <= _LONGEST_IN_A_SCAN][-1:]
     return lengths[-1:] if compiles else lengths
 

@@ -50,7 +50,10 @@ def witness(
     arrays = {**arguments, **{f"_{k}" if k in arguments else k: x for k, x in named.items()}}
     listed: dict[str, Any] = {**arrays}
     # A scan's sandbox keeps no file, and its rows are short.
-    if max(x.size for x in arrays.values()) > MOST_LISTED and not evaluator.problem.study.work:
+    if (
+        max(x.size for x in arrays.values()) > MOST_LISTED
+        and not evaluator.problem.study.budget.is_brief
+    ):
         listed |= store({k: x for k, x in arrays.items() if x.ndim})
     arguments, weights = {k: listed.pop(k) for k in arguments}, [*listed.values()]
     found = Witness(

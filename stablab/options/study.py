@@ -8,6 +8,7 @@ from stablab.errors import StablabError
 from stablab.formats import FLOAT64, Shape
 from stablab.inputs.argument import MAX_AXES, MAX_ELEMENTS, Argument
 from stablab.options import parsers
+from stablab.options.budget import Budget
 from stablab.options.declarations import STUDY, TargetSpec
 from stablab.options.option import Values
 from stablab.options.parsers import LENGTH
@@ -25,7 +26,7 @@ class Study(Values):
     # empty mapping nothing is inferred at all.
     pinned: Mapping[str, Argument] | None
     families_only: bool  # as a baseline from before the typical and plausible sources was drawn
-    work: float | None  # a scan's budget for each format, which then decides the samples
+    budget: Budget
 
     @classmethod
     def of(cls, target: TargetSpec | Sequence[TargetSpec], **options: Any) -> "Study":
@@ -51,7 +52,7 @@ class Study(Values):
             booleans=(*study.at.booleans, *study.data.booleans),
             pinned=None,
             families_only=False,
-            work=None,
+            budget=Budget(),
         )
 
     def settings_over(self, recorded: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from rich.text import Text
 from stablab.imports import split_target
 from stablab.report import terminal, wording
 from stablab.report.findings import Finding, findings, skipped_by_reason, tally
-from stablab.report.terminal import text
+from stablab.report.text import text
 from stablab.results.result import Result
 from stablab.results.rows import Verdict
 

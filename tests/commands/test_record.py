@@ -187,3 +187,10 @@ def test_a_file_cannot_name_the_standard_library(name):
     with pytest.raises(CannotRestore):
         Decoder({}).decode(Named(name))
     assert Decoder({}).decode(Named("numpy:tanh")) is np.tanh
+
+
+def test_a_timeout_stops_the_program_and_keeps_its_calls(project):
+    script = "import time\nlib.softplus(np.ones(3))\ntime.sleep(100)"
+    done = record(script, "--timeout", "1.5", "main.py")
+    assert (done.returncode, "timeout of 1.5 s" in done.stderr) == (2, True)
+    assert kept(project, "softplus")

@@ -10,12 +10,11 @@ from stablab.commands.fix.unbounded import UnboundedEvaluator
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.neighbours import spread
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.regression import Passes, find_regression, passed_beyond_luck, worse_points
 from stablab.evaluation.replay import Inputs
 from stablab.evaluation.verdict import INACCURATE, STABLE, UNSTABLE
-from stablab.formats import Array, Format
+from stablab.formats import Array, Format, spread
 from stablab.truth.exact import BEYOND_RANGE, INFINITE
 from stablab.truth.ladder import batch_size
 

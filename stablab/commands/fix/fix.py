@@ -27,12 +27,11 @@ from stablab.commands.hunt.hunt import hunt
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.neighbours import spread
 from stablab.evaluation.replay import Inputs
 from stablab.evaluation.resolve import resolve
 from stablab.evaluation.stats import Stats, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE
-from stablab.formats import Format
+from stablab.formats import Format, spread
 from stablab.inputs.trees import root_of
 from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study

@@ -11,10 +11,9 @@ from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.source import Source, load
 from stablab.commands.fix.widening import Widening, widenings
 from stablab.errors import StablabError
-from stablab.evaluation.neighbours import spread
 from stablab.evaluation.replay import Inputs, merged
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
-from stablab.formats import FLOAT16, FLOAT32, FLOAT64
+from stablab.formats import FLOAT16, FLOAT32, FLOAT64, spread
 from stablab.tracing.calling import USER_EXCEPTIONS
 from stablab.truth.ladder import batch_size
 

@@ -20,6 +20,7 @@ from stablab.evaluation import instances
 from stablab.evaluation.targets import Target, find_targets
 from stablab.fenv import ieee_mode
 from stablab.imports import absolute_name, is_own, split_target
+from stablab.options.budget import SCAN_BUDGET
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
 from stablab.options.studyfile import SavedStudy
@@ -28,7 +29,6 @@ from stablab.results.check import StudyCheck
 from stablab.results.result import Result
 from stablab.tracing.frameworks import adapter_for, candidates
 
-WORK = 2**16  # for each format; `Formula.work` says how it is counted
 _DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
 _STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")
 
@@ -71,7 +71,7 @@ def _reason(error: str) -> str:
 
 
 def _judge(study: SavedStudy, before: Recorded | None, update: bool) -> Judged:
-    asked = Study.of(list(study.targets), **study.options).replace(work=WORK, jobs=1)
+    asked = Study.of(list(study.targets), **study.options).replace(budget=SCAN_BUDGET, jobs=1)
     (target,) = find_targets(study.targets[0], asked.calls)
     target = replace(target, label=_with_arguments(target))
     adapter = adapter_for(asked.framework or candidates(target.function)[0])

@@ -22,6 +22,7 @@ from stablab.evaluation.drawing import (
 )
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.stats import ROW_LENGTH
+from stablab.options.budget import Budget
 from stablab.options.parsers import LENGTH
 
 _CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
@@ -31,8 +32,6 @@ _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
 _MOST_TYPICAL, _MOST_PLAUSIBLE, _MOST_SETTINGS = 256, 2048, 3
 _MOST_EXTRA, _FIRST_EXTRA = 2**14, 2**30  # typical inputs, and the number of their first chunk
 _FEW, _MOST_SHIFTED = 64, 8  # inputs of a large graph
-# A study's work for each format, as `Formula.work` counts it; less where shapes were only guessed.
-_WORK, _WORK_IF_INFERRED = 2**24, 2**21
 _OVERRUN, _FEWEST_WANTED, _FEWEST, _FEWEST_IF_LARGE = 4, 50, 12, 2
 
 
@@ -162,7 +161,8 @@ def _shares(evaluator: Evaluator, count: int) -> list[tuple[int, int, Mapping[st
         ]
     typical = min(math.ceil(count / (8 if samples else 16)), _MOST_TYPICAL)
     plausible = min(
-        count * 5 // 8 if samples or space.problem.study.work else count // 4, _MOST_PLAUSIBLE
+        count * 5 // 8 if samples or space.problem.study.budget.is_brief else count // 4,
+        _MOST_PLAUSIBLE,
     )
     if own_sweeps(space.problem):  # which are its plausible inputs
         plausible = 0
@@ -187,8 +187,9 @@ def _numbers_per_call(evaluator: Evaluator) -> int:
 def _affordable(evaluator: Evaluator) -> int:
     """How many samples the budget pays for. A small one may be overrun, to get enough of them."""
     problem, formula = evaluator.problem, evaluator.reference.formula
-    work = problem.study.work or (_WORK_IF_INFERRED if problem.has_large_inferred_shapes else _WORK)
+    budget = problem.study.budget
+    work = budget.work_if_inferred if problem.has_large_inferred_shapes else budget.work
     count = work / formula.work
-    count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, _WORK) / formula.work))
+    count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, Budget.work) / formula.work))
     count = max(count, _FEWEST_IF_LARGE if formula.is_large else _FEWEST)
     return int(count) * _numbers_per_call(evaluator)

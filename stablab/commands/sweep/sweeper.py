@@ -45,7 +45,8 @@ class Sweeper:
 
     def measure(self, chunk: Chunk) -> Totals:
         evaluation, axes = self._evaluate(chunk)
-        if chunk.number % _CROSS_CHECKED_EVERY == 0 and chunk.count > 1 and not self.study.work:
+        is_checked = chunk.number % _CROSS_CHECKED_EVERY == 0 and not self.study.budget.is_brief
+        if is_checked and chunk.count > 1:
             count = _CROSS_CHECKED_ELEMENTS // sum(x[0].size for x in evaluation.batch.values())
             rng = np.random.default_rng(self.study.seed)
             evaluation.cross_check(rng.integers(chunk.count, size=max(count, 1)))

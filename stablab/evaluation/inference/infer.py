@@ -53,7 +53,7 @@ def infer(bare: Problem, subject: Target) -> Problem:
     if fmt is None:
         return problem
     problem = _with_changed_arguments(problem, fmt)
-    if problem.study.work:
+    if problem.study.budget.is_brief:
         problem = _within_budget(problem, fmt)
     return _refined(_with_weights(problem, evidence, weights, fmt), evidence, fmt)
 
@@ -154,7 +154,7 @@ def _within_budget(problem: Problem, fmt: Format) -> Problem:
     kept = {*problem.study.set, *problem.passing.settings}
     counts = [k for k, x in problem.defaults.items() if type(x) is int and x > 16 and k not in kept]
     for name in counts:
-        if (before := work(problem)) <= (problem.study.work or 0):
+        if (before := work(problem)) <= problem.study.budget.work:
             break
         smaller = replace(
             problem,

@@ -11,8 +11,7 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.evaluation.formula import Formula
-from stablab.evaluation.neighbours import spread
-from stablab.formats import Array
+from stablab.formats import Array, spread
 from stablab.graph.node import Node, toposort
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, SPECIAL, Form, Trait
 from stablab.hints.hint import MASKS

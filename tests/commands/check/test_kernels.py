@@ -15,6 +15,11 @@ from checks import ROOT, row_of
 from gate_runs import recorded_rows, rulings, write_kernels
 
 import stablab
+from stablab.commands.sweep.sweeper import Sweeper
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.resolve import resolve
+from stablab.options.study import Study
+from stablab.parallel.isolation import Isolation
 from stablab.report.files import load
 from stablab.testing import assert_stable
 
@@ -153,18 +158,34 @@ def test_a_baseline_guards_the_relative_error(run):
     assert "× the baseline's" in " ".join(out.split())
 
 
-def test_larger_shapes_get_fewer_inputs_unless_samples_says(monkeypatch):
-    monkeypatch.setattr("stablab.commands.sweep.plan._WORK", 2**17)
-
-    def points(rows, **options):
+def test_larger_shapes_get_fewer_inputs_unless_samples_says():
+    def planned(rows, **options):
         shape = {"x": (rows, 64), "w": (64, 80)}
-        found = stablab.sweep(
-            lambda x, w: x @ w, shape=shape, dtype="float32", no_grad=True, **options
-        )
-        return row_of(found).points
+        study = Study.of(lambda x, w: x @ w, shape=shape, dtype="float32", **options)
+        return sum(chunk.count for chunk in Sweeper(Evaluators(resolve(study))).chunks)
 
-    assert 2 <= points(960) < points(96) < 64
-    assert points(960, samples=5) == 5
+    assert 2 <= planned(9600) < planned(96) / 10 < 400
+    assert planned(9600, samples=500) == 500
+
+
+@pytest.mark.parametrize("command", ["evaluate", "explain", "hunt", "fix", "audit"])
+def test_every_command_takes_a_timeout(command, monkeypatch):
+    calls = []
+
+    def call(_, work, timeout, progress):
+        calls.append(timeout)
+        raise stablab.StablabError("too late")
+
+    monkeypatch.setattr(Isolation, "call", call)
+    with pytest.raises(stablab.StablabError, match="too late"):
+        getattr(stablab, command)("softplus:naive", timeout=3)
+    assert calls == [3]
+
+
+def test_a_search_in_another_process_gives_the_same_rows():
+    options = {"dtype": "float16", "at": {"x": 12}}
+    here, there = (stablab.explain("softplus:naive", timeout=t, **options) for t in (None, 60))
+    assert here.to_dict() == there.to_dict()
 
 
 def test_float64_is_left_out_where_it_would_take_too_long():
