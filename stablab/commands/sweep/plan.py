@@ -25,7 +25,7 @@ from stablab.evaluation.stats import ROW_LENGTH
 from stablab.options.budget import Budget
 from stablab.options.parsers import LENGTH
 
-_CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
+_CHUNK_POINTS, _CHUNK_ELEMENTS, _EXHAUSTIVE_CHUNK = 2**18, 2**19, 2**17
 _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can be shared out
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
@@ -83,7 +83,7 @@ def _every_value(evaluator: Evaluator) -> list[Chunk]:
         exhaustive.ordinals(evaluator.problem, evaluator.fmt),
         evaluator.problem.study.set,
     )
-    most = min(max(math.ceil(len(places) / _FEWEST_EXHAUSTIVE_CHUNKS), 2**14), _CHUNK_POINTS)
+    most = min(max(math.ceil(len(places) / _FEWEST_EXHAUSTIVE_CHUNKS), 2**14), _EXHAUSTIVE_CHUNK)
     return [
         Chunk(
             evaluator.fmt,

@@ -221,7 +221,7 @@ def test_a_large_convolution_and_its_gradients_are_stable():
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_a_triton_kernel_is_judged_in_the_interpreter(tmp_path):
-    targets = [f"softmax.py:{name}" for name in ("reference", "softmax", "softmax_unmasked")]
+    targets = [f"triton_softmax.py:{name}" for name in ("reference", "softmax", "softmax_unmasked")]
     flags = "--shape x=2,200 --dtype float16,bfloat16 --samples 4 --no-grad --no-plot --json"
     done = subprocess.run(
         [
@@ -235,7 +235,7 @@ def test_a_triton_kernel_is_judged_in_the_interpreter(tmp_path):
             "--out",
             tmp_path,
         ],
-        cwd=ROOT / "examples" / "triton",
+        cwd=ROOT / "examples" / "kernels",
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         check=True,
