@@ -112,10 +112,10 @@ def may_decide(fmt: Format, radius: Array, usual: Array) -> Array:
     return radius > fmt.eps * usual / 100
 
 
-def unexamined(fmt: Format, median: Array, row: Array) -> Array:
-    """The error that passes unexamined in a large array, whose elements have this median size.
+def slight(fmt: Format, median: Array) -> Array:
+    """The error that is not inaccurate in a large array, whose elements have this median size.
 
     Among so many, some always cancel, and to show that this explains their errors would take most
-    of the time. It is too small to be unstable, and the relative error tells of it.
+    of the time. The relative error tells of such errors instead.
     """
-    return np.minimum(min(fmt.eps**0.5, 256 * fmt.eps) * median, half_the_digits(fmt, row))
+    return min(fmt.eps**0.5, 256 * fmt.eps) * median

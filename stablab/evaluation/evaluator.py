@@ -123,7 +123,7 @@ class Evaluator:
             if function.adapter.compiles_each_shape and batch_size(found.batch) > 1:
                 worst = [_worst_failures(row) for row in found.of(place).values()]
                 if any([self._call_alone(found, place, n) for x in worst for n in x[:1]]):  # noqa: C419
-                    most = np.clip(_REPLAYED_WORK // self.reference.formula.work, *_REPLAYED)
+                    most = np.clip(_REPLAYED_WORK // self.reference.work, *_REPLAYED)
                     replayed[place] = sorted({int(n) for x in worst for n in x[:most]})
                     for point in replayed[place]:
                         self._call_alone(found, place, point)

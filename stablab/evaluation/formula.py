@@ -184,12 +184,15 @@ class Formula:
 
     @cached_property
     def work(self) -> int:
+        return self.work_in(self.fmt)
+
+    def work_in(self, fmt: Format) -> int:
         """The cost of one input: the operations of all its steps, and a little for each step.
 
         Those of a large graph cost less, unless they need double-doubles; a product's far less.
         """
         nodes = toposort(self.root.trace.outputs)
-        if not self.is_large or self.fmt.precision > 24:
+        if not self.is_large or fmt.precision > 24:
             return 100 + sum(node.operations + 4 for node in nodes)
         computed = (x for x in nodes if x.op not in ("cast", "reshape", "view"))
         steps = sum(x.size // 16 + x.operations // 512 + 500 for x in computed)

@@ -16,6 +16,7 @@ EXCLUDED = -1  # a level: the point has no exact result in range
 _CONFIRMED_BY_ROUND = tuple(2 * 4**n for n in range(9))
 # Of a large graph one element gets it in each round, for as many rounds as this much work allows.
 _CONFIRMING_WORK, _FEWEST_ROUNDS, _MOST_ROUNDS = 2**21, 2, 24
+_PAIRS_WORK, _PAIRS = 2**23, (4, 8)  # of opposite moves that an unstable one must then withstand
 
 
 def across(merge: np.ufunc, rows: Array) -> Array:
@@ -85,6 +86,10 @@ class Verdicts:
         in_full = self.sensitivity.full[self.quantity.place][self.suspects.points]
         return ~self.suspects.could_be_ruled_out(self.grades) | in_full
 
+    def is_finite(self) -> Array:
+        """For each point, whether its worst element is."""
+        return np.isfinite(self.comparison.computed[np.arange(len(self.level)), self.element])
+
     def symptoms(self, points: Array) -> Array:
         """A number for each point, equal for failures that look alike; in a scan, by verdict."""
         if self.sensitivity.is_brief:
@@ -115,8 +120,9 @@ class Verdicts:
         for column, margin in enumerate(by_level):
             margins[self.suspects.points, column] = margin.max(axis=1, initial=0)
         level = np.where(self.level > STABLE, self.level, otherwise)
-        finite = np.isfinite(c.computed[np.arange(count), self.element])
-        return Outcomes(level, self.confirmed, margins, finite, self.reach(np.arange(count)))
+        return Outcomes(
+            level, self.confirmed, margins, self.is_finite(), self.reach(np.arange(count))
+        )
 
     def passes(self, level: int, share: float = 1.0) -> Array:
         """The points that were judged, with errors within this share of the level's threshold."""
@@ -156,9 +162,7 @@ class Verdicts:
             if len(picked := order[:most]):
                 elements = [(self.quantity.place, int(margins[n].argmax())) for n in picked]
                 self.sensitivity.fully(points[picked], elements)
-                self.sensitivity.across_kinks(
-                    points[picked][self.level[points[picked]] == UNSTABLE]
-                )
+                _across_bends([self], points[picked][self.level[points[picked]] == UNSTABLE])
         return None
 
 
@@ -191,7 +195,7 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
         sensitivity.fully(points, picks, for_warning=not unstable(points).any())
         regrade()
         if (is_wrong := unstable(points)).any():
-            sensitivity.across_kinks(np.unique(points[is_wrong]))
+            _across_bends(rows, np.unique(points[is_wrong]))
             regrade()
     for row in rows if sensitivity.is_large else ():
         if (
@@ -204,10 +208,31 @@ def refine(rows: Sequence[Verdicts], sensitivity: Sensitivity) -> None:
         row.comparison.unresolved[row.suspects.points] |= row.grades.too_wide
 
 
+def _across_bends(rows: Sequence[Verdicts], points: Array) -> None:
+    """Try moves that derivatives do not suggest, at points that seem unstable.
+
+    A large array has many elements at which rounding alone flips a saturated softmax. The earlier
+    moves missed that at the one which is being confirmed, so it gets new ones.
+    """
+    sensitivity = rows[0].sensitivity
+    if not sensitivity.is_large:
+        sensitivity.across_kinks(points)
+        return
+    for _ in range(np.clip(_PAIRS_WORK // sensitivity.reference.work, *_PAIRS)):
+        for row in rows:
+            row.regrade()
+        wrong = np.any(
+            [((x.level == UNSTABLE) & x.confirmed & x.is_finite()) for x in rows], axis=0
+        )
+        if not len(points := points[wrong[points]]):
+            break
+        sensitivity.both_ways(points)
+
+
 def _rounds(sensitivity: Sensitivity) -> Sequence[int]:
     if not sensitivity.is_large:
         return _CONFIRMED_BY_ROUND
-    affordable = _CONFIRMING_WORK // sensitivity.reference.formula.work
+    affordable = _CONFIRMING_WORK // sensitivity.reference.work
     return [1] * min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
 
 

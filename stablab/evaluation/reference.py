@@ -91,6 +91,11 @@ class Reference:
             return self.formula.gradients(batch, goal, self.elementwise_size is not None)
         return self.formula.values(batch, goal)
 
+    @cached_property
+    def work(self) -> int:
+        """The cost of one input. An op's definition is traced in float64, whatever the format."""
+        return self.formula.work_in(self.fmt)
+
     def shape_of(self, quantity: Quantity) -> Shape:
         return (
             self.space.domains[quantity.wrt].shape if quantity.wrt else self.shapes[quantity.place]

@@ -60,6 +60,7 @@ class Sensitivity:
         self.names = [*reference.wrt, *cotangents]
         self.sizes = [batch[name][0].size for name in self.names]
         self.is_brief = self.is_large or self._budget.is_brief
+        self._pairs = 0
         self.is_cheap = sum(self.sizes) <= 2
 
     def _graded(self, truth: Sequence[Exact]) -> list[Exact]:
@@ -128,11 +129,16 @@ class Sensitivity:
         """Move all inputs at once, which may cross a kink that no single one reaches."""
         if not len(points) or self.reference.elementwise_size or not self._has_kinks:
             return
-        if self.is_large:  # its quick moves were such
-            return
         signs = np.random.default_rng(1).choice([-1, 1], (_KINK_MOVES // 2, 1, sum(self.sizes)))
         steps = np.concatenate([signs, -signs]).repeat(len(points), axis=1)
         for changes in self._changes(points, steps):
+            self._raise(points, changes)
+
+    def both_ways(self, points: Array) -> None:
+        """Make a new random move and its opposite, of which one may cross a sharp bend."""
+        self._pairs += 1
+        signs = _signs(QUICK_MOVES + self._pairs, (1, 1, sum(self.sizes))).repeat(len(points), 1)
+        for changes in self._changes(points, np.concatenate([signs, -signs])):
             self._raise(points, changes)
 
     def _raise(self, points: Array, changes: Sequence[Array]) -> None:

@@ -5,12 +5,16 @@ The file is written to the cache. Saving a result copies it beside that.
 
 import hashlib
 import io
+import re
+import tempfile
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.inputs.files import read_array
 from stablab.results.rows import is_stored
@@ -22,20 +26,20 @@ _KEPT_DAYS = 7
 
 def store(arrays: Mapping[str, Array]) -> dict[str, str]:
     """Write the arrays as .npz. Returns "@FILE:KEY" for each, which `--at` takes."""
-    narrow = {
-        name if name.isidentifier() else f"array-{place}": _narrowed(x)
-        for place, (name, x) in enumerate(arrays.items())
-    }
+    keys = [re.sub(r"\W", "-", name) for name in arrays]  # as a file's name may have them
+    keys = [f"{key}-{n}" if keys.count(key) > 1 else key for n, key in enumerate(keys)]
+    narrow = dict(zip(keys, map(_narrowed, arrays.values()), strict=True))
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:  # undated, unlike np.savez's
         for key, x in narrow.items():
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
                 np.save(member, x)
     digest = hashlib.sha256(file.getbuffer()).hexdigest()
     path = cache_folder() / "witnesses" / f"witness-{digest[:12]}.npz"
-    if path.exists():
-        path.touch()
-    else:
-        remove_older(path.parent.glob("witness-*.npz"), _KEPT_DAYS)
+    remove_older(path.parent.glob("witness-*.npz"), _KEPT_DAYS)
+    try:
+        write_atomically(path, file.getvalue(), durable=False)
+    except StablabError:  # CI often has no home folder
+        path = Path(tempfile.mkdtemp(prefix="stablab-"), path.name)
         write_atomically(path, file.getvalue(), durable=False)
     return {name: f"@{path}:{key}" for name, key in zip(arrays, narrow, strict=True)}
 

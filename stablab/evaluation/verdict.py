@@ -166,10 +166,12 @@ class Suspects:
 
         sizes = _least_size(whole[0][points]) if whole else size
         self.row = allowances.row_size(size, largest_by_group(sizes, layout.elements, labels))
+        self.is_slight: Array | None = None
         if whole:
             median = np.median(sizes[:, spread(sizes.shape[1], _FOR_THE_MEDIAN)], axis=1)
-            passes = allowances.unexamined(fmt, median[:, None], self.row)
-            self.error = self.error * (self.error > passes)
+            self.is_slight = ~self.nonfinite & (
+                self.error <= allowances.slight(fmt, median[:, None])
+            )
         size_of_inputs: Array | float = 1.0
         if unit.degree:
             size_of_inputs = largest_by_group(
@@ -226,6 +228,10 @@ class Suspects:
         )
         ill_conditioned = large & ~self.nonfinite & (ratio <= allowances.HARMLESS)
         unstable = np.where(self.excused | self.singular, 0, unstable)
+        if self.is_slight is not None:
+            passes = self.is_slight & (unstable <= 1)
+            inaccurate, ratio = np.where(passes, 0, inaccurate), np.where(passes, 0, ratio)
+            ill_conditioned &= ~passes
         too_wide &= (unstable <= 1) & ~self.excused
         return Grades(unstable, inaccurate, ratio, ill_conditioned, near_overflow, too_wide)
 

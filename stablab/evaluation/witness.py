@@ -18,6 +18,7 @@ from stablab.inputs import literals
 from stablab.results.rows import Witness, jsonable
 from stablab.tracing.frameworks import candidates
 from stablab.truth.exact import Exact
+from stablab.truth.program import cotangent_name
 
 
 def witness(
@@ -46,16 +47,8 @@ def witness(
         np.abs(in_ulps_of(fmt, exact, evaluator.fmt).error(case.computed, fmt)),
         np.inf,
     )
-    named = {f"cotangent{n or ''}": x for n, x in enumerate(weights)}
-    arrays = {**arguments, **{f"_{k}" if k in arguments else k: x for k, x in named.items()}}
-    listed: dict[str, Any] = {**arrays}
-    # A scan's sandbox keeps no file, and its rows are short.
-    if (
-        max(x.size for x in arrays.values()) > MOST_LISTED
-        and not evaluator.problem.study.budget.is_brief
-    ):
-        listed |= store({k: x for k, x in arrays.items() if x.ndim})
-    arguments, weights = {k: listed.pop(k) for k in arguments}, [*listed.values()]
+    if not evaluator.problem.study.budget.is_brief:  # a scan's sandbox keeps no file
+        arguments, weights = _stored_if_large(arguments, weights)
     found = Witness(
         inputs=jsonable(arguments),
         settings=jsonable(dict(case.settings)),
@@ -70,6 +63,16 @@ def witness(
         elements=UNSET if case.elements is None else case.elements.tolist(),
     )
     return found, _command(evaluator, function, arguments, weights, case.settings)
+
+
+def _stored_if_large(
+    arguments: dict[str, Any], weights: list[Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    """The arguments and cotangents; or if one is too long to list, their places in a file."""
+    arrays = arguments | {cotangent_name(n): x for n, x in enumerate(weights)}
+    if max(x.size for x in arrays.values()) > MOST_LISTED:
+        arrays |= store({name: x for name, x in arrays.items() if x.ndim})
+    return {name: arrays.pop(name) for name in arguments}, [*arrays.values()]
 
 
 def round_ulps(ulps: float) -> float:

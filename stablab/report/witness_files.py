@@ -41,13 +41,12 @@ def move(result: Result, folder: Path) -> None:
         return f"@{copy}:{key}"
 
     for holder in _holders(result):
-        if holder.witness and holder.reproduce and "witness-" in holder.reproduce:
-            witness, words = holder.witness, shlex.split(holder.reproduce)
+        if (witness := holder.witness) and (files := witness.files):
             witness.inputs = {name: moved(x) for name, x in witness.inputs.items()}
             witness.cotangent = moved(witness.cotangent)
-            for name in (Path(file).name for file in witness.files):
-                old = re.compile(rf"@[^@]*?{re.escape(name)}")
-                words = [old.sub(lambda _, x=name: f"@{folder / x}", word) for word in words]  # type: ignore[misc]
+            words = shlex.split(holder.reproduce or "")
+            for file in files:
+                words = [x.replace(f"@{file}:", f"@{folder / Path(file).name}:") for x in words]
             holder.reproduce = shlex.join(words)
 
 

@@ -27,7 +27,7 @@ def interpret(
 
     With `nudged` inputs, each such comparison goes the way that it goes there, while values
     still come from `inputs`. That is the one-sided limit, exactly. With `either_way` it is left
-    undecided, so that the enclosures hold the limits from every side.
+    undecided, as is the order of ties in an unstable sort, so that the enclosures hold every side.
     """
     decided: dict[Node, Enclosure] = {}
     if nudged is not None and schedule.kinks:
@@ -41,7 +41,8 @@ def interpret(
                 value, ties = inputs[node.params["name"]], None
             else:
                 value, ties = _evaluate(node, [values[arg] for arg in node.args], arithmetic)
-            if ties is not None and "kink" in node.params and ties.any():
+            is_open = "kink" in node.params or (either_way and "any_order" in node.params)
+            if ties is not None and is_open and ties.any():
                 if decided:
                     value = select(ties, decided[node], value)
                 else:
@@ -120,7 +121,8 @@ def _along_axis(
         for x, arg in zip(args, node.args, strict=True)
     ]
     if node.op in lanes.DECISIONS:
-        value, tied = lanes.DECISIONS[node.op](arithmetic, *operands)
+        ranks = {"used": node.params["any_order"]} if "any_order" in node.params else {}
+        value, tied = lanes.DECISIONS[node.op](arithmetic, *operands, **ranks)
         ties = tied.swapaxes(0, axis)
     else:
         value, ties = lanes.VALUES[node.op](arithmetic, *operands), None

@@ -84,13 +84,15 @@ def argmax(arithmetic: Arithmetic, x: Enclosure) -> tuple[Enclosure, Array]:
     return _indices(arithmetic, x, found, unsure), tied
 
 
-def argsort(arithmetic: Arithmetic, x: Enclosure) -> tuple[Enclosure, Array]:
-    """The stable order, and where neighbours in it may tie."""
+def argsort(
+    arithmetic: Arithmetic, x: Enclosure, used: tuple[int, int | None] = (0, None)
+) -> tuple[Enclosure, Array]:
+    """The stable order, and where an element at one of the `used` ranks may tie."""
     found = np.argsort(arithmetic.keys(x), axis=0, kind="stable")
     ranked = _pick(x, found)
     _, equal, above = arithmetic.order(ranked.at(slice(-1)), ranked.at(slice(1, None)))
     unsure: Any = (above | equal & (found[:-1] > found[1:])).any(axis=0, keepdims=True)
-    tied: Any = equal.any(axis=0, keepdims=True)
+    tied: Any = equal[max(used[0] - 1, 0) : used[1]].any(axis=0, keepdims=True)
     return _indices(arithmetic, x, found, unsure), tied
 
 
@@ -145,4 +147,7 @@ VALUES: dict[str, Callable[..., Enclosure]] = {
     "pivot": pivot,
     "gather": gather,
 }
-DECISIONS = {"argmax": argmax, "argsort": argsort}
+DECISIONS: dict[str, Callable[..., tuple[Enclosure, Array]]] = {
+    "argmax": argmax,
+    "argsort": argsort,
+}

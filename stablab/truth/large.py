@@ -23,15 +23,16 @@ from stablab.truth.normwise import NormwiseBalls
 from stablab.truth.program import Program
 from stablab.truth.rung import ArrayRung
 
+_MOST_AS_A_LAST_RESORT = 2**20  # operations in double-doubles, for a narrower format than float64
 _MOST_ALIVE = 2**27  # elements, in float64 intervals and their temporaries: about 4 GB
 
 
 def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
     """As the ladder's, for a graph of any size. A large one reports no ties.
 
-    At a tie its gradient is undefined wherever it depends on the side.
+    At a tie, a value is undefined wherever it depends on the side or on the order.
     """
-    if not program.is_large or program.open_sorts:
+    if not program.is_large:
         return ladder.enclose(program, batch, goal)
     ladder.keep_freed_memory()
     count = batch_size(batch)
@@ -53,7 +54,8 @@ def _rungs(program: Program, fmt: Format) -> list[ArrayRung]:
         rungs.append(NormwiseBalls())
         if program.schedule(rungs[0], plain=True).peak_size <= _MOST_ALIVE:
             rungs.append(FloatIntervals())
-    return [*rungs, *[DoubleDoubleBalls()] * (program.operations <= MOST_IN_DOUBLE_DOUBLE)]
+    most = _MOST_AS_A_LAST_RESORT if rungs else MOST_IN_DOUBLE_DOUBLE
+    return [*rungs, *[DoubleDoubleBalls()] * (program.operations <= most)]
 
 
 def _at(program: Program, point: Batch, goal: Goal) -> list[Exact]:

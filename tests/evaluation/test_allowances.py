@@ -197,7 +197,7 @@ def test_a_narrow_enclosure_leaves_nothing_open_at_the_threshold():
     assert [graded(40, radius) for radius in (0.005, 0.05)] == ["inaccurate", "open"]
 
 
-def test_a_small_error_beside_a_large_arrays_median_is_not_examined():
+def test_a_small_error_beside_a_large_arrays_median_is_not_inaccurate():
     """One element is 1e-6 and the others 1. In float32, 256 eps is 3.05e-5."""
     x = np.ones(2**15 + 1)
     x[7] = 1e-6
@@ -213,7 +213,7 @@ def test_every_allowance_has_a_case():
         if k.isupper() or "allowances" in getattr(x, "__module__", "")
     }
     tested_above = {"CLEARLY", "FLUSHED_STEPS", "UNRESOLVED_SHARE", "HIDDEN_RADII", "may_decide"}
-    tested_above.add("unexamined")
+    tested_above.add("slight")
     assert own == {case[0] for case in CASES} | tested_above
 
 

@@ -13,7 +13,7 @@ from truth_checks import RUNGS, SEED, is_finite, misses, on_rung, rung_name, tra
 
 from stablab.formats import BFLOAT16, FLOAT32, FLOAT64
 from stablab.graph import build as b
-from stablab.graph import formulas
+from stablab.graph import formulas, sorting
 from stablab.graph.blocks import in_blocks
 from stablab.graph.cones import cone
 from stablab.graph.emulate import emulate
@@ -172,6 +172,16 @@ def test_a_tie_leaves_only_the_gradients_that_depend_on_it_undefined(all_large):
     assert of_x.state[0].tolist() == [[UNDEFINED, UNDEFINED], [KNOWN, KNOWN]]
     assert of_w.state[0].tolist() == [[UNDEFINED, KNOWN], [UNDEFINED, KNOWN]]
     assert (of_x.near[0, 1].tolist(), of_w.near[0, :, 1].tolist()) == ([4, 2], [3, 0])
+
+
+def test_a_large_unstable_sort_is_undefined_only_where_its_used_ranks_tie(all_large):
+    def two_largest(x):
+        return sorting.sort(x, stable=False, descending=True, ranks=slice(2))[1]
+
+    _, output, batch = traced(two_largest, [[[1, 1, 5, 3], [3, 1, 5, 3]]])
+    (found,) = large.enclose(Program([output]), batch, Goal(FLOAT32)).outputs
+    assert found.near[0, 0].tolist() == [2, 3]
+    assert found.state[0].tolist() == [[KNOWN, KNOWN], [UNDEFINED, UNDEFINED]]
 
 
 @st.composite

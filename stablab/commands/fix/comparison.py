@@ -149,7 +149,9 @@ def _lost_infinities(evaluation: Evaluation, place: int, quantity: Quantity, amo
     if quantity.is_gradient:
         return np.zeros(0, int)
     old, new = (evaluation.verdicts[n, quantity].comparison.computed for n in (ORIGINAL, place))
-    truth = evaluation.truth[False][quantity.place].map(lambda x: x.reshape(old.shape))
+    truth = evaluation.truth[False][quantity.place].map(lambda x: x.reshape(len(x), -1))
+    if (elements := evaluation.verdicts[place, quantity].elements) is not None:
+        truth = truth[:, elements]
     sign = np.copysign(1, truth.near)
     right = np.isin(truth.state, (INFINITE, BEYOND_RANGE)) & (old == sign * np.inf)
     # Just beyond the format's range, its largest numbers are as good an answer.

@@ -32,6 +32,7 @@ from stablab.evaluation.resolve import resolve
 from stablab.evaluation.stats import Stats, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE
 from stablab.formats import Format, spread
+from stablab.graph.node import LARGE
 from stablab.inputs.trees import root_of
 from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study
@@ -60,6 +61,11 @@ def fix(
         raise StablabError(f"fix takes one function, such as {own.label}")
     if write and own.op:
         raise StablabError(f"--write edits your own files, and {own.label} is in the catalogue")
+    if (size := evaluators.main(evaluators.formats[0]).space.size) > LARGE:
+        raise StablabError(
+            f"fix tries thousands of inputs, so one may have up to {LARGE:,} elements, not "
+            f"{size:,}. Give a smaller --shape: a fix is verified at other shapes too"
+        )
     # No rewrite changes a hand-written gradient, and nobody runs a simulated one.
     simulated = evaluators.main(evaluators.formats[0]).functions[ORIGINAL].simulated
     if study.grad is not False and (own.gradient or (simulated and not study.grad)):

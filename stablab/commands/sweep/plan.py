@@ -25,7 +25,7 @@ from stablab.evaluation.stats import ROW_LENGTH
 from stablab.options.budget import Budget
 from stablab.options.parsers import LENGTH
 
-_CHUNK_POINTS, _CHUNK_ELEMENTS, _EXHAUSTIVE_CHUNK = 2**18, 2**19, 2**17
+_CHUNK_POINTS, _CHUNK_ELEMENTS = 2**17, 2**19
 _FEWEST_EXHAUSTIVE_CHUNKS = 4  # so that a slow function shows progress, and can be shared out
 _POINTS_PER_LENGTH = 4
 _FEWEST_SAMPLES_FOR_LONG_ROWS = 200
@@ -83,7 +83,7 @@ def _every_value(evaluator: Evaluator) -> list[Chunk]:
         exhaustive.ordinals(evaluator.problem, evaluator.fmt),
         evaluator.problem.study.set,
     )
-    most = min(max(math.ceil(len(places) / _FEWEST_EXHAUSTIVE_CHUNKS), 2**14), _EXHAUSTIVE_CHUNK)
+    most = min(max(math.ceil(len(places) / _FEWEST_EXHAUSTIVE_CHUNKS), 2**14), _CHUNK_POINTS)
     return [
         Chunk(
             evaluator.fmt,
@@ -186,10 +186,10 @@ def _numbers_per_call(evaluator: Evaluator) -> int:
 
 def _affordable(evaluator: Evaluator) -> int:
     """How many samples the budget pays for. A small one may be overrun, to get enough of them."""
-    problem, formula = evaluator.problem, evaluator.reference.formula
+    problem, reference = evaluator.problem, evaluator.reference
     budget = problem.study.budget
     work = budget.work_if_inferred if problem.has_large_inferred_shapes else budget.work
-    count = work / formula.work
-    count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, Budget.work) / formula.work))
-    count = max(count, _FEWEST_IF_LARGE if formula.is_large else _FEWEST)
+    count = work / reference.work
+    count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, Budget.work) / reference.work))
+    count = max(count, _FEWEST_IF_LARGE if reference.formula.is_large else _FEWEST)
     return int(count) * _numbers_per_call(evaluator)

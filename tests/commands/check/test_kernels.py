@@ -185,7 +185,7 @@ def test_every_command_takes_a_timeout(command, monkeypatch):
 def test_a_search_in_another_process_gives_the_same_rows():
     options = {"dtype": "float16", "at": {"x": 12}}
     here, there = (stablab.explain("softplus:naive", timeout=t, **options) for t in (None, 60))
-    assert here.to_dict() == there.to_dict()
+    assert here.results == there.results
 
 
 def test_float64_is_left_out_where_it_would_take_too_long():
@@ -245,3 +245,32 @@ def test_a_triton_kernel_is_judged_in_the_interpreter(tmp_path):
     assert max(errors[:2]) < 2**-11 < 0.05 < errors[2]
     in_bfloat16 = [row["verdict"] for row in result["results"] if row["dtype"] == "bfloat16"]
     assert in_bfloat16[1:2] == ["stable"] or "Triton's interpreter" in result["notes"][0]
+
+
+def test_a_witness_of_several_outputs_replays_without_a_cache(run, tmp_path, monkeypatch):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("STABLAB_CACHE", str(tmp_path / "a file"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    Path("m.py").write_text("import torch\ndef f(x):\n    return torch.exp(x), x.sum()\n")
+    found = stablab.sweep("m.py:f", shape={"x": 5000}, dtype="float32", samples=2, reach="typical")
+    row = row_of(found, "gradient")
+    again = json.loads(run(shlex.join(shlex.split(row.reproduce)[1:]) + " --json")[1])
+    assert len(row.witness.files) == 1
+    assert again["results"][-1]["witness"]["computed"] == row.witness.computed
+
+
+def test_a_softmax_that_rounding_the_inputs_flips_too_is_not_unstable():
+    """Rounding the scores to bfloat16 is as rounding q a little, so it is backward stable."""
+
+    def attention(q, k, v):
+        return torch.softmax(q @ k.mT, -1) @ v
+
+    rng = np.random.default_rng(0)
+    data = {name: rng.normal(size=(2, 256, 16)) * 2000 for name in "qkv"}
+    row = row_of(stablab.sweep(attention, data=data, dtype="bfloat16", no_grad=True))
+    assert (row.verdict, row.kinds[0]) == ("inaccurate", "ill-conditioned")
+
+
+def test_fix_asks_for_a_smaller_shape():
+    with pytest.raises(stablab.StablabError, match="smaller --shape"):
+        stablab.fix("softmax:naive", shape={"x": (64, 1024)}, dtype="float16")
