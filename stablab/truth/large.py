@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from stablab.formats import Array, Format, without_repeats
+from stablab.graph.node import toposort
 from stablab.truth import enclosure, ladder
 from stablab.truth.arithmetic import Arithmetic, is_infinite
 from stablab.truth.double_double.rung import DoubleDoubleBalls
@@ -24,7 +25,7 @@ from stablab.truth.program import Program
 from stablab.truth.rung import ArrayRung
 
 _MOST_AS_A_LAST_RESORT = 2**20  # operations in double-doubles, for a narrower format than float64
-_MOST_ALIVE = 2**27  # elements, in float64 intervals and their temporaries: about 4 GB
+_MOST_IN_INTERVALS = 2**27  # elements of all steps: about ten seconds
 
 
 def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
@@ -52,7 +53,7 @@ def _rungs(program: Program, fmt: Format) -> list[ArrayRung]:
     rungs: list[ArrayRung] = []
     if fmt.precision <= 24:
         rungs.append(NormwiseBalls())
-        if program.schedule(rungs[0], plain=True).peak_size <= _MOST_ALIVE:
+        if sum(node.size for node in toposort(program.outputs)) <= _MOST_IN_INTERVALS:
             rungs.append(FloatIntervals())
     most = _MOST_AS_A_LAST_RESORT if rungs else MOST_IN_DOUBLE_DOUBLE
     return [*rungs, *[DoubleDoubleBalls()] * (program.operations <= most)]

@@ -160,10 +160,15 @@ def _lane_bounds(a: Parts, axis: int) -> tuple[Array, Array]:
 
 
 def total(a: Parts) -> Parts:
-    """Σ|x| is at most √n times the 2-norm."""
-    terms, (norms, errors) = len(a[0]), _lane_bounds(a, 0)
-    radius = math.sqrt(terms) * (summing_error(terms) * norms + errors) * MARGIN
-    return _with_radius(*np.broadcast_arrays(a[0].sum(axis=0, keepdims=True), radius))
+    """In two stages, so that no term passes through more than about 2√n additions."""
+    terms, width = len(a[0]), math.isqrt(len(a[0]))
+    whole = terms - terms % width
+    partial_sums = a[0][:whole].reshape(-1, width, *a[0].shape[1:]).sum(axis=0)
+    mid = partial_sums.sum(axis=0, keepdims=True) + a[0][whole:].sum(axis=0, keepdims=True)
+    sizes, (relative, absolute) = np.abs(a[0]).sum(axis=0), map(without_repeats, a[1:])
+    share = summing_error(terms // width + width + 1) + relative.max(axis=0)
+    radius = (share * sizes + absolute.sum(axis=0) * (terms / len(absolute)) + _FLOOR) * MARGIN
+    return _with_radius(*np.broadcast_arrays(mid, radius))
 
 
 def matmul(a: Parts, b: Parts) -> Parts:
