@@ -111,10 +111,24 @@ def worse_points(
     if (old.bits & (NO_NAN | NO_INF)).any():
         nan, inf = not_finite(new, key)
         failing += [("NaN", UNSTABLE, NO_NAN, nan), ("infinite", UNSTABLE, NO_INF, inf)]
-    failing += [("error", n, PASSES[n], row.may_fail(n, CLEARLY)) for n in sorted(levels)[::-1]]
+    for level in sorted(levels, reverse=True):
+        fails = row.may_fail(level, CLEARLY) & counted(new, level)
+        failing.append(("error", level, PASSES[level], fails))
     for symptom, level, bit, now in failing:
         if len(points := np.flatnonzero(now & (old.bits & bit != 0))):
             yield symptom, level, points
+
+
+def counted(evaluation: Evaluation, level: int) -> Array:
+    """The points at which a failure of this level can make one version worse than another.
+
+    Beyond typical inputs, luck decides whether one of a large array's elements is inaccurate.
+    """
+    counts = np.ones(len(evaluation.admitted), bool)
+    if level == INACCURATE and evaluation.evaluator.reference.formula.is_large:
+        counts[:] = False
+        counts[evaluation.typical_points] = True
+    return counts
 
 
 def passed_beyond_luck(

@@ -23,7 +23,6 @@ from stablab.formats import FORMATS, Array, Format
 from stablab.results.gate import CheckResult
 from stablab.results.rows import Row
 
-WITHIN_NOISE = "but only just, or only beside the smallest normal number"
 _MOST_POINTS = 64  # of those that fail now, whose neighbours are tried
 STALE = (
     "some of the baseline's inputs no longer fit the study's arguments, data, shapes or ranges, "
@@ -43,6 +42,13 @@ class CheckedRow:
     @property
     def fmt(self) -> Format:
         return FORMATS[self.row.dtype]
+
+
+def within_noise(row: Row) -> str:
+    """Why a worse verdict is only a warning."""
+    if row.is_large and row.verdict == "inaccurate" and row.reach != "typical":
+        return "but in a large array, and not at typical inputs"
+    return "but only just, or only beside the smallest normal number"
 
 
 def with_new_names(before: Recorded, arguments: Collection[str]) -> Recorded:
@@ -112,7 +118,7 @@ class BaselineCheck:
         if level_of(row) == UNDECIDED or was == level_of(row) == STABLE:
             return self.rules.by_verdict(row)
         if level_of(row) > was:
-            reason = f"{row.verdict}, where the baseline is {entry.verdict}, {WITHIN_NOISE}"
+            reason = f"{row.verdict}, where the baseline is {entry.verdict}, {within_noise(row)}"
             return CheckResult("warning", reason, row)
         for level in (UNSTABLE, INACCURATE):  # what the sweep missed is not fixed
             if level_of(row) < level <= was:

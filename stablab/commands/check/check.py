@@ -9,10 +9,10 @@ import numpy as np
 from stablab.commands.check import draws, missing
 from stablab.commands.check.against_baseline import (
     STALE,
-    WITHIN_NOISE,
     BaselineCheck,
     CheckedRow,
     with_new_names,
+    within_noise,
 )
 from stablab.commands.check.baseline import Entry, Recorded, Update
 from stablab.commands.check.rules import (
@@ -229,7 +229,9 @@ class Check:
                         "failed", f"{proof.verdict} at an input that {leader} passes", proof
                     )
         if level_of(row) > level_of(first.row):
-            return CheckResult("warning", f"{row.verdict}, unlike {leader}, {WITHIN_NOISE}", row)
+            return CheckResult(
+                "warning", f"{row.verdict}, unlike {leader}, {within_noise(row)}", row
+            )
         return CheckResult("known", f"{row.verdict}, and no worse than {leader}", row)
 
     def _on_recorded_inputs(self, checks: list[CheckResult], before: Recorded) -> list[CheckResult]:

@@ -10,7 +10,7 @@ from stablab.commands.check.rules import level_of
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.allowances import CLEARLY
 from stablab.evaluation.evaluator import Evaluation, Evaluator, Key
-from stablab.evaluation.regression import confirm_failure
+from stablab.evaluation.regression import confirm_failure, counted
 from stablab.evaluation.replay import Inputs, witness_of
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 from stablab.formats import FORMATS, Array
@@ -22,7 +22,7 @@ def first_failure(
     evaluations: Iterable[Evaluation], row: Row, key: Key, level: int, margin: float = CLEARLY
 ) -> Row | None:
     """The row with a confirmed failure as its witness, if these evaluations have one."""
-    failures = (confirm_failure(x, key, level, margin=margin) for x in evaluations)
+    failures = (confirm_failure(x, key, level, counted(x, level), margin) for x in evaluations)
     failure = next(filter(None, failures), None)
     return rows.with_witness(row, failure) if failure else None
 

@@ -94,10 +94,14 @@ def forks_formats(sweeper: Sweeper) -> bool:
 
 
 def _may_start_workers(sweeper: Sweeper) -> bool:
-    """Whether workers may help: not on a GPU, nor within another pool's worker."""
+    """Whether workers may help: not on a GPU, nor within another pool's worker.
+
+    Nor for a large graph: BLAS has threads of its own, and each worker would need all the memory.
+    """
     study, processes = sweeper.study, sys.modules.get("multiprocessing")
     return (
         not sweeper.evaluators.whole
+        and not any(sweeper.evaluators.main(x).reference.formula.is_large for x in sweeper.formats)
         and study.device == "cpu"
         and sum(x.nbytes for x in study.data.values()) <= _MOST_DATA_BYTES
         and threading.current_thread() is threading.main_thread()

@@ -274,3 +274,13 @@ def test_a_softmax_that_rounding_the_inputs_flips_too_is_not_unstable():
 def test_fix_asks_for_a_smaller_shape():
     with pytest.raises(stablab.StablabError, match="smaller --shape"):
         stablab.fix("softmax:naive", shape={"x": (64, 1024)}, dtype="float16")
+
+
+@pytest.mark.parametrize(("beyond", "code"), [(0, 1), (20, 0)])
+def test_one_inaccurate_element_of_a_large_array_is_worse_only_at_typical_inputs(run, beyond, code):
+    error = f"(x == x.max()) * (x.max() > {beyond}) * 2e-4"
+    write_kernels(f="x - x.mean()", g=f"((x - x.mean()) * (1 + {error})).astype(x.dtype)")
+    flags = "--shape x=40000 --dtype float32 --samples 4 --no-grad --no-plot --fail-if-worse"
+    found = run(f"compare k.py:f k.py:g {flags} --max-ratio 100 --json")
+    assert json.loads(found[1])["results"][1]["verdict"] == "inaccurate"
+    assert found[0] == code
