@@ -19,8 +19,8 @@ import mpmath
 import numpy as np
 import psutil
 
-SAMPLES = 4_000_000
-MANY = f"sweep softplus:naive --dtype float32 --samples {SAMPLES} --no-grad --no-plot --jobs 1"
+MANY = "sweep softplus:naive --dtype float32 --samples {} --no-grad --no-plot --jobs 1"
+TIMES_MPMATH = {4_000_000: (50, 5), 40_000_000: (150, 1)}  # by samples: the target, and the runs
 EVERY_FLOAT32 = "sweep exp:direct --dtype float32 --exhaustive --no-grad --no-plot"
 TARGETS = {  # seconds
     "--help": 0.3,
@@ -29,7 +29,7 @@ TARGETS = {  # seconds
     "sweep softplus:naive --dtype float16 --exhaustive": 2,
     "sweep softmax": 5,
 }
-TIMES_MPMATH, FLOAT32_SECONDS = 50, 15 * 60
+FLOAT32_SECONDS = 15 * 60
 POLL = 0.05  # seconds between looks at memory
 SAMPLED_CHUNKS = 200
 
@@ -113,9 +113,11 @@ def main():
 
         for arguments, seconds in TARGETS.items():
             show(arguments, f"{seconds:g} s", best(arguments))
-        cost, rate = best(MANY), mpmath_rate()
-        target = f"{TIMES_MPMATH}× mpmath's {rate / 1e3:.0f}k points a second"
-        show(MANY, target, cost, f", {SAMPLES / cost.wall / rate:.0f}×")
+        for samples, (times, runs) in TIMES_MPMATH.items():
+            arguments = MANY.format(samples)
+            cost, rate = max(run(arguments, folder) for _ in range(runs)), mpmath_rate()
+            target = f"{times}× mpmath's {rate / 1e3:.0f}k points a second"
+            show(arguments, target, cost, f", {samples / cost.wall / rate:.0f}×")
         target = f"{FLOAT32_SECONDS} s, 1 GB"
         if options.every_float32:
             show(EVERY_FLOAT32, target, run(EVERY_FLOAT32, folder))
