@@ -6,9 +6,8 @@ for one. Any other library function is an identity of the primitives that it cal
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,28 +17,14 @@ from jax._src.scipy import special as inner_special
 from jax.scipy import special
 
 from stablab.graph import build as b
-from stablab.graph import formulas, linalg
+from stablab.graph import formulas
 from stablab.graph import special as rarer
 from stablab.graph.node import Node, along, apply
 from stablab.tracing import conventions
+from stablab.tracing.jax import linalg
+from stablab.tracing.jax.meaning import Meaning, Reader
 from stablab.tracing.jax.origins import code_of
-from stablab.tracing.jax.rules import cholesky
 from stablab.tracing.jax.special import expn
-
-
-@dataclass(frozen=True)
-class Meaning:
-    """What a library call computes: a formula of its operands, giving a node or a tuple of them.
-
-    It counts axes from the end, so that `vmap` may add some.
-    """
-
-    formula: Callable[..., Any]
-    operands: tuple[Any, ...]
-    steps_are_exact: bool = True  # if not, a `jax.grad` of those steps has no exact meaning
-
-
-Reader: TypeAlias = Callable[..., Meaning | None]  # from the arguments of a call
 
 
 def _pointwise(formula: str | Callable[..., Any], arity: int = 1, exact: bool = True) -> Reader:
@@ -71,29 +56,6 @@ def _logsumexp(
     return Meaning(lambda node: b.reduce("logsumexp", node, axes, keepdims), (x,))
 
 
-def _solve(a: Any, y: Any) -> Meaning:
-    if np.ndim(y) > 1:
-        return Meaning(linalg.solve, (a, y))
-    return Meaning(lambda *nodes: b.index(linalg.solve(*nodes), (..., 0)), (a, y[:, None]))
-
-
-def _cholesky(x: Any, symmetrize_input: bool) -> Meaning | None:
-    return None if symmetrize_input else Meaning(_cholesky_of_lower_triangle, (x,))
-
-
-def _cholesky_of_lower_triangle(x: Node) -> Node:
-    """The value reads one triangle, but JAX's derivative reads both, as of a symmetric matrix.
-
-    It is L·Φ(L⁻¹·dx·L⁻ᵀ), where Φ keeps the lower triangle and halves the diagonal.
-    """
-    fixed = apply("detach", x)
-    factor, lower = cholesky(fixed), np.tri(x.shape[-1])
-    step = linalg.solve_triangular(factor, x - fixed, lower=True)
-    step = linalg.solve_triangular(linalg.transposed(factor), step, lower=False, left=False)
-    moved = factor + formulas.matmul(factor, step * (lower - np.eye(x.shape[-1]) / 2))
-    return b.where(lower > 0, moved, 0)
-
-
 def _gelu_tanh(x: Node) -> Node:
     return x * (0.5 * (1 + apply("tanh", b.sqrt(2 / b.pi(x)) * (x + 0.044715 * x**3))))
 
@@ -114,8 +76,7 @@ def _bessel_orders(z: Any, v: int, n_iter: int) -> Meaning:
 
 
 _READERS: dict[Any, Any] = {
-    jnp.linalg.solve: _solve,
-    jax.lax.linalg.cholesky: _cholesky,
+    **linalg.READERS,
     jnp.fmax: _pointwise(partial(formulas.ignoring_nan, "maximum"), 2),
     jnp.fmin: _pointwise(partial(formulas.ignoring_nan, "minimum"), 2),
     jnp.log2: _pointwise("log2"),

@@ -25,7 +25,8 @@ from jax.interpreters import ad, batching
 from stablab.formats import Array, format_of
 from stablab.graph import build as b
 from stablab.graph.node import Node
-from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS, Meaning
+from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS
+from stablab.tracing.jax.meaning import Meaning
 from stablab.tracing.jax.origins import Site, code_of, locate
 from stablab.tracing.jax.running import outputs_of
 from stablab.tracing.refusal import untraceable

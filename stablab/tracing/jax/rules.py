@@ -17,11 +17,11 @@ from jax.lax import RoundingMethod
 
 from stablab.formats import FORMATS, format_of
 from stablab.graph import build as b
-from stablab.graph import formulas, linalg, sorting
+from stablab.graph import formulas, sorting
 from stablab.graph.indexing import pad, windows
 from stablab.graph.node import BOOL, REAL, Node, along, apply, constant
 from stablab.tracing import conventions
-from stablab.tracing.jax import indexing, special
+from stablab.tracing.jax import indexing, linalg, special
 from stablab.tracing.refusal import Unsupported
 
 Rule = Callable[..., Node | Sequence[Node]]
@@ -252,31 +252,6 @@ def _pooling(reduce: Callable[..., Node], fill: float) -> Rule:
     return rule
 
 
-def _triangular_solve(
-    a: Node,
-    y: Node,
-    *,
-    lower: bool,
-    transpose_a: bool,
-    left_side: bool,
-    unit_diagonal: bool,
-    conjugate_a: bool,
-) -> Node:
-    return linalg.solve_triangular(
-        linalg.transposed(a) if transpose_a else a,
-        y,
-        lower=lower != transpose_a,
-        unit_diagonal=unit_diagonal,
-        left=left_side,
-    )
-
-
-def cholesky(x: Node) -> Node:
-    """JAX gives no part of a factor that fails. Any failure reaches the last element."""
-    factor = linalg.cholesky(x)
-    return apply("given", factor, b.index(factor, np.s_[..., -1:, -1:]))
-
-
 _SAME_NAME = (
     "abs acos acosh add asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 "
     "floor le lgamma log log1p lt neg pow rsqrt sign sin sinh sqrt square sub tan tanh"
@@ -368,7 +343,5 @@ RULES: dict[str, Rule] = {
     "top_k": _top_k,
     "dot_general": _dot_general,
     "conv_general_dilated": _convolve,
-    "cholesky": cholesky,
-    "lu": _plain(linalg.lu),
-    "triangular_solve": _triangular_solve,
+    **linalg.RULES,
 }
