@@ -17,6 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"]).resolve()
 _FRAMEWORKS = {"numpy", "scipy", "torch", "jax", "jaxlib", "triton", "ml_dtypes", "opt_einsum"}
 _FRAMEWORKS |= {"_pytest"}  # which rewrites each `assert` in a test file to call its own code
+_ARRAY_API = {"array_api_compat", "array_api_extra"}  # wrappers, which libraries carry inside them
 
 
 @cache
@@ -27,10 +28,27 @@ def is_users(filename: str) -> bool:
     path = Path(filename).resolve()
     if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "ops")
-    for folder, package in itertools.pairwise(path.parts):
-        if folder in ("site-packages", "dist-packages"):
-            return package not in _FRAMEWORKS
+    if package := _installed_package(path):
+        return package not in _FRAMEWORKS and _ARRAY_API.isdisjoint(path.parts)
     return not path.is_relative_to(_STANDARD_LIBRARY)
+
+
+@cache
+def is_library(filename: str) -> bool:
+    """Whether a file is an installed library's that computes with NumPy, as SciPy does."""
+    path = Path(filename).resolve()
+    package = None if path.is_relative_to(_PACKAGE) else _installed_package(path)
+    return package == "scipy" or not (package is None or package in _FRAMEWORKS)
+
+
+@cache
+def _shows_steps(filename: str) -> bool:
+    return is_library(filename) and _ARRAY_API.isdisjoint(Path(filename).parts)
+
+
+def _installed_package(path: Path) -> str | None:
+    pairs = itertools.pairwise(path.parts)
+    return next((x for folder, x in pairs if folder in ("site-packages", "dist-packages")), None)
 
 
 @cache
@@ -41,15 +59,28 @@ def is_outside(filename: str) -> bool:
 
 
 def current_origin(call: str = "") -> Origin | None:
-    """Where the innermost of the user's frames stands now."""
+    """Where the innermost of the user's frames stands now; else that of a library's function."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = None if is_outside(frame.f_code.co_filename) else frame.f_back
+    library: list[FrameType] = []
+    while frame is not None and not is_users(file := frame.f_code.co_filename):
+        if _shows_steps(file):
+            library.append(frame)
+        frame = None if is_outside(file) else frame.f_back
     if frame is None:
-        return None
+        if not library:
+            return None
+        frame = library[0]
+    elif library:
+        call = _name_of(library[-1])
     line, last_line, start, end = _positions(frame.f_code)[frame.f_lasti // 2]
     columns = (start, end) if line == last_line and start is not None and end is not None else None
     return Origin(frame.f_code.co_filename, line or frame.f_lineno, columns, call)
+
+
+def _name_of(frame: FrameType) -> str:
+    """A library's running function, as its users would name it: `scipy.stats.logpdf`."""
+    package = [x for x in frame.f_globals.get("__name__", "").split(".") if x[:1] != "_"]
+    return ".".join([*package, frame.f_code.co_name])
 
 
 def at(origin: Origin | None) -> str:

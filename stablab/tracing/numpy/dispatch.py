@@ -20,15 +20,17 @@ ANY_OTHER = "np.*"  # the key of the handler for NumPy functions that have none 
 _TAKE_OUT: set[Function] = set()
 
 _NOT_GIVEN = np._NoValue
-_PREFIXES = {"numpy": "np", "numpy.linalg": "np.linalg", "scipy.special": "scipy.special"}
+# The modules whose functions have rules.
+RULED = """numpy numpy.linalg numpy.fft scipy.special scipy.linalg scipy.fft
+scipy.spatial.distance""".split()  # noqa: SIM905
 
 
 @cache
 def public_name(function: Function) -> str:
     name = getattr(function, "__name__", repr(function))
-    for module, prefix in _PREFIXES.items():
+    for module in RULED:
         if module in sys.modules and vars(sys.modules[module]).get(name) is function:
-            return f"{prefix}.{name}"
+            return f"{module.replace('numpy', 'np')}.{name}"
     module = getattr(function, "__module__", None) or "builtins"
     return name if module == "builtins" else f"{module.replace('numpy', 'np', 1)}.{name}"
 

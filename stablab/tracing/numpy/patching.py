@@ -1,36 +1,44 @@
 """Putting proxies where the user's code will look, for the length of one trace.
 
-Only the user's own namespaces change, so libraries keep the real NumPy. The search follows the
-names that the code mentions. What it misses gets the real function, and the tracer then refuses.
+The search follows the names that the code mentions. What it misses gets the real function, and the
+tracer then refuses. A library is too large to search, so each of its functions is patched as it is
+entered. NumPy's own namespaces never change.
 """
 
 import builtins
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from threading import RLock
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from stablab.tracing.numpy.proxies import BUILTINS, proxy
 from stablab.tracing.numpy.recording import ACTIVE, NumpyRecorder
 from stablab.tracing.numpy.values import Traced
-from stablab.tracing.source import content_of, is_users, names_in
+from stablab.tracing.source import content_of, is_library, is_users, names_in
 
 _ONE_AT_A_TIME = RLock()
 _LONGEST_CONTAINER = 100  # longer ones hold data, not functions
 
 
-def _is_users_module(module: Any) -> bool:
+def _file_of(module: Any) -> str:
     file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return isinstance(file, str) and is_users(file)
+    return file if isinstance(file, str) else "<frozen>"
+
+
+@cache
+def _is_followed(file: str) -> bool:
+    return is_library(file) or is_users(file)
 
 
 class _Patches:
     def __init__(self, state: NumpyRecorder, undo: ExitStack) -> None:
         self._state, self._undo = state, undo
         self._seen: dict[tuple[int, frozenset[str]], Any] = {}
+        self._entered: set[tuple[int, int]] = set()
+        self._following = False
 
     def visit(self, x: Any, names: frozenset[str] = frozenset()) -> None:
         """Follow `x`, as reached from code that mentions `names`."""
@@ -42,7 +50,8 @@ class _Patches:
         if kind is FunctionType:
             self._function(x)
         elif kind is ModuleType:
-            if _is_users_module(x):
+            self._notice(_file_of(x))
+            if _is_followed(_file_of(x)) and proxy(x) is x:
                 self._namespace(vars(x), names)
         elif kind is dict:
             if len(x) <= _LONGEST_CONTAINER:
@@ -68,6 +77,8 @@ class _Patches:
         if type(own) is dict:
             self.visit(own.get("__wrapped__", own.get("pyfunc")))
         for kind in x.__mro__ if isinstance(x, type) else type(x).__mro__:
+            if self._notice(_file_of(sys.modules.get(str(kind.__module__)))):
+                continue
             members = (
                 [getattr(m, "__func__", m) for m in vars(kind).values()]
                 if _is_users_class(kind)
@@ -80,24 +91,60 @@ class _Patches:
 
     def _function(self, function: FunctionType) -> None:
         self.visit(vars(function).get("__wrapped__"))
-        if not is_users(function.__code__.co_filename):
+        if not _is_followed(file := function.__code__.co_filename):
             for cell in function.__closure__ or ():  # a wrapper, around the user's own perhaps
                 if callable(content := content_of(cell)):
                     self.visit(content)
             return
-        names, namespace = names_in(function.__code__), function.__globals__
-        self._state.casts_by_dtype |= "type" in names
-        for name in (names & BUILTINS.keys()) - namespace.keys():
-            namespace[name] = proxy(BUILTINS[name])
-            self._undo.callback(namespace.pop, name, None)
-        self._namespace(namespace, names)
+        names = names_in(function.__code__)
         for cell in function.__closure__ or ():
             self._replace(content_of(cell), partial(setattr, cell, "cell_contents"), names)
+        if self._notice(file):
+            return
+        self._globals(function.__code__, function.__globals__)
         self.visit(function.__kwdefaults__, names)
         if defaults := function.__defaults__:
             self._all(defaults, names)
             function.__defaults__ = tuple(map(proxy, defaults))
             self._undo.callback(setattr, function, "__defaults__", defaults)
+
+    def _globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if (key := (id(code), id(namespace))) in self._entered:
+            return
+        self._entered.add(key)
+        names = names_in(code)
+        self._state.casts_by_dtype |= "type" in names
+        for name in (names & BUILTINS.keys()) - namespace.keys():
+            namespace[name] = proxy(BUILTINS[name])
+            self._undo.callback(namespace.pop, name, None)
+        self._namespace(namespace, names)
+
+    def _notice(self, file: str) -> bool:
+        """Whether the file is a library's. From then on every call is watched, which is slower."""
+        if not is_library(file):
+            return False
+        if not self._following:
+            self._following = True
+            self._undo.callback(sys.settrace, sys.gettrace())
+            sys.settrace(self._on_call)
+        return True
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        code = frame.f_code
+        if not _is_followed(code.co_filename) or ACTIVE.get() is not self._state:
+            return None
+        if code.co_name == "<module>":
+            return _untraced(frame)
+        self._globals(code, frame.f_globals)
+        variables = frame.f_locals  # what a trace function writes here reaches the frame
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            x = variables.get(name)
+            if name == "self" and type(x) is not Traced.concrete_type:
+                with suppress(AttributeError):
+                    self._namespace(object.__getattribute__(x, "__dict__"), names_in(code))
+            elif type(x) is not type and (stand_in := proxy(x)) is not x:
+                variables[name] = stand_in
+        return None
 
     def _namespace(
         self, namespace: dict[Any, Any], names: frozenset[str], keys: Any = None
@@ -107,7 +154,8 @@ class _Patches:
 
     def _replace(self, x: Any, put: Callable[[Any], None], names: frozenset[str]) -> None:
         replacement = proxy(x)
-        if replacement is x or callable(x):  # np.vectorize has the user's function inside
+        # np.vectorize has the user's function inside, and a module may be a library's.
+        if replacement is x or callable(x) or type(x) is ModuleType:
             self.visit(x, names)
         if replacement is not x:
             put(replacement)
@@ -134,13 +182,26 @@ class _Patches:
             if not statement or ACTIVE.get() is not self._state:
                 return module
             code = sys._getframe(1).f_code
-            if not is_users(code.co_filename):
+            if not _is_followed(code.co_filename):
                 return module
             self.visit(module, names_in(code))
             return proxy(module)
 
         builtins.__import__ = importing
         self._undo.callback(setattr, builtins, "__import__", real)
+
+
+def _untraced(frame: FrameType) -> Any:
+    """Pause the trace while a module is imported, or its arrays would stay traced for good."""
+    token = ACTIVE.set(None)
+    frame.f_trace_lines = False
+
+    def until_return(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return":
+            ACTIVE.reset(token)
+        return until_return
+
+    return until_return
 
 
 def _is_users_class(kind: type) -> bool:

@@ -1,21 +1,24 @@
 """Proxies for the functions, types and modules that NumPy's protocols do not reach."""
 
 import math
+import sys
 from functools import cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from stablab.tracing.numpy.dispatch import HANDLERS, dispatch, public_name
+from stablab.tracing.numpy.dispatch import HANDLERS, RULED, dispatch, public_name
 from stablab.tracing.numpy.recording import ACTIVE
 from stablab.tracing.numpy.values import Traced, concrete, first_of_many, has_tracers, pack
+from stablab.tracing.source import is_library
 
-MODULES = {"numpy", "numpy.linalg", "math", "scipy", "scipy.special", "ml_dtypes"}
-BUILTINS = {"float": float, "int": int, "max": max, "min": min}
+MODULES = {*RULED, "math", "scipy", "scipy.spatial", "ml_dtypes"}
+BUILTINS = {"float": float, "int": int, "max": max, "min": min, "type": type}
 
 _DISPATCHER = type(np.sum)
 _CALLABLES = (type, np.ufunc, _DISPATCHER, FunctionType, BuiltinFunctionType)
+_EXTENSIONS = ("cython_function_or_method", "fused_cython_function", "fortran")  # types' names
 # These give traced constants even when no argument is traced.
 _MAKERS = """array asarray asanyarray ascontiguousarray copy zeros ones empty full eye identity tri
 arange linspace logspace geomspace zeros_like ones_like empty_like full_like float16 float32"""
@@ -31,11 +34,13 @@ class Proxy:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         original = self._original
-        if ACTIVE.get() is None:
+        if (state := ACTIVE.get()) is None:
             return original(*concrete(args), **concrete(kwargs))
         if original in _ON_ITERABLES and len(args) == 1 and not isinstance(args[0], Traced):
             args = (list(args[0]),)
-        if self._name not in _ALWAYS and not has_tracers((args, kwargs)):
+        # A rule makes the real call too, in which a library must get real arrays.
+        is_real = state.in_rule and is_library(sys._getframe(1).f_code.co_filename)
+        if (is_real or self._name not in _ALWAYS) and not has_tracers((args, kwargs)):
             return original(*args, **kwargs)
         if isinstance(original, np.ufunc):  # which sorts out `out`, and then dispatches itself
             return original(*map(_packed, args), **kwargs)
@@ -71,12 +76,21 @@ class Proxy:
         return repr(self._original)
 
 
+class _Type(Proxy):
+    """`type`, which gives a traced array's class in the real call."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Traced | TracingDtype):
+            return args[0].__class__
+        return type(*args, **kwargs)
+
+
 def _packed(x: Any) -> Any:
     return pack(x) if has_tracers(x) else x
 
 
 def original_of(x: Any) -> Any:
-    return x._original if type(x) is Proxy else x
+    return x._original if isinstance(x, Proxy) else x
 
 
 class ModuleProxy:
@@ -95,6 +109,10 @@ class TracingDtype:
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype, self.type = dtype, proxy(dtype.type)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # so that isinstance(x.dtype, np.dtype) holds
+        return type(self.dtype)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.dtype, name)
@@ -147,12 +165,21 @@ def proxy(x: Any) -> Any:
         return twin
     if type(x) is ModuleType:
         return _module_stand_in(x) if x.__name__ in MODULES else x
-    if type(x) not in _CALLABLES or (type(x) is FunctionType and not _is_library(x)):
+    if x is type:
+        return _TYPE
+    if _is_extension(x):
+        return _known_proxy(x)
+    if type(x) not in _CALLABLES or (type(x) is FunctionType and not _may_have_rule(x)):
         return x
     return _callable_stand_in(x) if type(x) is not type or _is_scalar_type(x) else x
 
 
-def _is_library(function: FunctionType) -> bool:
+def _is_extension(x: Any) -> bool:
+    """Whether it is a compiled function that cannot take a traced array, even a constant one."""
+    return type(x).__name__ in _EXTENSIONS
+
+
+def _may_have_rule(function: FunctionType) -> bool:
     return str(function.__module__).partition(".")[0] in ("numpy", "scipy")
 
 
@@ -174,5 +201,8 @@ def _callable_stand_in(x: Any) -> Any:
     if type(x) is BuiltinFunctionType and not isinstance(x.__self__, ModuleType | None):
         return x  # a bound method
     name = public_name(x)
-    special = name.startswith("scipy.special.")
+    special = name.startswith("scipy.special.") and type(x) is not FunctionType
     return _known_proxy(x) if name in HANDLERS or special or type(x) is _DISPATCHER else x
+
+
+_TYPE = _Type(type)

@@ -38,6 +38,10 @@ class NumpyRecorder(Recorder):
         finally:
             self._call = None
 
+    @property
+    def in_rule(self) -> bool:
+        return self._call is not None
+
     def origin(self) -> Origin | None:
         return current_origin() if self._call is None else self._origin
 

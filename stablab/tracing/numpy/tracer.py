@@ -66,6 +66,9 @@ class Tracer(Traced):
     def __array_function__(self, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch(public_name(function), function, args, kwargs)
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return proxy(np)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = np.array(known(self, _LEAVING.format("array")), dtype)
         array.flags.writeable = bool(copy)  # a write to it would not come back

@@ -147,7 +147,8 @@ def _observe(node: Node, value: Any) -> Node:
 def wrap(built: Any, value: Any) -> Any:
     """Pair what a rule built with what NumPy returned, in NumPy's dtype."""
     if isinstance(value, tuple | list):
-        return type(value)(wrap(*pair) for pair in zip(built, value, strict=True))
+        parts = (wrap(*pair) for pair in zip(built, value, strict=True))
+        return getattr(value, "_make", type(value))(parts)  # a named tuple is made in its own way
     node, dtype = lift(built), dtype_of(value)
     if dtype == INT and node.is_float:  # whole already: truncating could only leave it undecided
         node = Node("cast", (node,), node.shape, INT)
