@@ -154,6 +154,14 @@ FORMATS = {fmt.name: fmt for fmt in _RECORDS}
 FLOAT16, BFLOAT16 = FORMATS["float16"], FORMATS["bfloat16"]
 FLOAT32, FLOAT64 = FORMATS["float32"], FORMATS["float64"]
 DEFAULT_FORMATS = FLOAT16, BFLOAT16, FLOAT32, FLOAT64
+# A function may store numbers in these, but is not studied in them.
+_FLOAT8 = (
+    Format("float8_e4m3fn", 8, 4, 448.0, 2.0**-6, seed=4, has_infinity=False),
+    Format.ieee("float8_e5m2", 8, 3, seed=5),
+    Format("float8_e4m3fnuz", 8, 4, 240.0, 2.0**-7, seed=6, has_infinity=False),
+    Format("float8_e5m2fnuz", 8, 3, 57344.0, 2.0**-15, seed=7, has_infinity=False),
+)
+FLOAT8 = {fmt.name: fmt for fmt in _FLOAT8}
 
 
 def format_named(name: str) -> Format:
@@ -172,7 +180,7 @@ def format_of(dtype: DTypeLike) -> Format | None:
 
 @cache
 def _format_of(dtype: np.dtype[Any]) -> Format | None:
-    return FORMATS.get(dtype.name) if dtype.isnative else None
+    return (FORMATS | FLOAT8).get(dtype.name) if dtype.isnative else None
 
 
 def is_narrow(dtype: DTypeLike) -> bool:
