@@ -52,6 +52,7 @@ WITHOUT_INFINITIES = [
     "np.vectorize(lambda v: v if v > 0 else 0)(x), np.vectorize(lambda v: max(v, 0))(x)",
     "np.apply_along_axis(lambda v: max(v[0], 0), 1, x[:, None])",
     "np.argsort(x), np.argsort(x > 0, stable=True), x[x.argpartition([1, -1])]",
+    "k = x.astype(int); np.add.at(k, [0, 0], -1.6); k",
 ]
 
 
@@ -116,7 +117,7 @@ def test_ties_may_come_in_any_order_unless_the_sort_is_stable(case, right):
         ("np.isnan(x, where=x > 0)", "np.isnan with where= and no out="),
         ("np.var(x, dtype=int)", "np.var with dtype=int64"),
         ("np.cumsum(x, out=np.zeros(4, int))", "out= of int64"),
-        ("k = x.astype(int); np.add.at(k, [0, 0], 0.6); k", "converted to int64"),
+        ("k = x.astype(int); np.add.at(k, [0, 0], x[0]); k", "converted to int64"),
         ("v = np.zeros(8); np.concatenate((x, x), 0, v); v", "out given by position"),
         ("np.ravel(np.outer(x, x).T, order='k')", "memory layout"),
         ("sp.polygamma(1.5, x)", "of order 1.5"),

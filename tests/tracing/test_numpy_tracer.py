@@ -416,7 +416,7 @@ def test_nodes_point_at_the_users_expression_and_keep_what_it_returned():
         ("np.fft.fft(x).real", "np.fft.fft"),
         ("sp.jv(0, x)", "scipy.special.jv"),
         ("np.nextafter(x, 1)", "np.nextafter"),
-        ("np.unique(x)", "np.unique"),
+        ("np.unique(m, axis=0)", "np.unique with axis="),
         ("(x * 1j).real", "complex128"),
         ("x.view(np.int64)", ".view"),
         ("x.tobytes()", ".tobytes"),

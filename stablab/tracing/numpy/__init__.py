@@ -3,8 +3,12 @@
 # Imported for the handlers that they register.
 from stablab.tracing.numpy import (  # noqa: F401
     borrowed,
+    distances,
+    distributions,
     elementwise,
     indexing,
+    libraries,
+    linalg,
     ordering,
     products,
     reductions,

@@ -49,9 +49,3 @@ def _through_source(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     except (TraceError, TypeError, AttributeError) as error:
         state.refusal = earlier  # to name the function that the user called, not a step of it
         raise Unsupported from error
-
-
-@handles("unique")
-def _never_through_source(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The source of older versions can be traced, but a tie then looks like a faulty guard."""
-    raise Unsupported

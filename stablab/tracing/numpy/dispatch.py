@@ -8,8 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.tracing.numpy.recording import ACTIVE, recording
-from stablab.tracing.numpy.values import Traced, concrete, dtype_of, known, lift, tracers, wrap
+from stablab.tracing.numpy.recording import ACTIVE
+from stablab.tracing.numpy.values import (
+    Traced,
+    concrete,
+    dtype_of,
+    each,
+    known,
+    lift,
+    tracers,
+    wrap,
+)
 from stablab.tracing.refusal import Unsupported
 
 Function: TypeAlias = Callable[..., Any]
@@ -134,12 +143,12 @@ def _on_known_values(
 ) -> Any:
     """Make a call that has no rule, on constants and on integers taken as conditions."""
     arrays = [x for x in tracers([args, kwargs]) if isinstance(x.value, np.ndarray)]
-    settled_args, settled_kwargs = known((args, kwargs), what)
-    before = [x.value.tobytes() for x in arrays]
+    settled = {id(x): known(x, what) for x in tracers([args, kwargs])}  # a copy, if it varies
+    settled_args, settled_kwargs = each(lambda x: settled[id(x)], (args, kwargs))
+    before = [settled[id(x)].tobytes() for x in arrays]
     result = function(*settled_args, **settled_kwargs)
     for x, old in zip(arrays, before, strict=True):
-        if x.value.tobytes() != old:
+        if settled[id(x)].tobytes() != old:
+            x.value[...] = settled[id(x)]
             x.overwrite(lift(x.value))
-        elif x.varies and result is None:  # it worked in place, on a copy
-            recording().refuse(what)
     return result

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from stablab.tracing.numpy.values import (
     lift,
     numbered,
     pack,
+    snapshot,
     wrap,
 )
 from stablab.tracing.refusal import Unsupported
@@ -115,6 +116,8 @@ def _is_lazy_mask(key: Any, x: Traced) -> bool:
 
 @handles("indexing", "")
 def _get(function: Function, x: Traced, key: Any) -> Any:
+    if x.selection and (both := masks.within(x, key)) is not None:
+        return masks.select(x.selection.full, both)
     if _is_lazy_mask(key, x):
         return masks.select(x, key)
     items = _items(key)
@@ -134,11 +137,17 @@ def _fitted(value: Any, x: Traced, shape: tuple[int, ...]) -> Node:
 
 @handles("assignment", "")
 def _set(function: Function, x: Traced, key: Any, value: Any) -> None:
+    if (outer := x.selection) and (both := masks.within(x, key)) is not None:
+        chosen = masks.selection_of(value)
+        mask = masks.aligned(both, outer.full)
+        if masks.agree(chosen, mask, outer.rank) if chosen else masks.is_scalar(value):
+            x.selection = replace(outer, full=snapshot(outer.full))
+            return _set(function, x.selection.full, both, value)
     if _is_lazy_mask(key, x) and isinstance(x.value, np.ndarray):
         mask, chosen = masks.aligned(key, x), masks.selection_of(value)
         if masks.agree(chosen, mask, key.node.ndim) if chosen else masks.is_scalar(value):
             new = chosen.full if chosen else value
-            node = b.where(mask.node, lift(new, x.kind), x.node)
+            node = b.reshape(b.where(mask.node, lift(new, x.kind), x.node), x.node.shape)
             np.copyto(x.value, concrete(new), "unsafe", mask.value)
             return x.overwrite(node)
     items = _items(key)
@@ -207,6 +216,39 @@ def _put_along_axis(function: Function, arr: Any, indices: Any, values: Any, axi
 @handles("copyto")
 def _copyto(function: Function, dst: Any, src: Any, casting: Any = None, where: Any = True) -> None:
     writable(dst)[...] = src if where is True else np.where(where, src, dst)
+
+
+def _as_mask(condition: Any, x: Any) -> Any:
+    """A condition with as many elements as `x`, as the mask that indexes it."""
+    mask = pack(condition).astype(bool, copy=False)
+    return mask if masks.shared([x, mask]) else mask.reshape(x.shape)
+
+
+@handles("extract")
+def _extract(function: Function, condition: Any, arr: Any) -> Any:
+    x, mask = pack(arr), pack(condition)
+    if masks.shared([x, mask]) or x.shape == mask.shape:
+        return x[_as_mask(mask, x)]
+    return x.ravel()[np.flatnonzero(mask)]
+
+
+@handles("place")
+def _place(function: Function, arr: Any, mask: Any, vals: Any) -> None:
+    chosen, own = _as_mask(mask, writable(arr)), masks.selection_of(vals)
+    whole = masks.within(arr, chosen)
+    whole = chosen if whole is None else whole
+    if (own and vals.ndim == 1 and masks.agree(own, whole, whole.ndim)) or masks.is_scalar(vals):
+        arr[chosen] = vals
+    elif (settled := known(chosen)).any():
+        arr[settled] = np.resize(pack(vals), settled.sum())
+
+
+@handles("putmask")
+def _putmask(function: Function, a: Any, /, mask: Any, values: Any) -> None:
+    chosen = _as_mask(mask, writable(a))
+    if not masks.is_scalar(values):
+        values = (values if masks.shared([a, values]) else np.resize(pack(values), a.shape))[chosen]
+    a[chosen] = values
 
 
 @handles("fill_diagonal")

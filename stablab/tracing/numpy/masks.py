@@ -1,12 +1,13 @@
 """Work on `x[mask]` without asking for the mask, by doing it on the whole array."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stablab.tracing.numpy.dispatch import Function
 from stablab.tracing.numpy.recording import recording
-from stablab.tracing.numpy.values import Selection, Traced, has_tracers, lift, snapshot, wrap
+from stablab.tracing.numpy.values import Selection, Traced, has_tracers, lift, pack, snapshot, wrap
 
 _SAFE = 1  # stands where the mask is false; `where` keeps what becomes of it out of gradients
 
@@ -39,22 +40,61 @@ def selection_of(x: Any) -> Selection | None:
 
 
 def is_scalar(x: Any) -> bool:
+    """Whether it goes with a selection of any length, as a vector of one element does too."""
     if isinstance(x, Traced):
-        return not x.selection and not x.node.ndim
-    return not isinstance(x, list | tuple | np.ndarray) or getattr(x, "ndim", 1) == 0
+        return not x.selection and x.node.shape in ((), (1,))
+    return not isinstance(x, list | tuple | np.ndarray) or getattr(x, "shape", None) in ((), (1,))
+
+
+def shared(operands: Sequence[Any]) -> Selection | None:
+    """The first operand that is a selection, if all others have its mask or are scalars."""
+    first = next(filter(None, map(selection_of, operands)), None)
+    if first is None:
+        return None
+    for x in operands:
+        other = selection_of(x)
+        if not (agree(other, first.mask, first.rank) if other else is_scalar(x)):
+            return None
+    return first
+
+
+def within(x: Any, key: Any) -> Any:
+    """For `x[key]`, where both are selections by one mask: the mask that takes it in one step."""
+    outer, inner = selection_of(x), selection_of(key)
+    if not (outer and inner and key.kind.kind == "b" and key.ndim == 1):
+        return None
+    own: Any = np.reshape(outer.mask, outer.mask.node.shape[: outer.rank])  # type: ignore[call-overload]
+    full: Any = inner.full
+    return np.where(own, full, False) if agree(inner, own, outer.rank) else None
+
+
+def count(chosen: Selection) -> Any:
+    """The number of elements that are selected, as a traced Python integer."""
+    mask: Any = chosen.mask
+    return np.broadcast_to(mask, chosen.full.value.shape).sum().item()
+
+
+def broadcast_selections(arrays: Sequence[Any]) -> tuple[Traced, ...] | None:
+    if not (first := shared(arrays)):
+        return None
+    shape = first.full.node.shape
+    if any(own.full.node.shape != shape for own in filter(None, map(selection_of, arrays))):
+        return None
+    return tuple(
+        x
+        if selection_of(x)
+        else _lazy(_guarded(first.mask, np.broadcast_to(pack(x), shape)), first.mask, first.rank)
+        for x in arrays
+    )
 
 
 def on_selections(handler: Function) -> Function:
     """Let an elementwise handler keep selections lazy, if they all have the same mask."""
 
     def lazily(function: Function, /, *operands: Any, **options: Any) -> Any:
-        first = next(filter(None, map(selection_of, operands)), None)
+        first = shared(operands)
         if not first or has_tracers(options) or not all(map(is_scalar, options.values())):
             return handler(function, *operands, **options)
-        for x in operands:
-            other = selection_of(x)
-            if not (agree(other, first.mask, first.rank) if other else is_scalar(x)):
-                return handler(function, *operands, **options)
 
         def whole(x: Any) -> Any:
             if chosen := selection_of(x):
@@ -67,6 +107,8 @@ def on_selections(handler: Function) -> Function:
             return _guarded(first.mask, x)
 
         full = handler(function, *map(whole, operands), **options)
+        if full is first.full and selection_of(operands[0]) is first:  # as np.asarray gives
+            return operands[0]
         if isinstance(full, tuple):
             return tuple(_lazy(part, first.mask, first.rank) for part in full)
         return _lazy(full, first.mask, first.rank)

@@ -13,9 +13,10 @@ from stablab.graph import sorting
 from stablab.graph.build import Axes
 from stablab.graph.node import INT, Node, along, apply, as_number, constant
 from stablab.tracing import conventions
-from stablab.tracing.numpy.dispatch import rule
+from stablab.tracing.numpy.dispatch import Function, handles, rule
 from stablab.tracing.numpy.reductions import lanes_of, mean
-from stablab.tracing.numpy.values import known, lift
+from stablab.tracing.numpy.values import concrete, known, lift, pack, wrap
+from stablab.tracing.refusal import Unsupported
 
 
 @rule("sort")
@@ -33,10 +34,56 @@ def _argsort(result: Any, a: Any, axis: Any = -1, kind: Any = None, *, stable: A
 def _argpartition(result: Any, a: Any, kth: Any, axis: Any = -1, kind: Any = None) -> Node:
     """Each `kth` element is in its sorted place. Those between them come in any order."""
     x, axis = lanes_of(as_number(lift(a)), axis)
+    return b.gather(sorting.sort(x, axis, stable=False)[1], _shuffled(x, kth, axis), axis)
+
+
+def _shuffled(x: Node, kth: Any, axis: int) -> Node:
     ranks = np.ravel(known(kth)) % x.shape[axis]
     blocks = np.diff(np.unique([0, *ranks, *(ranks + 1), x.shape[axis]])).tolist()
-    _, order = sorting.sort(x, axis, stable=False)
-    return b.gather(order, sorting.shuffle(x, blocks, axis), axis)
+    return sorting.shuffle(x, blocks, axis)
+
+
+@rule("partition")
+def _partition(result: Any, a: Any, kth: Any, axis: Any = -1, kind: Any = None) -> Node:
+    x, axis = lanes_of(lift(a), axis)
+    return b.gather(conventions.sort(x, axis), _shuffled(as_number(x), kth, axis), axis)
+
+
+@handles("unique")
+def _unique(
+    function: Function,
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: None = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    """The results are selections, so that their length is no condition until it is needed."""
+    x = pack(ar)
+    if axis is not None or not (x.varies and x.size and (sorted or x.node.is_float)):
+        raise Unsupported("with axis=" if axis is not None else "with these arguments")
+    flat, places = x.ravel(), np.arange(x.size)
+    ordered = np.sort(flat)
+    missing = np.isnan(ordered[:-1])  # so the next is NaN too
+    before, after = (np.where(missing, False, part) for part in (ordered[:-1], ordered[1:]))
+    differs = np.where(np.isnan(after), True, before != after)
+    differs = np.where(missing, not equal_nan, differs)
+    is_first = np.concatenate([pack([True]), differs])
+    results = [ordered[is_first]]
+    if return_index or return_inverse:
+        order = np.argsort(flat, stable=True)
+    if return_index:
+        results.append(order[is_first])
+    if return_inverse:
+        results.append((np.cumsum(is_first) - 1)[np.argsort(order)].reshape(x.shape))
+    if return_counts:
+        ends = np.append(np.where(differs, places[1:], x.size), x.size)[::-1]
+        nearest = wrap(f.running("minimum", lift(ends), 0), np.minimum.accumulate(concrete(ends)))
+        results.append((nearest[::-1] - places)[is_first])
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def rank_among(knots: Node, x: Node, test: str) -> Node:

@@ -14,13 +14,26 @@ from threading import RLock
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from stablab.tracing.numpy.proxies import BUILTINS, proxy
+from stablab.tracing.numpy.proxies import BUILTINS, is_compiled, proxy
 from stablab.tracing.numpy.recording import ACTIVE, NumpyRecorder
 from stablab.tracing.numpy.values import Traced
 from stablab.tracing.source import content_of, is_library, is_users, names_in
 
 _ONE_AT_A_TIME = RLock()
 _LONGEST_CONTAINER = 100  # longer ones hold data, not functions
+
+_Change = Callable[[dict[str, Any]], None]
+_ON_ENTRY: dict[tuple[Any, str], _Change] = {}
+
+
+def on_entry(module: str, functions: str) -> Callable[[_Change], _Change]:
+    """Register a change to the arguments of a library's functions, made as a trace enters them."""
+
+    def register(change: _Change) -> _Change:
+        _ON_ENTRY.update({(module, name): change for name in functions.split()})
+        return change
+
+    return register
 
 
 def _file_of(module: Any) -> str:
@@ -50,8 +63,10 @@ class _Patches:
         if kind is FunctionType:
             self._function(x)
         elif kind is ModuleType:
-            self._notice(_file_of(x))
-            if _is_followed(_file_of(x)) and proxy(x) is x:
+            self._notice(file := _file_of(x))
+            if not file.endswith(".py"):  # compiled code cannot take a traced constant
+                names = frozenset(k for k in names if is_compiled(vars(x).get(k)))
+            if _is_followed(file) and proxy(x) is x:
                 self._namespace(vars(x), names)
         elif kind is dict:
             if len(x) <= _LONGEST_CONTAINER:
@@ -137,6 +152,8 @@ class _Patches:
             return _untraced(frame)
         self._globals(code, frame.f_globals)
         variables = frame.f_locals  # what a trace function writes here reaches the frame
+        if change := _ON_ENTRY.get((frame.f_globals.get("__name__"), code.co_qualname)):
+            change(variables)
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             x = variables.get(name)
             if name == "self" and type(x) is not Traced.concrete_type:

@@ -1,6 +1,7 @@
 """Products of vectors and matrices, and norms."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.indexing import pick_or
-from stablab.graph.node import Node, apply
+from stablab.graph.node import REAL, Node, apply
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
 from stablab.tracing.numpy.ordering import rank_among
-from stablab.tracing.numpy.shapes import move_one
+from stablab.tracing.numpy.shapes import move_one, require_finite
 from stablab.tracing.numpy.values import concrete, lift
 from stablab.tracing.refusal import Unsupported
 
@@ -123,6 +124,29 @@ def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool
         raise Unsupported(f"with ord={ord!r} on a matrix")
     sums = b.reduce("sum", abs(node), axes[abs(ord) == math.inf], keepdims=True)
     return _norm_of_vectors(sums, math.copysign(math.inf, ord), axes, keepdims)
+
+
+@handles("norm", "scipy.linalg.")
+def _checked_norm(function: Function, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """SciPy's norm of a vector is BLAS's, which loses nothing to the range of its squares."""
+
+    def build(
+        result: Any, a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False
+    ) -> Node:
+        x = lift(a)
+        if (
+            x.ndim == 1
+            and ord in (None, 2)
+            and axis is None
+            and not keepdims
+            and x.dtype != np.half
+        ):
+            return b.cast(f.norm(b.cast(x, REAL)), x.dtype if x.is_float else result)
+        return _norm(x.dtype if x.is_float else result, x, ord, axis, keepdims)
+
+    if args[3] if len(args) > 3 else kwargs.pop("check_finite", True):
+        require_finite(a)
+    return by_rule(build)(partial(function, check_finite=False), a, *args[:3], **kwargs)
 
 
 @rule("linalg.vector_norm")

@@ -167,20 +167,22 @@ def proxy(x: Any) -> Any:
         return _module_stand_in(x) if x.__name__ in MODULES else x
     if x is type:
         return _TYPE
-    if _is_extension(x):
+    if is_compiled(x):
         return _known_proxy(x)
     if type(x) not in _CALLABLES or (type(x) is FunctionType and not _may_have_rule(x)):
         return x
     return _callable_stand_in(x) if type(x) is not type or _is_scalar_type(x) else x
 
 
-def _is_extension(x: Any) -> bool:
+def is_compiled(x: Any) -> bool:
     """Whether it is a compiled function that cannot take a traced array, even a constant one."""
+    if type(x) is BuiltinFunctionType:
+        return is_library(getattr(sys.modules.get(x.__module__), "__file__", None) or "<frozen>")
     return type(x).__name__ in _EXTENSIONS
 
 
 def _may_have_rule(function: FunctionType) -> bool:
-    return str(function.__module__).partition(".")[0] in ("numpy", "scipy")
+    return str(function.__module__).partition(".")[0] in ("numpy", "scipy", "sklearn")
 
 
 def _is_scalar_type(kind: type) -> bool:

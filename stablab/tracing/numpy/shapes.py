@@ -9,7 +9,7 @@ from stablab.formats import format_of
 from stablab.graph import build as b
 from stablab.graph.node import INT, Node, constant
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles
-from stablab.tracing.numpy.masks import on_selections
+from stablab.tracing.numpy.masks import broadcast_selections, on_selections, selection_of
 from stablab.tracing.numpy.values import (
     Traced,
     concrete,
@@ -18,6 +18,7 @@ from stablab.tracing.numpy.values import (
     has_tracers,
     known,
     lift,
+    pack,
     wrap,
 )
 from stablab.tracing.refusal import Unsupported
@@ -64,6 +65,8 @@ def _first(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 )
 def move_one(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     x, rest = _first(function, args, kwargs)
+    if selection_of(x) and (function is np.real or (function is np.ravel and x.ndim == 1)):
+        return x
     rest, options = known((rest, kwargs))
     if any(isinstance(v, str) and v.upper() in ("A", "K") for v in (*rest, *options.values())):
         raise Unsupported("with an order that depends on the memory layout")
@@ -82,12 +85,16 @@ def _join(function: Function, /, *args: Any, dtype: Any = None, **kwargs: Any) -
 
 @handles("atleast_1d atleast_2d atleast_3d")
 def _at_least(function: Function, *arrays: Any) -> Any:
-    moved = tuple(_move(function, [x]) for x in arrays)
+    moved = tuple(
+        x if function is np.atleast_1d and selection_of(x) else _move(function, [x]) for x in arrays
+    )
     return moved[0] if len(moved) == 1 else moved
 
 
 @handles("broadcast_arrays meshgrid")
 def _broadcast(function: Function, *arrays: Any, **kwargs: Any) -> Any:
+    if function is np.broadcast_arrays and (lazy := broadcast_selections(arrays)):
+        return lazy
     blanks = [np.broadcast_to(0, lift(x).shape) for x in arrays]
     return tuple(
         _move(lambda a, i=i: function(*blanks[:i], a, *blanks[i + 1 :], **kwargs)[i], [x])
@@ -122,9 +129,22 @@ def _pad(function: Function, array: Any, pad_width: Any, mode: Any = "constant",
     return _move(lambda a: function(a, width, mode), [array])
 
 
-@handles("shape size ndim result_type iscomplexobj isrealobj can_cast may_share_memory")
+@handles("shape may_share_memory shares_memory common_type")
 def _describe(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*concrete(args), **concrete(kwargs))
+
+
+@handles("result_type iscomplexobj isrealobj can_cast")
+def _describe_type(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    whole = [chosen.full if (chosen := selection_of(x)) else x for x in args]
+    return _describe(function, *whole, **kwargs)
+
+
+@handles("size ndim")
+def _count(function: Function, a: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(a, Traced) and not (args or kwargs):
+        return getattr(a, function.__name__)
+    return _describe(function, a, *args, **kwargs)
 
 
 @handles("imag")
@@ -153,14 +173,28 @@ handles(".item", "")(convert)
 def _array(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     x, rest = _first(function, args, kwargs)
     if has_tracers(x):
-        return convert(function, x, *rest, **kwargs)
+        return (convert if kwargs.get("ndmin") else on_selections(convert))(
+            function, x, *rest, **kwargs
+        )
     value = function(x, *rest, **kwargs)
     if isinstance(x, np.ndarray) and np.may_share_memory(value, x):
         return value  # writes have to reach the original
     return wrap(lift(x, value.dtype), value)
 
 
-@handles("zeros ones eye identity tri zeros_like ones_like empty empty_like")
+def require_finite(x: Any) -> None:
+    """Raise as NumPy does for an array with an infinity or a NaN."""
+    if not np.isfinite(pack(x)).all():
+        np.asarray_chkfinite(np.nan)
+
+
+@handles("asarray_chkfinite")
+def _finite_array(function: Function, a: Any, *args: Any, **kwargs: Any) -> Any:
+    require_finite(x := convert(np.asarray, a, *args, **kwargs))
+    return x
+
+
+@handles("zeros ones eye identity tri empty")
 def _create(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__.endswith("_like"):
         model, args = _first(function, args, kwargs)
@@ -207,7 +241,16 @@ def _full(function: Function, shape: Any, fill_value: Any, *args: Any, **kwargs:
     return wrap(lift(fill_value, value.dtype), value)
 
 
-@handles("full_like")
+def _like(handler: Function) -> Function:
+    """An array like a selection is a selection too, unless it is given another shape."""
+    lazily = on_selections(handler)
+    return lambda *args, **kwargs: (handler if "shape" in kwargs else lazily)(*args, **kwargs)
+
+
 def _full_like(function: Function, a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     value = function(concrete(a), concrete(fill_value), *known(args), **known(kwargs))
     return wrap(lift(fill_value, value.dtype), value)
+
+
+handles("zeros_like ones_like empty_like")(_like(_create))
+handles("full_like")(_like(_full_like))

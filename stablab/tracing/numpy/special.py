@@ -4,26 +4,28 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph import special
 from stablab.graph.build import Axes
-from stablab.graph.node import Node, along, apply
+from stablab.graph.node import REAL, Node, along, apply
 from stablab.tracing import conventions
 from stablab.tracing.numpy.dispatch import handles, rule
 from stablab.tracing.numpy.elementwise import Formula, primitives, ufunc_handler, wide
-from stablab.tracing.numpy.values import known, lift
+from stablab.tracing.numpy.values import known, lift, pack
 from stablab.tracing.refusal import Unsupported
 
 
-def _relative_entropy(x: Node, y: Node) -> Node:
+def relative_entropy(x: Node, y: Node) -> Node:
     inside = (x > 0) & (y > 0)
     p, q = b.where(inside, x, 1), b.where(inside, y, 1)
     return b.where(inside, p * b.log(p / q), b.where(b.eq(x, 0) & (y >= 0), 0.0, math.inf))
 
 
 def _kl_div(x: Node, y: Node) -> Node:
-    entropy = _relative_entropy(x, y)
+    entropy = relative_entropy(x, y)
     return b.where((x < 0) | (y < 0), entropy, entropy - x + y)
 
 
@@ -35,6 +37,33 @@ def gamma(x: Node) -> Node:
 def _beta(x: Node, y: Node) -> Node:
     signs = b.sign(gamma(x)) * b.sign(gamma(y)) * b.sign(f.gamma(x + y))
     return b.exp(f.betaln(x, y)) * signs
+
+
+def _poch(z: Node, m: Node) -> Node:
+    signs = b.sign(gamma(z + m)) * b.sign(gamma(z))
+    return b.exp(apply("lgamma", z + m) - apply("lgamma", z)) * signs
+
+
+def _rgamma(x: Node) -> Node:
+    pole = (x <= 0) & b.eq(b.floor(x), x)
+    return b.where(pole, 0, 1 / f.gamma(b.where(pole, 1, x)))
+
+
+def _binom(n: Node, k: Node) -> Node:
+    return gamma(n + 1) * _rgamma(k + 1) * _rgamma(n - k + 1)
+
+
+def _divided_by_power(formula: Formula, x: Node, power: Node) -> Node:
+    """formula(power·x) / power, which is x where the power is 0."""
+    zero = b.eq(power, 0)
+    safe = b.where(zero, 1, power)
+    return b.where(zero, x, formula(safe * b.where(zero, 0, x)) / safe)
+
+
+def _pseudo_huber(delta: Node, r: Node) -> Node:
+    zero = b.eq(delta, 0)
+    loss = delta * b.square(r) / (apply("hypot", b.where(zero, 1, delta), r) + delta)
+    return b.where(delta < 0, math.inf, loss)
 
 
 def _exprel(x: Node) -> Node:
@@ -67,7 +96,7 @@ _FORMULAS: dict[str, Formula] = {
     "xlogy": conventions.xlogy,
     "xlog1py": partial(conventions.xlogy, logarithm="log1p"),
     "entr": f.entr,
-    "rel_entr": _relative_entropy,
+    "rel_entr": relative_entropy,
     "kl_div": _kl_div,
     "i0": lambda x: f.bessel(x, 0),
     "i1": lambda x: f.bessel(x, 1),
@@ -75,6 +104,16 @@ _FORMULAS: dict[str, Formula] = {
     "cosm1": lambda x: -2 * b.square(b.sin(x / 2)),
     "exprel": _exprel,
     "huber": _huber,
+    "pseudo_huber": _pseudo_huber,
+    "poch": _poch,
+    "rgamma": _rgamma,
+    "gammasgn": lambda x: b.sign(gamma(x)),
+    "binom": _binom,
+    "powm1": lambda x, y: b.where(x > 0, b.expm1(y * b.log(b.where(x > 0, x, 1))), x**y - 1),
+    "boxcox": lambda x, power: _divided_by_power(b.expm1, b.log(x), power),
+    "boxcox1p": lambda x, power: _divided_by_power(b.expm1, b.log1p(x), power),
+    "inv_boxcox": lambda y, power: b.exp(_divided_by_power(b.log1p, y, power)),
+    "inv_boxcox1p": lambda y, power: b.expm1(_divided_by_power(b.log1p, y, power)),
 }
 
 
@@ -82,6 +121,14 @@ for _name, _formula in _PRIMITIVES.items():
     handles(_name, "scipy.special.")(ufunc_handler(_formula))
 for _name, _formula in _FORMULAS.items():
     handles(_name, "scipy.special.")(ufunc_handler(wide(_formula)))
+
+
+@rule("zeta", "scipy.special.")
+def _zeta(dtype: Any, x: Any, q: Any = None) -> Node:
+    s = lift(x, REAL)
+    if q is None and not np.all(pack(x) > 1):
+        raise Unsupported("of 1 or less")
+    return apply("zeta", s, lift(1 if q is None else q, REAL))
 
 
 @rule("polygamma", "scipy.special.")

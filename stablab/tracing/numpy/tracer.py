@@ -9,6 +9,7 @@ import numpy as np
 
 from stablab.graph import build, symmetric
 from stablab.graph.node import apply
+from stablab.tracing.numpy import masks
 from stablab.tracing.numpy.dispatch import Function, dispatch, public_name, rule
 from stablab.tracing.numpy.proxies import TracingDtype, proxy
 from stablab.tracing.numpy.recording import ACTIVE, recording
@@ -42,6 +43,7 @@ _ARITHMETIC = {
     "lshift": "left_shift",
     "rshift": "right_shift",
 }
+_DESCRIPTIONS = ("itemsize", "flags", "device")  # which hold for a selection of any length
 _LEAVING = "the conversion to a plain {}"
 
 rule(".detach", "")(lambda dtype, x: apply("detach", lift(x)))
@@ -78,6 +80,10 @@ class Tracer(Traced):
         if name.startswith("_"):
             raise AttributeError(name)
         attribute = getattr(self._value, name)
+        if name in _DESCRIPTIONS:
+            return attribute
+        if name in ("strides", "nbytes"):
+            return getattr(self.value, name)
         if not callable(attribute):
             return getattr(known(self, f".{name}"), name)
 
@@ -97,19 +103,15 @@ class Tracer(Traced):
 
     @property
     def size(self) -> int:
-        return self.value.size
+        return masks.count(self.selection) if self.selection else self.value.size
 
     @property
     def ndim(self) -> int:
         return self._value.ndim - (self.selection.rank - 1 if self.selection else 0)
 
     @property
-    def itemsize(self) -> int:
-        return self._value.itemsize
-
-    @property
-    def flags(self) -> Any:
-        return self.value.flags
+    def base(self) -> Any:
+        return self.view_of and self.view_of.root
 
     @property
     def flat(self) -> Any:
@@ -213,6 +215,9 @@ class Tracer(Traced):
 
     def sort(self, axis: int = -1, **kwargs: Any) -> None:
         self[...] = np.sort(self, axis, **kwargs)
+
+    def partition(self, kth: Any, axis: int = -1, **kwargs: Any) -> None:
+        self[...] = np.partition(self, kth, axis, **kwargs)
 
     def item(self, *place: Any) -> Any:
         if len(place) == 1 and not isinstance(place[0], tuple):

@@ -174,23 +174,23 @@ def has_tracers(x: Any) -> bool:
     return next(tracers(x), None) is not None
 
 
-def _each(convert: Callable[[Traced], Any], x: Any) -> Any:
+def each(convert: Callable[[Traced], Any], x: Any) -> Any:
     if isinstance(x, Traced):
         return convert(x)
     if isinstance(x, list):
-        return [_each(convert, item) for item in x]
+        return [each(convert, item) for item in x]
     if isinstance(x, tuple):
-        return tuple(_each(convert, item) for item in x)
+        return tuple(each(convert, item) for item in x)
     if isinstance(x, dict):
-        return {key: _each(convert, item) for key, item in x.items()}
+        return {key: each(convert, item) for key, item in x.items()}
     if isinstance(x, slice):
-        return slice(*_each(convert, (x.start, x.stop, x.step)))
+        return slice(*each(convert, (x.start, x.stop, x.step)))
     return x
 
 
 def concrete(x: Any) -> Any:
     """The values inside, for the real call beside a rule. They must not reach the graph."""
-    return _each(lambda traced: traced.value, x)
+    return each(lambda traced: traced.value, x)
 
 
 def known(x: Any, use: str = "a float where a fixed number is needed") -> Any:
@@ -198,7 +198,7 @@ def known(x: Any, use: str = "a float where a fixed number is needed") -> Any:
 
     def settle(traced: Traced) -> Any:
         value, state = traced.value, recording()
-        if not traced.varies:
+        if not (traced.varies and traced.node.size):
             return value
         if traced.node.is_float:
             state.refuse(use)
@@ -207,7 +207,7 @@ def known(x: Any, use: str = "a float where a fixed number is needed") -> Any:
             return answer.item()
         return answer if isinstance(value, np.ndarray) else answer[()]
 
-    return _each(settle, x)
+    return each(settle, x)
 
 
 def lift(x: Any, dtype: DTypeLike | None = None) -> Node:
