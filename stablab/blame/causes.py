@@ -165,7 +165,10 @@ def _out_of_range(step: TrailStep) -> Culprit | None:
         what += f" = {text}"
     # Were an operand far off, this step would only be passing that on.
     sound = all(x.error < 1 / 2 for x in step.operands) or step.has(Trait.ADDS)
-    if math.isinf(result.computed) and (size > fmt.max or (sound and size > fmt.max / 2)):
+    is_beyond = math.isinf(result.computed) or (
+        math.isnan(result.computed) and not fmt.has_infinity
+    )
+    if is_beyond and (size > fmt.max or (sound and size > fmt.max / 2)):
         if not sound and not step.numbers.all():
             return None
         limit = number(fmt.max)

@@ -14,7 +14,7 @@ import numpy as np
 
 from stablab.formats import Shape
 from stablab.graph import build as b
-from stablab.graph import sorting, special
+from stablab.graph import linalg_gradients, sorting, special
 from stablab.graph.build import cos, eq, exp, log, number, sigmoid, sin, sqrt, square, where
 from stablab.graph.indexing import senders, wrapped
 from stablab.graph.node import LARGE, Node, along, apply, as_number, stamp, toposort
@@ -33,19 +33,19 @@ def _pow(g: Node, y: Node, x: Node, power: Node) -> tuple[Node, Node]:
     less_one = power - 1
     if fixed is not None and np.isfinite(fixed) and Fraction(fixed - 1) == Fraction(fixed) - 1:
         less_one = number(fixed - 1, y)
-    to_base = _flattened(y, g * (power * x**less_one))
+    to_base = _flattened(y, x, g * (power * x**less_one))
     return (
         to_base if fixed else _only(~eq(power, 0), to_base),
         _only(~(eq(x, 0) & (power >= 0)), g * (y * log(x))),
     )
 
 
-def _flattened(y: Node, slope: Node) -> Node:
+def _flattened(y: Node, size: Node, slope: Node) -> Node:
     """Inside a norm, PyTorch gives 0 for the infinite slope of a root at zero.
 
     The truth does not: `Simplifier` drops the mark.
     """
-    return _only(y.args[0] > 0, slope) if y.params.get("flat_at_zero") else slope
+    return _only(size > 0, slope) if y.params.get("flat_at_zero") else slope
 
 
 def _shared_at_ties(g: Node, loser: Node, winner: Node) -> tuple[Node, Node]:
@@ -200,10 +200,10 @@ AUTOGRAD: dict[str, GradientRule] = {
     "abs": lambda g, y, x: g * b.sign(x),
     "sign": lambda g, y, x: None,
     "square": lambda g, y, x: g * (2 * x),
-    "sqrt": lambda g, y, x: _flattened(y, g / (2 * y)),
+    "sqrt": lambda g, y, x: _flattened(y, x, g / (2 * y)),
     "rsqrt": lambda g, y, x: -0.5 * g * y**3,
     "cbrt": lambda g, y, x: g / (3 * square(y)),
-    "hypot": lambda g, y, p, q: (g * (p / y), g * (q / y)),
+    "hypot": lambda g, y, p, q: [_flattened(y, y, g * (x / y)) for x in (p, q)],
     "floor": lambda g, y, x: None,
     "round": lambda g, y, x: None,
     "maximum": lambda g, y, p, q: _shared_at_ties(g, q, p),
@@ -265,6 +265,7 @@ AUTOGRAD: dict[str, GradientRule] = {
     "log_softmax": _log_softmax,
     "matmul": _matmul,
     "matrix_power": _matrix_power,
+    **linalg_gradients.AUTOGRAD,
 }
 
 EXACT: dict[str, GradientRule] = {
@@ -284,6 +285,7 @@ EXACT: dict[str, GradientRule] = {
     "logsumexp": lambda g, y, x: g * along("softmax", x, y.params["axis"]),
     "softmax": _softmax_exactly,
     "log_softmax": _log_softmax_exactly,
+    **linalg_gradients.EXACT,
 }
 
 

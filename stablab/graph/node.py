@@ -68,7 +68,9 @@ class Node:
 
     @property
     def operations(self) -> int:
-        """Its elements; for a matrix product, the products that it adds up."""
+        """Its elements; for a matrix product, the products that it adds up, and so on."""
+        if Trait.NORMWISE in self.traits:
+            return sum(x.size for x in self.args) * self.args[0].shape[-1]
         return self.size * self.args[0].shape[-1] if self.op == "matmul" else self.size
 
     @property

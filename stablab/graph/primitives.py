@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stablab.formats import Array, convert
+from stablab.graph import linalg_kernels as lapack
 from stablab.graph.special_kernels import from_scipy, slope, tail_slope
 from stablab.graph.symmetric import matrix_power
 
@@ -50,6 +51,10 @@ class Trait(Flag):
     CANCELS_INSIDE = auto()  # at its zeros
     SATURATES = auto()  # it tends to ±1, which absorbs what is left of its tail
     PERIODIC = auto()  # whole periods use up its operand's digits
+    # Linear algebra.
+    NORMWISE = auto()  # libraries promise its accuracy only beside the norm of the matrix
+    INVERTS = auto()  # it has no finite result for a singular matrix
+    FREE = auto()  # some of its outputs have a free sign or basis
     # Other facts.
     COMMUTES = auto()
     TRANSPARENT = auto()  # every library computes it, and its derivative, as the graph does
@@ -67,13 +72,16 @@ class Primitive:
     gives_indices: bool = False
     symbol: str | None = None  # if it is written between its operands
     outputs: int = 1  # with more, the kernel returns a tuple, and each output is a node of its own
+    cost: int = 1  # of its enclosure, for each of a node's operations
 
 
-def _fused(kernel: Callable[..., Any]) -> Callable[..., Array]:
+def _fused(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """A library built-in: it works in float64 inside and rounds once."""
 
-    def run(*arrays: Array, **params: Any) -> Array:
+    def run(*arrays: Array, **params: Any) -> Any:
         wide = kernel(*(x.astype(np.float64) for x in arrays), **params)
+        if isinstance(wide, tuple):
+            return tuple(convert(x, arrays[0].dtype) for x in wide)
         return convert(wide, arrays[0].dtype)
 
     return run
@@ -118,6 +126,13 @@ def _map(
 
 def _reduce(traits: Trait, kernel: Callable[..., Any], indices: bool = False) -> Primitive:
     return Primitive(Form.REDUCE, traits, partial(kernel, keepdims=True), gives_indices=indices)
+
+
+def _linalg(
+    kernel: Callable[..., Any], traits: Trait, cost: int, arity: int = 1, outputs: int = 1
+) -> Primitive:
+    traits |= Trait.NORMWISE
+    return Primitive(Form.MATRIX, traits, _fused(kernel), arity, outputs=outputs, cost=cost)
 
 
 T = Trait
@@ -267,4 +282,14 @@ PRIMITIVES: dict[str, Primitive] = {
     # Of two stacks of as many matrices. A small product is written as products and a sum instead.
     "matmul": Primitive(Form.MATRIX, T.MULTIPLIES | T.OVERFLOWS | T.UNDERFLOWS, np.matmul, 2),
     "matrix_power": Primitive(Form.MATRIX, T.NONE, _fused(matrix_power)),
+    # `linalg.py` has the shapes and parameters of these.
+    "solve": _linalg(lapack.solve, T.INVERTS | T.OVERFLOWS | T.UNDERFLOWS, 4, arity=2),
+    "det": _linalg(lapack.det, T.OVERFLOWS | T.UNDERFLOWS, 4),
+    "slogdet": _linalg(lapack.slogdet, T.INVERTS, 4, outputs=2),
+    "cholesky": _linalg(lapack.cholesky, T.INVERTS, 4),
+    "qr": _linalg(lapack.qr, T.FREE, 16, outputs=2),
+    "eigh": _linalg(lapack.eigh, T.FREE, 64, outputs=2),
+    "svd": _linalg(lapack.svd, T.FREE, 64, outputs=3),
+    "pinv": _linalg(lapack.pinv, T.OVERFLOWS | T.UNDERFLOWS, 128),
+    "expm": _linalg(lapack.expm, T.OVERFLOWS | T.UNDERFLOWS | T.EXPONENTIATES, 256),
 }

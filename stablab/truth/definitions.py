@@ -24,6 +24,7 @@ from stablab.graph.build import (
     where,
 )
 from stablab.graph.node import Node, along, apply, constant
+from stablab.truth import factorisations
 
 _MAX_PRODUCT_POWER = 1024
 
@@ -224,6 +225,7 @@ DEFINITIONS: dict[str, Callable[..., Node]] = {
     "logsumexp": _logsumexp,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
+    **factorisations.DEFINITIONS,
 }
 
 

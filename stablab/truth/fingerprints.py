@@ -79,18 +79,54 @@ def _fingerprint(op: str, operands: list[Array], params: dict[str, int]) -> Arra
     return _hash(f"{op}{params}", *operands)
 
 
+def gram(a: Array) -> Array:
+    """The fingerprints of AᵀA, from those of matrices as (rows, columns, points)."""
+    products = reduce(_FIELD["add"], _product(a[:, :, None], a[:, None]))
+    return np.where((a == _UNKNOWN).any(axis=(0, 1)), _UNKNOWN, products)
+
+
+def spectrum(a: Array) -> tuple[Array, Array]:
+    """How many eigenvalues of each symmetric matrix are zero, and how many are distinct; or −1.
+
+    The second is the rank of v, A·v, A²·v, … for a vector v in general position.
+    """
+    powers = [_hash("vector", np.indices(a.shape[1:])[0])]
+    for _ in range(1, len(a)):
+        powers.append(reduce(_FIELD["add"], _product(a, powers[-1][:, None])))
+    known = (a != _UNKNOWN).all(axis=(0, 1))
+    return np.where(known, len(a) - _rank(a), -1), np.where(known, _rank(np.array(powers)), -1)
+
+
+def _rank(a: Array) -> Array:
+    """By elimination without division, which clears each pivot's own row too."""
+    rank = np.zeros(a.shape[-1], np.int64)
+    for _ in range(a.shape[1]):
+        row = np.take_along_axis(a, a[None, :, 0].argmax(axis=1)[None], 0)
+        pivot = row[:, :1]
+        reduced = (_product(a[:, 1:], pivot) - _product(a[:, :1], row[:, 1:])) % PRIME
+        a, rank = np.where(pivot != 0, reduced, a[:, 1:]), rank + (pivot[0, 0] != 0)
+    return rank
+
+
+def of_eigenpairs(a: Array, names: Array, is_zero: Array) -> Array:
+    """Fingerprints for a row of eigenvalues, equal for equal `names`, above their vectors."""
+    own = np.where(is_zero, 0, _hash("eigenvalue", *a.reshape(-1, a.shape[-1]), names))
+    own = np.where((a == _UNKNOWN).any(axis=(0, 1)), _UNKNOWN, own)
+    return np.concatenate([own[None], np.full(a.shape, _UNKNOWN)])
+
+
 class Fingerprinted:
     """Another rung, with the fingerprint as one more part, at the end."""
 
     def __init__(self, rung: Rung) -> None:
-        self._rung, self.bits = rung, rung.bits
+        self.inner, self.bits = rung, rung.bits
         self._zero = self.exact(np.zeros(1))
         self.functions = {
             op: partial(self._apply, op) for op in rung.functions.keys() - WHOLE_ARRAYS
         }
 
     def _apply(self, op: str, *operands: Parts, **params: int) -> Parts:
-        parts = self._rung.functions[op](*(x[:-1] for x in operands), **params)
+        parts = self.inner.functions[op](*(x[:-1] for x in operands), **params)
         prints = [x[-1] for x in operands]
         known = reduce(np.minimum, prints) != _UNKNOWN
         found = np.where(known, _fingerprint(op, prints, params), _UNKNOWN)
@@ -102,34 +138,34 @@ class Fingerprinted:
             found = np.where(loses, np.where(wins, found, second[-1]), first[-1])
         result = (*parts, np.broadcast_to(found, parts[0].shape).copy())
         if (zero := found == 0).any():
-            return choose(zero & self._rung.order(parts, self._zero[:-1])[1], self._zero, result)
+            return choose(zero & self.inner.order(parts, self._zero[:-1])[1], self._zero, result)
         return result
 
     def exact(self, values: Array) -> Parts:
-        return (*self._rung.exact(values), _of_floats(values))
+        return (*self.inner.exact(values), _of_floats(values))
 
     def pi(self) -> Parts:
-        return (*self._rung.pi(), _hash("pi", np.zeros(1, np.int64)))
+        return (*self.inner.pi(), _hash("pi", np.zeros(1, np.int64)))
 
     def anything(self, like: Parts) -> Parts:
-        return (*self._rung.anything(like[:-1]), np.full(like[-1].shape, _UNKNOWN))
+        return (*self.inner.anything(like[:-1]), np.full(like[-1].shape, _UNKNOWN))
 
     def hull(self, a: Parts, b: Parts) -> Parts:
-        return (*self._rung.hull(a[:-1], b[:-1]), np.where(a[-1] == b[-1], a[-1], _UNKNOWN))
+        return (*self.inner.hull(a[:-1], b[:-1]), np.where(a[-1] == b[-1], a[-1], _UNKNOWN))
 
     def order(self, a: Parts, b: Parts) -> tuple[Array, Array, Array]:
-        below, equal, above = self._rung.order(a[:-1], b[:-1])
+        below, equal, above = self.inner.order(a[:-1], b[:-1])
         same = equal & (a[-1] == b[-1]) & (a[-1] != _UNKNOWN)
         return below & ~same, equal, above & ~same
 
     def centre(self, a: Parts) -> Parts:
-        return (*self._rung.centre(a[:-1]), np.full(a[-1].shape, _UNKNOWN))
+        return (*self.inner.centre(a[:-1]), np.full(a[-1].shape, _UNKNOWN))
 
     def keys(self, a: Parts) -> Array:
         """Equal values get one key, though their enclosures differ, so a sort keeps their order."""
-        keys, prints = self._rung.keys(a[:-1]), a[-1].ravel()
+        keys, prints = self.inner.keys(a[:-1]), a[-1].ravel()
         _, first, same = np.unique(prints, return_index=True, return_inverse=True)
         return np.where(a[-1] == _UNKNOWN, keys, keys.ravel()[first[same]].reshape(keys.shape))
 
     def measure(self, a: Parts, fmt: Format) -> tuple[Array, Array, Array]:
-        return self._rung.measure(a[:-1], fmt)
+        return self.inner.measure(a[:-1], fmt)

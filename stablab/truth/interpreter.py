@@ -10,7 +10,9 @@ from stablab.graph.node import Node
 from stablab.graph.primitives import Form
 from stablab.truth import lanes
 from stablab.truth.arithmetic import Arithmetic
+from stablab.truth.eigenvalues import eigh
 from stablab.truth.enclosure import ABSENT, DOUBTFUL, REAL, Enclosure, join, select, with_status
+from stablab.truth.expm import expm
 from stablab.truth.matmul import matmul
 from stablab.truth.matrix_power import matrix_power
 from stablab.truth.program import Schedule
@@ -79,6 +81,10 @@ def _evaluate(
         )
     elif node.op == "matrix_power":
         value = matrix_power(arithmetic, *(x.spread(node.shape) for x in args), **node.params)
+    elif node.op == "eigh":
+        value = eigh(arithmetic, args[0].spread(node.args[0].shape), node.params["gram"])
+    elif node.op == "expm":
+        value = expm(arithmetic, args[0].spread(node.shape))
     elif node.form is Form.LOGIC:
         value = arithmetic.logic(node.op, *args)
     elif node.form is Form.TEST:

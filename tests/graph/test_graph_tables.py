@@ -5,6 +5,7 @@ import itertools
 import arb_oracle
 import numpy as np
 import pytest
+from test_truth_linalg import CASES as LINALG_CASES
 from test_truth_primitives import CASES
 from test_truth_special import CASES as SPECIAL_CASES
 from truth_checks import RUNGS, gradients, is_finite, traced, values, wrong
@@ -14,7 +15,7 @@ from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, EXACT, differentiate
 from stablab.graph.node import along, argument, as_number, constant, of_matrices, toposort
 from stablab.graph.patterns import as_graph
-from stablab.graph.primitives import PRIMITIVES, Form, Primitive, Trait
+from stablab.graph.primitives import PRIMITIVES, Form, Trait
 from stablab.graph.rules import IDENTITIES, RULES
 from stablab.graph.simplify import Simplifier
 from stablab.graph.structure import groups
@@ -38,12 +39,14 @@ def test_every_table_has_its_rows():
     numeric = of_form(Form.MAP, Form.MOVE, Form.REDUCE, Form.LANE, Form.MATRIX)
     assert AUTOGRAD.keys() == EXACT.keys() == numeric - indices
     built_in = {"where", "given", "cast", "detach", "reshape", "take", "view"}
-    built_in |= {"matmul", "matrix_power"}
+    built_in |= {"matmul", "matrix_power", "expm"}
     assert CORE.union(DEFINITIONS, lanes.VALUES, lanes.DECISIONS, built_in) == numeric
     assert RUNGS[-1].functions.keys() >= CORE
     assert all(rung.functions.keys() <= CORE.union(DEFINITIONS, WHOLE_ARRAYS) for rung in RUNGS)
     tested_apart = {"pivot", "matmul", "matrix_power", "unknown"}
-    assert {name.split()[0] for name in CASES | SPECIAL_CASES} >= computed - tested_apart
+    assert {
+        name.split()[0] for name in CASES | SPECIAL_CASES | LINALG_CASES
+    } >= computed - tested_apart
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -159,11 +162,9 @@ def test_a_primitive_declares_the_traits_that_its_kernel_shows(op):
     assert {trait for trait in measured_traits(op) if trait not in PRIMITIVES[op].traits} == set()
 
 
-def test_a_primitive_may_have_several_outputs(monkeypatch):
-    primitive = Primitive(Form.MATRIX, Trait.NONE, np.linalg.qr, outputs=2)
-    monkeypatch.setitem(PRIMITIVES, "qr", primitive)
+def test_a_primitive_may_have_several_outputs():
     a, values = argument("a", (3, 2), float), np.random.default_rng(0).normal(size=(4, 3, 2))
-    factors = Simplifier()(of_matrices("qr", [a], (3, 2), (2, 2)))
+    factors = Simplifier()(of_matrices("qr", [a], (3, 2), (2, 2), complete=False))
     q, r = emulate(factors, {"a": values})
     np.testing.assert_allclose(q @ r, values)
     assert [len(np.unique(labels)) for labels in groups({"a": a}, factors)[1]] == [1, 1]

@@ -96,8 +96,8 @@ def test_the_ladder_settles_values_and_gradients(case):
 def test_the_remainder_covers_what_no_rotation_has_cleared(exponent, monkeypatch):
     monkeypatch.setattr(
         matrix_power,
-        "_nearly_diagonal",
-        lambda a, shift, share: (a, a.like(np.eye(3)[..., None].repeat(len(MATRICES), -1))),
+        "nearly_diagonal",
+        lambda a, v, matters: (a, v),
     )
     matrices = np.eye(3) * np.resize([[1, 1, 1.5], [3, 1, 9]], (8, 1, 3)) + DIRECTIONS * 0.015
     for arrays in ([matrices], [matrices, DIRECTIONS[::-1]]):

@@ -3,9 +3,12 @@
 # Imported for the handlers that they register.
 from stablab.tracing.numpy import (  # noqa: F401
     borrowed,
+    complex_math,
+    complex_moves,
     distances,
     distributions,
     elementwise,
+    fourier,
     indexing,
     libraries,
     linalg,
