@@ -37,6 +37,7 @@ def test_the_commands_and_their_flags():
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
     sweep += " reach"
     scan = "dtype device seed samples reach calls framework grad jobs cluster out save json"
+    scan += " reference"
     gate = "timeout fail_on max_ulp max_ratio junit markdown"
     released = {
         "scan": f"places {scan} {gate} baseline update_baseline",

@@ -22,6 +22,7 @@ Places = Annotated[
     "json",
     out="For the result and the report. Default: stablab-results/scan-<name>.",
     samples="Inputs to draw for each format. Default: fewer for a costlier function.",
+    reference="Only float64: trace nothing. Default: that, for what cannot be traced.",
     fail_on="Be a gate, and fail on this verdict: unstable or inaccurate.",
     timeout="Skip a function that takes longer. Default: 120.",
 )

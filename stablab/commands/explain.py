@@ -125,6 +125,8 @@ def _sentence(row: Row, culprits: list[Culprit], is_given: bool) -> str:
             f"{row.dtype} alone can cause an error this large."
         )
     details = [x.detail for x in culprits if x.detail]
+    if not (details or row.certified):
+        return "The result differs from the float64 run's. Nothing is traced, so no line is named."
     if not details:
         return "The result is wrong, but the function cannot be traced, so no line is named."
     if culprits[0].kind == "exception":

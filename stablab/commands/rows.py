@@ -64,6 +64,10 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         for f in _varied(failures)
     ]
     kinds = [x.kind for found in explained for x in found if x.kind not in ("", "exception")]
+    if stats.level == UNSTABLE and not evaluator.reference.is_certified:
+        kinds = [kind for kind in kinds if kind != "ill-conditioned"]  # or it would seem the cause
+    elif stats.ill_conditioned:
+        kinds.append("ill-conditioned")
     ulps = stats.bins["ulps", ""]
     middle = np.searchsorted(np.cumsum(ulps["count"]), stats.judged / 2)
     return Row(
@@ -74,6 +78,7 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         wrt=quantity.wrt,
         simulated=quantity.is_gradient and function.simulated,
         verdict=VERDICTS[stats.level],
+        certified=evaluator.reference.is_certified,
         reach=None if stats.level == STABLE else REACHES[worst.reach],
         beside_calls=_beside_calls(evaluator, worst) if stats.level != STABLE else UNSET,
         points=stats.points,
@@ -86,10 +91,10 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         relative_error=jsonable(_figure(stats.accuracy.relative_error)),
         bias=_figure(stats.accuracy.bias),
         allclose=_tolerances(stats.accuracy, function.precision(quantity.output)),
-        kinds=list(dict.fromkeys(kinds + ["ill-conditioned"] * stats.ill_conditioned)),
+        kinds=list(dict.fromkeys(kinds)),
         witness=shown,
         reproduce=command,
-        where=_where(stats),
+        where=_where(stats, evaluator.reference.is_certified),
         blame=_blame(explained[0]) if explained and stats.level != UNDECIDED else [],
         undefined_at=_undefined(evaluator_of(example), key, example, stats) if example else UNSET,
         exception=worst.raised.reason if worst.raised and worst.is_bug else UNSET,
@@ -177,8 +182,7 @@ def _confirmed(evaluator: Evaluator, quantity: Quantity, case: WorstCase, exact:
     for n, operations in most.items():
         array = quantity.is_gradient, quantity.place
         element, known = replace(case, element=n).place, exact[n : n + 1]
-        if known.state[0] == KNOWN:
-            formula = evaluator.reference.formula
+        if known.state[0] == KNOWN and (formula := evaluator.reference.formula):
             exact[n : n + 1] = formula.element(case.point, *array, element, known, operations)
     return exact
 
@@ -239,7 +243,10 @@ def _shown(file: str) -> str:
     return path.as_posix()
 
 
-def _where(stats: Stats) -> list[str]:
+def _where(stats: Stats, is_certified: bool) -> list[str]:
+    if stats.level == UNDECIDED and stats.unresolved and not is_certified:
+        share = f"{stats.unresolved} of {stats.points} inputs" if stats.points > 1 else "this input"
+        return [f"its float64 run is NaN, infinite or too noisy at {share}"]
     if stats.level == UNDECIDED:
         return [stats.why_undecided or ""]
     if stats.level not in (INACCURATE, UNSTABLE) or stats.points == 1:

@@ -18,6 +18,13 @@ class NothingToEvaluate(StablabError):
     """The reference, or every target, is a built-in that does not support the format."""
 
 
+class _OnlyCalled(BoundFunction):
+    """A function that is judged without its trace, which may be wrong or fail on some branch."""
+
+    optional_formula = None
+    backward_formula = None
+
+
 def frameworks_for(problem: Problem, target: Target) -> list[str]:
     """The frameworks that a target may run in, the likeliest first."""
     known = target.framework or (target in problem.targets and problem.study.framework)
@@ -28,8 +35,8 @@ def bound_in(
     space: InputSpace, target: Target, adapter: Adapter, fmt: Format, batch: Batch
 ) -> BoundFunction:
     """The target with a space's settings, and with `batch` for its examples. It is not called."""
-    passing = space.problem.passing
-    return BoundFunction(target, adapter, fmt, batch, space.settings, space.admits, passing)
+    kind = BoundFunction if space.problem.study.is_certified else _OnlyCalled
+    return kind(target, adapter, fmt, batch, space.settings, space.admits, space.problem.passing)
 
 
 class Binder:

@@ -231,7 +231,7 @@ class Evaluation:
         """Raise if the truth at these points is not mpmath's, which would be a fault of ours."""
         fmt, batch = self.evaluator.fmt, subset(self.batch, points)
         goal = Goal(fmt, certify=True, max_bits=2560)
-        for of_gradients, truth in self.truth.items():
+        for of_gradients, truth in self.truth.items() if self.evaluator.reference.formula else ():
             if any(x.radius is not None for x in truth):  # its witness is checked instead
                 continue
             certified = self.evaluator.reference.truth(batch, goal, of_gradients)

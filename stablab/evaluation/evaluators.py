@@ -6,17 +6,19 @@ from functools import partial
 from typing import Any
 
 from stablab.errors import StablabError, naming
-from stablab.evaluation import agreement, samples, shapes
+from stablab.evaluation import agreement, fixed_precision, samples, shapes
 from stablab.evaluation.binding import Binder, NothingToEvaluate
 from stablab.evaluation.drawing import varied_inputs
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.exhaustive import why_too_many
+from stablab.evaluation.float64_reference import Float64Reference
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.reference import Reference
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.stats import WorstCase
 from stablab.evaluation.targets import Target
+from stablab.evaluation.traced_reference import TracedReference
 from stablab.formats import Format, Shape
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.calling import AlwaysRaises
@@ -47,6 +49,9 @@ class Evaluators:
         for function in (x for x in first.functions if x.target.op is None):
             with naming(function.target.label):
                 function.check_repeatable()
+        if isinstance(first.reference, Float64Reference):
+            with naming(problem.reference.label):
+                fixed_precision.check(first.reference.run)
         self.notes += samples.notes(problem.study.data, first.space.wrt, self.formats)
         single = not whole and shapes.takes_single_numbers(first, partial(self.get, first.fmt))
         if problem.has_users_code:
@@ -70,7 +75,8 @@ class Evaluators:
         if (key := (fmt, length, repr(settings))) not in self._made:
             space = InputSpace.of(self.problem, fmt, length, settings)
             bound, functions = self._binder.bind(space)
-            reference = Reference(space, bound)
+            kind = TracedReference if self.problem.study.is_certified else Float64Reference
+            reference = kind(space, bound)
             for function in functions:
                 _check_shapes(function, reference)
                 if function.adapter.compiles_each_shape:
@@ -133,9 +139,9 @@ class Evaluators:
 
     def _affordable(self, first: Evaluator) -> Evaluator:
         """The first evaluator; or the next, if float64 is too slow at its shapes."""
-        formula, is_asked_for = first.reference.formula, "dtype" in self.problem.study.given
+        reference, is_asked_for = first.reference, "dtype" in self.problem.study.given
         most = MOST_IN_DOUBLE_DOUBLE // (4 if is_asked_for else 64)
-        if first.fmt.precision <= 24 or not formula.is_large or formula.work <= most:
+        if first.fmt.precision <= 24 or not reference.is_large or reference.work <= most:
             return first
         why = f"exact values in {first.fmt.name} would take too long at these shapes"
         self.formats.remove(first.fmt)
@@ -172,8 +178,9 @@ def _check_shapes(function: BoundFunction, reference: Reference) -> None:
 
 def _check_trace(evaluator: Evaluator) -> None:
     """Raise TraceError unless the reference's formula is its real call's, wherever it branches."""
-    if (function := evaluator.reference.function).target.op is None:
-        batch = agreement.across_thresholds(function.formula, varied_inputs(evaluator))
+    function, formula = evaluator.reference.function, evaluator.reference.formula
+    if formula and function.target.op is None:
+        batch = agreement.across_thresholds(formula, varied_inputs(evaluator))
         if batch_size(batch):
             with naming(function.target.label):
                 function.check_trace(batch, function.compute(batch, False))

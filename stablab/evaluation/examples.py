@@ -48,6 +48,13 @@ def order_one(space: InputSpace) -> dict[str, Array]:
     return space.typed(space.constrained(batch, np.random.default_rng(1)) | kept)
 
 
+def ordinary(space: InputSpace, count: int) -> dict[str, Array]:
+    """Up to `count` typical inputs that the study admits, the same for every seed."""
+    rng = np.random.default_rng(1)
+    batch = space.typed(space.constrained(typical(space, rng, count), rng) | _given(space, count))
+    return subset(batch, space.admits(batch))
+
+
 def _count(space: InputSpace) -> int:
     return 1 if space.size > _HUGE else 2 if space.size > LARGE else _COUNT
 

@@ -60,7 +60,8 @@ def _on_function(evaluation: Evaluation, place: int) -> Iterator[Note]:
     if returned and len(computed.raised) < len(evaluation.admitted):
         names = " and ".join(sorted(dtype.name for dtype in returned))
         yield Note(f"{label} returns {names}, judged unrounded, for inputs", fmt.name)
-    node = reference.formula.narrowing if function is reference.function else None
+    formula = reference.formula if function is reference.function else None
+    node = formula and formula.narrowing
     if function.precision(None) != fmt and (cast := function.formula.narrowing):
         yield Note(
             f"{label} casts to float32{at(cast.origin)}, so what follows is judged by "

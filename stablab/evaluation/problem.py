@@ -12,7 +12,7 @@ from stablab.evaluation.passing import Passing
 from stablab.evaluation.targets import (
     Target,
 )
-from stablab.formats import Array, Format
+from stablab.formats import FLOAT64, Array, Format
 from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE, LENGTH, Argument, Plausible
 from stablab.inputs.families import MAX_INTEGER, Domain
 from stablab.inputs.kinds import KINDS
@@ -163,6 +163,24 @@ class Problem:
                 low, high = self.bounds(name)
                 admitted &= ((x >= low) & (x <= high) | (x == self.arguments[name].ignored)).all(1)
         return admitted
+
+    def kept_inside(
+        self, batch: Batch, fmt: Format, settings: Mapping[str, Any]
+    ) -> tuple[dict[str, Array], Array]:
+        """Points that were moved a little from admitted ones, and whether each may be called at.
+
+        A number that has just left a stated range is put back at its end.
+        """
+        kept, inside = dict(batch), np.ones(batch_size(batch), bool)
+        for name in self.stated:
+            if not (self.is_given(name) or self.arguments[name].integer):
+                kept[name] = np.clip(x := batch[name], *self.bounds(name))
+                with np.errstate(invalid="ignore"):
+                    is_far = np.abs(kept[name] - x) > 2 * fmt.ulp(x)
+                inside &= ~is_far.reshape(len(x), -1).any(axis=1)
+        for assumption in self.assumptions:
+            inside &= assumption.holds(kept, FLOAT64, {**self.defaults, **settings})
+        return kept, inside
 
     def why_skip(self, fmt: Format) -> str | None:
         """Why the study cannot be run in this format, such as a value that it cannot hold."""

@@ -1,27 +1,23 @@
-"""The reference in one input space: its exact values, and the structure of its formula."""
+"""The reference in one input space: its exact values, and which elements are linked."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from stablab.errors import StablabError, naming
+from stablab.errors import StablabError
 from stablab.evaluation.cache import TruthCache
 from stablab.evaluation.examples import order_one
 from stablab.evaluation.formula import Formula
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.space import InputSpace
-from stablab.formats import Array, Format, Shape
-from stablab.graph.primitives import PRIMITIVES, Trait
-from stablab.graph.structure import groups
+from stablab.formats import Array, Shape
 from stablab.inputs.argument import DEFAULT_LENGTH
-from stablab.inputs.families import cliffs
 from stablab.truth.exact import KNOWN, Exact
 from stablab.truth.ladder import Batch, Goal, batch_size, subset
 from stablab.truth.program import cotangent_name
-
-_CLIFFS = {"exp overflows": Trait.EXPONENTIATES, "square overflows": Trait.MULTIPLIES}
 
 
 @dataclass(frozen=True)
@@ -55,20 +51,27 @@ class Unit:
     factors: tuple[str, ...] = ()  # other arguments, to each of which a gradient is proportional
 
 
-class Reference:
+class Reference(ABC):
     """The function that gives the exact values. Every target in its space shares it."""
 
-    def __init__(self, space: InputSpace, function: BoundFunction) -> None:
+    is_certified: bool  # whether its values are enclosed
+    formula: Formula | None
+
+    def __init__(
+        self,
+        space: InputSpace,
+        function: BoundFunction,
+        shapes: list[Shape],
+        constants: Sequence[float],
+        marks: Mapping[str, float],
+    ) -> None:
         self.function, self.fmt, self.wrt = function, space.fmt, space.wrt
-        with naming(function.target.label):
-            self.formula = formula = function.formula
-            self.shapes = shapes = formula.shapes
-            if not shapes or any(0 in shape for shape in shapes):
-                what = "an empty array" if shapes else "no array"
-                raise StablabError(f"the function returned {what}")
+        self.shapes, self.constants = shapes, constants  # the latter, as written in its formula
+        if not shapes or any(0 in shape for shape in shapes):
+            what = "an empty array" if shapes else "no array"
+            raise StablabError(f"the function returned {what}")
         assumed = [c for assumption in space.problem.assumptions for c in assumption.constants]
-        constants = [*formula.constants, *assumed]
-        self.space = replace(space, constants=constants, marks=_marks(formula, space.fmt))
+        self.space = replace(space, constants=[*constants, *assumed], marks=marks)
         self.quantities = tuple(Quantity(False, place) for place in range(len(shapes)))
         # The gradients of long rows would cost a scan more than all else.
         is_costly = space.problem.study.budget.is_brief and (space.length or 0) > DEFAULT_LENGTH
@@ -76,25 +79,54 @@ class Reference:
             self.quantities += tuple(Quantity(True, *pair) for pair in enumerate(space.wrt))
         self.cached_truth = TruthCache(self.truth)
 
+    @abstractmethod
     def truth(self, batch: Batch, goal: Goal, of_gradients: bool) -> list[Exact]:
         """The exact value of each output, or the exact gradient of each float argument."""
-        budget, is_wide = self.space.problem.study.budget, self.fmt.precision > 24 or goal.certify
-        goal = replace(
-            goal,
-            max_bits=min(
-                goal.max_bits, budget.most_bits_in_float64 if is_wide else budget.most_bits
-            ),
-            most_nudged=budget.most_nudged,
-            limit_work=budget.limit_work,
-        )
-        if of_gradients:
-            return self.formula.gradients(batch, goal, self.elementwise_size is not None)
-        return self.formula.values(batch, goal)
 
-    @cached_property
+    @abstractmethod
+    def derived(self, batch: Batch, moved: Batch) -> dict[str, Array]:
+        """The batch with `moved` in place of its entries, which the study need not admit."""
+
+    @abstractmethod
+    def slope_signs(
+        self, point: Batch, names: list[str], of_gradients: bool, place: int, element: int
+    ) -> dict[str, Array]:
+        """The signs of one element's derivatives, for each of these entries of a batch of one."""
+
+    @property
+    @abstractmethod
     def work(self) -> int:
-        """The cost of one input. An op's definition is traced in float64, whatever the format."""
-        return self.formula.work_in(self.fmt)
+        """The cost of one input."""
+
+    @property
+    @abstractmethod
+    def step_sizes(self) -> list[int]:
+        """The elements of each step that is known."""
+
+    @property
+    @abstractmethod
+    def is_large(self) -> bool:
+        """Whether its values come with a radius, and are graded in part."""
+
+    @property
+    @abstractmethod
+    def has_kinks(self) -> bool:
+        """Whether it may compare or select."""
+
+    @property
+    @abstractmethod
+    def has_branches(self) -> bool:
+        """Whether each way through its Python conditions takes a trace of its own."""
+
+    @property
+    @abstractmethod
+    def elementwise_size(self) -> int | None:
+        """How many independent elements a call has, if the function is elementwise."""
+
+    @property
+    @abstractmethod
+    def layouts(self) -> dict[Quantity, Layout]:
+        """Which elements are linked, for each quantity."""
 
     def shape_of(self, quantity: Quantity) -> Shape:
         return (
@@ -102,57 +134,11 @@ class Reference:
         )
 
     @cached_property
-    def elementwise_size(self) -> int | None:
-        """How many independent elements a call has, if the function is elementwise."""
-        trace, shape = self.formula.root.trace, self.shapes[0]
-        size = int(np.prod(shape))
-        if any(other != shape for other in self.shapes) or "matmul" in self.formula.primitives:
-            return None
-        if size == 1:
-            return 1 if all(node.size == 1 for node in trace.inputs.values()) else None
-        scalars = [name for name, node in trace.inputs.items() if node.size == 1]
-        tests = self.formula.root.tests
-        inputs, outputs = groups(trace.inputs, [*trace.outputs, *tests], ignoring=scalars)
-        arrays = [x for name, x in inputs.items() if name not in scalars]
-        if not arrays or any(x.shape != shape for x in arrays):
-            return None
-        # Each group must keep to one position, in every array that has it.
-        labels = [x.ravel() for x in (*arrays, *outputs[: len(self.shapes)])]
-        position, places = np.zeros(max(x.max() for x in labels) + 2, np.int64), np.arange(size)
-        for x in labels:
-            position[x] = places
-        return size if all(((position[x] == places) | (x < 0)).all() for x in labels) else None
-
-    @cached_property
-    def layouts(self) -> dict[Quantity, Layout]:
-        trace = self.formula.root.trace
-        # Another way through the conditions may link other elements, so assume that all are.
-        all_linked = bool(self.formula.root.tests) and self.elementwise_size is None
-
-        def flattened(labels: Any) -> Array:
-            flat = np.concatenate([np.zeros(0, np.int32), *(x.ravel() for x in labels)])
-            return np.broadcast_to(flat[:1] * 0, flat.shape) if all_linked else flat
-
-        layouts = {}
-        inputs, outputs = groups(trace.inputs, trace.outputs)
-        of_inputs, of_outputs = flattened(inputs[k] for k in self.wrt), flattened(outputs)
-        for quantity in self.quantities:
-            if quantity.wrt is not None:
-                own, labels = inputs, inputs[quantity.wrt]
-            elif len(outputs) == 1:
-                own, labels = inputs, outputs[0]
-            else:
-                own, (labels,) = groups(trace.inputs, [trace.outputs[quantity.place]])
-            joined = of_inputs if own is inputs else flattened(own[k] for k in self.wrt)
-            layouts[quantity] = Layout(flattened([labels]), joined, of_outputs)
-        return layouts
-
-    @cached_property
     def units(self) -> dict[Quantity, Unit]:
         problem, length = self.space.problem, self.space.length
         batch = order_one(replace(self.space, domains=problem.domains(length, as_asked=False)))
         if problem.stated or problem.assumptions:
-            batch = self.formula.derived(self.function.examples, batch)
+            batch = self.derived(self.function.examples, batch)
         rng = np.random.default_rng(2)
         for place, shape in enumerate(self.shapes):
             full = (batch_size(batch), *shape)
@@ -162,7 +148,7 @@ class Reference:
         values, units = self.truth(batch, goal, False), {}
         degree = 0 if self._ignores_scale(batch, values, goal) else 1
         has_gradients = len(self.wrt) > 1 and any(q.is_gradient for q in self.quantities)
-        if self.formula.is_large:  # one point has elements enough for the rest
+        if self.is_large:  # one point has elements enough for the rest
             batch, values = subset(batch, slice(1)), [y[:1] for y in values]
         linear = [k for k in self.wrt if has_gradients and self._is_factor(k, batch, values, goal)]
         for is_gradient in {quantity.is_gradient for quantity in self.quantities}:
@@ -176,7 +162,7 @@ class Reference:
 
     def _is_factor(self, name: str, batch: Batch, values: list[Exact], goal: Goal) -> bool:
         """Whether the values are proportional to an argument, as a sum is to its weights."""
-        larger = self.truth(self.formula.derived(batch, {name: batch[name] * 4}), goal, False)
+        larger = self.truth(self.derived(batch, {name: batch[name] * 4}), goal, False)
         pairs = zip(values, larger, strict=True)
         return all(x.near.any() and np.allclose(4 * x.near, y.near, 1e-3, 0) for x, y in pairs)
 
@@ -185,17 +171,7 @@ class Reference:
         if self.elementwise_size or not self.wrt:
             return False
         names = [name for name in self.wrt if name not in self.space.problem.weights]
-        small = self.formula.derived(batch, {name: batch[name] * 2.0**-10 for name in names})
+        small = self.derived(batch, {name: batch[name] * 2.0**-10 for name in names})
         pairs = [*zip(values, self.truth(small, goal, False), strict=True)]
         varies = all(np.ptp(y.near, axis=0).max() > 0.01 * np.abs(y.near).max() for y in values)
         return varies and all(np.allclose(x.near, y.near, 1e-3, 0) for x, y in pairs)
-
-
-def _marks(formula: Formula, fmt: Format) -> dict[str, float]:
-    """The format's cliffs that the formula can meet, and its constants if few, for plots."""
-    traits = [PRIMITIVES[op].traits for op in formula.primitives]
-    met = [name for name, trait in _CLIFFS.items() if any(trait in own for own in traits)]
-    marks = {name: cliffs(fmt)[name] for name in (*met, "smallest normal")}
-    if len(formula.constants) <= 4:
-        marks |= {f"constant {c:g}": c for c in formula.constants if abs(c) not in (0, 0.5, 1, 2)}
-    return marks

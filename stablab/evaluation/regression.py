@@ -125,7 +125,7 @@ def counted(evaluation: Evaluation, level: int) -> Array:
     Beyond typical inputs, luck decides whether one of a large array's elements is inaccurate.
     """
     counts = np.ones(len(evaluation.admitted), bool)
-    if level == INACCURATE and evaluation.evaluator.reference.formula.is_large:
+    if level == INACCURATE and evaluation.evaluator.reference.is_large:
         counts[:] = False
         counts[evaluation.typical_points] = True
     return counts

@@ -89,7 +89,9 @@ def _as_stated(bare: Problem, name: str, own: Argument) -> Argument:
 def _targets(study: Study) -> tuple[tuple[Target, ...], Target, tuple[str, ...]]:
     """The targets, the reference, and notes on what was left out."""
     targets = tuple(target for spec in study.target for target in find_targets(spec, study.calls))
-    if study.reference is not None:
+    if not study.is_certified:
+        reference = targets[0]
+    elif study.reference is not None:
         reference = find_reference(study.reference, study.calls)
     else:
         reference = definition_of(targets[0].op) if targets[0].op else targets[0]

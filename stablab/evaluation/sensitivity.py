@@ -4,19 +4,12 @@ Steps are finite, because derivatives vanish on constant rows.
 """
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 
 from stablab.evaluation.cache import Truth
 from stablab.evaluation.reference import Reference
 from stablab.formats import Array, Format, Shape
-from stablab.graph.cones import cone
-from stablab.graph.emulate import emulate
-from stablab.graph.gradients import AUTOGRAD, differentiate
-from stablab.graph.node import REAL, Node, argument, toposort
-from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.truth.exact import BEYOND_RANGE, Exact
 from stablab.truth.ladder import Batch, Goal, subset
 from stablab.truth.program import cotangent_name
@@ -25,9 +18,7 @@ from stablab.truth.program import cotangent_name
 # that its derivative favours, which is S to first order.
 MAX_SINGLE_MOVES = 64
 QUICK_MOVES, _KINK_MOVES = 4, 16
-_PICK = "picked element"
 _MAX_BITS, _FAST_BITS = 2560, 106
-_SMALL_CONE = 2**21  # operations; for more, the whole graph is differentiated
 
 
 class Sensitivity:
@@ -120,14 +111,9 @@ class Sensitivity:
         with np.errstate(over="ignore"):
             self._raise(points, [x.max(axis=0).sum(axis=0) for x in each_way] if count else [])
 
-    @cached_property
-    def _has_kinks(self) -> bool:
-        traits = (PRIMITIVES[op].traits for op in self.reference.formula.primitives)
-        return any(own & (Trait.COMPARES | Trait.SELECTS) for own in traits)
-
     def across_kinks(self, points: Array) -> None:
         """Move all inputs at once, which may cross a kink that no single one reaches."""
-        if not len(points) or self.reference.elementwise_size or not self._has_kinks:
+        if not len(points) or self.reference.elementwise_size or not self.reference.has_kinks:
             return
         signs = np.random.default_rng(1).choice([-1, 1], (_KINK_MOVES // 2, 1, sum(self.sizes)))
         steps = np.concatenate([signs, -signs]).repeat(len(points), axis=1)
@@ -162,7 +148,7 @@ class Sensitivity:
             ]
             return [[np.concatenate(x) for x in zip(*move, strict=True)] for move in each]
         fmt, repeated = self.reference.fmt, np.tile(points, len(steps))
-        moved = self.reference.formula.derived(subset(self.batch, repeated), {})
+        moved = self.reference.derived(subset(self.batch, repeated), {})
         columns = np.split(steps.reshape(len(repeated), -1), np.cumsum(self.sizes)[:-1], axis=1)
         for name, column in zip(self.names, columns, strict=True):
             x, step = moved[name], column.reshape(moved[name].shape)
@@ -188,31 +174,12 @@ class Sensitivity:
         inputs = subset(self.batch, slice(point, point + 1))
         if (graded := self.elements[place]) is not None:
             element = int(graded[element])
-        path, _ = next(
-            self.reference.formula.paths_as_computed(inputs), (self.reference.formula.root, None)
-        )
-        node = (path.gradients if self.of_gradients else path.values).outputs[place]
-        signs = {name: np.ones(inputs[name].shape[1:], np.int8) for name in self.names}
-        boxes: dict[str, Any] = {}
-        if self.is_large and (part := cone(node, element, _SMALL_CONE)):
-            node, element, inputs = part.output, 0, part.inputs_from(inputs)
-            boxes = {name: np.ix_(*box) for name, box in part.boxes.items()}
-        slopes = _slopes.__wrapped__(node) if boxes else _slopes(node)
-        inputs[_PICK] = (np.arange(node.size) == element).reshape(1, *node.shape).astype(float)
-        for name, slope in zip(slopes, emulate(list(slopes.values()), inputs), strict=True):
-            signs[name][boxes.get(name, ...)] = np.where(slope[0] < 0, -1, 1)
-        return np.concatenate([x.ravel() for x in signs.values()])
+        signs = self.reference.slope_signs(inputs, self.names, self.of_gradients, place, element)
+        return np.concatenate([signs[name].ravel() for name in self.names])
 
 
 def _signs(seed: int, shape: Shape) -> Array:
     return np.random.default_rng(seed).integers(0, 2, shape, np.int8) * 2 - 1
-
-
-@lru_cache(maxsize=64)
-def _slopes(node: Node) -> dict[str, Node]:
-    inputs = [x for x in toposort([node]) if x.op == "input" and x.is_float]
-    slopes = differentiate([node], [argument(_PICK, node.shape, REAL)], inputs, AUTOGRAD)
-    return {x.params["name"]: slope for x, slope in zip(inputs, slopes, strict=True)}
 
 
 def _distance(before: Exact, after: Exact, fmt: Format) -> Array:

@@ -7,7 +7,6 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.formats import Array
-from stablab.graph.node import toposort
 from stablab.inputs.argument import DEFAULT_LENGTH, LENGTH
 from stablab.inputs.kinds import KINDS
 from stablab.ops.op import LONG_ROWS
@@ -26,7 +25,7 @@ def takes_single_numbers(first: Evaluator, at_length: Callable[[int | None], Eva
     given_weights = not isinstance(study.cotangent, str | None)
     scalars_only = all(domain.shape == () for domain in first.space.domains.values())
     scalars_only &= not study.data  # a column of samples says nothing against vectors
-    if first.reference.formula.is_large:  # a kernel's tiles show only at its real size
+    if first.reference.is_large:  # a kernel's tiles show only at its real size
         return False
     if not size or given_arrays or given_weights or scalars_only:
         return False
@@ -109,18 +108,16 @@ def _exists(at_length: Callable[[int | None], Evaluator], length: int) -> bool:
 
 def _affordable(first: Evaluator, at_length: Callable[[int | None], Evaluator]) -> Sequence[int]:
     has_matrix = any(x.shape.count(LENGTH) > 1 for x in first.problem.arguments.values())
-    if first.reference.formula.root.tests or has_matrix:
+    if first.reference.has_branches or has_matrix:
         return ()
     if not _exists(at_length, LONG_ROWS[0]):
         return ()
     longer = at_length(LONG_ROWS[0])
-    short, long = (
-        toposort(evaluator.reference.formula.root.trace.outputs) for evaluator in (first, longer)
-    )
+    short, long = first.reference.step_sizes, longer.reference.step_sizes
     is_large = first.problem.has_large_inferred_shapes
     if len(long) > 3 * len(short):  # a Python loop over the elements
         return () if is_large else LONG_ROWS[:2]
     measure = sum if is_large else max
-    before, after = (measure(node.size for node in nodes) for nodes in (short, long))
+    before, after = measure(short), measure(long)
     power = np.log(after / before) / np.log(LONG_ROWS[0] / DEFAULT_LENGTH)
     return [n for n in LONG_ROWS if after * (n / LONG_ROWS[0]) ** power <= _LARGEST_LONG_ROW_NODE]

@@ -88,7 +88,7 @@ def find(
     classes = no_value * (STATED if stated >= set(reference.space.domains) else UNSTATED)
     # With no trace to say where a NaN arises, it may hide a limit.
     may_have_limit = is_nan & (state == UNDEFINED)
-    formulas = [reference.formula, *filter(None, [function.optional_formula])]
+    formulas = filter(None, [reference.formula, function.optional_formula])
     deliberate = np.zeros(no_value.shape, bool)
     for formula in dict.fromkeys(formulas) if is_nan.any() else ():
         traced = np.zeros(count, bool)
@@ -121,9 +121,9 @@ def find(
     return UndefinedPoints(classes, found, reference.shapes)
 
 
-def limits(formula: Formula, batch: Batch, wanted: Array, goal: Goal) -> Exact | None:
+def limits(formula: Formula | None, batch: Batch, wanted: Array, goal: Goal) -> Exact | None:
     """The limits of the `wanted` elements, as (points, elements of all outputs)."""
-    if not wanted.any():
+    if formula is None or not wanted.any():
         return None
     result = Exact.unresolved(wanted.shape, goal.certify)
     result.state[...] = UNDEFINED

@@ -102,7 +102,9 @@ def _command(
         words += ["--set", f"{name}={value!r}"]
     if problem.study.calls:
         words += ["--calls", str(problem.study.calls)]
-    if problem.reference is not target and (target.op is None or target.op is not problem.op):
+    if not problem.study.is_certified:
+        words += ["--reference", problem.study.reference]
+    elif problem.reference is not target and (target.op is None or target.op is not problem.op):
         words += ["--reference", problem.reference.label]
     if target.framework is None and (
         problem.study.framework or function.adapter.name != candidates(target.function)[0]

@@ -66,7 +66,12 @@ class EvalOptions(CommonOptions, total=False):
     set: Annotated[ByName, _many(p.settings, "NAME=VALUE", "A setting, such as eps=1e-6.", {})]
     reference: Annotated[
         TargetSpec | None,
-        Option(p.target, "TARGET", "Take the exact values from this op or function."),
+        Option(
+            p.reference,
+            "TARGET",
+            "Take the exact values from this op or function. With float64, from the target's own "
+            "run in float64, which needs no trace but is not certified.",
+        ),
     ]
     libraries: Annotated[bool, _switch("Add the installed libraries' built-ins for the op.")]
     framework: Annotated[
@@ -245,7 +250,7 @@ EVAL, STUDY, SWEEP = _set_of(EvaluateOptions), _set_of(StudyOptions), _set_of(Sw
 SEARCH, FIX = _set_of(SearchOptions, samples=1024), _set_of(FixOptions, samples=2048, budget=30)
 AUDIT = _set_of(AuditOptions, dtype="float16,bfloat16")
 GATE, ASSERT = _set_of(GateOptions), _set_of(AssertOptions)
-_OF_ONE_FUNCTION = "at shape integer domain assume set reference libraries cotangent range data"
+_OF_ONE_FUNCTION = "at shape integer domain assume set libraries cotangent range data"
 _OF_ONE_FUNCTION += " inputs vary exhaustive fail_if_worse"
 SCAN = _set_of(ScanOptions, without=_OF_ONE_FUNCTION.split(), timeout=120)
 RECORD = _set_of(RecordOptions)

@@ -53,6 +53,17 @@ def target(key: str, value: Any) -> Any:
     return value
 
 
+def reference(key: str, value: Any) -> Any:
+    """A target, or the name of float64."""
+    from stablab.formats import FORMATS
+
+    names = {name: x.name for x in FORMATS.values() for name in (x.name, *x.aliases)}
+    name = names.get(value.lower()) if isinstance(value, str) else None
+    if name not in (None, "float64"):
+        raise StablabError(f"{key} may be float64, an op or a function, but not {name}")
+    return name or target(key, value)
+
+
 def whole(least: int) -> Callable[[str, Any], int]:
     """A parser of whole numbers from `least` up."""
 

@@ -44,6 +44,8 @@ class Study(Values):
         study._check_sizes()
         study._check_conflicts()
         first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
+        if not study.is_certified:
+            study = study.against_float64()
         return study.replace(
             target=tuple(parsers.target("target", x) for x in targets),
             set={**study.set, **first},
@@ -54,6 +56,16 @@ class Study(Values):
             families_only=False,
             budget=Budget(),
         )
+
+    @property
+    def is_certified(self) -> bool:
+        """Whether the truth is enclosed, and is not merely the target's own run in float64."""
+        return not (isinstance(self.reference, str) and self.reference == FLOAT64.name)
+
+    def against_float64(self) -> "Study":
+        """The study with its target's own run in float64 as the reference."""
+        narrower = tuple(fmt for fmt in self.dtype if fmt != FLOAT64)
+        return self.replace(reference=FLOAT64.name, dtype=narrower)
 
     def settings_over(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """The settings for an input found earlier: the study's own, but for one that it varies."""
@@ -88,6 +100,11 @@ class Study(Values):
     def _check_conflicts(self) -> None:
         if self.grad and self.no_grad:
             raise StablabError("both grad and no_grad are given")
+        if not self.is_certified and "dtype" in self.given and FLOAT64 in self.dtype:
+            raise StablabError(
+                "--reference float64 cannot judge float64 itself. Leave that out of --dtype, or "
+                "pass --reference with an op or a function that can be traced"
+            )
         if len(self.vary) > 1:
             raise StablabError("--vary takes one setting, or length")
         if LENGTH in self.vary and (self.shape or self.at or self.data or self.inputs):

@@ -9,6 +9,7 @@ from stablab.report import gate, wording
 from stablab.report.ownership import FileKind
 from stablab.report.wording import printable
 from stablab.results.check import StudyCheck, overall, unchecked
+from stablab.results.gate import CheckResult
 
 JUNIT = FileKind("JUnit report", rb'<\?xml [^>]*>\s*<testsuites name="stablab"')
 MARKDOWN = FileKind(
@@ -31,6 +32,8 @@ def junit(outcomes: Sequence[StudyCheck]) -> bytes:
     root = ET.Element("testsuites", name="stablab")
     for outcome in outcomes:
         suite = add(root, "testsuite", name=outcome.name, time=f"{outcome.seconds:.3f}")
+        if not outcome.is_certified:
+            add(add(suite, "properties"), "property", name="certified", value="false")
         if outcome.error is not None:
             case = add(suite, "testcase", classname=outcome.name, name="study")
             add(case, "error", outcome.error, message=gate.one_line(outcome.error))
@@ -38,12 +41,13 @@ def junit(outcomes: Sequence[StudyCheck]) -> bytes:
             case = add(
                 suite, "testcase", classname=outcome.name, name=gate.row_name(check, outcome)
             )
+            reason = _reason(check)
             if check.status == "failed":
-                add(case, "failure", gate.proof(check, outcome), message=check.reason)
+                add(case, "failure", gate.proof(check, outcome), message=reason)
             elif check.status == "undecided":
-                add(case, "error", check.reason, message=check.reason)
-            elif check.status != "passed":
-                add(case, "system-out", f"{check.status}: {check.reason}")
+                add(case, "error", reason, message=reason)
+            elif check.status != "passed" or not check.row.certified:
+                add(case, "system-out", f"{check.status}: {reason}")
     for name, rows in unchecked(outcomes).items():
         suite = add(root, "testsuite", name=f"{name} (not checked)")
         for row in rows:
@@ -54,6 +58,10 @@ def junit(outcomes: Sequence[StudyCheck]) -> bytes:
             element.set(count, str(len(element.findall(f".//{tag}"))))
     ET.indent(root)
     return ET.tostring(root, "utf-8", xml_declaration=True) + b"\n"
+
+
+def _reason(check: CheckResult) -> str:
+    return check.reason + wording.certification([check.row])
 
 
 def _for_xml(text: str) -> str:
@@ -70,7 +78,7 @@ def markdown(outcomes: Sequence[StudyCheck]) -> bytes:
     checks = [(o, check) for o in by_urgency for check in gate.notable(o)]
     lines += _table(
         ("Study", "Row", "Result", "Why"),
-        [(o.name, gate.row_name(r, o), r.status, r.reason) for o, r in checks],
+        [(o.name, gate.row_name(r, o), r.status, _reason(r)) for o, r in checks],
     )
     lines += _table(
         ("In the baseline, but not checked", "Rows"),
@@ -109,10 +117,14 @@ def annotations(outcome: StudyCheck, workspace: Path) -> Iterator[str]:
 
     if outcome.error is not None:
         yield command("error", outcome.error, outcome.file)
+    if not outcome.is_certified:
+        yield command(
+            "notice", f"{wording.NOT_CERTIFIED}: {wording.WHY_NOT_CERTIFIED}", outcome.file
+        )
     yield from (command("warning", line, outcome.file) for line in gate.gone([outcome]))
     chief = gate.chief_failures(outcome)  # GitHub shows only ten of each level
     for check in [*chief, *(r for r in gate.notable(outcome) if r.status != "failed")]:
-        message = f"{gate.row_name(check, outcome)}: {check.reason}"
+        message = f"{gate.row_name(check, outcome)}: {_reason(check)}"
         if check.status == "failed":
             message += f"\n{gate.proof(check, outcome)}"
         blame = check.row.blame

@@ -56,8 +56,9 @@ def _figure(result: Result, maps: Sequence[ErrorMap]) -> Figure:
     bar.set_label("RMS error / RMS value; red: NaN, inf")
     bar.ax.yaxis.set_major_formatter("{x:g}")
     bar.ax.yaxis.set_minor_formatter("{x:g}" if scale.vmax / low < 12 else "")  # type: ignore[operator]
+    heading = f"Where the error lies, on typical inputs: {rows[0].dtype}"
     figure.suptitle(
-        f"Where the error lies, on typical inputs: {rows[0].dtype}", size=13, weight="bold"
+        heading + wording.certification(rows, f"\n{wording.NOT_CERTIFIED}"), size=13, weight="bold"
     )
     return figure
 

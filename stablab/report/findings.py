@@ -54,9 +54,8 @@ class Finding:
         assert witness is not None
         quantity = f"gradient of {row.wrt}" if row.wrt else "value"
         computed = float(witness.computed[witness.index])
-        outcome = (
-            f"{quantity} {computed:.4g}, exact {wording.exact(witness.exact[witness.index], 4)}"
-        )
+        true = wording.exact(witness.exact[witness.index], 4)
+        outcome = f"{quantity} {computed:.4g}, {wording.truth_name(row)} {true}"
         if row.beside_calls:
             return f"{outcome}, {'on' if row.reach == 'typical' else 'at'} {row.beside_calls}"
         return f"{outcome}, at {_sizes(row)}"
@@ -65,9 +64,11 @@ class Finding:
     def command(self) -> str:
         words = shlex.split(self.row.reproduce or "")
         calls = words[words.index("--calls") :][:2] if "--calls" in words else []
-        return shlex.join(
-            ["stablab", "explain", self.row.target, "--dtype", self.row.dtype, *calls]
-        )
+        flags = ["--dtype", self.row.dtype, *calls]
+        if self.row.certified:
+            return shlex.join(["stablab", "explain", self.row.target, *flags])
+        # With no trace there are no steps to explain.
+        return shlex.join(["stablab", "hunt", self.row.target, *flags, "--reference", "float64"])
 
 
 def _place(row: Row) -> str:
@@ -133,6 +134,11 @@ def tally(result: Result) -> str:
     )
 
 
+def uncertified(result: Result) -> list[str]:
+    """The functions that were judged against their own runs in float64."""
+    return [*dict.fromkeys(row.target for row in result.results if not row.certified)]
+
+
 def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[Skipped]]:
     """The skipped functions under a few short reasons, the most common first."""
     groups: dict[str, list[Skipped]] = {}
@@ -151,6 +157,7 @@ _REASONS = {
     "it writes a file": "stopped before a write, a program or a connection",
     "importing ": "could not be imported",
     "cannot be read": "could not be read",
+    "a fixed precision": "not traced, and in a fixed precision",
     "trace": "could not be traced",
     "different results": "random",
     "is a class": "need a constructor's arguments (--calls)",

@@ -36,9 +36,10 @@ def row_name(check: CheckResult, outcome: StudyCheck) -> str:
 def counts(outcome: StudyCheck) -> str:
     """The statuses in words, such as "6 passed, 2 known"."""
     found = Counter[str](check.status for check in outcome.checks)
-    return ", ".join(
+    words = ", ".join(
         f"{found[s]} {s}{'s' * (s == 'warning' and found[s] > 1)}" for s in _STYLES if s in found
     )
+    return words if outcome.is_certified else f"{words} ({wording.NOT_CERTIFIED})"
 
 
 def notable(outcome: StudyCheck) -> list[CheckResult]:
@@ -120,7 +121,11 @@ def verdict(outcomes: Sequence[StudyCheck]) -> str:
     }
     parts = [f"{found[s]} {phrase}" for s, phrase in phrases.items() if s in found]
     first, _, rest = ", ".join(parts).partition(" ")
-    return f"{first} {'study' if first == '1' else 'studies'} {rest}."
+    sentence = f"{first} {'study' if first == '1' else 'studies'} {rest}."
+    if count := sum(not outcome.is_certified for outcome in outcomes):
+        which = "It is" if len(outcomes) == 1 else f"{count} {'is' if count == 1 else 'are'}"
+        sentence += f" {which} {wording.NOT_CERTIFIED}."
+    return sentence
 
 
 def closing(outcomes: Sequence[StudyCheck]) -> Iterator[RenderableType]:

@@ -26,7 +26,8 @@ def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
     cut_short = {row.dtype for row in rows if row.out_of_time}
     title, names = wording.short_names(row.target for row in rows)
     count = sum({row.dtype: row.points for row in rows}.values())
-    yield text((title, "bold"), (f"   {count:,} input{'s' * (count > 1)} judged", "dim"))
+    judged = f"   {count:,} input{'s' * (count > 1)} judged"
+    yield text((title, "bold"), terminal.certification(rows), (judged, "dim"))
     yield ""
     yield from terminal.grid(rows, names)
     yield ""

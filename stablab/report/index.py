@@ -46,7 +46,8 @@ def _section(section: overview.Section, place: Path) -> list[str]:
         for name in section.formats
     ]
     formula = f"{text(section.result.formula)} · " if section.result.formula else ""
-    lines = [f"## {text(section.title)}", "", f"{formula}[result]({link}/{files.RESULT_FILE})", ""]
+    title = text(section.title) + wording.certification(section.result.results)
+    lines = [f"## {title}", "", f"{formula}[result]({link}/{files.RESULT_FILE})", ""]
     lines += ["| " + " | ".join(["", *headings]) + " |", "|---" * (1 + len(headings)) + "|"]
     for name, cells in section.cells.items():
         shown = [_cell(cells[dtype]) if dtype in cells else "" for dtype in section.formats]

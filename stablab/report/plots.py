@@ -181,7 +181,7 @@ def _heading(figure: Figure, result: Result, dtype: str, looks: dict[str, _Look]
     figure.text(
         left,
         1 - 0.3 / height,
-        wording.printable(f"{title[:70]}: {dtype}"),
+        wording.printable(f"{title[:70]}: {dtype}{wording.certification(result.results)}"),
         size=13,
         weight="bold",
     )

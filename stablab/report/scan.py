@@ -8,12 +8,13 @@ from rich.text import Text
 
 from stablab.imports import split_target
 from stablab.report import terminal, wording
-from stablab.report.findings import Finding, findings, skipped_by_reason, tally
+from stablab.report.findings import Finding, findings, skipped_by_reason, tally, uncertified
 from stablab.report.text import text
 from stablab.results.result import Result
 from stablab.results.rows import Verdict
 
 _IN_FULL, _MOST, _MOST_REASONS = 7, 18, 6
+_ONLY_RUN = ": not traced, so compared with their own float64 runs"
 _HEADINGS = {
     "typical": ("At typical inputs", "bold red"),
     "plausible": ("At plausible inputs", "bold yellow"),
@@ -35,6 +36,9 @@ def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator
     if found:
         yield ""
     yield text((tally(result), "bold"), (f" {reused} unchanged, and reused." * bool(reused), "dim"))
+    if targets := uncertified(result):
+        yield text((f"{len(targets)} of them {wording.NOT_CERTIFIED}", "yellow"), _ONLY_RUN)
+        yield _cut(text(("  " + ", ".join(split_target(x)[1] for x in targets), "dim")), width)
     groups = skipped_by_reason(result.skipped or ())
     if groups:
         yield text((f"Skipped {len(result.skipped or ())}:", "bold"))
@@ -53,7 +57,8 @@ def _title(finding: Finding) -> Text:
     place = finding.place if len(finding.place) <= 34 else finding.place.rpartition("/")[2]
     style = terminal.STYLES[finding.row.verdict]
     name = f" {finding.name}" if finding.row.blame else ""
-    return text(f"  {place}", (name, "bold"), "  ", (finding.kind, style), f" in {formats}")
+    kind, mark = (finding.kind, style), terminal.certification(finding.rows)
+    return text(f"  {place}", (name, "bold"), mark, "  ", kind, f" in {formats}")
 
 
 def _cut(line: Text, width: int) -> Text:

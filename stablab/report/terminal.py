@@ -28,6 +28,10 @@ def verdict(word: Verdict) -> tuple[str, str]:
     return word.upper() if word == "unstable" else word, STYLES[word]
 
 
+def certification(rows: Iterable[Row]) -> tuple[str, str]:
+    return wording.certification(rows), "yellow"
+
+
 def columns(count: int, gap: int = 2, fixed: int = 1) -> Table:
     """A borderless table whose first `fixed` columns never wrap."""
     table = Table.grid(padding=(0, gap, 0, 0))
@@ -62,6 +66,8 @@ def assumptions(result: Result) -> Iterator[RenderableType]:
 
 
 def show_notes(result: Result, console: Console) -> None:
+    if wording.certification(result.results):
+        emit([labelled(wording.NOT_CERTIFIED, "yellow", wording.WHY_NOT_CERTIFIED)], console)
     emit(assumptions(result), console)
     emit((labelled("note", "cyan", note) for note in result.notes), console)
 
@@ -84,7 +90,7 @@ def _summary(result: Result) -> Iterator[RenderableType]:
     *fewer, count = sorted({max(x.points for x in rows if x.dtype == row.dtype) for row in rows})
     counts = f"{fewer[0]:,} to " if fewer and fewer[0] < 0.9 * count else ""
     counts += f"{count:,} input{'s' * (count > 1)}"
-    yield text((title, "bold"), (f"   {counts} in each format", "dim"))
+    yield text((title, "bold"), certification(rows), (f"   {counts} in each format", "dim"))
     yield ""
     yield from grid(rows, names)
     yield ""
@@ -242,6 +248,7 @@ def headline(row: Row, rows: Sequence[Row]) -> Text:
         (row.target, "bold"),
         f"  {row.dtype}  {label}  ",
         word,
+        certification([row]),
         f"  {kinds}".rstrip(),
     )
 
@@ -339,7 +346,8 @@ def _elements(row: Row) -> Table:
     count = len(witness.computed)
     start = max(min(witness.index - _SHOWN_ELEMENTS // 2, count - _SHOWN_ELEMENTS), 0)
     table = columns(4)
-    table.add_row(*(text((name, "dim")) for name in ("", "computed", "exact", "ulps")))
+    heads = "", "computed", wording.truth_name(row), "ulps"
+    table.add_row(*(text((name, "dim")) for name in heads))
     for place in range(start, min(start + _SHOWN_ELEMENTS, count)):
         computed, error = witness.computed[place], witness.ulp[place]
         style = STYLES[row.verdict] if place == witness.index and row.verdict != "stable" else ""

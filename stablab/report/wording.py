@@ -12,6 +12,16 @@ from stablab.imports import split_target
 from stablab.results.rows import REACHES, VERDICTS, Number, Row, is_stored
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
+NOT_CERTIFIED = "not certified"
+WHY_NOT_CERTIFIED = (
+    "the reference is the function's own run in float64, so a fault that both share is missed, "
+    "and float64 is not judged"
+)
+
+
+def certification(rows: Iterable[Row], mark: str = f" ({NOT_CERTIFIED})") -> str:
+    """The mark if any of the rows is not certified, and else nothing."""
+    return "" if all(row.certified for row in rows) else mark
 
 
 def printable(text: str) -> str:
@@ -125,7 +135,13 @@ def outcome(row: Row) -> str:
     assert witness is not None
     element = f"element {witness.place}: " if len(witness.computed) > 1 else ""
     true = exact(witness.exact[witness.index], FORMATS[row.dtype].precision * 3 // 10 + 4)
-    return f"{element}computed {computed(witness.computed[witness.index], row.dtype)}, exact {true}"
+    own = computed(witness.computed[witness.index], row.dtype)
+    return f"{element}computed {own}, {truth_name(row)} {true}"
+
+
+def truth_name(row: Row) -> str:
+    """What the values that a row is compared with are called."""
+    return "exact" if row.certified else "in float64"
 
 
 def markdown(text: str) -> str:

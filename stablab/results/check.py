@@ -24,6 +24,10 @@ class StudyCheck:
     def status(self) -> Status:
         return "error" if self.error is not None else overall(self.checks)
 
+    @property
+    def is_certified(self) -> bool:
+        return all(row.certified for row in (self.result.results if self.result else ()))
+
     def having(self, *statuses: str) -> list[CheckResult]:
         return [check for status in statuses for check in self.checks if check.status == status]
 

@@ -157,6 +157,7 @@ class Row(Struct, kw_only=True):
     wrt: str | None
     simulated: bool
     verdict: Verdict
+    certified: bool = True  # false if the reference is only a run in float64
     reach: Reach | UnsetType | None = UNSET  # release 0.1.0 did not tell
     beside_calls: str | UnsetType = UNSET  # how its witness compares with the recorded calls
     points: int

@@ -4,7 +4,10 @@ from stablab.errors import TraceError
 from stablab.graph.node import Origin
 from stablab.tracing.source import at
 
-WAY_OUT = "Pass --reference with an op or a function that can be traced."
+WAY_OUT = (
+    "Pass --reference float64 for a verdict that is not certified, or --reference with an op or a "
+    "function that can be traced."
+)
 
 
 class Unsupported(Exception):

@@ -200,6 +200,7 @@ class BaselineCheck:
             witness = short_witness(self._codecs[row.dtype], checked.key, row) if fails else None
             rows[checked.name] = Entry(
                 row.verdict,
+                certified=row.certified,
                 kinds=sorted(row.kinds) if fails else [],
                 max_ulp=self.rules.excess(row),
                 relative_error=self.typical(checked.fmt).bound(checked.key),

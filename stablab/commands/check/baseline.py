@@ -65,6 +65,7 @@ class Entry(Struct, omit_defaults=True):
     """One row. Its witnesses are as `records` writes them, and its outcomes as `passes` does."""
 
     verdict: Verdict
+    certified: bool = True
     kinds: list[str] = []
     max_ulp: Number | None = None  # only where it is over the study's limit
     relative_error: Annotated[float, Meta(gt=0)] | None = None  # a bound, and at least eps/2

@@ -18,6 +18,7 @@ from stablab.commands.check.baseline import Entry, Recorded, Update
 from stablab.commands.check.rules import (
     Rules,
     level_of,
+    no_longer_certified,
     undefined_class,
     with_ratio,
     with_undefined,
@@ -131,6 +132,8 @@ class Check:
         if self.rules.fail_if_worse:
             check, first = self._beside_first(checked), self._first_beside(checked)
             known = undefined_class(first.row) if first else None
+        elif entry and entry.certified and not row.certified:
+            return no_longer_certified(row)
         elif entry is None or entry.verdict == "undecided":
             check = self._by_verdict(checked)
             if before.rows and check.status == "failed":

@@ -53,7 +53,7 @@ class TypicalErrors:
         self._evaluator = evaluator = sweeper.evaluators.main(fmt)
         self._parts: dict[Key, list[Norms]] = {}
         self._are_all = not evaluator.space.drawn  # the user's own values, and so no sample
-        self._fewest = _FEWEST_IF_LARGE if evaluator.reference.formula.is_large else _FEWEST
+        self._fewest = _FEWEST_IF_LARGE if evaluator.reference.is_large else _FEWEST
         for chunk in (x for x in sweeper.chunks if x.fmt == fmt):
             if self._are_all or dict(chunk.parts).get(TYPICAL_INPUTS):
                 self._add(sweeper.evaluation(chunk))

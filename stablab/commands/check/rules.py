@@ -104,6 +104,13 @@ def with_ratio(check: CheckResult, excess: Excess | None, other: str, limit: flo
     return CheckResult("warning", reason, check.row)
 
 
+def no_longer_certified(row: Row) -> CheckResult:
+    """The failure of a row that has lost the certified truth which its baseline had."""
+    if row.verdict == "stable":  # no input shows it
+        row = copy_with(row, witness=None, reproduce=None)
+    return CheckResult("failed", f"{row.verdict}, but not certified, unlike the baseline", row)
+
+
 def undefined_class(row: Row) -> Literal["deliberate", "unstated", "stated"] | None:
     """The class of the row's undefined points that matters most."""
     if not (found := row.undefined_at):

@@ -30,7 +30,7 @@ def first_failure(
 def worse_verdict(sweeper: Sweeper, row: Row, key: Key, other: int) -> Row | None:
     """The row with a witness from its sweep whose verdict is clearly above the level `other`."""
     levels = [level for level in (UNSTABLE, INACCURATE) if other < level <= level_of(row)]
-    is_large = sweeper.evaluators.main(FORMATS[row.dtype]).reference.formula.is_large
+    is_large = sweeper.evaluators.main(FORMATS[row.dtype]).reference.is_large
     point = witness_of(sweeper.evaluators, row) if levels and not is_large else None
     if point and confirm_failure(point.evaluate(), key, levels[0]):
         return row
@@ -40,7 +40,7 @@ def worse_verdict(sweeper: Sweeper, row: Row, key: Key, other: int) -> Row | Non
 
 def short_witness(codec: Codec, key: Key, row: Row) -> Record | None:
     """The row's witness; or if it is long, a repeating part of it that fails too."""
-    if codec.evaluators.main(codec.fmt).reference.formula.is_large:  # the seed draws it again
+    if codec.evaluators.main(codec.fmt).reference.is_large:  # the seed draws it again
         return None
     if (whole := witness_of(codec.evaluators, row)) is None:
         return None

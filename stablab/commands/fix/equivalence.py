@@ -183,7 +183,7 @@ class Equivalence:
             parts: list[Batch] = [
                 families.benign(evaluator.fmt, domains, _BENIGN_POINTS),
                 families.draw(
-                    self._rng, evaluator.fmt, domains, count, evaluator.reference.formula.constants
+                    self._rng, evaluator.fmt, domains, count, evaluator.reference.constants
                 ),
             ]
             if known is not None:

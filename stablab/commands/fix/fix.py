@@ -55,6 +55,11 @@ def fix(
     study: Study, budget: float, write: bool = False, progress: Progress | None = None
 ) -> Result:
     """Search for a verified rewrite. With `write`, edit the function's file."""
+    if not study.is_certified:
+        raise StablabError(
+            "fix verifies a rewrite against the traced formula, so it does not take --reference "
+            "float64. sweep, hunt and compare do"
+        )
     evaluators = Evaluators(resolve(study))
     own, *others = (problem := evaluators.problem).targets
     if others:

@@ -17,10 +17,10 @@ from stablab.evaluation.drawing import cotangents
 from stablab.evaluation.evaluator import Evaluation, Evaluator, Key
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.reference import Reference
 from stablab.evaluation.resolve import resolve
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.space import InputSpace
+from stablab.evaluation.traced_reference import TracedReference
 from stablab.formats import Array
 from stablab.inputs import families
 from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE
@@ -49,7 +49,7 @@ class UnboundedEvaluator(Evaluator):
         )
         same_shapes = original.formula.shapes == evaluator.reference.shapes
         function = original if same_shapes else evaluator.reference.function
-        reference = Reference(replace(studied, problem=problem), function)
+        reference = TracedReference(replace(studied, problem=problem), function)
         return cls(
             reference, (original,), evaluator.quantities, True, studied=studied, setting=setting
         )

@@ -174,7 +174,7 @@ def _search(
     }
     known = search.history.points()
     drawn = families.draw(
-        search.rng, space.fmt, domains, count, search.evaluator.reference.formula.constants
+        search.rng, space.fmt, domains, count, search.evaluator.reference.constants
     )
     others = subset(known, search.rng.integers(batch_size(known), size=count))
     examine(space.placed(others, space.fit(space.numbers(drawn))))

@@ -40,7 +40,7 @@ class Explorer:
 
     def follow_the_graph(self) -> None:
         """Judge each hot spot, and its neighbours at every distance."""
-        if not self.in_time():
+        if not (self.in_time() and self.space.evaluator.reference.formula):
             return
         space, rng, seeds = self.space, self.rng, self.history.points()
         spots = hot_spots(space, self._outputs(seeds), seeds, rng, self.in_time)
@@ -64,6 +64,7 @@ class Explorer:
         some = subset(seeds, slice(None, None, max(batch_size(seeds) // 64, 1)))
         for function in evaluator.functions:
             formula = function.optional_formula or evaluator.reference.formula
+            assert formula is not None
             taken = sorted(formula.paths_as_computed(some), key=lambda entry: -len(entry[1]))
             for path, _ in taken[:_PATHS]:
                 outputs += [*path.trace.outputs, *path.tests]

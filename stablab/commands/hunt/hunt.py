@@ -82,7 +82,7 @@ def hunt(
         ]
         found.kinds = list(dict.fromkeys(kind for x in (*each, found) for kind in x.kinds))
         found.safe_range = search.safe_range(in_format, key)
-        found.proven = in_format.tried_every_value
+        found.proven = in_format.tried_every_value and found.certified
         found.out_of_time = in_format.fmt.name in search.cut_short.get(_RANGES, ()) or UNSET
         return found
 

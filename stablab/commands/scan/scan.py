@@ -15,8 +15,10 @@ from stablab.commands.scan.discovery import CallGraph, Found, discover
 from stablab.commands.scan.worker import Judged
 from stablab.commands.scan.workers import Job
 from stablab.errors import StablabError
+from stablab.formats import FLOAT64
 from stablab.inputs.calls import files
 from stablab.options.option import Values
+from stablab.options.study import Study
 from stablab.options.studyfile import SavedStudy
 from stablab.parallel.sandbox import landlock_version
 from stablab.results.check import StudyCheck, gate_of, unchecked
@@ -31,6 +33,7 @@ _MEASURING = (
     "reach",
     "calls",
     "framework",
+    "reference",
     "grad",
     "no_grad",
 )
@@ -53,6 +56,9 @@ class Scan:
 def scan(places: Sequence[str], options: Values) -> Scan:
     if not places:
         raise StablabError("name a file, a folder or a module to scan")
+    if options.reference not in (None, FLOAT64.name):
+        raise StablabError("a scan's functions differ, so its only --reference is float64")
+    Study.of_parsed(places, options)  # raises if the options conflict
     if options.calls:
         files.check_folder(options.calls)
     calls = {x: _calls(x, options.calls) for x in discover(places)}
@@ -112,6 +118,7 @@ def _as_judged(study: SavedStudy, result: Result) -> SavedStudy:
         "samples": max(x.points for x in rows),
     }
     options |= {} if any(row.wrt for row in rows) else {"grad": False}
+    options |= {} if rows[0].certified else {"reference": FLOAT64.name}
     settings = (result.settings or {}).get(rows[0].target, {})
     if lowered := {name: x.value for name, x in settings.items() if x.source == "budget"}:
         options["set"] = lowered

@@ -15,7 +15,7 @@ from stablab.commands.record.keeper import MOST_WEIGHTS
 from stablab.commands.scan import syntax
 from stablab.commands.scan.discovery import why_not_import
 from stablab.commands.skipping import in_accepted_formats
-from stablab.errors import StablabError
+from stablab.errors import StablabError, TraceError
 from stablab.evaluation import instances
 from stablab.evaluation.targets import Target, find_targets
 from stablab.fenv import ieee_mode
@@ -28,6 +28,7 @@ from stablab.parallel import sandbox
 from stablab.results.check import StudyCheck
 from stablab.results.result import Result
 from stablab.tracing.frameworks import adapter_for, candidates
+from stablab.tracing.refusal import WAY_OUT
 
 _DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
 _STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")
@@ -87,10 +88,22 @@ def _judge(study: SavedStudy, before: Recorded | None, update: bool) -> Judged:
         assert found[-1].outcome.result is not None
         return found[-1].outcome.result
 
+    def unlabelled(error: StablabError) -> str:
+        return str(error).removeprefix(target.label).lstrip(": ")
+
+    asked = asked.replace(target=(target,), given=asked.given - {"dtype"})
     try:
-        in_accepted_formats(run, asked.replace(target=(target,), given=asked.given - {"dtype"}))
+        in_accepted_formats(run, asked)
+    except TraceError as refusal:
+        why = unlabelled(refusal).removesuffix(WAY_OUT).rstrip(". ")
+        if not (fallback := asked.against_float64()).dtype:
+            raise StablabError(f"{why}. Its float64 run can judge only narrower formats") from None
+        try:
+            in_accepted_formats(run, fallback).notes.insert(0, why)
+        except StablabError as error:
+            raise StablabError(f"{why}; and {unlabelled(error)}") from error
     except StablabError as error:
-        raise StablabError(str(error).removeprefix(target.label).lstrip(": ")) from error
+        raise StablabError(unlabelled(error)) from error
     return found[-1]
 
 

@@ -63,7 +63,7 @@ def typical_chunks(evaluator: Evaluator, planned: Sequence[Chunk]) -> Iterator[l
     study, space = evaluator.problem.study, evaluator.space
     drawn = [x for x in planned if dict(x.parts).get(TYPICAL_INPUTS)]
     count = sum(dict(x.parts)[TYPICAL_INPUTS] for x in drawn)
-    fewest = _FEWEST if evaluator.reference.formula.is_large else _FEW
+    fewest = _FEWEST if evaluator.reference.is_large else _FEW
     most = np.clip(_affordable(evaluator) // _numbers_per_call(evaluator) * 4, fewest, _MOST_EXTRA)
     each, number = max(_CHUNK_ELEMENTS // space.size, 1), _FIRST_EXTRA
     while 0 < count < most and not study.data:
@@ -150,7 +150,7 @@ def _shares(evaluator: Evaluator, count: int) -> list[tuple[int, int, Mapping[st
     samples, reach = space.problem.samples, space.problem.study.reach
     if not space.drawn or (space.problem.study.families_only and not (samples or reach)):
         return [(FAMILIES, count, {})]
-    if evaluator.reference.formula.is_large and count <= _FEW:
+    if evaluator.reference.is_large and count <= _FEW:
         typical = count if reach == "typical" else math.ceil(count / 4)
         drawn = max(count - typical - _MOST_SHIFTED, 0)
         last = PLAUSIBLE_INPUTS if reach == "plausible" else FAMILIES
@@ -181,7 +181,7 @@ def _shares(evaluator: Evaluator, count: int) -> list[tuple[int, int, Mapping[st
 def _numbers_per_call(evaluator: Evaluator) -> int:
     """How many samples a call counts as: an elementwise function's elements, if they are few."""
     reference = evaluator.reference
-    return 1 if reference.formula.is_large else reference.elementwise_size or 1
+    return 1 if reference.is_large else reference.elementwise_size or 1
 
 
 def _affordable(evaluator: Evaluator) -> int:
@@ -191,5 +191,5 @@ def _affordable(evaluator: Evaluator) -> int:
     work = budget.work_if_inferred if problem.has_large_inferred_shapes else budget.work
     count = work / reference.work
     count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, Budget.work) / reference.work))
-    count = max(count, _FEWEST_IF_LARGE if reference.formula.is_large else _FEWEST)
+    count = max(count, _FEWEST_IF_LARGE if reference.is_large else _FEWEST)
     return int(count) * _numbers_per_call(evaluator)

@@ -101,7 +101,7 @@ def _may_start_workers(sweeper: Sweeper) -> bool:
     study, processes = sweeper.study, sys.modules.get("multiprocessing")
     return (
         not sweeper.evaluators.whole
-        and not any(sweeper.evaluators.main(x).reference.formula.is_large for x in sweeper.formats)
+        and not any(sweeper.evaluators.main(x).reference.is_large for x in sweeper.formats)
         and study.device == "cpu"
         and sum(x.nbytes for x in study.data.values()) <= _MOST_DATA_BYTES
         and threading.current_thread() is threading.main_thread()

@@ -63,7 +63,7 @@ class Sweeper:
         evaluator = self.evaluators.get(chunk.fmt, chunk.length, chunk.settings)
         batch, axes = draw(evaluator, chunk)
         evaluation = evaluator(batch, chunk.reach)
-        is_slow = evaluator.reference.formula.is_large  # and then a chunk is seldom many inputs
+        is_slow = evaluator.reference.is_large  # and then a chunk is seldom many inputs
         numbers = chunk.number * chunk.count * evaluator.space.size
         if chunk.number < self._keeps or (self._keeps and is_slow and numbers < _MOST_KEPT):
             self.kept[chunk.fmt, chunk.number] = evaluation
