@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 
-from stablab.formats import FLOAT64
+from stablab.formats import FLOAT32, FLOAT64
 from stablab.truth.exact import UNRESOLVED
 from stablab.truth.ladder import Goal, enclose
-from stablab.truth.program import Program
+from stablab.truth.program import Program, cotangent_name, exact_gradients
 
 INF = np.inf
 FINITE = np.array(
@@ -51,3 +51,20 @@ def assert_agrees(adapter, function, rows, call=None):
             np.testing.assert_allclose(
                 found.near, expected, 1e-11, 1e-14, err_msg=f"output {place}"
             )
+
+
+def assert_same_with_gradients(adapter, function, rows):
+    """One trace gives the values at every row, and the gradient for random cotangents."""
+    trace = adapter.trace(function, {"x": rows[0]})
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(size=(len(rows), *y.shape)) for y in trace.outputs]
+    real = adapter.run(function, {"x": rows}, weights)
+    assert real.complex_outputs == trace.complex_outputs
+    batch = {"x": rows} | {cotangent_name(n): x for n, x in enumerate(weights)}
+    nodes = [*trace.outputs, *exact_gradients(trace.inputs, trace.outputs)]
+    found = enclose(Program(nodes), batch, Goal(FLOAT32, max_bits=256)).outputs
+    slopes = real.gradients.get("x", np.zeros(rows.shape))
+    for place, (exact, computed) in enumerate(zip(found, [*real.values, slopes], strict=True)):
+        np.testing.assert_allclose(
+            exact.near, computed.astype(float), 1e-6, 1e-9, err_msg=f"output {place}"
+        )

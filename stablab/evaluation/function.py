@@ -91,6 +91,14 @@ class BoundFunction:
     def shapes(self) -> list[Shape]:
         return [x.shape[1:] for x in self.on_examples.values]
 
+    @cached_property
+    def complex_outputs(self) -> frozenset[int]:
+        """The places of the outputs that are complex, and so have a last axis of 2."""
+        always_raises = len(self.on_examples.raised) == batch_size(self.examples)
+        if always_raises and self.traces():
+            return self.traced.root.trace.complex_outputs
+        return self.on_examples.complex_outputs
+
     def raises_everywhere(self, error: AlwaysRaises, shapes: list[Shape]) -> None:
         """Count it as NaN on the examples, with outputs of these shapes."""
         values = [np.full((len(error.raised), *shape), np.nan) for shape in shapes]
@@ -272,6 +280,8 @@ class BoundFunction:
 
     def check_trace(self, batch: Batch, real: Computed) -> None:
         """Raise TraceError if the trace and the real results differ, in float64 too."""
+        if self.traced.root.trace.has_custom_rule:
+            return
         if not len(points := agreement.differing(self.traced, batch, real)):
             return
         self.check_repeatable()  # the likelier cause, and no reference would help

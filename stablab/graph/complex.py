@@ -149,6 +149,8 @@ def _picked(x: Node, places: Array) -> Node:
         if first != last or x.args[first].dtype != x.dtype:
             break
         x, places = x.args[first], np.asarray(moved - starts[first])
+    if x.op == "const":
+        return constant(x.params["value"].ravel()[places], x.dtype)
     return b.rearrange(lambda a: a.ravel()[places], x)
 
 

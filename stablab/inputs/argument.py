@@ -55,7 +55,9 @@ class Argument(Struct, frozen=True, omit_defaults=True):
 
     @property
     def dtype(self) -> str:
-        """What the function receives: "float", "integer" or "boolean"."""
+        """What the function receives: "float", "complex", "integer" or "boolean"."""
+        if self.kind == "complex":
+            return "complex"
         return self.passed_as or ("integer" if self.integer else "float")
 
     @property
@@ -64,6 +66,11 @@ class Argument(Struct, frozen=True, omit_defaults=True):
 
     def shape_at(self, length: int) -> Shape:
         return tuple(length if n == LENGTH else int(n) for n in self.shape)
+
+    def batch_shape(self, length: int | None) -> Shape:
+        """Its shape in a batch, where a complex number is a pair. With None, that of one number."""
+        shape = (1,) if length is None else self.shape_at(length)
+        return (*shape, 2) if self.kind == "complex" else shape
 
     def range_at(self, length: int) -> tuple[float, float]:
         if self.classes is None:

@@ -40,7 +40,7 @@ def read_array(
     shared: bool = False,
     note: Callable[[str], None] = lambda _: None,
 ) -> Array:
-    """The array for argument `name`: boolean or int64 if the file's is such, else float64.
+    """The array for argument `name`: boolean, int64 or complex if the file's is, else float64.
 
     `FILE:KEY` picks an array or a column. With `single`, the file is one value, not samples.
     With `shared`, other arguments come from the same file. `note` is told what a table holds
@@ -124,8 +124,8 @@ def _load(stream: IO[bytes]) -> Array:
     if dtype.hasobject:
         raise ValueError(f"it holds pickled objects. {_NO_PICKLES}")
     is_bfloat16 = dtype == np.dtype("V2")  # NumPy saves it without its name
-    if not (is_bfloat16 or dtype.kind in "biuf"):
-        raise ValueError(f"it holds {dtype} values, not real numbers of a known type")
+    if not (is_bfloat16 or dtype.kind in "biufc"):
+        raise ValueError(f"it holds {dtype} values, not numbers of a known type")
     _check_size(shape)
     stream.seek(0)
     try:
@@ -146,8 +146,8 @@ def _safetensors(file: Path, choose: _Chooser) -> Array:
             if float8 := _FLOAT8.get(kind := header.get_dtype()):  # it gives these only as bytes
                 raw = dict(safetensors.deserialize(file.read_bytes()))[key]["data"]
                 return np.frombuffer(raw, getattr(ml_dtypes, float8)).reshape(header.get_shape())
-            if not re.fullmatch(r"BOOL|[IU]\d+|B?F\d\d", kind):
-                raise ValueError(f"it holds {kind} values, not real numbers of a known type")
+            if not re.fullmatch(r"BOOL|[IU]\d+|B?F\d\d|C64", kind):
+                raise ValueError(f"it holds {kind} values, not numbers of a known type")
             return tensors.get_tensor(key)
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is damaged: {error}") from error
@@ -161,6 +161,8 @@ def _check_size(shape: Collection[int]) -> None:
 def _widened(array: Array) -> Array:
     if array.dtype == bool:
         return array
+    if array.dtype.kind == "c":
+        return np.array(array, np.complex128, order="C")
     whole = array.dtype.kind in "iu" and int(array.max(initial=0)) < 2**63
     with np.errstate(all="ignore"):
         return np.array(array, np.int64 if whole else np.float64, order="C")

@@ -115,6 +115,7 @@ KINDS = {
     "rotation": Kind((-1, 1), project=_rotation, axes=2),
     "symmetric": Kind(project=_symmetric, axes=2),
     "spd": Kind(typical=_covariances, project=_positive_definite, axes=2),
+    "complex": Kind(),  # its bounds, and any range, are those of each part
     "mask": Kind((0, 1), integer=True),
     "padding": Kind((0, 1), project=_sorted, axes=1, integer=True),  # zeros, and then ones
     "label": Kind((0, math.inf), integer=True),

@@ -30,7 +30,7 @@ def parse(text: str) -> Any:
 
     def read(tree: ast.expr) -> Any:
         match tree:
-            case ast.Constant(value) if isinstance(value, int | float | str | None):
+            case ast.Constant(value) if isinstance(value, int | float | complex | str | None):
                 return value
             case ast.Name(name) if name.lower() in _NAMES:
                 return _NAMES[name.lower()]
@@ -43,8 +43,12 @@ def parse(text: str) -> Any:
             case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
                 if isinstance(number := read(operand), int | float):
                     return -number if isinstance(sign, ast.USub) else number
+                if isinstance(number, complex):
+                    return 0 - number if isinstance(sign, ast.USub) else number
             case ast.BinOp(left, operator, right):
                 match read(left), operator, read(right):
+                    case int(real) | float(real), ast.Add() | ast.Sub(), complex(real=0, imag=imag):
+                        return complex(real, imag if isinstance(operator, ast.Add) else -imag)
                     case list(first), ast.Add(), list(second):
                         return first + second
                     case list(part), ast.Mult(), int(n) if np.size(part) * n <= _MAX_REPEATED:
@@ -62,6 +66,14 @@ def is_literal(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(is_literal, value))
     return value is None or type(value) in (bool, int, float, str)
+
+
+def write_complex(pairs: Array, fmt: Format) -> str:
+    """As `write`, for the finite complex numbers whose parts lie along the last axis."""
+    if pairs.ndim > 1:
+        return f"[{','.join(write_complex(item, fmt) for item in pairs)}]"
+    real, imag = (write(pairs[n, ...], fmt) for n in (0, 1))
+    return f"{real}{imag if imag[0] == '-' else '+' + imag}j"
 
 
 def write(values: Array, fmt: Format) -> str:

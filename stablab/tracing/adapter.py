@@ -30,6 +30,9 @@ class Trace:
     outputs: list[Node]
     conditions: list[Condition] = field(default_factory=list)
     observed: dict[Node, Array] = field(default_factory=dict)  # what the library's calls returned
+    complex_outputs: frozenset[int] = frozenset()  # the places of those that are pairs of parts
+    # It holds a true derivative in place of a hand-written one, so the real call may differ.
+    has_custom_rule: bool = False
 
 
 class Cause(Enum):
@@ -59,6 +62,7 @@ class Computed:
     values: list[Array]
     gradients: dict[str, Array] = field(default_factory=dict)
     raised: dict[int, Raised] = field(default_factory=dict)  # these points' results are NaN
+    complex_outputs: frozenset[int] = frozenset()  # the places of those that are pairs of parts
 
     def of(self, output: int, wrt: str | None) -> Array:
         return self.values[output] if wrt is None else self.gradients[wrt]
@@ -69,6 +73,7 @@ class Adapter(Protocol):
 
     Arguments arrive as NumPy arrays, in the format's dtype or int64. A function may return an
     array, a number, or tuples, lists and dicts of them: its outputs are the leaves, in order.
+    A complex output, and its cotangent, is a real array with a last axis of 2.
     """
 
     name: str
@@ -86,6 +91,10 @@ class Adapter(Protocol):
 
     def cast(self, x: Any, dtype: DTypeLike) -> Any:
         """One of the framework's arrays in another dtype, also while it is being traced."""
+        ...
+
+    def to_complex(self, x: Any) -> Any:
+        """The complex array whose parts lie along the last axis, also while it is being traced."""
         ...
 
     def concrete(self, x: Any) -> Any:

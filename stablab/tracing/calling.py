@@ -90,10 +90,15 @@ def _is_own_raise(error: BaseException, outermost: FrameType) -> bool:
 
 def numeric(leaf: Any) -> Array:
     array = np.asarray(leaf)
-    if array.dtype.kind not in "biu" and not format_of(array.dtype):
+    if array.dtype.kind not in "biu" and not format_of(array.real.dtype):
         found = f"{array.dtype} values" if hasattr(leaf, "dtype") else type(leaf).__name__
-        raise StablabError(f"the function returned {found}, not an array of real numbers")
+        raise StablabError(f"the function returned {found}, not an array of numbers")
     return array
+
+
+def as_pairs(x: Array) -> Array:
+    """A complex array as a real one with a last axis of 2. Any other is left as it is."""
+    return np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x
 
 
 def run_each(
@@ -124,15 +129,22 @@ def run_each(
     columns = [
         _stack(column, list(results), count) for column in zip(*results.values(), strict=True)
     ]
+    places = frozenset(n for n, x in enumerate(columns) if x.dtype.kind == "c")
+    columns = [*map(as_pairs, columns)]
     split = len(columns) - len(names)
-    return Computed(columns[:split], dict(zip(names, columns[split:], strict=True)), raised)
+    gradients = dict(zip(names, columns[split:], strict=True))
+    return Computed(columns[:split], gradients, raised, places)
 
 
 def _stack(arrays: Sequence[Array], points: list[int], count: int) -> Array:
     dtypes = {x.dtype for x in arrays}
-    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float64)
+    is_complex = any(x.kind == "c" for x in dtypes)
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(complex if is_complex else float)
     if len(points) == count:
         return np.array(arrays, dtype)
-    stacked = np.full((count, *arrays[0].shape), np.nan, dtype if format_of(dtype) else np.float64)
+    kind = dtype if is_complex or format_of(dtype) else np.float64
+    stacked = np.full(
+        (count, *arrays[0].shape), complex(np.nan, np.nan) if is_complex else np.nan, kind
+    )
     stacked[points] = np.array(arrays, dtype)
     return stacked

@@ -16,10 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from stablab.formats import FORMATS
 from stablab.inputs import literals, trees
 from stablab.inputs.calls import files
-from stablab.inputs.calls.values import Encoder, dtype_of
+from stablab.inputs.calls.values import COMPLEX, FLOATS, Encoder, dtype_of
 from stablab.tracing.frameworks import adapter_for, framework_of_array
 
 MOST_BYTES = 2**26  # beyond which only shapes and types are kept
@@ -62,7 +61,7 @@ class Keeper:
             if not isinstance(value, list | tuple | dict) or len(value) <= _MOST_ITEMS:
                 trees.map_leaves(arrays.__setitem__, value, name)
         arrays = {name: x for name, x in arrays.items() if framework_of_array(x)}
-        floats = [x for x in arrays.values() if dtype_of(x) in FORMATS and math.prod(x.shape)]
+        floats = [x for x in arrays.values() if dtype_of(x) in FLOATS and math.prod(x.shape)]
         numbers = [] if arrays else [abs(x) for x in given.values() if isinstance(x, float)]
         if not (peaks := [*map(_peak, floats[:_MOST_RANKED])] or numbers):
             return
@@ -205,7 +204,9 @@ def _spelled(given: Mapping[str, Any], parameters: Mapping[str, inspect.Paramete
 
 
 def _concrete(x: Any) -> Any:
-    return adapter_for(framework_of_array(x)).concrete(x)
+    """An array's values, or a complex one's sizes; None if it has only a shape."""
+    values = adapter_for(framework_of_array(x)).concrete(x)
+    return abs(values) if values is not None and dtype_of(x) in COMPLEX else values
 
 
 def _peak(x: Any) -> float | None:
@@ -242,7 +243,7 @@ def _windows(arrays: list[Any], keeps_rows: bool) -> dict[int, slice]:
             sizes[old] = (sizes[old] + 1) // 2
     if all(old == new for old, new in sizes.items()):
         return {}
-    floats = [x for x in arrays if dtype_of(x) in FORMATS]
+    floats = [x for x in arrays if dtype_of(x) in FLOATS]
     peak: dict[int, int] = {}
     if (lead := _concrete(max(floats, key=lambda x: math.prod(x.shape)))) is not None:
         place = lead.argmax() if lead.max() >= -lead.min() else lead.argmin()

@@ -17,11 +17,14 @@ from msgspec import Meta, Struct
 
 from stablab.errors import StablabError
 from stablab.formats import FORMATS, Array, convert
-from stablab.tracing.calling import USER_EXCEPTIONS, describe
+from stablab.tracing.calling import USER_EXCEPTIONS, as_pairs, describe
 from stablab.tracing.frameworks import adapter_for, framework_of_array
 
 _MOST_VALUES, _DEEPEST, _LONGEST_TEXT = 20_000, 40, 200
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+# Each complex dtype, with the format of its parts. Such an array is kept as pairs.
+COMPLEX = {"complex64": "float32", "complex128": "float64"}
+FLOATS = {*FORMATS, *COMPLEX}
 _HARMLESS = {"builtins:float", "builtins:int", "builtins:bool", "builtins:abs"}
 _HARMLESS_MODULES = {"math", "operator", "_operator"}
 
@@ -30,7 +33,7 @@ class Stored(Struct, tag="array", omit_defaults=True):
     """An array. Without a `key`, only its shape and type are known."""
 
     framework: Literal["numpy", "torch", "jax"]
-    dtype: str  # a format's name, "int64" or "bool"
+    dtype: str  # one of FLOATS, "int64" or "bool"
     shape: list[Annotated[int, Meta(ge=0)]]
     key: str | None = None
     trainable: bool = False
@@ -41,7 +44,7 @@ class NotFinite(Struct, tag="float"):
 
 
 class Items(Struct, tag="items"):
-    """A list, a tuple, a set, or a named tuple of the class with this name."""
+    """A list, a tuple, a set, a complex number, or a named tuple of the class with this name."""
 
     kind: str
     items: list["Value"]
@@ -80,9 +83,9 @@ class CannotRestore(StablabError):
 
 
 def dtype_of(array: Any) -> str | None:
-    """The name under which an array's type is recorded; None unless it holds real numbers."""
+    """The name under which an array's type is recorded; None unless it holds numbers."""
     name = str(array.dtype).rpartition(".")[2]
-    if name in FORMATS or name == "bool":
+    if name in FLOATS or name == "bool":
         return name
     return "int64" if name.startswith(("int", "uint")) else None
 
@@ -106,12 +109,14 @@ class Encoder:
         unsaved = Unsaved(type(x).__name__)
         if id(x) in inside or len(inside) > _DEEPEST or self._count > _MOST_VALUES:
             return unsaved
-        if isinstance(x, np.generic) and x.dtype.kind in "biuf":
+        if isinstance(x, np.generic) and x.dtype.kind in "biufc":
             x = x.item()
         if x is None or type(x) in (bool, int):
             return x
         if type(x) is float:
             return x if math.isfinite(x) else NotFinite(str(x))  # type: ignore[arg-type]
+        if type(x) is complex:
+            return Items("complex", [inner(x.real), inner(x.imag)])
         if type(x) is str:
             return x if len(x) <= _LONGEST_TEXT and x.isprintable() else unsaved
         if framework := framework_of_array(x):
@@ -143,7 +148,7 @@ class Encoder:
             if part is not None and math.prod(part.shape) <= self.room:
                 values = adapter.to_numpy(part).astype(_on_disk(dtype), order="C")
                 stored.key, stored.shape = str(len(self.arrays)), [*values.shape]
-                self.arrays[stored.key], self.room = values, self.room - values.size
+                self.arrays[stored.key], self.room = as_pairs(values), self.room - values.size
             self._stored[id(x)] = x, stored
         return self._stored.get(id(x), (None, None))[1]
 
@@ -234,25 +239,31 @@ class Decoder:
         return live
 
     def numbers(self, stored: Stored) -> Array | None:
-        """An array's values, as int64 or float64."""
+        """An array's values, as int64 or float64; a complex one's as pairs."""
         if stored.key is None:
             return None
-        if stored.key not in self.arrays or list(self.arrays[stored.key].shape) != stored.shape:
+        shape = (*stored.shape, 2) if stored.dtype in COMPLEX else tuple(stored.shape)
+        if stored.key not in self.arrays or self.arrays[stored.key].shape != shape:
             raise CannotRestore("one of its arrays is missing from the file")
-        return self.arrays[stored.key].astype(float if stored.dtype in FORMATS else np.int64)
+        return self.arrays[stored.key].astype(float if stored.dtype in FLOATS else np.int64)
 
     def _array(self, stored: Stored) -> Any:
         if stored.key is None or (values := self.numbers(stored)) is None:
             raise CannotRestore(f"the values of an array of shape {stored.shape} were not recorded")
         if stored.key not in self._restored:
-            dtype = FORMATS[stored.dtype].dtype if stored.dtype in FORMATS else np.int64
-            typed = values.astype(bool) if stored.dtype == "bool" else convert(values, dtype)
+            if stored.dtype in COMPLEX:
+                typed = values.view(complex)[..., 0].astype(stored.dtype)
+            else:
+                dtype = FORMATS[stored.dtype].dtype if stored.dtype in FORMATS else np.int64
+                typed = values.astype(bool) if stored.dtype == "bool" else convert(values, dtype)
             adapter = adapter_for(stored.framework)
             self._restored[stored.key] = adapter.from_numpy(typed, stored.trainable)
         return self._restored[stored.key]
 
 
 def _sequence(kind: str, items: list[Any]) -> Any:
+    if kind == "complex" and [*map(type, items)] == [float, float]:
+        return complex(*items)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](items)
     if not issubclass(named := _class(kind), tuple):
