@@ -412,12 +412,12 @@ def test_nodes_point_at_the_users_expression_and_keep_what_it_returned():
 @pytest.mark.parametrize(
     ("case", "named"),
     [
-        ("np.linalg.eigvalsh(np.outer(x, x))", "np.linalg.eigvalsh"),
-        ("np.fft.fft(x).real", "np.fft.fft"),
+        ("np.linalg.eigvals(np.outer(x, x))", "np.linalg.eigvals"),
+        ("np.roots(x).real", "np.roots"),
         ("sp.jv(0, x)", "scipy.special.jv"),
         ("np.nextafter(x, 1)", "np.nextafter"),
         ("np.unique(m, axis=0)", "np.unique with axis="),
-        ("(x * 1j).real", "complex128"),
+        ("np.sort(x * 1j).real", "np.sort with complex numbers"),
         ("x.view(np.int64)", ".view"),
         ("x.tobytes()", ".tobytes"),
         ("v = np.hanning(5); v[:] = x; v", "plain array"),

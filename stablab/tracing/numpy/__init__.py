@@ -3,6 +3,7 @@
 # Imported for the handlers that they register.
 from stablab.tracing.numpy import (  # noqa: F401
     borrowed,
+    complex_linalg,
     complex_math,
     complex_moves,
     distances,

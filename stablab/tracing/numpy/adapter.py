@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike
 from stablab.errors import StablabError
 from stablab.fenv import users_mode
 from stablab.formats import BFLOAT16, Array, format_of
+from stablab.graph.complex import Complex
 from stablab.graph.gradients import AUTOGRAD
 from stablab.graph.node import Node, argument
 from stablab.tracing.adapter import Computed, Trace
@@ -18,8 +20,8 @@ from stablab.tracing.calling import USER_EXCEPTIONS, numeric, run_each
 from stablab.tracing.loops import loops_limited
 from stablab.tracing.numpy.patching import patched
 from stablab.tracing.numpy.recording import NumpyRecorder
-from stablab.tracing.numpy.tracer import Tracer
-from stablab.tracing.numpy.values import concrete, graph_dtype, lift
+from stablab.tracing.numpy.tracer import ComplexTracer, Tracer
+from stablab.tracing.numpy.values import combined, concrete, graph_dtype, lift, lift_complex
 
 
 @contextmanager
@@ -32,7 +34,9 @@ def _quietly() -> Iterator[None]:
 def _shape_as_array(x: Any) -> tuple[int, ...] | None:
     """The shape of nested lists of scalars; None for anything else."""
     if not isinstance(x, list):
-        return () if isinstance(x, int | float) or getattr(x, "shape", None) == () else None
+        return (
+            () if isinstance(x, int | float | complex) or getattr(x, "shape", None) == () else None
+        )
     shapes = {_shape_as_array(item) for item in x}
     inner = shapes.pop() if len(shapes) == 1 else None
     return None if inner is None else (len(x), *inner)
@@ -66,8 +70,9 @@ def _gradients(returned: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str
     return gradients
 
 
-def _output_node(leaf: Any) -> Node:
-    return lift(leaf, numeric(concrete(leaf)).dtype)
+def _output(leaf: Any) -> Node | Complex:
+    dtype = (value := numeric(concrete(leaf))).dtype
+    return lift_complex(leaf, value.real.dtype) if dtype.kind == "c" else lift(leaf, dtype)
 
 
 class NumpyAdapter:
@@ -83,6 +88,12 @@ class NumpyAdapter:
 
     def cast(self, x: Any, dtype: DTypeLike) -> Any:
         return x.astype(dtype)
+
+    def to_complex(self, x: Any) -> Any:
+        if x.dtype not in (np.float32, np.float64):
+            raise TypeError(f"NumPy has no complex type with parts in {x.dtype}")
+        parts = (x[..., n].copy()[()] for n in (0, 1))
+        return ComplexTracer(*parts) if isinstance(x, Tracer) else combined(*parts)
 
     def concrete(self, x: Any) -> Any:
         return np.asarray(x)
@@ -147,10 +158,12 @@ class NumpyAdapter:
                 returned = traceable(
                     *(Tracer(inputs[name], _fresh(x)) for name, x in values.items())
                 )
-                outputs = [_output_node(leaf) for leaf in _outputs(returned)]
+                results = [_output(leaf) for leaf in _outputs(returned)]
+                outputs = [y.pairs() if isinstance(y, Complex) else y for y in results]
                 for node in outputs:
                     state.admit(node)
         except USER_EXCEPTIONS:
             state.check()
             raise
-        return state.finish(inputs, outputs)
+        places = frozenset(n for n, y in enumerate(results) if isinstance(y, Complex))
+        return replace(state.finish(inputs, outputs), complex_outputs=places)

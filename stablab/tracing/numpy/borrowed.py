@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stablab.errors import TraceError
-from stablab.tracing.numpy.dispatch import ANY_OTHER, Function, handles
+from stablab.tracing.numpy.dispatch import ANY_OTHER, COMPLEX, Function, handles
 from stablab.tracing.numpy.proxies import BUILTINS, ModuleProxy, proxy
 from stablab.tracing.numpy.recording import recording
 from stablab.tracing.numpy.values import tracers
@@ -37,9 +37,10 @@ def _rebound(source: FunctionType) -> FunctionType:
 
 
 @handles(ANY_OTHER, "")
+@handles("average linalg.matrix_power linalg.multi_dot", COMPLEX + "np.")
 def _through_source(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     source = getattr(function, "_implementation", None)
-    floats = any(x.node.is_float and x.varies for x in tracers([args, kwargs]))
+    floats = any(x.kind.kind not in "biu" and x.varies for x in tracers([args, kwargs]))
     if type(source) is not FunctionType or not floats:
         raise Unsupported
     state = recording()

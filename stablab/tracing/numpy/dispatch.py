@@ -10,12 +10,15 @@ import numpy as np
 
 from stablab.tracing.numpy.recording import ACTIVE
 from stablab.tracing.numpy.values import (
+    NotReal,
     Traced,
+    TracedComplex,
     concrete,
     dtype_of,
     each,
     known,
     lift,
+    pack,
     tracers,
     wrap,
 )
@@ -26,6 +29,7 @@ Function: TypeAlias = Callable[..., Any]
 # A handler takes the real function and then its arguments.
 HANDLERS: dict[str, Function] = {}
 ANY_OTHER = "np.*"  # the key of the handler for NumPy functions that have none of their own
+COMPLEX = "complex "  # before the key of a handler for complex numbers
 _TAKE_OUT: set[Function] = set()
 
 _NOT_GIVEN = np._NoValue
@@ -65,12 +69,12 @@ def _lacking(error: Exception) -> Unsupported:
     return Unsupported(f"with {keyword[1]}=" if keyword else "with these arguments")
 
 
-def by_rule(rule: Function) -> Function:
+def by_rule(rule: Function, read: Function = dtype_of) -> Function:
     """A handler that makes the real call, then `rule(dtype that came back, *arguments)`."""
 
     def handler(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         value = function(*concrete(args), **concrete(kwargs))
-        dtype = dtype_of(value[0] if isinstance(value, tuple) else value)
+        dtype = read(value[0] if isinstance(value, tuple) else value)
         try:
             return wrap(rule(dtype, *args, **kwargs), value)
         except (TypeError, ValueError, IndexError) as error:
@@ -99,12 +103,23 @@ def dispatch(
         return _on_known_values(name, function, args, kwargs)
     with state.calling(name if call is None else call):
         try:
-            handler = HANDLERS.get(name) or HANDLERS[ANY_OTHER]
             given = {key: x for key, x in kwargs.items() if x is not _NOT_GIVEN}
-            return _with_out(handler, function, args, given)
+            return _by_handler(name, function, args, given)
         except Unsupported as lack:
             what = lack.after(call or name)
         return _on_known_values(what, function, args, kwargs)
+
+
+def _by_handler(name: str, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
+    """The handler for real numbers is tried first, since many things can make a result complex."""
+    other = HANDLERS.get(COMPLEX + name)
+    if other is None or not any(isinstance(x, TracedComplex) for x in tracers([args, kwargs])):
+        try:
+            return _with_out(HANDLERS.get(name) or HANDLERS[ANY_OTHER], function, args, {**kwargs})
+        except NotReal:
+            if other is None:
+                raise
+    return _with_out(other, function, args, kwargs)
 
 
 def _with_out(handler: Function, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
@@ -117,7 +132,9 @@ def _with_out(handler: Function, function: Function, args: Sequence[Any], kwargs
     if handler in _TAKE_OUT:
         return _handle(handler, function, args, {**kwargs, "out": target})
     result = _handle(handler, function, args, kwargs)
-    if lift(result).is_float and not target.node.is_float:  # NumPy may convert at any step
+    if (
+        target.kind.kind in "biu" and pack(result).kind.kind not in "biu"
+    ):  # NumPy may convert at any step
         raise Unsupported(f"of floats with an out= of {target.kind}")
     target[...] = result
     return out
@@ -149,6 +166,14 @@ def _on_known_values(
     result = function(*settled_args, **settled_kwargs)
     for x, old in zip(arrays, before, strict=True):
         if settled[id(x)].tobytes() != old:
-            x.value[...] = settled[id(x)]
-            x.overwrite(lift(x.value))
+            _follow_write(x, settled[id(x)])
     return result
+
+
+def _follow_write(x: Traced, new: Any) -> None:
+    if isinstance(x, TracedComplex):
+        for part, own in zip(x.parts, (new.real, new.imag), strict=True):
+            _follow_write(part, own)
+    else:
+        x.value[...] = new
+        x.overwrite(lift(x.value))

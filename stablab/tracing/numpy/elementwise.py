@@ -153,9 +153,9 @@ def _common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
     return dtype_of(np.multiply(*ones))
 
 
-def _elementwise_handler(build: Function) -> Function:
+def elementwise_handler(build: Function, read: Function = dtype_of) -> Function:
     """The handler of a function whose `where=` chooses the elements of `out=` that are written."""
-    plain = on_selections(by_rule(build))
+    plain = on_selections(by_rule(build, read))
 
     @takes_out
     def handler(
@@ -188,12 +188,12 @@ def ufunc_handler(formula: Formula) -> Function:
         dtype = _common_dtype(operands) if result == BOOL else result
         return formula(*(lift(x, dtype) for x in operands))
 
-    return _elementwise_handler(build)
+    return elementwise_handler(build)
 
 
 def elementwise(names: str, prefix: str = "np.") -> Callable[[Function], Function]:
     def register(build: Function) -> Function:
-        handles(names, prefix)(_elementwise_handler(build))
+        handles(names, prefix)(elementwise_handler(build))
         return build
 
     return register
@@ -201,6 +201,12 @@ def elementwise(names: str, prefix: str = "np.") -> Callable[[Function], Functio
 
 for _name, _formula in NUMPY.items():
     handles(_name)(ufunc_handler(_formula))
+
+
+@elementwise("angle")
+def _angle(dtype: Any, z: Any, deg: bool = False) -> Node:
+    x = lift(z, dtype)
+    return b.where(x < 0, 180 if deg else b.pi(x), 0)
 
 
 @elementwise("invert")

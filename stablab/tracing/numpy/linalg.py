@@ -11,6 +11,7 @@ from stablab.graph import formulas as f
 from stablab.graph import linalg as la
 from stablab.graph.node import Node
 from stablab.tracing.numpy.dispatch import Function, handles, rule
+from stablab.tracing.numpy.products import norm
 from stablab.tracing.numpy.values import concrete, dtype_of, known, lift, wrap
 from stablab.tracing.refusal import Unsupported
 
@@ -148,7 +149,8 @@ def _rank(result: Any, A: Any, tol: Any = None, hermitian: bool = False, rtol: A
 @rule("cond", _NUMPY)
 def _cond(result: Any, x: Any, p: Any = None) -> Node:
     if p not in (None, 2):
-        raise Unsupported(f"with p={p!r}")
+        a = lift(x, result)
+        return norm(result, a, p, (-2, -1)) * norm(result, la.inv(a), p, (-2, -1))
     values = la.singular_values(lift(x, result))
     largest, least = (b.index(values, (..., k)) for k in (0, -1))
     return b.where(b.eq(least, 0), np.inf, largest / least)

@@ -5,9 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from stablab.formats import format_of
 from stablab.tracing.numpy.dispatch import Function
 from stablab.tracing.numpy.recording import recording
-from stablab.tracing.numpy.values import Selection, Traced, has_tracers, lift, pack, snapshot, wrap
+from stablab.tracing.numpy.values import (
+    Selection,
+    Traced,
+    TracedComplex,
+    has_tracers,
+    lift,
+    pack,
+    snapshot,
+    wrap,
+)
 
 _SAFE = 1  # stands where the mask is false; `where` keeps what becomes of it out of gradients
 
@@ -22,6 +32,8 @@ def _guarded(mask: Any, x: Any) -> Any:
 
 
 def _lazy(full: Traced, mask: Traced, rank: int) -> Traced:
+    if isinstance(full, TracedComplex):
+        return type(full)(*(_lazy(part, mask, rank) for part in full.parts))
     return Traced.concrete_type(full.node, full.value, Selection(full, mask, rank))
 
 
@@ -42,7 +54,7 @@ def selection_of(x: Any) -> Selection | None:
 def is_scalar(x: Any) -> bool:
     """Whether it goes with a selection of any length, as a vector of one element does too."""
     if isinstance(x, Traced):
-        return not x.selection and x.node.shape in ((), (1,))
+        return not x.selection and np.shape(x.value) in ((), (1,))
     return not isinstance(x, list | tuple | np.ndarray) or getattr(x, "shape", None) in ((), (1,))
 
 
@@ -99,15 +111,16 @@ def on_selections(handler: Function) -> Function:
         def whole(x: Any) -> Any:
             if chosen := selection_of(x):
                 return chosen.full
-            if not (isinstance(x, Traced) and x.node.is_float and x.varies):
+            if not (isinstance(x, Traced) and x.kind.kind not in "biu" and x.varies):
                 return x
             # Spread out, so that the unselected places add nothing to the scalar's gradient.
-            if type(x.value) is float and first.full.node.is_float:
+            if type(x.value) is float and format_of(first.full.kind):
                 x = wrap(lift(x, first.full.kind), first.full.kind.type(x.value))
             return _guarded(first.mask, x)
 
-        full = handler(function, *map(whole, operands), **options)
-        if full is first.full and selection_of(operands[0]) is first:  # as np.asarray gives
+        wholes = [*map(whole, operands)]
+        full = handler(function, *wholes, **options)
+        if full is wholes[0] and selection_of(operands[0]):  # as np.asarray gives
             return operands[0]
         if isinstance(full, tuple):
             return tuple(_lazy(part, first.mask, first.rank) for part in full)

@@ -135,14 +135,17 @@ class _Patches:
         self._namespace(namespace, names)
 
     def _notice(self, file: str) -> bool:
-        """Whether the file is a library's. From then on every call is watched, which is slower."""
-        if not is_library(file):
-            return False
+        """Whether the file is a library's. From then on every call is watched."""
+        if is_library(file):
+            self.watch_calls()
+        return is_library(file)
+
+    def watch_calls(self) -> None:
+        """Patch each function as it is entered, which is slower than a search."""
         if not self._following:
             self._following = True
             self._undo.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_call)
-        return True
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         code = frame.f_code
@@ -156,7 +159,7 @@ class _Patches:
             change(variables)
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             x = variables.get(name)
-            if name == "self" and type(x) is not Traced.concrete_type:
+            if name == "self":
                 with suppress(AttributeError):
                     self._namespace(object.__getattribute__(x, "__dict__"), names_in(code))
             elif type(x) is not type and (stand_in := proxy(x)) is not x:
@@ -243,5 +246,7 @@ def patched(function: Callable[..., Any], state: NumpyRecorder) -> Iterator[Call
         patches.visit(function)
         patches.wrapped_by(function)
         patches.imports()
+        if state.watches_calls:
+            patches.watch_calls()
         undo.callback(ACTIVE.reset, ACTIVE.set(state))
         yield _with_stand_in(function)

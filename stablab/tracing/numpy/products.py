@@ -1,6 +1,7 @@
 """Products of vectors and matrices, and norms."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,20 @@ import numpy as np
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.indexing import pick_or
+from stablab.graph.linalg import singular_values
 from stablab.graph.node import REAL, Node, apply
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
 from stablab.tracing.numpy.ordering import rank_among
 from stablab.tracing.numpy.shapes import move_one, require_finite
 from stablab.tracing.numpy.values import concrete, lift
 from stablab.tracing.refusal import Unsupported
+
+# The norms of a matrix that are functions of its singular values.
+SPECTRAL: dict[int | str, Callable[[Node], Node]] = {
+    2: lambda values: b.index(values, (..., 0)),
+    -2: lambda values: b.index(values, (..., -1)),
+    "nuc": lambda values: b.total(values, -1),
+}
 
 
 @rule("matmul linalg.matmul")
@@ -110,7 +119,7 @@ def _norm_of_vectors(x: Node, order: float, axes: b.Axes, keepdims: bool) -> Nod
 
 
 @rule("linalg.norm")
-def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
+def norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
     node = lift(x, result)
     axes = tuple(range(node.ndim)) if axis is None else tuple(np.atleast_1d(axis).tolist())
     if ord in (None, "fro") or (ord == 2 and len(axes) == 1):
@@ -120,8 +129,9 @@ def _norm(result: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool
         return f.root(total)
     if len(axes) == 1:
         return _norm_of_vectors(node, ord, axes, keepdims)
-    if ord == "nuc" or abs(ord) == 2:
-        raise Unsupported(f"with ord={ord!r} on a matrix")
+    if ord in SPECTRAL:
+        values = singular_values(b.moveaxis(node, axes, (-2, -1)))
+        return b.reshape(SPECTRAL[ord](values), b.reduced_shape(node, axes, keepdims))
     sums = b.reduce("sum", abs(node), axes[abs(ord) == math.inf], keepdims=True)
     return _norm_of_vectors(sums, math.copysign(math.inf, ord), axes, keepdims)
 
@@ -142,7 +152,7 @@ def _checked_norm(function: Function, a: Any, *args: Any, **kwargs: Any) -> Any:
             and x.dtype != np.half
         ):
             return b.cast(f.norm(b.cast(x, REAL)), x.dtype if x.is_float else result)
-        return _norm(x.dtype if x.is_float else result, x, ord, axis, keepdims)
+        return norm(x.dtype if x.is_float else result, x, ord, axis, keepdims)
 
     if args[3] if len(args) > 3 else kwargs.pop("check_finite", True):
         require_finite(a)
@@ -190,3 +200,18 @@ def _interp(result: Any, x: Any, xp: Any, fp: Any, left: Any = None, right: Any 
     high = b.index(heights, -1) if right is None else lift(right, result)
     above = b.where(flat > b.index(knots, -1), high, inside)
     return b.reshape(b.where(passed < 1, low, above), at.shape)
+
+
+# The rules that are linear in each of two operands, with the one that is conjugated if complex.
+BILINEAR: dict[str, tuple[Function, int | None]] = {
+    "matmul linalg.matmul": (_matmul, None),
+    "dot": (_dot, None),
+    "inner": (_inner, None),
+    "vdot": (_vdot, 0),
+    "vecdot linalg.vecdot": (_vecdot, 0),
+    "outer linalg.outer": (_outer, None),
+    "tensordot linalg.tensordot": (_tensordot, None),
+    "cross linalg.cross": (_cross, None),
+    "convolve": (_convolve, None),
+    "correlate": (_correlate, 1),
+}

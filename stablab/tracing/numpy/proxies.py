@@ -13,12 +13,17 @@ from stablab.tracing.numpy.recording import ACTIVE
 from stablab.tracing.numpy.values import Traced, concrete, first_of_many, has_tracers, pack
 from stablab.tracing.source import is_library
 
-MODULES = {*RULED, "math", "scipy", "scipy.spatial", "ml_dtypes"}
-BUILTINS = {"float": float, "int": int, "max": max, "min": min, "type": type}
+MODULES = {*RULED, "math", "cmath", "scipy", "scipy.spatial", "ml_dtypes"}
+BUILTINS = {"float": float, "int": int, "complex": complex, "max": max, "min": min, "type": type}
 
 _DISPATCHER = type(np.sum)
 _CALLABLES = (type, np.ufunc, _DISPATCHER, FunctionType, BuiltinFunctionType)
-_EXTENSIONS = ("cython_function_or_method", "fused_cython_function", "fortran")  # types' names
+_EXTENSIONS = (
+    "cython_function_or_method",
+    "fused_cython_function",
+    "fortran",
+    "_Function",
+)  # types' names
 # These give traced constants even when no argument is traced.
 _MAKERS = """array asarray asanyarray ascontiguousarray copy zeros ones empty full eye identity tri
 arange linspace logspace geomspace zeros_like ones_like empty_like full_like float16 float32"""
@@ -36,6 +41,7 @@ class Proxy:
         original = self._original
         if (state := ACTIVE.get()) is None:
             return original(*concrete(args), **concrete(kwargs))
+        args = state.adopted(original, args)
         if original in _ON_ITERABLES and len(args) == 1 and not isinstance(args[0], Traced):
             args = (list(args[0]),)
         # A rule makes the real call too, in which a library must get real arrays.
@@ -186,7 +192,7 @@ def _may_have_rule(function: FunctionType) -> bool:
 
 
 def _is_scalar_type(kind: type) -> bool:
-    return kind in (float, int) or issubclass(kind, np.generic)
+    return kind in (float, int, complex) or issubclass(kind, np.generic)
 
 
 @cache

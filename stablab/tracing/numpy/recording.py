@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class NumpyRecorder(Recorder):
     def __init__(self, answers: Sequence[Array] = ()) -> None:
         super().__init__(answers)
         self.casts_by_dtype = False  # the code may call `x.dtype.type`
+        self.watches_calls = False  # from the start, as if a library had been seen
         self._call: str | None = None
         self._origin: Origin | None = None
 
@@ -41,6 +43,14 @@ class NumpyRecorder(Recorder):
     @property
     def in_rule(self) -> bool:
         return self._call is not None
+
+    def is_foreign(self, x: Any) -> bool:
+        """Whether it is another framework's array, whose own operators take traced values."""
+        return False
+
+    def adopted(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The arguments of a proxy's original, with any such arrays as traced values."""
+        return args
 
     def origin(self) -> Origin | None:
         return current_origin() if self._call is None else self._origin

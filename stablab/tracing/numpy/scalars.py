@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stablab.formats import FORMATS, convert
+from stablab.formats import FLOAT8, FORMATS, convert
 from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.node import REAL, Node, apply
@@ -18,6 +18,7 @@ from stablab.tracing.numpy.special import gamma
 from stablab.tracing.numpy.values import (
     PYTHON_NUMBERS,
     TYPE_MATTERS,
+    NotReal,
     Traced,
     concrete,
     dtype_of,
@@ -116,7 +117,8 @@ def _fits(x: Any, dtype: np.dtype[Any]) -> bool:
 
 @handles("float int", "")
 @handles([*FORMATS, "int64", "int32", "int16", "int8", "uint8", "longdouble"])
-@handles("bfloat16", "ml_dtypes.")
+@handles("complex64 complex128")
+@handles(["bfloat16", *FLOAT8], "ml_dtypes.")
 def _cast(function: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or isinstance(args[0], str):
         raise Unsupported
@@ -129,3 +131,8 @@ def _cast(function: Function, *args: Any, **kwargs: Any) -> Any:
     if function in (float, int) or dtype_of(value) == REAL or not lift(value).is_float:
         return value
     return wrap(lift(x, dtype_of(value)), value)  # np.float16(1e-12) still counts in full
+
+
+@handles("complex", "")
+def _complex(function: Function, *args: Any, **kwargs: Any) -> Any:
+    raise NotReal

@@ -23,6 +23,11 @@ from stablab.tracing.numpy.values import (
 )
 from stablab.tracing.refusal import Unsupported
 
+MOVES = """reshape ravel transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims
+flip fliplr flipud roll rot90 tile repeat broadcast_to diagonal delete resize split array_split
+hsplit vsplit dsplit unstack real diag diagflat tril triu linalg.diagonal linalg.matrix_transpose
+lib.stride_tricks.sliding_window_view fft.fftshift fft.ifftshift""".split()  # noqa: SIM905
+
 
 def _move(call: Function, operands: Any, *, fills_zeros: bool = False) -> Any:
     """Trace a rearrangement, by running `call` on the values and on their positions."""
@@ -57,12 +62,7 @@ def _first(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     return kwargs.pop(next(iter(inspect.signature(function).parameters))), ()
 
 
-@handles(
-    "reshape ravel transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims flip "
-    "fliplr flipud roll rot90 tile repeat broadcast_to diagonal delete resize split "
-    "array_split hsplit vsplit dsplit unstack real diag diagflat tril triu linalg.diagonal "
-    "linalg.matrix_transpose lib.stride_tricks.sliding_window_view"
-)
+@handles(MOVES)
 def move_one(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     x, rest = _first(function, args, kwargs)
     if selection_of(x) and (function is np.real or (function is np.ravel and x.ndim == 1)):
@@ -241,7 +241,7 @@ def _full(function: Function, shape: Any, fill_value: Any, *args: Any, **kwargs:
     return wrap(lift(fill_value, value.dtype), value)
 
 
-def _like(handler: Function) -> Function:
+def like(handler: Function) -> Function:
     """An array like a selection is a selection too, unless it is given another shape."""
     lazily = on_selections(handler)
     return lambda *args, **kwargs: (handler if "shape" in kwargs else lazily)(*args, **kwargs)
@@ -252,5 +252,5 @@ def _full_like(function: Function, a: Any, fill_value: Any, *args: Any, **kwargs
     return wrap(lift(fill_value, value.dtype), value)
 
 
-handles("zeros_like ones_like empty_like")(_like(_create))
-handles("full_like")(_like(_full_like))
+handles("zeros_like ones_like empty_like")(like(_create))
+handles("full_like")(like(_full_like))

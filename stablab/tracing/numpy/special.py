@@ -12,8 +12,9 @@ from stablab.graph import special
 from stablab.graph.build import Axes
 from stablab.graph.node import REAL, Node, along, apply
 from stablab.tracing import conventions
-from stablab.tracing.numpy.dispatch import handles, rule
+from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
 from stablab.tracing.numpy.elementwise import Formula, primitives, ufunc_handler, wide
+from stablab.tracing.numpy.masks import on_selections, selection_of
 from stablab.tracing.numpy.values import known, lift, pack
 from stablab.tracing.refusal import Unsupported
 
@@ -139,7 +140,25 @@ def _polygamma(dtype: Any, n: Any, x: Any) -> Node:
     return apply("polygamma", lift(x, dtype), order=int(order))
 
 
-@rule("logsumexp", "scipy.special.")
+def on_listed_selections(handler: Function) -> Function:
+    """A reduction across a list of selections is elementwise, so it keeps them lazy."""
+
+    def reducing(function: Function, a: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            type(a) not in (list, tuple)
+            or args
+            or kwargs != {"axis": 0}
+            or not all(map(selection_of, a))
+        ):
+            return handler(function, a, *args, **kwargs)
+        return on_selections(lambda _, *items: handler(function, items, axis=0))(function, *a)
+
+    return reducing
+
+
+@handles("logsumexp", "scipy.special.")
+@on_listed_selections
+@by_rule
 def _logsumexp(
     result: Any,
     a: Any,

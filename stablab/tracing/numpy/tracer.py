@@ -13,7 +13,7 @@ from stablab.tracing.numpy import masks
 from stablab.tracing.numpy.dispatch import Function, dispatch, public_name, rule
 from stablab.tracing.numpy.proxies import TracingDtype, proxy
 from stablab.tracing.numpy.recording import ACTIVE, recording
-from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, known, lift
+from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, TracedComplex, known, lift
 
 _AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose clip conj conjugate cumprod
 cumsum diagonal dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum
@@ -116,7 +116,7 @@ class Tracer(Traced):
     @property
     def flat(self) -> Any:
         flat = np.ravel(self)
-        if not np.may_share_memory(flat.value, self.value):  # type: ignore[attr-defined]
+        if not np.may_share_memory(flat.real, self.real):
             flat.flags.writeable = False
         return flat
 
@@ -156,7 +156,7 @@ class Tracer(Traced):
         return float(known(self, _LEAVING.format("float")))
 
     def __complex__(self) -> complex:
-        return complex(known(self, "complex numbers"))
+        return complex(known(self, _LEAVING.format("complex number")))
 
     def __hash__(self) -> int:
         hash(self.value)
@@ -229,6 +229,20 @@ class Tracer(Traced):
         return [row.tolist() for row in self] if self.ndim else self.item()
 
 
+class ComplexTracer(TracedComplex, Tracer):
+    """The same interface on a traced complex array."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("real", "imag"):
+            getattr(self, name)[...] = value
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def flags(self) -> Any:
+        return self.parts[0].flags  # type: ignore[attr-defined]
+
+
 def _operator(name: str, ufunc: str, reflected: bool = False) -> Function:
     python = getattr(operator, f"__{name}__")
 
@@ -238,11 +252,11 @@ def _operator(name: str, ufunc: str, reflected: bool = False) -> Function:
         except (OverflowError, ZeroDivisionError):  # the formula is the same where Python gives up
             if ACTIVE.get() is None or any(type(x) not in PYTHON_NUMBERS for x in values):
                 raise
-            return getattr(np, ufunc)(*map(float, values)).item()
+            return getattr(np, ufunc)(*(1.0 * x for x in values)).item()
 
     def method(self: Tracer, *others: Any) -> Any:
         for other in others:
-            if other is None or isinstance(other, str):
+            if other is None or isinstance(other, str) or recording().is_foreign(other):
                 return NotImplemented
             if name == "mul" and isinstance(other, list | tuple) and isinstance(self, _INTEGERS):
                 return NotImplemented  # a repeated list
@@ -285,3 +299,4 @@ def _complete(define: Callable[[str, Any], None]) -> None:
 
 _INTEGERS = (int, np.integer)
 _complete(partial(setattr, Tracer))
+Traced.concrete_type, TracedComplex.concrete_type = Tracer, ComplexTracer

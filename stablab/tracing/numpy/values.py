@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from stablab.formats import Array, format_of
+from stablab.formats import FORMATS, Array, format_of
 from stablab.graph import build as b
+from stablab.graph import complex as c
+from stablab.graph import rounding
+from stablab.graph.complex import Complex
 from stablab.graph.indexing import pick
 from stablab.graph.node import BOOL, INT, REAL, Node, constant
 from stablab.tracing.conventions import wrap_around
@@ -20,7 +23,7 @@ from stablab.tracing.numpy.recording import recording
 from stablab.tracing.recorder import MOST_OBSERVED
 from stablab.tracing.refusal import Unsupported
 
-PYTHON_NUMBERS = (bool, int, float)
+PYTHON_NUMBERS = (bool, int, float, complex)
 # Set while NumPy takes the dtype of many results from the first, so that 0 and 0.0 differ.
 TYPE_MATTERS: ContextVar[bool] = ContextVar("type matters", default=False)
 
@@ -58,9 +61,6 @@ class Traced:
     def __init__(self, node: Node, value: Any, selection: Selection | None = None) -> None:
         self._node, self._value, self.selection = node, value, selection
         self.view_of: View | None = None
-
-    def __init_subclass__(cls) -> None:
-        Traced.concrete_type = cls
 
     @property
     def node(self) -> Node:
@@ -114,6 +114,57 @@ class Traced:
                 self.view_of.found = locate()  # now, or a long chain of views would recurse
 
 
+class NotReal(Unsupported):
+    """A rule for real numbers met complex ones."""
+
+    def __init__(self) -> None:
+        super().__init__("with complex numbers")
+
+
+class TracedComplex(Traced):
+    """A complex array, as two traced real ones. Each part keeps its own views and selection."""
+
+    concrete_type: ClassVar[type[TracedComplex]]
+
+    def __init__(self, real: Traced, imag: Traced) -> None:
+        self.parts, self.view_of = (real, imag), None
+
+    @property
+    def _value(self) -> Any:
+        return combined(*(part._value for part in self.parts))
+
+    @property
+    def value(self) -> Any:
+        """A new array each time, so a write to it is lost."""
+        return combined(*(part.value for part in self.parts))
+
+    @property
+    def node(self) -> Node:
+        raise NotReal
+
+    @property
+    def varies(self) -> bool:
+        return any(part.varies for part in self.parts)
+
+    @property
+    def selection(self) -> Selection | None:
+        real, imag = (part.selection for part in self.parts)
+        return real and imag and replace(real, full=type(self)(real.full, imag.full))
+
+    @selection.setter
+    def selection(self, chosen: Any) -> None:
+        for part, full in zip(self.parts, chosen.full.parts, strict=True):
+            part.selection = replace(chosen, full=full)
+
+
+def combined(real: Any, imag: Any) -> Any:
+    if type(real) is float:
+        return complex(real, imag)
+    value = np.empty_like(real, np.result_type(real, 1j))
+    value.real, value.imag = real, imag
+    return value if isinstance(real, np.ndarray) else value[()]
+
+
 def numbered(shape: tuple[int, ...]) -> Array:
     return np.arange(math.prod(shape)).reshape(shape)
 
@@ -122,6 +173,8 @@ def graph_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     kind = np.dtype(dtype)
     if kind.kind in "iu":
         return INT
+    if kind in (np.complex64, np.complex128):
+        raise NotReal
     if kind != BOOL and not format_of(kind):
         raise Unsupported(f"with {kind} values")
     return kind
@@ -130,6 +183,11 @@ def graph_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def dtype_of(value: Any) -> np.dtype[Any]:
     """The dtype that a node with this concrete value has."""
     return INT if type(value) is int else graph_dtype(np.asarray(value).dtype)
+
+
+def part_dtype(value: Any) -> np.dtype[Any]:
+    """As `dtype_of`; but for a complex value, the dtype of each part."""
+    return dtype_of(np.real(value))
 
 
 def _observe(node: Node, value: Any) -> Node:
@@ -149,6 +207,9 @@ def wrap(built: Any, value: Any) -> Any:
     if isinstance(value, tuple | list):
         parts = (wrap(*pair) for pair in zip(built, value, strict=True))
         return getattr(value, "_make", type(value))(parts)  # a named tuple is made in its own way
+    if isinstance(built, Complex):
+        parts = (x.copy() if isinstance(x, np.ndarray) else x for x in (value.real, value.imag))
+        return TracedComplex.concrete_type(*map(wrap, built.parts, parts))
     node, dtype = lift(built), dtype_of(value)
     if dtype == INT and node.is_float:  # whole already: truncating could only leave it undecided
         node = Node("cast", (node,), node.shape, INT)
@@ -198,9 +259,9 @@ def known(x: Any, use: str = "a float where a fixed number is needed") -> Any:
 
     def settle(traced: Traced) -> Any:
         value, state = traced.value, recording()
-        if not (traced.varies and traced.node.size):
+        if not (traced.varies and np.size(value)):
             return value
-        if traced.node.is_float:
+        if isinstance(traced, TracedComplex) or traced.node.is_float:
             state.refuse(use)
         answer = state.questions.ask(traced.node, np.asarray(value))
         if type(value) in PYTHON_NUMBERS:
@@ -230,19 +291,35 @@ def lift(x: Any, dtype: DTypeLike | None = None) -> Node:
         raise Unsupported("with a masked array")
     else:
         own = dtype_of(x)
-        written = not isinstance(x, np.ndarray | np.generic) and kind and format_of(kind)
+        written = not isinstance(x, np.ndarray | np.generic) and kind and kind.name in FORMATS
         node = constant(x, kind if written else own)
-    return node if kind is None else b.cast(node, kind)
+    return node if kind is None else rounding.cast(node, kind)
+
+
+def lift_complex(x: Any, dtype: DTypeLike) -> Complex:
+    """Anything array-like as a complex array whose parts have this dtype."""
+    if isinstance(x, TracedComplex):
+        return Complex(*(part.node for part in x.parts)).cast(dtype)
+    if has_tracers(x) and not isinstance(x, Traced):
+        return c.partwise(b.stack, [lift_complex(item, dtype) for item in x])
+    return c.as_complex(x if np.iscomplexobj(concrete(x)) else lift(x, dtype), dtype=dtype)[0]
+
+
+def lift_any(x: Any) -> Node | Complex:
+    try:
+        return lift(x)
+    except NotReal:
+        return lift_complex(x, part_dtype(np.asarray(concrete(x))))
 
 
 def fixed(value: Any) -> Any:
     """A plain array as a traced constant, so that traced values can be written into it."""
-    return wrap(lift(value), value)
+    return wrap(lift_any(value), value)
 
 
 def pack(x: Any) -> Any:
     """Anything array-like, such as a list of traced values, as one traced array."""
-    return x if isinstance(x, Traced) else wrap(lift(x), np.array(concrete(x)))
+    return x if isinstance(x, Traced) else wrap(lift_any(x), np.array(concrete(x)))
 
 
 def first_of_many(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
