@@ -14,7 +14,7 @@ def assumed(problem: Problem) -> dict[str, Any]:
     """The result's `arguments` and `settings`."""
     arguments = {
         name: ArgumentInfo(
-            [*domain.shape],
+            [*domain.shape[: -1 if own.is_complex else None]],
             domain.kind,
             (jsonable(float(domain.low)), jsonable(float(domain.high))),
             own.dtype,

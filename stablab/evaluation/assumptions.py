@@ -1,7 +1,7 @@
 """Preconditions from --assume, such as "b*b >= 4*a*c", decided in exact arithmetic."""
 
 import ast
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from typing import Any
 
@@ -12,6 +12,7 @@ from stablab.formats import Array, Format
 from stablab.graph.node import toposort
 from stablab.graph.primitives import ELEMENTWISE, Form
 from stablab.inputs import trees
+from stablab.inputs.argument import Argument
 from stablab.tracing.calling import describe
 from stablab.tracing.frameworks import adapter_for
 from stablab.truth.exact import KNOWN
@@ -22,7 +23,7 @@ _MAX_BITS = 2560
 _MAX_CHARACTERS = 10_000
 _NUMPY_NAMES = """abs all any sum prod mean std var sqrt square exp expm1 log log1p log2 log10 sin
 cos tan tanh floor ceil round sign hypot dot diff cumsum sort isfinite isinf isnan maximum minimum
-count_nonzero pi inf"""
+count_nonzero real imag conj angle pi inf"""
 _NAMES: dict[str, Any] = {
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
     "np": np,
@@ -42,7 +43,9 @@ _SYNTAX = (
 class Assumption:
     """One expression of a function's arguments and settings. Every element of it must hold."""
 
-    def __init__(self, text: str, arguments: Sequence[str], settings: Collection[str]) -> None:
+    def __init__(
+        self, text: str, arguments: Mapping[str, Argument], settings: Collection[str]
+    ) -> None:
         self.text = text
         tree = self._parse(text)
         names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
@@ -53,6 +56,7 @@ class Assumption:
                 f"The arguments are: {', '.join(arguments)}"
             )
         self.arguments = [name for name in arguments if trees.root_of(name) in names]
+        self._complex = [name for name in self.arguments if arguments[name].is_complex]
         if not self.arguments:
             raise self._error(f"it names none of the arguments: {', '.join(arguments)}")
         self.constants = [
@@ -104,6 +108,7 @@ class Assumption:
     def _function(self, settings: Mapping[str, Any]) -> Callable[..., Any]:
         def evaluate(*arrays: Any) -> Any:
             leaves = dict(zip(self.arguments, arrays, strict=True))
+            leaves |= {k: adapter_for("numpy").to_complex(leaves[k]) for k in self._complex}
             given = trees.fill(trees.templates_of(leaves), leaves)
             return eval(self._code, {"__builtins__": {}, **_NAMES, **settings, **given})
 

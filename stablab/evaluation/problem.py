@@ -12,13 +12,13 @@ from stablab.evaluation.passing import Passing
 from stablab.evaluation.targets import (
     Target,
 )
-from stablab.formats import FLOAT64, Array, Format
+from stablab.formats import FLOAT32, FLOAT64, Array, Format
 from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE, LENGTH, Argument, Plausible
 from stablab.inputs.families import MAX_INTEGER, Domain
 from stablab.inputs.kinds import KINDS
 from stablab.ops.op import Op
 from stablab.options.study import Study
-from stablab.tracing.calling import USER_EXCEPTIONS, describe
+from stablab.tracing.calling import USER_EXCEPTIONS, as_pairs, describe
 from stablab.tracing.frameworks import why_miscomputed
 from stablab.truth.ladder import Batch, batch_size
 
@@ -52,7 +52,7 @@ class Problem:
     recorded_length: int | None = None  # of the rows, before they were cut
 
     def with_arguments(self, arguments: Mapping[str, Argument]) -> Self:
-        converted = {name: x.passed_as for name, x in arguments.items() if x.passed_as}
+        converted = {k: x.dtype for k, x in arguments.items() if x.passed_as or x.is_complex}
         return replace(
             self, arguments=arguments, passing=replace(self.passing, converted=converted)
         )
@@ -122,7 +122,7 @@ class Problem:
             if name in self.study.range and (as_asked or x.integer):
                 low, high = self.bounds(name)
                 plausible = _plausible_within(low, high)
-            shape = (1,) if length is None else x.shape_at(length)
+            shape = x.batch_shape(length)
             domains[name] = Domain(shape, low, high, x.integer, x.kind, x.ignored, plausible)
         return domains
 
@@ -187,6 +187,8 @@ class Problem:
         for target in self.users_targets:
             if why := why_miscomputed(target.function, fmt.name):
                 return why
+        if self.passing.complex and fmt not in (FLOAT32, FLOAT64):
+            return "a complex argument has its parts in float32 or float64"
         for name, values in self.study.at.items():
             lost = np.isfinite(values) & ~np.isfinite(fmt.round(values))
             if lost.any() and not self.arguments[name].integer:
@@ -214,15 +216,19 @@ def _plausible_within(low: float, high: float) -> Plausible:
 
 def generate(generator: Callable[..., Any], rng: np.random.Generator, count: int) -> Batch:
     """A batch of `count` draws from the user's generator."""
+    return {name: as_pairs(x) for name, x in draws_of(generator, rng, count).items()}
+
+
+def draws_of(generator: Callable[..., Any], rng: np.random.Generator, count: int) -> Batch:
+    """As `generate`, but that complex numbers stay such."""
     try:
         draws = [generator(rng) for _ in range(count)]
     except USER_EXCEPTIONS as error:
         raise StablabError(f"the --inputs function raised {describe(error)}") from error
     try:
         columns = {name: np.array([draw[name] for draw in draws]) for name in draws[0].keys()}  # noqa: SIM118
-        return {
-            k: x.astype(np.int64 if x.dtype.kind in "biu" else float) for k, x in columns.items()
-        }
+        kinds = {**dict.fromkeys("biu", np.int64), "c": complex}
+        return {k: x.astype(kinds.get(x.dtype.kind, float)) for k, x in columns.items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StablabError(
             "the --inputs function must return a dict of arguments, as in {'x': array}, "

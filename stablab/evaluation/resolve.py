@@ -6,9 +6,9 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.evaluation.assumptions import Assumption
-from stablab.evaluation.inference.choices import given_values, holds, other_numbers
+from stablab.evaluation.inference.choices import given_values, holds, other_numbers, shape_of
 from stablab.evaluation.inference.infer import check_settings, infer
-from stablab.evaluation.problem import Problem, generate
+from stablab.evaluation.problem import Problem, draws_of
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import (
     Target,
@@ -22,6 +22,7 @@ from stablab.inputs.argument import DEFAULT_LENGTH, Argument
 from stablab.inputs.calls.files import check_folder
 from stablab.inputs.kinds import KINDS
 from stablab.options.study import Study
+from stablab.tracing.calling import as_pairs
 
 
 def resolve(study: Study) -> Problem:
@@ -30,7 +31,9 @@ def resolve(study: Study) -> Problem:
         check_folder(study.calls)
     targets, reference, notes = _targets(study)
     generator = load_function(study.inputs) if isinstance(study.inputs, str) else study.inputs
-    generated = generate(generator, np.random.default_rng(0), 8) if generator else {}
+    generated = draws_of(generator, np.random.default_rng(0), 8) if generator else {}
+    study = study.with_complex([name for name, x in generated.items() if x.dtype.kind == "c"])
+    generated = {name: as_pairs(x) for name, x in generated.items()}
     for flag, stated in (("--range", study.range), ("--set", study.set)):
         for name in generated.keys() & stated.keys():
             raise StablabError(f"{name} is given by both --inputs and {flag}")
@@ -58,26 +61,35 @@ def _as_declared(bare: Problem, signature: Signature) -> Problem:
     theirs = {mine: own for own, mine in op_names.items()}
     declared = {k: op.arguments.get(theirs.get(k, k), Argument(shape=())) for k in names}
     defaults = {k: x for k, x in bare.defaults.items() if k not in names or k in op.settings}
+    given = (k for k, x in declared.items() if x.is_complex and study.given_shape(k) is not None)
+    bare = replace(bare, study=study.with_complex([*given]))
+    arguments = {name: _as_stated(bare, name, own) for name, own in declared.items()}
     return replace(
-        bare,
-        arguments={name: _as_stated(bare, name, own) for name, own in declared.items()},
+        bare.with_arguments(arguments),
         op_names=op_names,
         defaults=defaults,
-        assumptions=[Assumption(text, names, {*defaults, *study.set}) for text in study.assume],
+        assumptions=[Assumption(text, arguments, {*defaults, *study.set}) for text in study.assume],
     )
 
 
 def _as_stated(bare: Problem, name: str, own: Argument) -> Argument:
     """An op's argument, with what the study's flags say of it."""
     study = bare.study
-    own = own.replace(kind="integer" if own.integer else "real", shape_from="op", domain_from="op")
+    plain = "real" if own.dtype == "float" else own.dtype
+    own = own.replace(kind=plain, shape_from="op", domain_from="op")
     kind = study.domain.get(name, "integer" if name in study.integer and not own.integer else None)
-    if kind:
+    if kind and own.is_complex != (kind == "complex"):
+        raise StablabError(f"the op takes {plain} numbers for {name}, not the domain {kind}")
+    if kind and not own.is_complex:
         own = Argument.of_kind(kind, shape=own.shape, shape_from="op", domain_from="flag")
     given = given_values(study, bare.generated).get(name)
+    if given is not None and own.is_complex != study.is_complex(name):
+        raise other_numbers(name, "complex numbers")
     if given is not None and not holds(own, given):
         raise other_numbers(name)
-    if (shape := study.shape.get(name) if given is None else given.shape[1:]) is not None:
+    if (
+        shape := study.shape.get(name) if given is None else shape_of(study, name, given)
+    ) is not None:
         own = own.replace(shape=shape, shape_from="flag")
     if not KINDS[own.kind].fits(own.shape_at(DEFAULT_LENGTH)):
         raise StablabError(

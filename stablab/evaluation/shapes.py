@@ -27,7 +27,7 @@ def takes_single_numbers(first: Evaluator, at_length: Callable[[int | None], Eva
     scalars_only &= not study.data  # a column of samples says nothing against vectors
     if first.reference.is_large:  # a kernel's tiles show only at its real size
         return False
-    if not size or given_arrays or given_weights or scalars_only:
+    if not size or first.problem.passing.complex or given_arrays or given_weights or scalars_only:
         return False
     examples, settings = first.reference.function.examples, {**first.problem.defaults, **study.set}
     if not all(x.is_elementwise(examples, settings) for x in first.problem.assumptions):

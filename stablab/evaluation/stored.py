@@ -17,8 +17,9 @@ import numpy as np
 from stablab.errors import StablabError
 from stablab.formats import Array
 from stablab.inputs.files import read_array
-from stablab.results.rows import is_stored
+from stablab.results.rows import is_complex, is_stored
 from stablab.storage import cache_folder, remove_older, write_atomically
+from stablab.tracing.calling import as_pairs
 
 MOST_LISTED = 4096  # elements of one array
 _KEPT_DAYS = 7
@@ -51,7 +52,8 @@ def _narrowed(x: Array) -> Array:
 
 
 def loaded(value: Any) -> Array:
-    """One of a witness's arrays, whether it lists its numbers or names a file."""
+    """One of a witness's arrays, from its list of numbers or its file; as pairs, if complex."""
     if is_stored(value):
-        return read_array(value[1:], "the witness").astype(float)
-    return np.array(value, float)
+        return as_pairs(read_array(value[1:], "the witness")).astype(float)
+    listed = np.array(value, object)
+    return as_pairs(np.array(value, complex if any(map(is_complex, listed.flat)) else float))

@@ -16,6 +16,7 @@ from stablab.evaluation.verdict import in_ulps_of
 from stablab.formats import Array
 from stablab.inputs import literals
 from stablab.results.rows import Witness, jsonable
+from stablab.tracing.calling import from_pairs
 from stablab.tracing.frameworks import candidates
 from stablab.truth.exact import Exact
 from stablab.truth.program import cotangent_name
@@ -35,6 +36,7 @@ def witness(
         for name in evaluator.space.domains
         if name not in evaluator.problem.weights
     }
+    arguments |= {k: from_pairs(arguments[k]) for k in function.passing.complex & arguments.keys()}
     weights = (
         [x[0, ...] for x in cotangents_of(point, len(evaluator.reference.shapes))]
         if quantity.is_gradient
@@ -95,7 +97,7 @@ def _command(
     words = ["stablab", "eval", target.label, "--dtype", fmt.name]
     for name, values in arguments.items():
         words += ["--at", f"{name}={written(values)}"]
-        if (dtype := problem.arguments[name].dtype) != "float" and not problem.op:
+        if (dtype := problem.arguments[name].dtype) in ("integer", "boolean") and not problem.op:
             words += ["--integer", name] if dtype == "integer" else ["--domain", f"{name}=mask"]
     assumed = {k: x for k, x in problem.passing.settings.items() if literals.is_literal(x)}
     for name, value in {**assumed, **settings}.items():

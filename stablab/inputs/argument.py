@@ -54,9 +54,13 @@ class Argument(Struct, frozen=True, omit_defaults=True):
         return cls(**{"range": ends, "integer": own.integer, "kind": kind, **fields})
 
     @property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @property
     def dtype(self) -> str:
         """What the function receives: "float", "complex", "integer" or "boolean"."""
-        if self.kind == "complex":
+        if self.is_complex:
             return "complex"
         return self.passed_as or ("integer" if self.integer else "float")
 
@@ -70,7 +74,7 @@ class Argument(Struct, frozen=True, omit_defaults=True):
     def batch_shape(self, length: int | None) -> Shape:
         """Its shape in a batch, where a complex number is a pair. With None, that of one number."""
         shape = (1,) if length is None else self.shape_at(length)
-        return (*shape, 2) if self.kind == "complex" else shape
+        return (*shape, 2) if self.is_complex else shape
 
     def range_at(self, length: int) -> tuple[float, float]:
         if self.classes is None:

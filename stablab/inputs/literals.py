@@ -34,6 +34,9 @@ def parse(text: str) -> Any:
                 return value
             case ast.Name(name) if name.lower() in _NAMES:
                 return _NAMES[name.lower()]
+            case ast.Call(ast.Name("complex"), [left, right], []):
+                if all(type(x) in (int, float) for x in (read(left), read(right))):
+                    return complex(read(left), read(right))
             case ast.List(items):
                 return [read(item) for item in items]
             case ast.Tuple(items):
@@ -68,28 +71,29 @@ def is_literal(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def write_complex(pairs: Array, fmt: Format) -> str:
-    """As `write`, for the finite complex numbers whose parts lie along the last axis."""
-    if pairs.ndim > 1:
-        return f"[{','.join(write_complex(item, fmt) for item in pairs)}]"
-    real, imag = (write(pairs[n, ...], fmt) for n in (0, 1))
+def _write_complex(z: Array, fmt: Format) -> str:
+    real, imag = write(z.real, fmt), write(z.imag, fmt)
+    if not np.isfinite(z):
+        return f"complex({real},{imag})"
     return f"{real}{imag if imag[0] == '-' else '+' + imag}j"
 
 
 def write(values: Array, fmt: Format) -> str:
     """The shortest text that `parse` reads back as these values of the format."""
     if values.ndim == 0:
+        if values.dtype.kind == "c":
+            return _write_complex(values, fmt)
         if values.dtype.kind == "i":
             return str(values)
         return "-0.0" if values == 0 and np.signbit(values) else fmt.shortest(float(values))
-    if values.ndim == 1:  # long rows repeat their values
+    if values.ndim == 1 and values.dtype.kind != "c":  # long rows repeat their values
         _, first, same = np.unique(
             values.astype(np.float64).view(np.int64), return_index=True, return_inverse=True
         )
         texts = [write(values[place, ...], fmt) for place in first]
         items = [texts[n] for n in same]
     else:
-        items = [write(item, fmt) for item in values]
+        items = [write(np.asarray(item), fmt) for item in values]
     runs = [(item, len(list(same))) for item, same in itertools.groupby(items)]
     if len(runs) > 3 or max((n for _, n in runs), default=0) < _SHORTEST_RUN:
         return f"[{','.join(items)}]"

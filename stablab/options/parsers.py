@@ -251,9 +251,10 @@ def _array(what: str, value: Any) -> Any:
         value = value.detach().tolist()
     try:
         array = np.asarray(numbers(value))
-        if array.dtype.kind in "cUS" or (array.dtype == object and None in array):
+        if array.dtype.kind in "US" or (array.dtype == object and None in array):
             raise TypeError
-        array = array.astype({"b": bool, "i": np.int64, "u": np.int64}.get(array.dtype.kind, float))
+        kinds = {"b": bool, "i": np.int64, "u": np.int64, "c": complex}
+        array = array.astype(kinds.get(array.dtype.kind, float))
     except (ValueError, TypeError, OverflowError) as error:
         raise StablabError(
             f"{what} must be a number, or lists of numbers of equal length"

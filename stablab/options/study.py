@@ -1,12 +1,15 @@
 """A study: some targets, and the options that say how to measure them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from stablab.errors import StablabError
-from stablab.formats import FLOAT64, Shape
+from stablab.formats import FLOAT64, Array, Shape
 from stablab.inputs.argument import MAX_AXES, MAX_ELEMENTS, Argument
+from stablab.inputs.trees import root_of
 from stablab.options import parsers
 from stablab.options.budget import Budget
 from stablab.options.declarations import STUDY, TargetSpec
@@ -41,6 +44,9 @@ class Study(Values):
             raise StablabError("no target was given")
         own = {k: x for k, x in vars(options).items() if k in ("given", *STUDY.options)}
         study = cls(**vars(STUDY.parse({})) | own)
+        notes = (*study.at.notes, *study.data.notes)
+        booleans = (*study.at.booleans, *study.data.booleans)
+        study = study._with_pairs()
         study._check_sizes()
         study._check_conflicts()
         first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
@@ -50,12 +56,40 @@ class Study(Values):
             target=tuple(parsers.target("target", x) for x in targets),
             set={**study.set, **first},
             grad=False if study.no_grad else study.grad,
-            notes=(*study.at.notes, *study.data.notes),
-            booleans=(*study.at.booleans, *study.data.booleans),
+            notes=notes,
+            booleans=booleans,
             pinned=None,
             families_only=False,
             budget=Budget(),
         )
+
+    def _with_pairs(self) -> "Study":
+        given = {**self.at, **self.data}
+        stated = [k for k in given if self.domain.get(k, self.domain.get(root_of(k))) == "complex"]
+        names = [k for k, x in given.items() if k in stated or x.dtype.kind == "c"]
+        others = {name: kind for name, kind in self.domain.items() if name not in stated}
+        return self.replace(domain=others).with_complex(names)
+
+    def with_complex(self, names: Collection[str]) -> "Study":
+        """The study with these arguments complex, and any values of theirs as pairs of parts."""
+        if not (new := [name for name in names if not self.is_complex(name)]):
+            return self
+        for name in self.domain.keys() & new:
+            raise StablabError(f"{name} is complex, but --domain says {self.domain[name]}")
+
+        def paired(arrays: Mapping[str, Array]) -> dict[str, Array]:
+            own = {
+                k: np.stack([x.real, x.imag], -1, dtype=float)
+                for k, x in arrays.items()
+                if k in new
+            }
+            return {**arrays, **own}
+
+        domain = {**self.domain, **dict.fromkeys(new, "complex")}
+        return self.replace(at=paired(self.at), data=paired(self.data), domain=domain)
+
+    def is_complex(self, name: str) -> bool:
+        return bool(self.domain.get(name) == "complex")
 
     @property
     def is_certified(self) -> bool:
@@ -74,9 +108,10 @@ class Study(Values):
 
     def given_shape(self, name: str) -> Shape | None:
         """An argument's shape, if --at or --data fixes it."""
+        end = -1 if self.is_complex(name) else None
         if name in self.at:
-            return self.at[name].shape
-        return self.data[name].shape[1:] if name in self.data else None
+            return self.at[name].shape[:end]
+        return self.data[name].shape[1:end] if name in self.data else None
 
     def _check_sizes(self) -> None:
         if self.samples > MAX_SAMPLES:

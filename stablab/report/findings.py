@@ -80,7 +80,8 @@ def _sizes(row: Row) -> str:
     assert row.witness is not None
     phrases = []
     for name, values in row.witness.inputs.items():
-        x = np.array(values, float)
+        x = np.array(values, complex)
+        x = x if x.imag.any() else x.real
         if np.ptp(np.nan_to_num(x)) == 0:
             phrases.append(f"{name} = {x.flat[0]:.4g}")
         elif not all(isinstance(n, int) for n in np.array(values, object).flat):

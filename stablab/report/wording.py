@@ -7,9 +7,12 @@ from decimal import Context, Decimal
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from stablab.formats import FORMATS
 from stablab.imports import split_target
-from stablab.results.rows import REACHES, VERDICTS, Number, Row, is_stored
+from stablab.inputs import literals
+from stablab.results.rows import REACHES, VERDICTS, Number, Row, is_complex, is_stored
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
 NOT_CERTIFIED = "not certified"
@@ -92,6 +95,8 @@ def values(nested: Any, dtype: str, most: int = 8) -> str:
     """A number or nested lists, cut short after `most` numbers in each."""
     if is_stored(nested):
         return f"@{PurePath(nested[1:]).name}"
+    if is_complex(nested):
+        return literals.write(np.array(complex(nested)), FORMATS[dtype])
     if not isinstance(nested, list):
         return str(nested) if isinstance(nested, int) else FORMATS[dtype].shortest(float(nested))
     if nested and isinstance(nested[0], list):

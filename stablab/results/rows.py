@@ -14,6 +14,8 @@ Verdict: TypeAlias = Literal["stable", "inaccurate", "undecided", "unstable"]
 VERDICTS: tuple[Verdict, ...] = ("stable", "inaccurate", "undecided", "unstable")  # worst last
 Reach: TypeAlias = Literal["typical", "plausible", "extreme"]
 REACHES: tuple[Reach, ...] = ("typical", "plausible", "extreme")  # nearest first
+_PART = r"(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|inf|nan)"
+_COMPLEX = re.compile(rf"-?{_PART}j|\(-?{_PART}[-+]{_PART}j\)")
 _EXACT = re.compile(r"-?(\d+\.?\d*(e[+-]?\d{1,9})?|inf)|undefined|unresolved", re.ASCII)
 
 
@@ -30,7 +32,12 @@ def require_format(dtype: str) -> None:
 def _is_numbers(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_numbers, value))
-    return isinstance(value, int | float) or value in ("inf", "-inf", "nan")
+    return isinstance(value, int | float) or value in ("inf", "-inf", "nan") or is_complex(value)
+
+
+def is_complex(value: Any) -> bool:
+    """Whether one of a witness's inputs is a complex number's text, such as "(1+2j)"."""
+    return isinstance(value, str) and bool(_COMPLEX.fullmatch(value))
 
 
 def is_stored(value: Any) -> bool:

@@ -101,6 +101,11 @@ def as_pairs(x: Array) -> Array:
     return np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x
 
 
+def from_pairs(x: Array) -> Array:
+    """The complex array that a real one with a last axis of 2 stands for."""
+    return np.ascontiguousarray(x, float).view(complex)[..., 0]
+
+
 def run_each(
     call: Callable[[int], tuple[Sequence[Array], Mapping[str, Array]]], count: int
 ) -> Computed:

@@ -5,13 +5,12 @@ import math
 import numpy as np
 import pytest
 from checks import TESTS, assert_exact, row_of
+from differential import assert_same_with_gradients
 
 import stablab
 from stablab.errors import TraceError
-from stablab.formats import FLOAT32, FORMATS
+from stablab.formats import FORMATS
 from stablab.graph.emulate import emulate
-from stablab.truth.ladder import Goal, enclose
-from stablab.truth.program import Program, cotangent_name, exact_gradients
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -109,16 +108,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_truth_is_pytorchs_own(name):
-    trace = ADAPTER.trace(CASES[name], {"x": ROWS[0]})
-    rng = np.random.default_rng(0)
-    weights = [rng.normal(size=(len(ROWS), *y.shape)) for y in trace.outputs]
-    real = ADAPTER.run(CASES[name], {"x": ROWS}, weights)
-    batch = {"x": ROWS} | {cotangent_name(n): x for n, x in enumerate(weights)}
-    nodes = [*trace.outputs, *exact_gradients(trace.inputs, trace.outputs)]
-    found = enclose(Program(nodes), batch, Goal(FLOAT32, max_bits=256)).outputs
-    slopes = real.gradients.get("x", np.zeros(ROWS.shape))
-    for exact, computed in zip(found, [*real.values, slopes], strict=True):
-        np.testing.assert_allclose(exact.near, computed, rtol=1e-6, atol=1e-9)
+    assert_same_with_gradients(ADAPTER, CASES[name], ROWS)
 
 
 @pytest.mark.parametrize("dtype", FORMATS)

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
@@ -443,18 +444,15 @@ def test_masked_writes_and_varying_subscripts_need_no_conditions():
 @pytest.mark.parametrize(
     ("function", "operation"),
     [
-        (lambda x: x * x.max().item(), "Tensor.item"),
-        (lambda x: x * math.exp(x[0]), "__float__"),
-        (lambda x: torch.tensor(x.tolist()), "Tensor.tolist"),
-        (lambda x: torch.from_numpy(np.exp(x.detach().numpy())), "Tensor.numpy"),
-        (lambda x: torch.as_tensor(np.asarray(x)), "__array__"),
+        (lambda x: x * Decimal(x.max().__float__()).exp().__float__(), "__float__"),
+        (lambda x: torch.as_tensor(np.from_dlpack(x)), "__dlpack__"),
         (lambda x: torch.Tensor([x[0], x[1]]), "Tensor.__"),
         (lambda x: x + torch.randn_like(x), "randn_like"),
         (lambda x: F.dropout(x), "F.dropout"),
         (lambda x: torch.nextafter(x, x + 1) + 1, "nextafter"),
         (lambda x: x.view(torch.int64) + 1, "bits"),
         (lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)), "cond"),
-        (lambda x: torch.fft.fft(x).abs(), "fft"),
+        (lambda x: torch.linalg.eigvals(x.diag()).abs(), "eigvals"),
     ],
 )
 def test_what_cannot_be_traced_is_named_with_its_line(function, operation):
@@ -471,7 +469,7 @@ def test_what_cannot_be_traced_is_named_with_its_line(function, operation):
 def test_an_escape_is_an_error_even_if_it_is_caught_or_unseen():
     def caught(x):
         try:
-            return x * x.sum().item()
+            return x * x.sum().__float__()
         except Exception:
             return x
 
@@ -585,8 +583,8 @@ def test_a_compiled_function_is_traced_and_still_runs_compiled():
     assert calls
 
 
-@pytest.mark.parametrize("returned", [None, "text", torch.tensor(1j)])
-def test_results_must_be_real_numbers(returned):
+@pytest.mark.parametrize("returned", [None, "text", torch.eye(1).to_sparse()])
+def test_results_must_be_dense_arrays_of_numbers(returned):
     with pytest.raises(StablabError, match="the function returned"):
         ADAPTER.run(lambda x: returned, {"x": np.ones(1)})
 

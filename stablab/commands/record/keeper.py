@@ -62,7 +62,9 @@ class Keeper:
                 trees.map_leaves(arrays.__setitem__, value, name)
         arrays = {name: x for name, x in arrays.items() if framework_of_array(x)}
         floats = [x for x in arrays.values() if dtype_of(x) in FLOATS and math.prod(x.shape)]
-        numbers = [] if arrays else [abs(x) for x in given.values() if isinstance(x, float)]
+        numbers = (
+            [] if arrays else [abs(x) for x in given.values() if isinstance(x, float | complex)]
+        )
         if not (peaks := [*map(_peak, floats[:_MOST_RANKED])] or numbers):
             return
         function, constructor = self._function(frame, owner), self._constructor(owner)

@@ -10,7 +10,7 @@ from stablab.evaluation.inference import layouts
 from stablab.evaluation.inference.guesses import Choices, Setting
 from stablab.evaluation.inference.recorded import SOURCE, Recorded
 from stablab.evaluation.signature import Signature
-from stablab.formats import Array
+from stablab.formats import Array, Shape
 from stablab.hints import annotations, docstrings, examples, names
 from stablab.hints.body import Body
 from stablab.hints.hint import INTEGER, LABEL, MASKS, PADDINGS, REAL, Hint
@@ -22,6 +22,7 @@ from stablab.tracing.source import body_of
 FLAG = "flag"
 _BINARY = ("mask", "padding")
 _BY_DTYPE = {"float": [REAL], "integer": [LABEL], "boolean": [MASKS[0]]}
+_BY_DTYPE["complex"] = [Argument.of_kind("complex")]
 _BY_KIND = {"mask": MASKS, "padding": PADDINGS, "label": (LABEL,)}
 
 
@@ -115,7 +116,8 @@ class Evidence:
         choices = Choices({name: self._types(name) for name in self.names}, self.settings)
         for name in self.names:
             if name in self.samples or name in self.study.shape:
-                shape = self.samples[name].shape[1:] if name in self.samples else None
+                values = self.samples.get(name)
+                shape = None if values is None else shape_of(self.study, name, values)
                 choices.shapes[name] = self.study.shape[name] if shape is None else shape, FLAG
             elif (pin := self.pinned.get(name)) and pin.shape_from != FLAG:
                 choices.shapes[name] = pin.shape, pin.shape_from
@@ -180,7 +182,10 @@ class Evidence:
             fitting = [x for x in types if x.dtype == certain[0]]
             usual = [x.replace(domain_from=certain[1]) for x in _BY_DTYPE[certain[0]]]
             types = fitting or (types if types[0].domain_from == FLAG else usual)
+            if certain[0] == "complex" and name not in (*study.domain, *self.samples):
+                types = usual  # a range is that of each part
         if name in self.samples:
+            types = [x for x in types if x.is_complex == study.is_complex(name)]
             types = self._holding(name, types)
         return _distinct(types)
 
@@ -214,6 +219,11 @@ class Evidence:
 def given_values(study: Study, generated: Mapping[str, Array]) -> dict[str, Array]:
     """The user's own values of each argument that has any, batch axis first."""
     return {**generated, **study.data, **{k: x[None] for k, x in study.at.items()}}
+
+
+def shape_of(study: Study, name: str, values: Array) -> Shape:
+    """The shape of the argument that has these values, batch axis first."""
+    return values.shape[1:-1] if study.is_complex(name) else values.shape[1:]
 
 
 def holds(argument: Argument, values: Array) -> bool:

@@ -98,7 +98,7 @@ def _problem(bare: Problem, evidence: Evidence, guess: Guess) -> Problem:
     problem = replace(
         bare,
         defaults=defaults,
-        assumptions=[Assumption(x, [*arguments], {*defaults, *study.set}) for x in study.assume],
+        assumptions=[Assumption(x, arguments, {*defaults, *study.set}) for x in study.assume],
         passing=Passing({}, recorded.chief.templates if recorded and has_all else {}, {}, settings),
         setting_sources={name: setting.source for name, setting in guess.settings.items()},
         samples=recorded.samples(bare.defaults, [*study.set, *roots]) if recorded else (),

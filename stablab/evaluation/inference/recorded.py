@@ -19,8 +19,9 @@ from stablab.hints.hint import INTEGER, LABEL, MASKS, REAL
 from stablab.inputs import literals, trees
 from stablab.inputs.argument import DEFAULT_RANGE, Argument, Plausible
 from stablab.inputs.calls import files
-from stablab.inputs.calls.values import CannotRestore, Stored
+from stablab.inputs.calls.values import COMPLEX, FLOATS, CannotRestore, Stored
 from stablab.inputs.kinds import KINDS
+from stablab.tracing.calling import as_pairs
 from stablab.tracing.source import body_of
 
 SOURCE = "recorded calls"
@@ -36,7 +37,7 @@ class _Call:
 
     @property
     def structure(self) -> list[tuple[str, int, bool]]:
-        return [(name, len(x.shape), x.dtype in FORMATS) for name, x in self.stored.items()]
+        return [(name, len(x.shape), x.dtype in FLOATS) for name, x in self.stored.items()]
 
 
 def _restored(call: files.Call, parameters: Sequence[str] | None) -> _Call:
@@ -58,8 +59,9 @@ def _restored(call: files.Call, parameters: Sequence[str] | None) -> _Call:
             else:
                 settings[name] = decoder.decode(value)
     if not stored:  # a function of Python's floats
-        numbers = {name: np.array(x) for name, x in settings.items() if isinstance(x, float)}
-        stored = {name: Stored("numpy", "float64", []) for name in numbers}
+        own = {k: np.array(x) for k, x in settings.items() if isinstance(x, float | complex)}
+        stored = {name: Stored("numpy", x.dtype.name, []) for name, x in own.items()}
+        numbers = {name: as_pairs(x) for name, x in own.items()}
         settings = {name: x for name, x in settings.items() if name not in numbers}
         return _Call({name: trees.Leaf(name) for name in numbers}, stored, numbers, settings)
     arrays = {k: values for k, x in stored.items() if (values := decoder.numbers(x)) is not None}
@@ -106,7 +108,7 @@ class Recorded:
     @property
     def length(self) -> int | None:
         """The size of the last axis of its largest float array."""
-        shapes = [x.shape for x in self.chief.stored.values() if x.shape and x.dtype in FORMATS]
+        shapes = [x.shape for x in self.chief.stored.values() if x.shape and x.dtype in FLOATS]
         return max(shapes, key=math.prod)[-1] if shapes else None
 
     def layouts(self) -> list[layouts.Layout]:
@@ -130,11 +132,15 @@ class Recorded:
 
     def dtype(self, name: str) -> str:
         dtype = self.chief.stored[name].dtype
+        if dtype in COMPLEX:
+            return "complex"
         return "float" if dtype in FORMATS else "boolean" if dtype == "bool" else "integer"
 
     def types(self, name: str, hinted: Sequence[Argument]) -> list[Argument]:
         """The argument's domain: as its values show it, or a `hinted` one that holds them."""
         arrays, dtype = self._values(name), self.dtype(name)
+        if dtype == "complex":
+            return [Argument.of_kind("complex", domain_from=SOURCE)]
         flat = np.concatenate([np.zeros(0), *(x[np.isfinite(x)] for x in arrays)])
         is_binary = bool(np.isin(flat, (0, 1)).all())
         mask = next(x for x in MASKS if x.dtype == dtype).replace(domain_from=SOURCE)

@@ -15,13 +15,13 @@ from stablab.errors import StablabError, TraceError
 from stablab.evaluation.binding import bound_in, frameworks_for
 from stablab.evaluation.examples import examples
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.inference.guesses import Choices, Guess, changes, first_guesses
+from stablab.evaluation.inference.guesses import TRIAL, Choices, Guess, changes, first_guesses
 from stablab.evaluation.passing import ReturnsNothing
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.space import InputSpace
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT32, Format
-from stablab.inputs.argument import DEFAULT_LENGTH
+from stablab.inputs.argument import DEFAULT_LENGTH, Argument
 from stablab.tracing.adapter import Cause, Raised
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify
 from stablab.tracing.frameworks import adapter_for
@@ -60,9 +60,20 @@ class Trial:
                     return problem, fmt
                 failures.append((fmt, failure[1]))
             for fmt, raised in failures[::-1][: 1 if FLOAT32 in asked else 2]:
+                if "complex" in raised.reason and (found := self._as_complex(fmt, choices, raised)):
+                    return found, fmt
                 if not raised.unbound and (found := self._search_in(fmt, choices, raised)):
                     return found, fmt
         return problem, None
+
+    def _as_complex(self, fmt: Format, choices: Choices, first: Raised) -> Problem | None:
+        """The search with each open float argument complex too, as few of them as will do."""
+        own = Argument.of_kind("complex", domain_from=TRIAL)
+        is_open = {
+            k for k, x in choices.types.items() if k not in choices.settled and not x[0].integer
+        }
+        types = {k: [x[0], own] if k in is_open else x for k, x in choices.types.items()}
+        return self._search_in(fmt, replace(choices, types=types), first) if is_open else None
 
     def _search_in(self, fmt: Format, choices: Choices, first: Raised) -> Problem | None:
         quoted = map(

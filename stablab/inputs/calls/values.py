@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 
 from stablab.errors import StablabError
 from stablab.formats import FORMATS, Array, convert
-from stablab.tracing.calling import USER_EXCEPTIONS, as_pairs, describe
+from stablab.tracing.calling import USER_EXCEPTIONS, as_pairs, describe, from_pairs
 from stablab.tracing.frameworks import adapter_for, framework_of_array
 
 _MOST_VALUES, _DEEPEST, _LONGEST_TEXT = 20_000, 40, 200
@@ -252,7 +252,7 @@ class Decoder:
             raise CannotRestore(f"the values of an array of shape {stored.shape} were not recorded")
         if stored.key not in self._restored:
             if stored.dtype in COMPLEX:
-                typed = values.view(complex)[..., 0].astype(stored.dtype)
+                typed = from_pairs(values).astype(stored.dtype)
             else:
                 dtype = FORMATS[stored.dtype].dtype if stored.dtype in FORMATS else np.int64
                 typed = values.astype(bool) if stored.dtype == "bool" else convert(values, dtype)

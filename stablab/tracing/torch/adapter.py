@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +18,47 @@ from stablab.formats import Array, convert
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import Node, argument, constant, toposort
 from stablab.tracing.adapter import Computed, Trace
-from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, leaves, numeric, run_each
+from stablab.tracing.calling import (
+    USER_EXCEPTIONS,
+    AlwaysRaises,
+    as_pairs,
+    leaves,
+    numeric,
+    run_each,
+)
 from stablab.tracing.loops import loops_limited
+from stablab.tracing.numpy.values import Traced
 from stablab.tracing.torch.calls import Calls, defining_helpers
 from stablab.tracing.torch.dispatch import Operations
+from stablab.tracing.torch.escapes import Outside
 from stablab.tracing.torch.recording import TorchRecorder
-from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array, to_tensor
+from stablab.tracing.torch.tensors import (
+    NODE_DTYPES,
+    as_real,
+    is_plain,
+    is_traceable,
+    to_array,
+    to_tensor,
+)
 
 _WORTH_THREADS = 2**15  # elements: PyTorch's own grain size
+
+
+class _Needs(NamedTuple):
+    """What a function has shown that its trace needs.
+
+    Each costs time or changes what the function sees, so it waits for a trace that lacked it.
+    """
+
+    uncompiled: bool  # the function itself may load the compiler
+    escapes: bool = False  # to follow floats out of PyTorch
+    gradients: bool = False  # arguments that require them
+
+    def after(self, recording: TorchRecorder, error: BaseException | None = None) -> "_Needs":
+        # As `functional.hessian` does, it may have detached an argument for requiring none.
+        took_its_own = recording.asked_requires_grad and bool(recording.marks)
+        gradients = self.gradients or took_its_own or _lacks_gradient(error)
+        return _Needs(compiler_is_loaded(), self.escapes or recording.has_escape, gradients)
 
 
 class TorchAdapter:
@@ -48,7 +81,7 @@ class TorchAdapter:
             except USER_EXCEPTIONS as error:
                 name = type(function).__name__
                 raise StablabError(f"cannot copy the module {name} to cast it: {error}") from error
-            return module.to(self.device, getattr(torch, np.dtype(dtype).name))
+            return module._apply(partial(self._converted, getattr(torch, np.dtype(dtype).name)))
         if isinstance(function, MethodType) and isinstance(function.__self__, torch.nn.Module):
             return MethodType(function.__func__, self.prepare(function.__self__, dtype))
         if isinstance(function, partial):
@@ -60,11 +93,22 @@ class TorchAdapter:
                 return partial(ready[0], *ready[1:split], **keywords)
         return function
 
+    def _converted(self, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+        """As `Module.to`, but that a complex weight stays complex, in float32 at least."""
+        if tensor.is_complex():
+            return tensor.to(self.device, torch.promote_types(dtype, torch.float32).to_complex())
+        return tensor.to(self.device, dtype if tensor.is_floating_point() else None)
+
     def cast(self, x: Any, dtype: DTypeLike) -> Any:
         return x.to(getattr(torch, np.dtype(dtype).name))
 
+    def to_complex(self, x: Any) -> Any:
+        return torch.view_as_complex(x)
+
     def concrete(self, x: Any) -> Any:
-        is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and is_plain(x)
+        is_real = (
+            type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and is_traceable(x)
+        )
         is_traced = torch.jit.is_tracing() or torch._C._functorch.is_functorch_wrapped_tensor(x)
         return x.detach() if is_real and not is_traced else None
 
@@ -107,7 +151,12 @@ class TorchAdapter:
         columns = {name: to_tensor(values, self.device) for name, values in batch.items()}
 
         def call(point: int) -> tuple[list[Array], dict[str, Array]]:
-            returned = function(*(column[point].clone() for column in columns.values()))
+            try:
+                returned = function(*(x[point].clone() for x in columns.values()))
+            except RuntimeError as error:
+                if not _lacks_gradient(error):
+                    raise
+                returned = function(*(_differentiable(x[point].clone()) for x in columns.values()))
             return [_result(leaf) for leaf in leaves(returned)], {}
 
         largest = max((values.size // count for values in batch.values()), default=0)
@@ -131,18 +180,32 @@ class TorchAdapter:
         arguments: Mapping[str, Array],
         answers: Sequence[Array] = (),
     ) -> Trace:
-        could_turn_off = compiler_is_loaded()
-        try:
-            return self._trace(function, arguments, answers)
-        except USER_EXCEPTIONS:
-            if could_turn_off or not compiler_is_loaded():
-                raise
-        return self._trace(function, arguments, answers)  # the function itself loaded it
+        return self._with_needs(function, arguments, answers)[0]
+
+    def _with_needs(
+        self, function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+    ) -> tuple[Trace, _Needs]:
+        needs = _Needs(uncompiled=compiler_is_loaded())
+        while True:
+            recording = TorchRecorder(answers)
+            try:
+                trace = self._trace(recording, function, arguments, needs)
+            except USER_EXCEPTIONS as error:
+                if (more := needs.after(recording, error)) == needs:
+                    raise
+            else:
+                if (more := needs.after(recording)).gradients == needs.gradients:
+                    return trace, needs
+            needs = more
 
     def _trace(
-        self, function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+        self,
+        recording: TorchRecorder,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Array],
+        needs: _Needs,
     ) -> Trace:
-        recording = TorchRecorder(answers)
+        outside = Outside(recording) if needs.escapes else None
         tensors = [to_tensor(values, self.device) for values in arguments.values()]
         inputs = {
             name: argument(name, tuple(tensor.shape), NODE_DTYPES[tensor.dtype])
@@ -155,16 +218,26 @@ class TorchAdapter:
                 uncompiled(),
                 defining_helpers(),
                 torch.enable_grad(),
-                Calls(recording),
+                outside.following(function) if outside else nullcontext(),
+                Calls(recording, outside),
                 Operations(recording),
             ):
-                returned = function(*tensors)
+                returned = function(*map(_differentiable, tensors) if needs.gradients else tensors)
+                if outside:
+                    returned = [
+                        outside.as_tensor(x) if isinstance(x, Traced) else x
+                        for x in leaves(returned)
+                    ]
         except USER_EXCEPTIONS:
             recording.check()
             raise
         outputs = [_output(recording, leaf) for leaf in leaves(returned)]
         recording.check(outputs)
-        return recording.finish(inputs, outputs)
+        trace = recording.finish(inputs, outputs)
+        kinds = (_result(leaf).dtype.kind for leaf in leaves(returned))
+        trace.complex_outputs = frozenset(n for n, kind in enumerate(kinds) if kind == "c")
+        trace.has_custom_rule = recording.has_custom_rule
+        return trace
 
     def _is_opaque(
         self, function: Callable[..., Any], batch: Mapping[str, Array], computed: Computed
@@ -172,14 +245,23 @@ class TorchAdapter:
         """Tells a kernel that has no backward from a formula whose gradient is zero."""
         point = next(i for i in range(len(computed.raised) + 1) if i not in computed.raised)
         try:
-            trace = self.trace(function, {name: values[point] for name, values in batch.items()})
+            trace, needs = self._with_needs(function, {k: x[point] for k, x in batch.items()}, ())
         except TraceError:
             return True
         seeds = [argument("seed", y.shape, y.dtype) for y in trace.outputs]
         wrt = [x for x in trace.inputs.values() if x.is_float]
-        return not set(seeds).isdisjoint(
+        return needs.escapes or not set(seeds).isdisjoint(
             toposort(differentiate(trace.outputs, seeds, wrt, AUTOGRAD))
         )
+
+
+def _lacks_gradient(error: BaseException | None) -> bool:
+    """Whether the function differentiates an argument, which its caller was to have allowed."""
+    return isinstance(error, RuntimeError) and "not require grad" in str(error)
+
+
+def _differentiable(x: torch.Tensor) -> torch.Tensor:
+    return x.requires_grad_(x.is_floating_point() or x.is_complex())
 
 
 class _Backward:
@@ -198,8 +280,9 @@ class _Backward:
     def __call__(self, point: int) -> tuple[list[Array], dict[str, Array]]:
         given = {name: column[point] for name, column in self.columns.items()}
         wrt = {name: x.requires_grad_() for name, x in given.items() if x.is_floating_point()}
-        outputs = leaves(self.function(*(x.clone() for x in given.values())))
+        outputs = leaves(self._call([*given.values()]))
         values = [_result(leaf) for leaf in outputs]
+        outputs = [as_real(x) if isinstance(x, torch.Tensor) else x for x in outputs]
         live = [i for i, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
         found: Sequence[torch.Tensor | None] = [None] * len(wrt)
         if live and wrt:
@@ -219,6 +302,15 @@ class _Backward:
             for (name, x), gradient in zip(wrt.items(), found, strict=True)
         }
 
+    def _call(self, leaves: list[torch.Tensor]) -> Any:
+        """On copies, which it may overwrite; unless it wants leaves, to take their gradients."""
+        try:
+            return self.function(*(x.clone() for x in leaves))
+        except RuntimeError as error:
+            if "requires_grad flags of leaf" not in str(error):
+                raise
+        return self.function(*leaves)
+
     def _cotangent(self, place: int, output: torch.Tensor, point: int) -> torch.Tensor:
         key = (place, output.dtype)
         if key not in self._cast:
@@ -230,17 +322,21 @@ class _Backward:
 def _result(leaf: Any) -> Array:
     if not isinstance(leaf, torch.Tensor):
         return numeric(leaf)
-    if not is_plain(leaf):
+    if not is_traceable(leaf):
         raise StablabError(
             f"the function returned a {leaf.dtype}, {leaf.layout} tensor, "
-            "not a dense array of real numbers"
+            "not a dense array of numbers"
         )
     return to_array(leaf)
 
 
 def _output(recording: TorchRecorder, leaf: Any) -> Node:
     values = _result(leaf)
-    return recording.memory.read(leaf) if isinstance(leaf, torch.Tensor) else constant(values)
+    return (
+        recording.memory.read(leaf)
+        if isinstance(leaf, torch.Tensor)
+        else constant(as_pairs(values))
+    )
 
 
 def device_named(name: str) -> torch.device:

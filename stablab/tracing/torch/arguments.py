@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stablab.graph import build as b
+from stablab.graph.complex import Complex
 from stablab.graph.node import INT, Node, constant
 from stablab.tracing.conventions import wrap_around
 from stablab.tracing.refusal import Unsupported
@@ -35,16 +36,22 @@ def call(
 ) -> Any:
     """The rule's result. `real` holds the positional arguments, and `given` all, with nodes."""
     schema = {argument.name: argument for argument in func._schema.arguments}
+    if output.is_complex() or any(isinstance(x, Complex) for x in given.values()):
+        return _bound(rule, schema, len(real), given)
     given = {name: _converted(name, x, func, output) for name, x in given.items()}
     for name, tensor in zip(schema, real, strict=False):
         if isinstance(tensor, torch.Tensor) and _is_cast_first(name, func, given, output):
             given[name] = _cast(given[name], tensor.dtype, output.dtype)
     if aten.name_of(func) == "bitwise_not" and output.dtype == torch.uint8:
         return 255 - given["self"]  # rules see every integer as signed
+    return _bound(rule, schema, len(real), given)
+
+
+def _bound(rule: Rule, schema: dict[str, Any], by_position: int, given: dict[str, Any]) -> Any:
     count, keywords = _parameters(rule)
-    positional = [given.pop(name) for name in list(given)[: min(len(real), count)]]
+    positional = [given.pop(name) for name in list(given)[: min(by_position, count)]]
     for name in given.keys() - keywords - NO_EFFECT:
-        if isinstance(given[name], Node) or given[name] != schema[name].default_value:
+        if isinstance(given[name], Node | Complex) or given[name] != schema[name].default_value:
             raise Unsupported(f"with its argument `{name}`")
     return rule(*positional, **{name: x for name, x in given.items() if name in keywords})
 
@@ -83,4 +90,6 @@ def _is_cast_first(name: str, func: Any, given: dict[str, Any], output: torch.Te
 def _cast(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
     if x.dtype == INT == NODE_DTYPES[target]:
         return wrap_around(x, *(np.dtype(str(d).removeprefix("torch.")) for d in (source, target)))
-    return b.cast(x, NODE_DTYPES[target])
+    return (
+        x if target.itemsize == 1 and target.is_floating_point else b.cast(x, NODE_DTYPES[target])
+    )

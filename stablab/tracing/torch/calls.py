@@ -16,13 +16,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, resolve_name
 
 from stablab.graph import build as b
+from stablab.graph import complex as c
 from stablab.graph.node import REAL, Node, as_boolean, constant
+from stablab.tracing.numpy.values import concrete, has_tracers
+from stablab.tracing.torch import derivatives
+from stablab.tracing.torch.escapes import Outside
 from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.recording import TorchRecorder, in_custom_forward
 from stablab.tracing.torch.rules import DEFINITIONS, attempt
-from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array
+from stablab.tracing.torch.tensors import has_memory, tensors_in, to_array
 
 _DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad
 _SHORT_LIST = 32  # PyTorch reads a shorter list of tensors as a tuple of subscripts
 
 
@@ -38,10 +43,19 @@ def _is_wrapped(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def _with_default_dtype(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A tensor made of Python's floats has the default dtype, though they are traced as float64."""
+    if func in _CREATING and func is not Tensor.new_tensor and args and not kwargs.get("dtype"):
+        return {**kwargs, "dtype": func(concrete(args[0])).dtype}
+    return kwargs
+
+
 class Calls(TorchFunctionMode):
-    def __init__(self, recording: TorchRecorder) -> None:
+    """With `outside`, floats that leave PyTorch are followed; else they are refused."""
+
+    def __init__(self, recording: TorchRecorder, outside: Outside | None = None) -> None:
         super().__init__()
-        self.recording = recording
+        self.recording, self.outside = recording, outside
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -49,12 +63,18 @@ class Calls(TorchFunctionMode):
         recording, kwargs = self.recording, kwargs or {}
         if recording.paused:
             return func(*args, **kwargs)
+        if self.outside and has_tracers((args, kwargs)):
+            with recording.state(call=recording.call or _name(func)):
+                kwargs = _with_default_dtype(func, args, kwargs)
+                args, kwargs = self.outside.returned((args, kwargs))
         if any(map(_is_wrapped, tensors_in(args))):
             with recording.state(call="" if func in _DETACHING else _name(func)):
                 return func(*args, **kwargs)
         with recording.state(call=recording.call or _name(func)):
             handler = Calls._define if func in DEFINITIONS else _HANDLERS.get(func)
             returned = handler(self, func, *args, **kwargs) if handler else func(*args, **kwargs)
+            if recording.numbers:  # no operation took them as they were
+                raise recording.escape()
         if not in_custom_forward():
             recording.grad_enabled = torch.is_grad_enabled()
         return returned
@@ -91,7 +111,7 @@ class Calls(TorchFunctionMode):
         (base,) = tensors_in([*args, *kwargs.values()])
         with self.recording.state(paused=True):
             returned = func(*args, **kwargs)
-            if is_plain(base):
+            if has_memory(base):
                 self.recording.memory.share(returned, base)
                 if not in_custom_forward():
                     self.recording.memory.cut(returned)
@@ -106,15 +126,32 @@ class Calls(TorchFunctionMode):
     def _truth(self, func: Any, /, tensor: Tensor) -> bool:
         with self.recording.state(paused=True):
             real = np.full(tensor.shape, func(tensor))
-            test = as_boolean(self.recording.memory.read(tensor))
+            number = self.recording.nodes(tensor)
+            test = ~c.equal(number, 0) if tensor.is_complex() else as_boolean(number)
             return bool(self.recording.questions.ask(test, real).item())
 
     def _leave(self, func: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.recording.state(paused=True):
+            if self.outside and func in _FOLLOWED and tensor.is_floating_point():
+                func(tensor, *args, **kwargs)  # which may raise
+                return self.outside.left(func, tensor)
             values = self.recording.reveal(tensor)
             if values.tobytes() != to_array(tensor).tobytes():
                 tensor = torch.from_numpy(values)
             return func(tensor, *args, **kwargs)
+
+    def _require(self, func: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self.recording.state(paused=True):
+            if not tensor.requires_grad and has_memory(tensor):
+                self.recording.marks[id(tensor)] = self.recording.memory.mark(tensor)
+            return func(tensor, *args, **kwargs)
+
+    def _ask_requires_grad(self, func: Any, /, tensor: Tensor) -> bool:
+        self.recording.asked_requires_grad |= not (answer := func(tensor))
+        return answer
+
+    def _grad(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return derivatives.grad(self.recording, func, *args, **kwargs)
 
     def _print(self, func: Any, /, *args: Any, **kwargs: Any) -> str:
         with self.recording.state(paused=True):
@@ -132,20 +169,27 @@ class Calls(TorchFunctionMode):
             return returned
         with self.recording.state(paused=True):
             returned = func(*args, **kwargs)
+            is_inexact = returned.is_floating_point() or returned.is_complex()
             if tensors_in(data):
-                self.recording.store(returned, self._literal(data))
-            elif returned.is_floating_point() and np.size(data) == returned.numel() > 0:
-                self.recording.store(returned, np.asarray(data, REAL).reshape(returned.shape))
+                self.recording.store(returned, self._literal(data, returned.is_complex()))
+            elif is_inexact and np.size(data) == returned.numel() > 0:
+                numbers = np.asarray(data, complex if returned.is_complex() else REAL)
+                self.recording.store(returned, numbers.reshape(returned.shape))
         return returned
 
-    def _literal(self, data: Any) -> Node:
+    def _literal(self, data: Any, is_complex: bool) -> Node | c.Complex:
         """Tensors in a list are copied as numbers, without their gradients."""
-        if isinstance(data, Tensor):
-            node = b.reshape(self.recording.memory.read(data), ())
+
+        def part(item: Any, which: int) -> Node:
+            if isinstance(item, list | tuple):
+                return b.stack([part(x, which) for x in item])
+            number = self.recording.nodes(item)
+            if is_complex:
+                number = c.as_complex(number)[0].parts[which]
+            node = b.reshape(number, ()) if isinstance(number, Node) else constant(number)
             return node if in_custom_forward() else detached(node)
-        if isinstance(data, list | tuple):
-            return b.stack([self._literal(item) for item in data])
-        return constant(data)
+
+        return c.join(part(data, 0), part(data, 1)) if is_complex else part(data, 0)
 
     def _subscript(self, func: Any, /, tensor: Tensor, key: Any, *value: Any) -> Any:
         if isinstance(key, tuple):
@@ -169,6 +213,7 @@ class Calls(TorchFunctionMode):
 _DETACHING = (Tensor.detach, Tensor.detach_, torch.detach, _DATA.__get__)
 _LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
 _SCALARS = (Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__)
+_FOLLOWED = (Tensor.item, Tensor.tolist, Tensor.numpy)
 _CREATING = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -179,6 +224,9 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.__repr__, Tensor.__format__], Calls._print),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], Calls._subscript),
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], Calls._split),
+    **dict.fromkeys([Tensor.requires_grad_, _REQUIRES_GRAD.__set__], Calls._require),
+    torch.autograd.grad: Calls._grad,
+    _REQUIRES_GRAD.__get__: Calls._ask_requires_grad,
     _DATA.__set__: Calls._set_data,
     F.one_hot: Calls._one_hot,
 }

@@ -7,19 +7,37 @@ import numpy as np
 import torch
 
 from stablab.graph import build as b
+from stablab.graph import complex as c
 from stablab.graph.formulas import all_of
 from stablab.graph.indexing import wrapped
-from stablab.graph.node import Node, as_boolean
+from stablab.graph.node import Node, as_boolean, constant
 from stablab.tracing.torch import arguments, aten
-from stablab.tracing.torch.memory import address
+from stablab.tracing.torch.memory import address, detached
 from stablab.tracing.torch.recording import TorchRecorder, in_custom_forward
-from stablab.tracing.torch.rules import DECOMPOSED, RULES, attempt
-from stablab.tracing.torch.rules.indexing import MOVES, RESAMPLINGS, fills_a_mask, moved, resampled
-from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array, to_tensor
+from stablab.tracing.torch.rules import COMPLEX_RULES, DECOMPOSED, RULES, attempt
+from stablab.tracing.torch.rules.counting import REWRITTEN
+from stablab.tracing.torch.rules.indexing import (
+    MOVES,
+    RESAMPLINGS,
+    fills_a_mask,
+    moved,
+    moved_parts,
+    resampled,
+)
+from stablab.tracing.torch.tensors import (
+    NODE_DTYPES,
+    has_memory,
+    is_plain,
+    is_traceable,
+    tensors_in,
+    to_array,
+    to_tensor,
+)
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 # The argument with the masks, in operations whose shapes depend on a mask's values.
 _MASK_AT = {"index": 1, "index_put": 1, "masked_select": 1, "masked_scatter": 1, "nonzero": 0}
+_OF_SHAPES = {"is_same_size", "_has_same_storage_numel", "_efficientzerotensor"}
 _NO_FORMULA = "because there is no formula for it"
 _RANDOM = "because it is random (for dropout, call .eval() on the module)"
 
@@ -39,12 +57,18 @@ class Operations(aten.AtenMode):
         if aten.is_higher_order(func):
             raise self.recording.fail(f"because it uses the operator {func.name()}")
         name = func.overloadpacket.__name__
+        if name in _OF_SHAPES:
+            return func(*args, **kwargs)
         if func.namespace == "prims" and hasattr(func, "impl_aten"):
             return self._follow(func.impl_aten, args, kwargs)
         # In inference mode, `var` arrives with its old argument `unbiased`, in the place of `dim`.
         has_rule = name in RULES and all(x.name != "unbiased" for x in func._schema.arguments)
         if not has_rule and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             return self._follow(func.decompose, args, kwargs)
+        if name in REWRITTEN:
+            returned = self._follow(REWRITTEN[name], args, kwargs)
+            if returned is not NotImplemented:
+                return returned
         with self.recording.state(paused=True, operation=f"{func.namespace}.{name}"):
             if func.namespace == "aten" and name in _SPECIAL:
                 return _SPECIAL[name](self, func, *args, **kwargs)
@@ -65,7 +89,10 @@ class Operations(aten.AtenMode):
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT | outs}
         operands = recording.nodes(args)
         settings = {key: recording.nodes(value) for key, value in options.items()}
-        known = [x for x in _flat([*operands, *settings.values()]) if isinstance(x, Node)]
+        if recording.numbers:
+            self._put_numbers(operands, settings)
+        flat = _flat([*operands, *settings.values()])
+        known = [x for x in _flat([*map(_parts, flat)]) if isinstance(x, Node)]
         written = aten.written_by(func, args, kwargs)
         results: Any = self._decomposed(name, func, args, options) if name in DECOMPOSED else None
 
@@ -73,28 +100,44 @@ class Operations(aten.AtenMode):
 
         made = aten.made_by(returned, written)
         outputs = made or written
+        gives_complex = any(x.is_complex() for x in outputs)
+        is_complex = gives_complex or any(isinstance(x, c.Complex | complex) for x in flat)
+        rules = COMPLEX_RULES if is_complex else RULES
         if not outputs and returned is not None and any(map(recording.admit, known)):
             raise recording.fail()
         if name in aten.UNINITIALISED:  # any value that is not overwritten shows
-            results = np.nan if returned.is_floating_point() else 0
+            results = np.nan if returned.is_floating_point() or gives_complex else 0
             returned.fill_(results)
         elif torch.Tag.nondeterministic_seeded in func.tags and name not in RULES:
             results = _RANDOM
         elif all(x.op == "const" and not x.is_float for x in known) and _are_integers(outputs):
             results = [to_array(tensor) for tensor in outputs]
+        elif name == "scalar_tensor" and _is_no_gradient(operands[0], returned):
+            results = b.nothing(constant(0, NODE_DTYPES[returned.dtype]))
         elif name in MOVES:
-            results = attempt(moved, func, operands, settings)
+            results = attempt(moved_parts if is_complex else moved, func, operands, settings)
         elif name in RESAMPLINGS:
             results = attempt(resampled, func, operands[0], args, options)
-        elif name in RULES and is_plain(outputs[0]):
+        elif name in rules and is_traceable(outputs[0]):
             given = aten.by_name(func, operands, settings)
-            results = attempt(arguments.call, RULES[name], func, args, given, outputs[0])
+            results = attempt(arguments.call, rules[name], func, args, given, outputs[0])
         elif results is None:
-            results = _NO_FORMULA
+            results = _NO_FORMULA + " on complex numbers" * is_complex
         recording.store(outputs, results, in_place=not made)
         if made:
             recording.store(written, _NO_FORMULA, in_place=True)
         return returned
+
+    def _put_numbers(self, operands: list[Any], settings: dict[str, Any]) -> None:
+        """Put nodes for the arguments that were tensors until this call read them as numbers."""
+        while self.recording.numbers:
+            value, node = self.recording.numbers.pop()
+            slots: list[tuple[Any, Any]] = [(operands, n) for n in range(len(operands))]
+            slots += [(settings, key) for key in settings]
+            found = [(own, k) for own, k in slots if type(own[k]) is float and own[k] == value]
+            if len(found) != 1:
+                raise self.recording.escape()
+            found[0][0][found[0][1]] = node
 
     def _decomposed(self, name: str, func: Any, args: list[Any], options: Any) -> list[Node]:
         from torch._decomp import decomposition_table
@@ -119,7 +162,7 @@ class Operations(aten.AtenMode):
         # Autograd detaches what it saves, inside a call. TorchScript's calls have no name.
         detaches = name == "detach" and not recording.call and not in_custom_forward()
         for view in tensors_in(returned):
-            if is_plain(view) and is_plain(base) and address(view) == address(base):
+            if has_memory(view) and has_memory(base) and address(view) == address(base):
                 recording.memory.share(view, base, drift)
                 if detaches or (view is not base and not recording.tracked):
                     recording.memory.cut(view)
@@ -139,12 +182,16 @@ class Operations(aten.AtenMode):
         if any(tensor is x for x in self.recording.subscripts) and self.recording.admit(node):
             self.subscript = node
             return func(tensor)
+        if tensor.is_floating_point() and self.recording.admit(node):
+            self.recording.numbers.append((value := func(tensor), detached(b.reshape(node, ()))))
+            return value
         return self.recording.reveal(tensor).item()
 
     def _equal(self, func: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
         if first.shape != second.shape:
             return False
-        same = all_of(b.eq(*self.recording.nodes([first, second])))
+        equal = c.equal if first.is_complex() or second.is_complex() else b.eq
+        same = all_of(equal(*self.recording.nodes([first, second])))
         return bool(self.recording.questions.ask(same, np.array(func(first, second))))
 
     def _allclose(self, func: Any, *args: Any, **kwargs: Any) -> bool:
@@ -166,6 +213,15 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "equal": Operations._equal,
     "lift_fresh": Operations._fresh,
 }
+
+
+def _is_no_gradient(value: Any, tensor: torch.Tensor) -> bool:
+    """Whether it is the zero that autograd sends down a branch that is not taken."""
+    return value == 0 and tensor.is_floating_point() and torch._C._current_graph_task_id() >= 0
+
+
+def _parts(x: Any) -> Any:
+    return [*x.parts] if isinstance(x, c.Complex) else x
 
 
 def _flat(values: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Which node each tensor holds now.
 
 Nodes belong to storages, not to tensors, so a write through one view shows in all the others.
+A storage holds real numbers: a complex tensor is a view of it with a last axis of 2.
 """
 
 from collections.abc import Callable
@@ -9,11 +10,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from stablab.formats import Array
+from stablab.formats import Array, Shape
 from stablab.graph import build as b
+from stablab.graph import complex as c
 from stablab.graph.indexing import pick, put
 from stablab.graph.node import LARGE, Node, apply, constant
-from stablab.tracing.torch.tensors import NODE_DTYPES, is_plain, to_array
+from stablab.tracing.torch.tensors import (
+    NODE_DTYPES,
+    has_memory,
+    is_traceable,
+    part_dtype,
+    to_array,
+)
 
 
 @dataclass(eq=False)
@@ -36,8 +44,7 @@ class Contents:
     def of(self, tensor: torch.Tensor) -> Node:
         is_known = self.node.op == "const" and not self.node.is_float
         if self.order is None and max(self.size, tensor.numel()) > LARGE and not is_known:
-            start = int(tensor.storage_offset())
-            return b.strided(self.node, tuple(tensor.shape), tensor.stride(), start)
+            return b.strided(self.node, *_layout(tensor))
         return self.at(_offsets(tensor))
 
     def flat(self) -> Node:
@@ -73,8 +80,22 @@ def behind_autograd(new: Node, old: Node) -> Node:
     return detached(new) + (old - detached(old))
 
 
+def _layout(tensor: torch.Tensor) -> tuple[Shape, Shape, int]:
+    """Its shape, its strides and its start, in real numbers."""
+    shape, strides, start = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    if tensor.is_complex():
+        return (*shape, 2), (*(2 * n for n in strides), 1), 2 * start
+    return shape, strides, start
+
+
 def _offsets(tensor: torch.Tensor) -> Array:
-    return b.strided_places(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    return b.strided_places(*_layout(tensor))
+
+
+def _signed(tensor: torch.Tensor, node: Node) -> Node:
+    """Between what a view shows and what its storage holds, which `conj` leaves alone."""
+    node = c.from_pairs(node).conj().pairs() if tensor.is_conj() else node
+    return -node if tensor.is_neg() else node
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:
@@ -106,30 +127,36 @@ class Memory:
         self._aliases: dict[int, Alias] = {}
 
     def read(self, tensor: torch.Tensor) -> Node:
-        if not is_plain(tensor):
+        """Its values; as pairs, if it is complex."""
+        if not is_traceable(tensor):
             return self._unknown(tensor, f"on a {tensor.dtype}, {tensor.layout} tensor")
+        if not has_memory(tensor):
+            return constant(np.zeros(_layout(tensor)[0]), NODE_DTYPES[tensor.dtype])
         storage, alias = self._storage(tensor), self._alias(tensor)
-        if storage.dtype != tensor.dtype:
+        if storage.dtype != part_dtype(tensor):
             return self._unknown(tensor, "on the bits of another dtype")
-        whole = _whole(tensor, tensor.dtype)
+        whole = _whole(tensor, storage.dtype)
         if not _holds(whole, storage.seen):
             lost = self._unknown(whole, "on values that code outside PyTorch wrote")
             storage.seen = _bytes(whole)
             storage.histories = [Contents(lost) for _ in storage.histories]
         contents = storage.histories[alias.history]
         if alias.drift is None:
-            return contents.of(tensor)
-        return pick(contents.flat(), alias.drift + _offsets(tensor))
+            return _signed(tensor, contents.of(tensor))
+        return _signed(tensor, pick(contents.flat(), alias.drift + _offsets(tensor)))
 
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
         """`tensor` is new, and holds `node`."""
         seen = _bytes(_whole(tensor, torch.uint8))
         order = None
         if not _fills_its_storage(tensor):
-            order = np.zeros(len(seen) // tensor.element_size(), np.int64)
+            order = np.zeros(len(seen) // part_dtype(tensor).itemsize, np.int64)
             order[_offsets(tensor).ravel()] = np.arange(node.size)
         self._storages[address(tensor)] = Storage(
-            tensor.untyped_storage(), tensor.dtype, seen, [Contents(node, order)]
+            tensor.untyped_storage(),
+            part_dtype(tensor),
+            seen,
+            [Contents(_signed(tensor, node), order)],
         )
 
     def write(self, tensor: torch.Tensor, node: Node, *, tracked: bool) -> None:
@@ -139,7 +166,7 @@ class Memory:
         if len(seen) != len(storage.seen):  # an `out=` argument was resized
             self.bind(tensor, node)
             return
-        storage.seen = seen
+        storage.seen, node = seen, _signed(tensor, node)
         if (
             tracked
             and len(storage.histories) == 1
@@ -164,6 +191,7 @@ class Memory:
         self._storage(base)
         alias = self._alias(base)
         if drift is not None:
+            drift = 2 * drift if base.is_complex() else drift
             alias = replace(alias, drift=drift if alias.drift is None else alias.drift + drift)
         self._aliases[view._cdata] = replace(alias, tensor=view)
 
@@ -174,11 +202,20 @@ class Memory:
         storage.histories.append(Contents(detached(contents.node), contents.order))
         self._aliases[tensor._cdata] = replace(alias, history=len(storage.histories) - 1)
 
+    def mark(self, tensor: torch.Tensor) -> Node | None:
+        """A node of its own, through which all later uses of the tensor go; None for a view."""
+        if not _fills_its_storage(tensor) or tensor.is_complex():
+            return None
+        storage, old = self._storage(tensor), self.read(tensor)
+        storage.histories.append(Contents(node := Node("cast", (old,), old.shape, old.dtype)))
+        self._aliases[tensor._cdata] = Alias(tensor, len(storage.histories) - 1)
+        return node
+
     def repoint(self, tensor: torch.Tensor, source: torch.Tensor, old: Node) -> None:
         """After `tensor.data = source`, which keeps the gradient that `tensor` had."""
         self.share(tensor, source)
         self.cut(tensor)
-        if tuple(tensor.shape) == old.shape:
+        if _layout(tensor)[0] == old.shape:
             contents = self._storage(tensor).histories[-1]
             value = behind_autograd(self.read(source), old)
             contents.node = put(contents.flat(), constant(_offsets(tensor)), value)
@@ -190,9 +227,9 @@ class Memory:
     def _storage(self, tensor: torch.Tensor) -> Storage:
         """One that no recorded operation made, such as a weight's, is a constant."""
         if address(tensor) not in self._storages:
-            values = to_array(_whole(tensor, tensor.dtype))
+            values = to_array(_whole(tensor, part_dtype(tensor)))
             contents = Contents(constant(values, NODE_DTYPES[tensor.dtype]))
             self._storages[address(tensor)] = Storage(
-                tensor.untyped_storage(), tensor.dtype, values.view(np.uint8), [contents]
+                tensor.untyped_storage(), part_dtype(tensor), values.view(np.uint8), [contents]
             )
         return self._storages[address(tensor)]

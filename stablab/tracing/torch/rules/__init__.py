@@ -5,7 +5,17 @@ for each output, which the recorder broadcasts and casts to what the real operat
 It names every argument that it handles, since the others are refused: `**options` receives none.
 """
 
-from stablab.tracing.torch.rules import indexing, layers, linalg, losses, pointwise, reductions
+from stablab.tracing.torch.rules import (
+    backward,
+    complex,
+    fourier,
+    indexing,
+    layers,
+    linalg,
+    losses,
+    pointwise,
+    reductions,
+)
 from stablab.tracing.torch.rules.common import Rule, attempt
 
 RULES: dict[str, Rule] = {
@@ -15,7 +25,10 @@ RULES: dict[str, Rule] = {
     **linalg.RULES,
     **layers.RULES,
     **losses.RULES,
+    **fourier.RULES,
 }
+RULES |= backward.rules_beside(RULES)
+COMPLEX_RULES = complex.rules_beside(RULES)
 
 # Python-level functions that PyTorch decomposes with rounded or hidden steps.
 DEFINITIONS: dict[object, Rule] = {
@@ -33,4 +46,4 @@ DECOMPOSED = {
     "renorm",
 }
 
-__all__ = ["DECOMPOSED", "DEFINITIONS", "RULES", "attempt"]
+__all__ = ["COMPLEX_RULES", "DECOMPOSED", "DEFINITIONS", "RULES", "attempt"]

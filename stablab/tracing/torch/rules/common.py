@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import wraps
+from numbers import Number
 from typing import Any, TypeAlias
 
 from stablab.formats import Array
@@ -41,8 +42,8 @@ def fused(rules: Mapping[str, Rule]) -> dict[str, Rule]:
     return {name: widened(rule) for name, rule in rules.items()}
 
 
-def is_number(x: Operand | None, value: float) -> bool:
-    return not isinstance(x, Node) and x == value
+def is_number(x: Any, value: float) -> bool:
+    return isinstance(x, Number) and x == value
 
 
 def scaled(x: Node, factor: Operand | None) -> Node:

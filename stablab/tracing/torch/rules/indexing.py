@@ -1,7 +1,7 @@
 """Moving elements: joins, pads, subscripts, gathers and scatters."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from stablab.formats import Array
 from stablab.graph import build as b
+from stablab.graph import complex as c
 from stablab.graph.indexing import pad, pick, put, wrapped
 from stablab.graph.node import BOOL, REAL, Node, Operand, apply, as_nodes, constant
 from stablab.tracing.torch.memory import behind_autograd
@@ -18,7 +19,7 @@ from stablab.tracing.torch.rules.common import Rule, fixed, scaled
 # These only copy their tensors' elements, or zero, so running them on positions says where to.
 _MOVES = """cat stack flip roll rot90 repeat tril triu diag_embed block_diag im2col channel_shuffle
     pixel_shuffle pixel_unshuffle slice_scatter select_scatter diagonal_scatter
-    slice_backward select_backward alias_copy diagonal_copy expand_copy
+    slice_backward select_backward diagonal_backward alias_copy diagonal_copy expand_copy
     narrow_copy permute_copy select_copy slice_copy split_copy squeeze_copy t_copy transpose_copy
     unbind_copy unfold_copy unsqueeze_copy view_copy"""
 MOVES = {
@@ -29,6 +30,17 @@ RESAMPLINGS = {
     f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)
 }
 _DIGIT_BITS = 7  # every dtype holds whole numbers of this many bits
+
+
+def moved_parts(func: Any, operands: Sequence[Any], settings: dict[str, Any]) -> list[c.Complex]:
+    """As `moved`, where the result is complex."""
+
+    def promoted(x: Any) -> Any:
+        if isinstance(x, list):
+            return [*map(promoted, x)]
+        return c.as_complex(x)[0] if isinstance(x, Node) else x
+
+    return c.partwise(moved, func, promoted(operands), settings)
 
 
 def moved(func: Any, operands: Sequence[Any], settings: dict[str, Any]) -> list[Node]:
@@ -213,13 +225,31 @@ def _masked_scatter(x: Node, mask: Node, values: Node) -> Node:
     return put(x, places, b.index(b.flatten(values), slice(places.size)))
 
 
-def _pad(x: Node, widths: Sequence[int], value: float = 0) -> Node:
+def _pad(x: Node, widths: Sequence[int], value: Operand = 0) -> Node:
     """`widths` come in pairs, from the last axis back."""
     ends = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)]
-    return pad(x, constant(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(ends)) + ends[::-1])
+    return pad(
+        x,
+        b.cast(value, x.dtype) if isinstance(value, Node) else constant(value, x.dtype),
+        [(0, 0, 0)] * (x.ndim - len(ends)) + ends[::-1],
+    )
+
+
+def adjoint(move: Callable[[torch.Tensor], torch.Tensor], g: Node, shape: Sequence[int]) -> Node:
+    """For each element of an array of this shape, the sum of `g` where `move` copies it to."""
+    numbered = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).reshape(shape)
+    places = constant(move(numbered).numpy().astype(np.int64).reshape(g.shape) - 1)
+    return put(constant(np.zeros(shape), g.dtype), places, g, "sum")
+
+
+def _fold(x: Node, size: Sequence[int], kernel: Sequence[int], *geometry: Any) -> Node:
+    shape = (*x.shape[:-2], x.shape[-2] // math.prod(kernel), *size)
+    return adjoint(lambda a: torch.ops.aten.im2col(a, kernel, *geometry), x, shape)
 
 
 RULES: dict[str, Rule] = {
+    "unfold_backward": lambda g, shape, *window: adjoint(lambda a: a.unfold(*window), g, shape),
+    "col2im": _fold,
     "index": lambda x, indices: pick(x, _subscripted(x, indices)),
     "index_put": _index_put,
     "index_select": lambda x, dim, index: pick(x, _on_axis(x, dim, index)),

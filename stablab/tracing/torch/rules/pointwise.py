@@ -282,6 +282,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], lambda like=None: 0),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda like=None: 1),
     **dict.fromkeys(["full", "full_like", "new_full", "scalar_tensor"], lambda *args: args[-1]),
+    "_new_zeros_with_same_feature_meta": lambda x, other, self_num_batch_dims=0: 0,
     "eye": lambda rows, columns=None: np.eye(rows, columns),
     "arange": _arange,
     "linspace": _linspace,
