@@ -339,10 +339,10 @@ def called_back(x):
         (lambda x: special.polygamma(x.astype(int), x), "polygamma"),
         (lambda x: jnp.nextafter(x, 2), "nextafter"),
         (lambda x: jnp.frexp(x), "jnp.frexp"),
-        (lambda x: jnp.abs(x + 1j), "complex128"),
+        (lambda x: jnp.maximum(x + 1j, 0), "`max` of complex numbers"),
         (lambda x: math.exp(x), "conversion"),
         (lambda x: np.asarray(x), "conversion"),
-        (jax.grad(lambda x: special.ndtri(x)), "derivative"),
+        (jax.grad(lambda x: special.bessel_jn(x, v=1)[1]), "derivative"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, named):
@@ -434,9 +434,9 @@ def test_opaque_functions_give_values_without_gradients(function):
     assert (list(computed.values[0]), computed.gradients) == ([-1, -2], {})
 
 
-@pytest.mark.parametrize("function", [lambda x: None, lambda x: "text", lambda x: x * 1j])
-def test_what_is_not_a_real_array_is_refused(function):
-    with pytest.raises(StablabError, match="not an array of real numbers"):
+@pytest.mark.parametrize("function", [lambda x: None, lambda x: "text"])
+def test_what_is_not_an_array_is_refused(function):
+    with pytest.raises(StablabError, match="not an array of numbers"):
         ADAPTER.run(function, {"x": np.ones(2)}, [np.ones(2)])
 
 

@@ -46,6 +46,9 @@ class JaxAdapter:
     def cast(self, x: Any, dtype: DTypeLike) -> Any:
         return x.astype(dtype)
 
+    def to_complex(self, x: Any) -> Any:
+        return jax.lax.complex(x[..., 0], x[..., 1])
+
     def concrete(self, x: Any) -> Any:
         known = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
         return None if known is None else np.asarray(known)  # JAX's own steps would be traced

@@ -22,7 +22,7 @@ class ConstantUse:
     """A float constant, as an operand of one equation."""
 
     site: Site
-    role: tuple[str, int]  # the primitive, and which operand
+    role: tuple[str | int, ...]  # the primitive, which operand, and which part of a complex one
     node: Node
     origin: Origin | None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 from jax._src.lax import other as lax_other
 from jax._src.scipy import special as inner_special
@@ -18,7 +19,10 @@ from jax.scipy import special
 
 from stablab.graph import build as b
 from stablab.graph import formulas
+from stablab.graph import linalg as matrices
 from stablab.graph import special as rarer
+from stablab.graph.complex import Complex, as_real_matrix, from_real_matrix, partwise
+from stablab.graph.complex_functions import FUNCTIONS
 from stablab.graph.node import Node, along, apply
 from stablab.tracing import conventions
 from stablab.tracing.jax import linalg
@@ -29,7 +33,7 @@ from stablab.tracing.jax.special import expn
 
 def _pointwise(formula: str | Callable[..., Any], arity: int = 1, exact: bool = True) -> Reader:
     function = partial(apply, formula) if isinstance(formula, str) else formula
-    return lambda *args: Meaning(function, args[:arity], exact)
+    return lambda *args: Meaning(function, args[:arity], exact, is_elementwise=True)
 
 
 def _from_the_end(x: Any, axis: Any) -> list[int]:
@@ -61,7 +65,8 @@ def _gelu_tanh(x: Node) -> Node:
 
 
 def _gelu(x: Any, approximate: bool) -> Meaning:
-    return Meaning(_gelu_tanh if approximate else lambda v: v * formulas.ndtr(v), (x,), False)
+    formula = _gelu_tanh if approximate else lambda v: v * formulas.ndtr(v)
+    return Meaning(formula, (x,), False, is_elementwise=True)
 
 
 def _normal_log_density(x: Node) -> Node:
@@ -73,6 +78,18 @@ def _bessel_orders(z: Any, v: int, n_iter: int) -> Meaning:
         return b.stack([apply("besselj", x, order=n) for n in range(v + 1)], -1)
 
     return Meaning(formula, (z,), False)
+
+
+def _as_real(formula: Callable[..., Node]) -> Callable[..., Complex]:
+    """A function of complex matrices, by that of the real ones that behave as they do."""
+    return lambda *operands: from_real_matrix(formula(*map(as_real_matrix, operands)))
+
+
+def _complex_solve(a: Any, y: Any) -> Meaning:
+    solve = _as_real(matrices.solve)
+    if np.ndim(y) > 1:
+        return Meaning(solve, (a, y))
+    return Meaning(lambda *zs: partwise(b.index, solve(*zs), (..., 0)), (a, y[:, None]))
 
 
 _READERS: dict[Any, Any] = {
@@ -112,6 +129,13 @@ _READERS: dict[Any, Any] = {
     inner_special._norm_logpdf: _pointwise(_normal_log_density, exact=False),
 }
 READERS: dict[object, Reader] = {code_of(function): read for function, read in _READERS.items()}
+# With complex operands, any other function is taken as its steps.
+COMPLEX_READERS: dict[object, Reader] = {
+    code_of(jnp.log2): _pointwise(FUNCTIONS["log2"]),
+    code_of(jnp.log10): _pointwise(FUNCTIONS["log10"]),
+    code_of(jnp.linalg.solve): _complex_solve,
+    code_of(jax.scipy.linalg.expm): lambda a, *_: Meaning(_as_real(matrices.expm), (a,), False),
+}
 
 # The special functions whose steps are identities. The rest are series and rational fits, which
 # would trace without complaint and give a false truth.

@@ -1,7 +1,9 @@
 """From a recorded jaxpr to the graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -9,11 +11,15 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
 from stablab.errors import TraceError
-from stablab.formats import Array, format_of
+from stablab.formats import FLOAT8, Array, format_of
 from stablab.graph import build as b
+from stablab.graph import complex as c
+from stablab.graph.complex import Complex
 from stablab.graph.emulate import emulate
-from stablab.graph.node import BOOL, INT, Node, Origin, argument, constant, stamp
+from stablab.graph.node import BOOL, INT, Node, Origin, apply, argument, constant, stamp
 from stablab.tracing.adapter import MAX_NODES, Condition, Trace
+from stablab.tracing.jax import complex as complex_rules
+from stablab.tracing.jax.complex import is_complex, part_dtype
 from stablab.tracing.jax.constants import ConstantUse
 from stablab.tracing.jax.definitions import IRRATIONALS
 from stablab.tracing.jax.origins import Site, locate
@@ -41,7 +47,7 @@ class _Bits:
 
 
 # An error travels as a value, and is raised only if an output needs it.
-Value = Node | _Bits | TraceError
+Value = Node | Complex | _Bits | TraceError
 
 
 class Interpreter:
@@ -65,7 +71,13 @@ class Interpreter:
         nodes = [_node(value) for value in self.results(arguments)]
         answers = self.recording.answers
         conditions = [Condition(*pair) for pair in zip(nodes, answers, strict=False)]
-        return Trace(self.inputs, nodes[len(answers) :], conditions)
+        return Trace(
+            self.inputs,
+            nodes[len(answers) :],
+            conditions,
+            complex_outputs=self.recording.complex_outputs,
+            has_custom_rule=self.recording.has_custom_rule,
+        )
 
     def _call(self, closed: Any, operands: Sequence[Value], callers: Site = ()) -> list[Value]:
         """An inner jaxpr's tracebacks stop where it was called; `callers` are the rest."""
@@ -95,21 +107,27 @@ class Interpreter:
         if kind is None:
             return _Bits(value)
         if id(value) in self.recording.irrationals:
-            return IRRATIONALS[self.recording.irrationals[id(value)][1]](constant(0, kind))
-        return constant(value, kind)
+            value = IRRATIONALS[self.recording.irrationals[id(value)][1]](constant(0, kind))
+        if is_complex(aval.dtype):
+            return c.as_complex(value, dtype=kind)[0]
+        return value if isinstance(value, Node) else constant(value, kind)
 
     def _as_written(
         self, args: Sequence[Value], primitive: str, site: Site, origin: Origin | None
     ) -> list[Value]:
         """The operands, with rounded constants put back as they were written."""
-        written = list(args)
-        for position, x in enumerate(args):
-            if isinstance(x, Node) and x.op == "const" and x.is_float:
-                written[position] = constant(
-                    self.recovered.get(len(self.uses), x.params["value"]), x.dtype
-                )
-                self.uses.append(ConstantUse(site, (primitive, position), x, origin))
-        return written
+
+        def written(x: Any, *role: int) -> Any:
+            if isinstance(x, Complex):
+                parts = [written(part, *role, n) for n, part in enumerate(x.parts)]
+                return x if tuple(parts) == x.parts else Complex(*parts)
+            if not (isinstance(x, Node) and x.op == "const" and x.is_float):
+                return x
+            value = self.recovered.get(len(self.uses), x.params["value"])
+            self.uses.append(ConstantUse(site, (primitive, *role), x, origin))
+            return constant(value, x.dtype)
+
+        return [written(x, position) for position, x in enumerate(args)]
 
     def _apply(
         self, eqn: Any, args: list[Value], targets: Sequence[Any], callers: Site
@@ -134,6 +152,8 @@ class Interpreter:
         if name == "scan":
             return self._scan(args, avals, frames, origin, **eqn.params)
         try:
+            if name == "custom_linear_solve":
+                return self._linear_solve(args, frames, origin, **eqn.params)
             return self._build(eqn, args, avals, frames, origin)
         except TraceError as error:  # from a jaxpr that the rule called
             return [error] * len(avals)
@@ -151,49 +171,71 @@ class Interpreter:
         fixed, carry, stacked = args[:start], args[start : start + count], args[start + count :]
         rows = {}
         for i in range(loop["length"])[:: -1 if loop["reverse"] else 1]:
-            row = [stamp(b.index(_node(x, origin), i), origin) for x in stacked]
+            row = [_moved(partial(b.index, key=i), [x], origin) for x in stacked]
             results = self._call(loop["jaxpr"], [*fixed, *carry, *row], frames)
             carry, rows[i] = results[:count], results[count:]
         if not rows:
-            empty = (constant(np.zeros(aval.shape), _kind(aval.dtype)) for aval in avals[count:])
-            return [*carry, *empty]
-        columns = [
-            [_node(rows[i][k], origin) for i in sorted(rows)] for k in range(len(avals) - count)
-        ]
-        return [*carry, *(stamp(b.stack(column), origin) for column in columns)]
+            return [*carry, *(self._constant(np.zeros(x.shape), x) for x in avals[count:])]
+        columns = zip(*(rows[i] for i in sorted(rows)), strict=True)
+        return [*carry, *(_moved(lambda *xs: b.stack(xs), column, origin) for column in columns)]
+
+    def _linear_solve(
+        self, args: list[Value], frames: Site, origin: Origin | None, **params: Any
+    ) -> list[Value]:
+        """Its `solve` gives the value. The gradient is that of the x for which `matvec(x)` is y."""
+        jaxprs = params["jaxprs"]
+        ends = pairwise([*accumulate(params["const_lengths"], initial=0), None])
+        of_matvec, _, of_solve, _, right = (args[start:stop] for start, stop in ends)
+
+        def detached(values: Sequence[Value]) -> list[Value]:
+            return [_moved(partial(apply, "detach"), [x], origin) for x in values]
+
+        of_solve = detached(of_solve)
+        found = detached(self._call(jaxprs.solve, [*of_solve, *right], frames)[: len(right)])
+        products = self._call(jaxprs.matvec, [*of_matvec, *found], frames)
+        triples = zip(right, products, detached(products), strict=True)
+        right = [_moved(lambda y, p, fixed: y - (p - fixed), triple, origin) for triple in triples]
+        return self._call(jaxprs.solve, [*of_solve, *right], frames)
 
     def _build(
         self, eqn: Any, args: list[Any], avals: list[Any], frames: Site, origin: Origin | None
     ) -> list[Value]:
         kinds = [_kind(aval.dtype) for aval in avals]
         name, params = eqn.primitive.name, dict(eqn.params)
-        if name not in RULES or any(isinstance(x, _Bits) for x in args):
+        types = [x.aval for x in eqn.invars]
+        has_complex = any(is_complex(aval.dtype) for aval in (*types, *avals))
+        if not (name in RULES or has_complex) or any(isinstance(x, _Bits) for x in args):
             raise Unsupported
         if any(kind is None for kind in kinds):
             raise Unsupported(f"to {avals[0].dtype}")
         if params.get("update_jaxpr") is not None:
             update = ClosedJaxpr(params["update_jaxpr"], params["update_consts"])
             params["update_jaxpr"] = lambda *nodes: _node(self._call(update, nodes, frames)[0])
-        built = build(name, args, params, out=avals[0], types=[x.aval for x in eqn.invars])
-        nodes = [
-            b.broadcast_to(b.cast(node, kind), aval.shape)
-            for node, kind, aval in zip(built, kinds, avals, strict=True)
+        rule = complex_rules.build if has_complex else build
+        built = rule(name, args, params, out=avals[0], types=types)
+        is_fixed = all(map(_is_whole_constant, args))
+
+        def fitted(x: Any, aval: Any) -> Node:
+            x = b.broadcast_to(b.cast(x, _kind(aval.dtype)), aval.shape)
+            # Folded, so that fixed indices are known to be fixed.
+            return stamp(_folded(x, aval.dtype) if is_fixed else x, origin)
+
+        return [
+            c.partwise(fitted, *c.as_complex(x), y) if is_complex(y.dtype) else fitted(x, y)
+            for x, y in zip(built, avals, strict=True)
         ]
-        if all(map(_is_whole_constant, args)):  # so that fixed indices are known to be fixed
-            nodes = [_folded(x, aval.dtype) for x, aval in zip(nodes, avals, strict=True)]
-        return [stamp(node, origin) for node in nodes]
 
 
 def _kind(dtype: Any) -> Any:
-    """The dtype of a node that holds such values, or None if none can."""
-    if not isinstance(dtype, np.dtype):
+    """The dtype of a node that holds such values, or their parts; None if none can."""
+    if not isinstance(dtype := part_dtype(dtype), np.dtype):
         return None
     if dtype == BOOL or format_of(dtype):
         return dtype
     return INT if dtype.kind in "iu" and dtype != np.uint64 else None
 
 
-def _node(value: Value, origin: Origin | None = None) -> Node:
+def _node(value: Value, origin: Origin | None = None) -> Any:
     if isinstance(value, TraceError):
         raise value
     if isinstance(value, _Bits):
@@ -201,9 +243,20 @@ def _node(value: Value, origin: Origin | None = None) -> Node:
     return value
 
 
+def _moved(move: Callable[..., Node], values: Sequence[Value], origin: Origin | None) -> Value:
+    """A rearrangement of real arrays, or of complex ones."""
+    arrays = [_node(x, origin) for x in values]
+    if any(isinstance(x, Complex) for x in arrays):
+        return c.partwise(lambda *parts: stamp(move(*parts), origin), *arrays)
+    return stamp(move(*arrays), origin)
+
+
 def _is_float_constant(x: Value, dtype: Any) -> bool:
-    to_float = isinstance(dtype, np.dtype) and format_of(dtype) is not None
-    return to_float and isinstance(x, Node) and x.op == "const"
+    """Whether converting `x` to `dtype` leaves it a constant, to be read as it was written."""
+    if isinstance(x, Complex):
+        return is_complex(dtype) and all(_is_float_constant(part, dtype) for part in x.parts)
+    fmt = format_of(part_dtype(dtype)) if isinstance(dtype, np.dtype) else None
+    return fmt is not None and fmt.name not in FLOAT8 and isinstance(x, Node) and x.op == "const"
 
 
 def _is_whole_constant(x: Value) -> bool:
@@ -215,6 +268,9 @@ def _folded(x: Node, dtype: Any) -> Node:
 
 
 def _retyped(x: Value, dtype: Any) -> Value:
+    if is_complex(dtype) and isinstance(x, Node | Complex):
+        parts = x.parts if isinstance(x, Complex) else (x, constant(np.zeros(x.shape)))
+        return Complex(*(_node(_retyped(part, part_dtype(dtype))) for part in parts))
     if not isinstance(x, Node):
         return x
     return constant(x.params["value"], dtype) if x.op == "const" else b.cast(x, dtype)
@@ -224,7 +280,7 @@ def _choose(index: Value, cases: Sequence[Value], origin: Origin | None) -> Valu
     if isinstance(index, Node) and index.op == "const":
         return cases[int(index.params["value"])]
     try:
-        return stamp(select(*map(_node, [index, *cases])), origin)
+        return _moved(select, [index, *cases], origin)
     except TraceError as error:
         return error
 

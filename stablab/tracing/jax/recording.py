@@ -8,7 +8,7 @@ operands". It also sees Python floats before JAX rounds them.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -19,14 +19,13 @@ from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax._src.lax import lax
 from jax._src.numpy.indexing import NDIndexer
 from jax._src.numpy.util import promote_args_inexact
-from jax.extend.core import Literal, Primitive
-from jax.interpreters import ad, batching
+from jax.extend.core import Literal
 
-from stablab.formats import Array, format_of
-from stablab.graph import build as b
-from stablab.graph.node import Node
-from stablab.tracing.jax.definitions import APPROXIMATIONS, IRRATIONALS, READERS
-from stablab.tracing.jax.meaning import Meaning
+from stablab.formats import FLOAT8, Array, format_of
+from stablab.tracing.jax import derivatives
+from stablab.tracing.jax.complex import part_dtype
+from stablab.tracing.jax.definitions import APPROXIMATIONS, COMPLEX_READERS, IRRATIONALS, READERS
+from stablab.tracing.jax.meaning import Meaning, means_p, unrounded_p
 from stablab.tracing.jax.origins import Site, code_of, locate
 from stablab.tracing.jax.running import outputs_of
 from stablab.tracing.refusal import untraceable
@@ -35,8 +34,8 @@ from stablab.tracing.source import current_origin, is_users, profiling
 MAX_QUESTIONS = 100
 
 _CONVERT, _CONSTANT = code_of(lax._convert_element_type), code_of(lax._const)
-_SCAN = code_of(jax.lax.scan)
-_WATCHED = {id(code) for code in (*READERS, *APPROXIMATIONS, _CONVERT, _CONSTANT, _SCAN)}
+_SCAN, _UNIQUE = code_of(jax.lax.scan), code_of(jnp.unique)
+_WATCHED = {id(code) for code in (*READERS, *APPROXIMATIONS, _CONVERT, _CONSTANT, _SCAN, _UNIQUE)}
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -44,9 +43,6 @@ _NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
 )
 _CACHE_KEY = jax.make_user_context()  # keeps our jaxprs apart from those that really run
-
-means_p = Primitive("means")  # operands: the result, then the formula's
-unrounded_p = Primitive("unrounded")  # operands: a converted constant, then what it was
 
 
 @dataclass
@@ -58,6 +54,8 @@ class Jaxpr:
     stopped: bool = False  # at a question with no answer yet, which is then the only output
     calls: dict[FrameType, list[Any]] = field(default_factory=dict)  # watched, and now running
     irrationals: dict[int, tuple[Any, float]] = field(default_factory=dict)  # by the array's id
+    complex_outputs: frozenset[int] = frozenset()
+    has_custom_rule: bool = False  # whether a hand-written derivative was replaced
 
 
 class _Unanswered(BaseException):  # passes through the user's `except Exception`
@@ -94,14 +92,22 @@ def _record(
         recording.answers.append(answer)
         return answer
 
+    def note_custom_rule() -> None:
+        recording.has_custom_rule = True
+
     def body(*tracers: Any) -> list[Any]:
         try:
-            with _answering(tracers[0]._trace, ask, recording), profiling(_watcher(recording)):
+            with (
+                _answering(tracers[0]._trace, ask, recording),
+                derivatives.without_custom_rules(note_custom_rule),
+                profiling(_watcher(recording)),
+            ):
                 returned = function(*tracers)
         except _Unanswered:
             recording.stopped = True
             return questions
-        return [*questions, *outputs_of(returned)]
+        outputs, recording.complex_outputs = outputs_of(returned)
+        return [*questions, *outputs]
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments.values()]
     try:
@@ -156,6 +162,9 @@ def _watcher(recording: Jaxpr) -> Callable[[FrameType, str, Any], None]:
         if code is _SCAN:
             if event == "call":  # unrolled, it would hand its body Python numbers, not arrays
                 frame.f_locals["init"] = jax.tree.map(lax.asarray, frame.f_locals["init"])
+        elif code is _UNIQUE:
+            if event == "call" and frame.f_locals["size"] is None:
+                frame.f_locals["size"] = _count_unique(frame.f_locals)
         elif event == "call":
             if code in APPROXIMATIONS:
                 raise untraceable(APPROXIMATIONS[code], current_origin())
@@ -169,7 +178,7 @@ def _watcher(recording: Jaxpr) -> Callable[[FrameType, str, Any], None]:
                 if isinstance(args[1], float) and args[1] in IRRATIONALS:
                     recording.irrationals[id(result)] = result, args[1]
             elif isinstance(result, tuple) and code in READERS:
-                if meaning := READERS[code](*args):
+                if meaning := _read(code, args):
                     for place, part in enumerate(result):
                         _note_meaning(part, _one_of(meaning, place))
             elif not isinstance(result, jax.core.Tracer):
@@ -178,10 +187,29 @@ def _watcher(recording: Jaxpr) -> Callable[[FrameType, str, Any], None]:
                 means_p.bind(result, result, formula=IRRATIONALS[args[0]], exact=True)
             elif code is _CONVERT:
                 _note_conversion(result, args[0])
-            elif meaning := READERS[code](*args):
+            elif meaning := _read(code, args):
                 _note_meaning(result, meaning)
 
     return hook
+
+
+def _count_unique(given: Mapping[str, Any]) -> int | None:
+    """The size of `jnp.unique`'s result, which depends on values, and so is asked as a mask is."""
+    if not isinstance(x := given["ar"], jax.core.Tracer):
+        return None
+    axis, equal_nan = given["axis"], given["equal_nan"]
+    most = x.size if axis is None else x.shape[axis]
+    _, counts = jnp.unique(x, return_counts=True, axis=axis, equal_nan=equal_nan, size=most)
+    return len(counts[counts > 0])
+
+
+def _read(code: CodeType, args: Sequence[Any]) -> Meaning | None:
+    meaning = READERS[code](*args)
+    if not (meaning and any(map(jnp.iscomplexobj, meaning.operands))):
+        return meaning
+    if code not in COMPLEX_READERS and not meaning.steps_are_exact:
+        raise untraceable(f"{code.co_name} of complex numbers", current_origin())
+    return COMPLEX_READERS[code](*args) if code in COMPLEX_READERS else None
 
 
 def _one_of(meaning: Meaning, place: int) -> Meaning:
@@ -204,52 +232,24 @@ def _note_conversion(result: Any, source: Any) -> None:
         fixed = isinstance(source.val, Literal) and source is not result
     else:
         fixed = not isinstance(source, jax.core.Tracer | int)
-    if fixed and format_of(result.dtype) and format_of(jax.typeof(source).dtype):
+    if not fixed or result.dtype.name in FLOAT8:  # whose rounding is part of the formula
+        return
+    if all(format_of(part_dtype(x.dtype)) for x in (result, jax.typeof(source))):
         unrounded_p.bind(result, source)
 
 
 def _note_meaning(result: Any, meaning: Meaning) -> None:
-    kind = result.dtype if format_of(result.dtype) else None
+    kind = result.dtype if format_of(part_dtype(result.dtype)) else None
     operands = [jnp.asarray(x) for x in meaning.operands]
-    if any(x.dtype.kind == "c" for x in operands):
-        return
     if kind is not None:
         operands = [lax._convert_element_type(x, kind) for x in operands]
         for converted, x in zip(operands, meaning.operands, strict=True):
             _note_conversion(converted, x)  # the hook does not see its own calls
+    if meaning.is_elementwise and not meaning.steps_are_exact:
+        # It may yet be differentiated. A hook cannot return another array, so this one is changed.
+        exact = derivatives.formula_p.bind(*operands, formula=meaning.formula)
+        if getattr(exact, "_trace", None) is result._trace and exact.shape == result.shape:
+            for slot in type(result).__slots__:
+                setattr(result, slot, getattr(exact, slot))
+            return
     means_p.bind(result, *operands, formula=meaning.formula, exact=meaning.steps_are_exact)
-
-
-def _means_mapped(
-    args: Sequence[Any], axes: Sequence[int | None], *, formula: Callable[..., Node], exact: bool
-) -> tuple[list[Any], list[Any]]:
-    (result, *operands), (axis, *operand_axes) = args, axes
-    if axis is None:
-        return [], []
-    rank = max(jnp.ndim(x) - (k is not None) for x, k in zip(operands, operand_axes, strict=True))
-    leading = [
-        x if k is None else jnp.expand_dims(jnp.moveaxis(x, k, 0), range(1, rank + 2 - x.ndim))
-        for x, k in zip(operands, operand_axes, strict=True)
-    ]
-
-    def mapped(*nodes: Node) -> Node:
-        return b.moveaxis(formula(*nodes), -result.ndim, axis - result.ndim)
-
-    means_p.bind(result, *leading, formula=mapped, exact=exact)
-    return [], []
-
-
-def _means_differentiated(*_: Any, formula: Any, exact: bool) -> tuple[list[Any], list[Any]]:
-    if not exact:
-        raise untraceable("a derivative of one of JAX's approximations", current_origin())
-    return [], []
-
-
-for _primitive in (means_p, unrounded_p):
-    _primitive.multiple_results = True
-    _primitive.def_abstract_eval(lambda *args, **params: [])
-    _primitive.def_impl(lambda *args, **params: [])
-batching.primitive_batchers[means_p] = _means_mapped
-# A constant that `vmap` has spread is put back by the float64 trace instead.
-batching.primitive_batchers[unrounded_p] = lambda args, axes: ([], [])
-ad.primitive_jvps[means_p] = _means_differentiated

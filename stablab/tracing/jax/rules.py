@@ -13,11 +13,12 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from jax.lax import RoundingMethod
+from jax.lax import RoundingMethod, ge_p
 
 from stablab.formats import FORMATS, format_of
 from stablab.graph import build as b
-from stablab.graph import formulas, sorting
+from stablab.graph import formulas, rounding, sorting
+from stablab.graph.gradients import EXACT, differentiate
 from stablab.graph.indexing import pad, windows
 from stablab.graph.node import BOOL, REAL, Node, along, apply, constant
 from stablab.tracing import conventions
@@ -35,16 +36,20 @@ _WITHOUT_EFFECT = {*_PLACEMENT.split(), *_HINTS.split(), *_SAID_BY_OUT.split()}
 
 
 def build(
-    primitive: str, operands: Sequence[Node], params: Mapping[str, Any], **context: Any
-) -> Sequence[Node]:
+    primitive: str,
+    operands: Sequence[Any],
+    params: Mapping[str, Any],
+    table: Mapping[str, Rule] | None = None,
+    **context: Any,
+) -> Sequence[Any]:
     """The results of one equation. A parameter that is None has not been given."""
-    rule = RULES[primitive]
+    rule = (table or RULES)[primitive]
     named = _parameters(rule)
     for name, value in params.items():
         if value is not None and name not in named and name not in _WITHOUT_EFFECT:
             raise Unsupported(f"with {name}=")
     built = rule(*operands, **{k: v for k, v in {**params, **context}.items() if k in named})
-    return [built] if isinstance(built, Node) else built
+    return built if isinstance(built, Sequence) else [built]
 
 
 @cache
@@ -52,7 +57,7 @@ def _parameters(rule: Rule) -> frozenset[str]:
     return frozenset(inspect.signature(rule).parameters)
 
 
-def _plain(formula: str | Rule) -> Rule:
+def plain(formula: str | Callable[..., Any]) -> Rule:
     function = partial(apply, formula) if isinstance(formula, str) else formula
     return lambda *args: function(*args)
 
@@ -67,9 +72,9 @@ def _logic(formula: Callable[..., Node]) -> Rule:
     return lambda *args: formula(*map(_boolean, args))
 
 
-def _convert(x: Node, source: np.dtype[Any], target: Any) -> Node:
+def convert(x: Node, source: np.dtype[Any], target: Any) -> Node:
     if target.kind not in "iu":
-        return b.cast(x, target)
+        return rounding.cast(x, target)
     if x.is_float:
         return conventions.saturate(x, target)
     return b.cast(conventions.wrap_around(x, source, target), target)
@@ -91,7 +96,7 @@ def _reduce_precision(x: Node, *, exponent_bits: int, mantissa_bits: int) -> Nod
 
 def _mul(*args: Node, types: Sequence[Any], out: Any, out_dtype: Any = None) -> Node:
     if out_dtype is not None:
-        args = tuple(_convert(x, t.dtype, out.dtype) for x, t in zip(args, types, strict=True))
+        args = tuple(convert(x, t.dtype, out.dtype) for x, t in zip(args, types, strict=True))
     return apply("mul", *args)
 
 
@@ -252,6 +257,45 @@ def _pooling(reduce: Callable[..., Node], fill: float) -> Rule:
     return rule
 
 
+def _selected(values: Node, x: Node, select_prim: Any, *geometry: Any) -> Node:
+    """From each window of `values`, the element in whose place `x` has its largest, or smallest."""
+    keys = x if select_prim is ge_p else -x
+    patches = (windows(v, fill, *geometry) for v, fill in ((keys, -math.inf), (values, 0)))
+    keys, values = (b.reshape(v, (*v.shape[: x.ndim], -1)) for v in patches)
+    return b.index(b.gather(values, along("argmax", keys, -1), -1), (..., 0))
+
+
+def _select_and_gather(
+    tangents: Node,
+    x: Node,
+    *,
+    select_prim: Any,
+    window_dimensions: Any,
+    window_strides: Any,
+    padding: Any,
+    base_dilation: Any,
+    window_dilation: Any,
+) -> Node:
+    """The forward derivative of max-pooling."""
+    geometry = window_dimensions, window_strides, padding, base_dilation, window_dilation
+    return _selected(tangents, x, select_prim, *geometry)
+
+
+def _select_and_scatter(
+    source: Node,
+    x: Node,
+    *,
+    select_prim: Any,
+    window_dimensions: Any,
+    window_strides: Any,
+    padding: Any,
+) -> Node:
+    """The gradient of max-pooling, which is the transpose of its forward derivative."""
+    tangents, ones = constant(np.zeros(x.shape), x.dtype), [1] * x.ndim
+    y = _selected(tangents, x, select_prim, window_dimensions, window_strides, padding, ones, ones)
+    return differentiate([y], [source], [tangents], EXACT)[0]
+
+
 _SAME_NAME = (
     "abs acos acosh add asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 "
     "floor le lgamma log log1p lt neg pow rsqrt sign sin sinh sqrt square sub tan tanh"
@@ -259,47 +303,48 @@ _SAME_NAME = (
 _UNCHANGED = "copy name real sharding_constraint reshard stage"
 
 RULES: dict[str, Rule] = {
-    **{name: _plain(name) for name in _SAME_NAME.split()},
-    **{name: _plain(lambda x: x) for name in _UNCHANGED.split()},
-    "convert_element_type": lambda x, types, out: _convert(x, types[0].dtype, out.dtype),
+    **{name: plain(name) for name in _SAME_NAME.split()},
+    **{name: plain(lambda x: x) for name in _UNCHANGED.split()},
+    "convert_element_type": lambda x, types, out: convert(x, types[0].dtype, out.dtype),
     "reduce_precision": _reduce_precision,
     "mul": _mul,
     "device_put": lambda *args: args,
     "optimization_barrier": lambda *args: args,
     "means": lambda *args, formula, exact: formula(*args),
-    "stop_gradient": _plain("detach"),
-    "add_any": _plain("add"),
-    "max": _plain("maximum"),
-    "min": _plain("minimum"),
-    "clamp": _plain(lambda low, x, high: apply("clip", x, low, high)),
-    "ceil": _plain(formulas.ceil),
-    "rem": _plain(conventions.fmod),
+    "formula": lambda *args, formula: formula(*args),
+    "stop_gradient": plain("detach"),
+    "add_any": plain("add"),
+    "max": plain("maximum"),
+    "min": plain("minimum"),
+    "clamp": plain(lambda low, x, high: apply("clip", x, low, high)),
+    "ceil": plain(formulas.ceil),
+    "rem": plain(conventions.fmod),
     "round": _round,
     "integer_pow": _integer_pow,
-    "logistic": _plain("sigmoid"),
-    "erf_inv": _plain("erfinv"),
-    "bessel_i0e": _plain("i0e"),
-    "bessel_i1e": _plain("i1e"),
-    "digamma": _plain(lambda x: apply("polygamma", x, order=0)),
-    "polygamma": _plain(special.polygamma),
-    "zeta": _plain(special.closed_or("zeta", special.zeta)),
-    "igamma": _plain(special.closed_or("gammainc", lambda a, x: 1 - special.upper_gamma(a, x))),
-    "igammac": _plain(special.closed_or("gammaincc", special.upper_gamma)),
-    "igamma_grad_a": _plain("gammainc_slope"),
-    "regularized_incomplete_beta": _plain(special.closed_or("betainc", special.incomplete_beta)),
-    "eq": _plain(conventions.equal),
-    "ne": _plain(conventions.unequal),
-    "gt": _plain(lambda x, y: x > y),
-    "ge": _plain(lambda x, y: x >= y),
-    "eq_to": _plain("eq"),  # these three give NaN and -0 a place in the order
-    "lt_to": _plain("lt"),
-    "le_to": _plain("le"),
-    "is_finite": _plain(formulas.isfinite),
+    "logistic": plain("sigmoid"),
+    "erf_inv": plain("erfinv"),
+    "bessel_i0e": plain("i0e"),
+    "bessel_i1e": plain("i1e"),
+    "digamma": plain(lambda x: apply("polygamma", x, order=0)),
+    "polygamma": plain(special.polygamma),
+    "zeta": plain(special.closed_or("zeta", special.zeta)),
+    "igamma": plain(special.closed_or("gammainc", lambda a, x: 1 - special.upper_gamma(a, x))),
+    "igammac": plain(special.closed_or("gammaincc", special.upper_gamma)),
+    "igamma_grad_a": plain("gammainc_slope"),
+    "regularized_incomplete_beta": plain(special.closed_or("betainc", special.incomplete_beta)),
+    "eq": plain(conventions.equal),
+    "ne": plain(conventions.unequal),
+    "gt": plain(lambda x, y: x > y),
+    "ge": plain(lambda x, y: x >= y),
+    "eq_to": plain("eq"),  # these three give NaN and -0 a place in the order
+    "lt_to": plain("lt"),
+    "le_to": plain("le"),
+    "is_finite": plain(formulas.isfinite),
     "and": _logic(lambda x, y: x & y),
     "or": _logic(lambda x, y: x | y),
     "xor": _logic(formulas.xor),
     "not": _logic(lambda x: ~x),
-    "select_n": _plain(select),
+    "select_n": plain(select),
     "iota": _iota,
     "empty": lambda out: constant(0, out.dtype),
     "broadcast_in_dim": _broadcast_in_dim,
@@ -339,6 +384,8 @@ RULES: dict[str, Rule] = {
     "reduce_window_sum": _pooling(partial(b.reduce, "sum"), 0),
     "reduce_window_max": _pooling(partial(b.reduce, "max"), -math.inf),
     "reduce_window_min": _pooling(formulas.smallest, math.inf),
+    "select_and_gather_add": _select_and_gather,
+    "select_and_scatter_add": _select_and_scatter,
     "sort": _sort,
     "top_k": _top_k,
     "dot_general": _dot_general,

@@ -7,6 +7,7 @@ one is a plain call: a replayed witness is exactly what the user gets.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -31,22 +32,40 @@ _COMBINING = ("reduce", "dot", "cum", "conv_", "scatter", "scan", "while", "cond
 Call = Callable[[list[Any], list[Any]], tuple[list[Any], dict[str, Any]]]
 
 
-def outputs_of(returned: Any) -> list[Any]:
-    """The arrays that a function returned. Dicts keep their own order, where JAX would sort."""
+def outputs_of(returned: Any) -> tuple[list[Any], frozenset[int]]:
+    """The arrays that a function returned, and the places of the complex ones, now pairs of parts.
+
+    Dicts keep their own order, where JAX would sort.
+    """
     found = [x for leaf in leaves(returned) for x in jax.tree.leaves(leaf) or [leaf]]
-    for x in found:
-        if isinstance(x, jax.Array) and x.dtype.kind == "c":
-            numeric(np.empty((), x.dtype))
-    return [x if isinstance(x, jax.Array) else numeric(x) for x in found]
+    found = [x if isinstance(x, jax.Array) else numeric(x) for x in found]
+    places = frozenset(n for n, x in enumerate(found) if x.dtype.kind == "c")
+    for n in places:
+        found[n] = jax.numpy.stack([found[n].real, found[n].imag], -1)
+    return found, places
 
 
 def run(
     function: Callable[..., Any], batch: Mapping[str, Array], cotangents: Sequence[Array] | None
 ) -> Computed:
+    complex_outputs: set[int] = set()
+
+    def with_real_outputs(*arguments: Any) -> list[Any]:
+        outputs, places = outputs_of(function(*arguments))
+        complex_outputs.update(places)
+        return outputs
+
+    computed = _run_real(with_real_outputs, batch, cotangents)
+    return replace(computed, complex_outputs=frozenset(complex_outputs))
+
+
+def _run_real(
+    function: Callable[..., Any], batch: Mapping[str, Array], cotangents: Sequence[Array] | None
+) -> Computed:
     arrays, weights = list(batch.values()), list(cotangents or ())
 
     def values(arguments: list[Any], _: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        return outputs_of(function(*arguments)), {}
+        return function(*arguments), {}
 
     # Where the bits are the same, one point reuses the kernels that the sweep compiled.
     mapped = len(arrays[0]) > 1 or _is_pointwise(function, arrays)
@@ -72,7 +91,7 @@ def _differentiate(
     given = dict(zip(names, arguments, strict=True))
 
     def of_floats(floats: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-        outputs = outputs_of(function(*(given | floats).values()))
+        outputs = function(*(given | floats).values())
         return [y for y in outputs if format_of(y.dtype)], outputs
 
     floats = {name: x for name, x in given.items() if format_of(x.dtype)}
