@@ -18,6 +18,7 @@ _DTYPES = {
     "integer": r"(Long|Int)Tensor|(dtype|NDArray)\[(\w+\.)?(u?int|signedint)|^(U?Int|Integer)$",
     "boolean": r"BoolTensor|(dtype|NDArray)\[(\w+\.)?bool|^Bool$",
     "float": r"(Float|Double|Half)Tensor|(dtype|NDArray)\[(\w+\.)?float|^B?Float$",
+    "complex": r"(dtype|NDArray)\[(\w+\.)?complex|^Complex$",
 }
 _VALUES: dict[str, tuple[Any, ...]] = {
     "float": (0.5, 1.0, 2.0),
@@ -74,6 +75,8 @@ def _setting(text: str, name: str) -> Hint | None:
         with suppress(ValueError, SyntaxError):
             return Hint(_SOURCE, values=tuple(ast.literal_eval(choices[1])))
     words = re.findall(r"\w+", text)
+    if words == ["complex"]:
+        return Hint(_SOURCE, dtype="complex", axes=())
     values = next((x for kind, x in _VALUES.items() if kind in words), ())
     if _CONTAINER.match(text.lower()):
         is_pair = "tuple[" in text.lower()

@@ -101,6 +101,16 @@ def test_a_helpers_callers_are_followed_through_classes_but_not_to_namesakes(pro
     assert {x.name for x in CallGraph(found).callers_of(found[0])} == {"Loss", "loss"}
 
 
+def test_a_wrapper_of_compiled_code_is_found_if_it_shows_that_it_takes_arrays():
+    source = (
+        "import numpy as np\nfrom . import _core\n"
+        "def converts(u):\n    return _core.run(np.asarray(u))\n"
+        "def documents(u):\n    'u : array_like'\n    return _core.run(u)\n"
+        "def other(u):\n    return _core.run(u)\n"
+    )
+    assert [x.name for x in syntax.definitions(ast.parse(source))] == ["converts", "documents"]
+
+
 def test_a_second_scan_reuses_what_has_not_changed(project, capfd):
     project(other="import numpy as np\ndef half(x):\n    return x / 2")
     first = run(capfd, "scan", "pkg", "other.py", *QUICK, "--json")[1]

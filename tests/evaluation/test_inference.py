@@ -12,6 +12,7 @@ from checks import row_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from numpy.typing import NDArray
 
 import stablab
 from stablab.evaluation.formula import Formula
@@ -96,6 +97,27 @@ def test_a_costly_formula_is_probed_at_few_points(monkeypatch, function, kind, m
     monkeypatch.setattr(Formula, "work", 2**30)
     assert kinds(function) == {"v": kind}
     assert sum(counts) <= most
+
+
+def test_a_parameter_is_narrowed_though_every_example_is_outside_the_support():
+    def pareto(x, b):
+        return np.log(b) + np.where(x > 1000, -(b + 1) * np.log(np.abs(x)), -np.inf)
+
+    assert kinds(pareto) == {"x": "real", "b": "positive"}
+
+
+def test_a_function_with_no_formula_is_narrowed_by_its_float64_calls():
+    def opaque(v, w):
+        return np.log(np.nextafter(v, v)) + np.nextafter(w, w)
+
+    assert kinds(opaque, reference="float64") == {"v": "positive", "w": "real"}
+
+
+def test_an_annotation_makes_an_argument_complex():
+    def rotated(z: NDArray[np.complex128], turn: complex, x):
+        return z * turn + x
+
+    assert kinds(rotated) == {"z": "complex", "turn": "complex", "x": "real"}
 
 
 def test_a_narrowed_domain_keeps_its_zero():

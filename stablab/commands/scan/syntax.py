@@ -28,6 +28,8 @@ _SETTING_UP = re.compile(
     r"|basicConfig|\w*seed\w*|enable\w*|disable\w*|globals|locals|vars|getattr|hasattr|range|zip"
     r"|enumerate|items|keys|values|len|isinstance|get|pop|remove|sort\w*|suppress|catch_\w+)"
 )
+_CONVERTING = re.compile(r"as(any|contiguous|fortran)?array|check_array")
+_ARRAY_LIKE = re.compile(r"^\w+ : .*array[-_]like", re.MULTILINE)
 _RULE = re.compile(r"def(jvp|vjp)")
 _RUNNING = re.compile(r"main|train\w*|run\w*|fit|parse_(known_)?args|input")
 
@@ -155,6 +157,17 @@ def _has_inputs(function: Function) -> bool:
     return bool(_inputs(function))
 
 
+def _shows_arrays(function: Function) -> bool:
+    """Whether it documents an array-like parameter or converts one, as wrappers of C do."""
+    names = {x.arg for x in _inputs(function)}
+    for node in ast.walk(function):
+        match node:
+            case ast.Call(args=[ast.Name(name), *_]) if name in names:
+                if _CONVERTING.fullmatch(_called(node)):
+                    return True
+    return bool(_ARRAY_LIKE.search(ast.get_docstring(function) or ""))
+
+
 def _has_result(function: Function) -> bool:
     """Whether it returns something that may be numbers, or may change an array in place."""
     if function.returns and _NOT_NUMBERS.fullmatch(ast.unparse(function.returns)):
@@ -198,6 +211,7 @@ class _Source:
             return False
         types = " ".join(ast.unparse(x.annotation) for x in _inputs(function) if x.annotation)
         takes_arrays = bool(re.search("Tensor|Array|ndarray", types)) or function.name == "forward"
+        takes_arrays |= _shows_arrays(function)
         nodes = [node for statement in function.body for node in ast.walk(statement)]
         has_text = any(isinstance(x, ast.JoinedStr) for x in nodes)
         for node in nodes:

@@ -235,7 +235,10 @@ def _refined(problem: Problem, evidence: Evidence, fmt: Format) -> Problem:
     if free and study.pinned != {} and problem.reference.op is None:
         with suppress(StablabError):
             function = _first_running(problem, problem.reference, fmt)
-            found = use.refined(function.traced, function.examples, arguments, free)
+            if study.is_certified or function.traces():
+                found = use.refined(function.traced, function.examples, arguments, free)
+            elif function.shapes and not problem.assumptions:  # the calls would not keep to them
+                found = use.refined_by_calls(function, arguments, free)
     refined = {**arguments, **found}
     for name, own in refined.items():
         if own.integer and arguments[name].integer:  # its use gave only the number of classes

@@ -3,7 +3,8 @@
 A domain is narrowed only by inputs at which the exact result is undefined, so no fault is hidden.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,13 +12,14 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.evaluation.formula import Formula
-from stablab.formats import Array, spread
+from stablab.evaluation.function import BoundFunction
+from stablab.formats import FLOAT64, Array, Format, Shape, spread
 from stablab.graph.node import Node, toposort
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, SPECIAL, Form, Trait
 from stablab.hints.hint import MASKS
 from stablab.inputs.argument import DEFAULT_LENGTH, LENGTH, Argument
 from stablab.inputs.kinds import KINDS
-from stablab.truth.exact import KNOWN, UNDEFINED
+from stablab.truth.exact import INFINITE, KNOWN, UNDEFINED
 from stablab.truth.ladder import Batch, Goal, batch_size, concatenate, subset
 
 SOURCE = "use"
@@ -25,7 +27,8 @@ _STEPS = np.array([1e-3, 0.5, 3, 100, 9000])  # beyond a bound
 _MOST_PLACES, _FEWEST_PLACES = 32, 3
 _WORK = 2**21  # of the points that are evaluated at once; `Formula.work` says how it is counted
 _EDGES = Trait.SINGULAR_AT_0 | Trait.SINGULAR_AT_1
-_WITH_GAPS = {*SPECIAL, "lgamma", "polygamma", "matrix_power"}  # in their domains, at other places
+# These have gaps in their domains at other places.
+_WITH_GAPS = {*SPECIAL, "lgamma", "polygamma", "matrix_power", "cholesky"}
 
 
 def used_inputs(formula: Formula) -> set[str]:
@@ -38,46 +41,67 @@ def refined(
     formula: Formula, examples: Batch, arguments: Mapping[str, Argument], free: Collection[str]
 ) -> dict[str, Argument]:
     """The `free` arguments of which the formula shows more than is known."""
-    found: dict[str, Argument] = {}
-    with suppress(StablabError):  # some branch cannot be traced, which evaluating it will report
-        if not formula.shapes or any(0 in shape for shape in formula.shapes):
-            return {}
-        probe = _Probe(formula, examples, {k: arguments[k] for k in free})
-        for name in free:
-            if own := probe.refined(
-                name, LENGTH in {n for x in arguments.values() for n in x.shape}
-            ):
-                found[name] = own.replace(domain_from=SOURCE)
-    return found
+    if not formula.shapes or any(0 in shape for shape in formula.shapes):
+        return {}
+    return _FormulaProbe(formula, examples, {k: arguments[k] for k in free}).all(arguments)
 
 
-class _Probe:
-    """Evaluates the formula exactly, at an input where it has a value but for one argument."""
+def refined_by_calls(
+    function: BoundFunction, arguments: Mapping[str, Argument], free: Collection[str]
+) -> dict[str, Argument]:
+    """The same for a function with no formula, by where its float64 run raises or is not finite."""
+    return _CallProbe(function, {k: arguments[k] for k in free}).all(arguments)
 
-    def __init__(self, formula: Formula, examples: Batch, free: Mapping[str, Argument]) -> None:
-        self.formula, self.free = formula, free
-        self.nodes = toposort([*formula.root.trace.outputs, *formula.root.tests])
-        self.at_once = max(_WORK // formula.work, 1)
-        self._examples = examples
+
+class _Probe(ABC):
+    """Evaluates a function at an input where it has a value, but for one argument."""
+
+    def __init__(
+        self,
+        examples: Batch,
+        free: Mapping[str, Argument],
+        fmt: Format,
+        work: int,
+        shapes: Iterable[Shape],
+    ) -> None:
+        self._examples, self.free, self.fmt = examples, free, fmt
+        self.at_once = max(_WORK // work, 1)
+        self._sizes = sorted({n for shape in shapes for n in shape if n > 1})
+
+    @abstractmethod
+    def _truth(self, batch: Batch) -> tuple[Array, Array]:
+        """For each point: whether every output has an undefined element, and all of its values."""
+
+    def _is_only_tested(self, name: str) -> bool:
+        """Whether nothing but its being zero matters, as for the condition of a `where`."""
+        return False
+
+    def _may_undefine(self, name: str) -> bool:
+        """Whether it reaches a step that lacks a value somewhere, or a guard that may give none."""
+        return True
+
+    def _guards_each_number(self) -> bool:
+        """Whether it is elementwise with a guard of its own, which is cheap to keep testing."""
+        return False
+
+    def all(self, arguments: Mapping[str, Argument]) -> dict[str, Argument]:
+        has_length = LENGTH in {n for x in arguments.values() for n in x.shape}
+        found: dict[str, Argument] = {}
+        # Some branch may not be traceable, which evaluating it will report.
+        with suppress(StablabError):
+            for name in self.free:
+                if own := self.refined(name, has_length):
+                    found[name] = own.replace(domain_from=SOURCE)
+        return found
 
     def _steps(self, count: int) -> Iterator[slice]:
         """Few enough points at a time that a large formula can stop at the first to answer."""
         return (slice(n, n + self.at_once) for n in range(0, count, self.at_once))
 
-    def _truth(self, batch: Batch) -> tuple[Array, Array]:
-        """For each point: whether every output has an undefined element, and all of its values."""
-        count, truth = (
-            batch_size(batch),
-            self.formula.values(batch, Goal(self.formula.fmt, max_bits=256)),
-        )
-        undefined = [(y.state == UNDEFINED).reshape(count, -1).any(axis=1) for y in truth]
-        values = [np.where(y.state == KNOWN, y.near, np.nan).reshape(count, -1) for y in truth]
-        return np.all(undefined, axis=0), np.hstack(values)
-
     @cached_property
     def point(self) -> Batch | None:
         """Such an input: an example, or one with positive definite matrices or other signs."""
-        examples, fmt = self._examples, self.formula.fmt
+        examples, fmt = self._examples, self.fmt
         first = subset(examples, slice(1))
         floats = [k for k, x in self.free.items() if x.kind == "real" and not x.integer]
         square = [k for k in floats if KINDS["spd"].fits(first[k].shape[1:])]
@@ -89,10 +113,14 @@ class _Probe:
             yield {**first, **{k: fmt.round(project(first[k], fmt)) for k in square}}
             yield concatenate(negated)
 
+        infinite = None  # will do, as outside a log-density's support
         for some in (subset(x, step) for x in batches() for step in self._steps(batch_size(x))):
-            if len(points := np.flatnonzero(~np.isnan(self._truth(some)[1]).any(axis=1))):
+            values = self._truth(some)[1]
+            if len(points := np.flatnonzero(np.isfinite(values).all(axis=1))):
                 return subset(some, points[:1])
-        return None
+            if len(points := np.flatnonzero(~np.isnan(values).any(axis=1))):
+                infinite = infinite or subset(some, points[:1])
+        return infinite
 
     def refined(self, name: str, has_length: bool) -> Argument | None:
         own = self.free[name]
@@ -112,36 +140,6 @@ class _Probe:
             return None
         ends = (-1.0, 1.0) if kind == "cosine" else Argument.of_kind(str(kind)).range
         return own.replace(kind="real" if kind == "cosine" else kind, range=ends)
-
-    def _is_only_tested(self, name: str) -> bool:
-        """Whether nothing but its being zero matters, as for the condition of a `where`."""
-        copies: set[Node] = {self.formula.root.trace.inputs[name]}
-        uses = []
-        for node in (x for x in self.nodes if not copies.isdisjoint(x.args)):
-            if node.form is Form.MOVE and copies.issuperset(node.args):
-                copies.add(node)
-            else:
-                uses.append(node)
-        tests = [x for x in uses if x.op == "eq" and any(y.number == 0 for y in x.args)]
-        has_others = len(self.formula.wrt) > 1 and copies.isdisjoint(
-            self.formula.root.trace.outputs
-        )
-        return bool(uses) and uses == tests and has_others
-
-    def _may_undefine(self, name: str) -> bool:
-        """Whether it reaches a step that lacks a value somewhere, or a guard that may give none."""
-        reached = {self.formula.root.trace.inputs[name]}
-        for node in (x for x in self.nodes if not reached.isdisjoint(x.args)):
-            reached.add(node)
-            has_gaps = PRIMITIVES[node.op].traits & _EDGES or node.op in _WITH_GAPS
-            if has_gaps and (node.op != "div" or node.args[1] in reached):
-                return True
-        return self._has_guard
-
-    @cached_property
-    def _has_guard(self) -> bool:
-        has_nan = any(x.op == "const" and np.isnan(x.params["value"]).any() for x in self.nodes)
-        return bool(has_nan or self.formula.root.tests)
 
     def _interval(self, name: str) -> str | None:
         if self._guards_each_number():
@@ -166,10 +164,6 @@ class _Probe:
         batch[name] = np.array([np.broadcast_to(x, shape) for x in matrices])
         return self._truth(batch)[0].tolist() == [False] + [True] * (len(matrices) - 1)
 
-    def _guards_each_number(self) -> bool:
-        """Whether it is elementwise with a guard of its own, which is cheap to keep testing."""
-        return self._has_guard and all(x.form in (*ELEMENTWISE, Form.LEAF) for x in self.nodes)
-
     def _has_no_value(self, name: str, values: Array) -> bool:
         """Whether any one element of the argument, at any of these values, undefines the result."""
         assert self.point is not None
@@ -180,7 +174,7 @@ class _Probe:
                 count = len(places[step])
                 batch = subset(self.point, np.zeros(count, int))
                 moved = batch[name].reshape(count, -1)
-                moved[np.arange(count), places[step]] = self.formula.fmt.round(tried[step])
+                moved[np.arange(count), places[step]] = self.fmt.round(tried[step])
                 if not self._truth({**batch, name: moved.reshape(batch[name].shape)})[0].all():
                     return False
         return True
@@ -188,7 +182,7 @@ class _Probe:
     def _classes(self, name: str) -> int | None:
         """The smallest axis's size from which on the integers all do the same, unlike 0."""
         assert self.point is not None
-        sizes = sorted({n for node in self.nodes for n in node.shape if n > 1})
+        sizes = self._sizes
         labels = np.array([0, *(label for n in sizes for label in (n, n + 1, 2 * n + 5))])
         values: list[Array] = []
         for step in self._steps(len(labels)):
@@ -202,3 +196,67 @@ class _Probe:
                 if (beyond == beyond[0]).all() and (beyond[0] != values[0]).any():
                     return size
         return None
+
+
+class _FormulaProbe(_Probe):
+    """Takes the values from the formula, exactly, and reads its steps too."""
+
+    def __init__(self, formula: Formula, examples: Batch, free: Mapping[str, Argument]) -> None:
+        self.formula = formula
+        self.nodes = toposort([*formula.root.trace.outputs, *formula.root.tests])
+        super().__init__(examples, free, formula.fmt, formula.work, (x.shape for x in self.nodes))
+
+    def _truth(self, batch: Batch) -> tuple[Array, Array]:
+        count, truth = (
+            batch_size(batch),
+            self.formula.values(batch, Goal(self.formula.fmt, max_bits=256)),
+        )
+        undefined = [(y.state == UNDEFINED).reshape(count, -1).any(axis=1) for y in truth]
+        values = [np.where(np.isin(y.state, (KNOWN, INFINITE)), y.near, np.nan) for y in truth]
+        return np.all(undefined, axis=0), np.hstack([y.reshape(count, -1) for y in values])
+
+    def _is_only_tested(self, name: str) -> bool:
+        copies: set[Node] = {self.formula.root.trace.inputs[name]}
+        uses = []
+        for node in (x for x in self.nodes if not copies.isdisjoint(x.args)):
+            if node.form is Form.MOVE and copies.issuperset(node.args):
+                copies.add(node)
+            else:
+                uses.append(node)
+        tests = [x for x in uses if x.op == "eq" and any(y.number == 0 for y in x.args)]
+        has_others = len(self.formula.wrt) > 1 and copies.isdisjoint(
+            self.formula.root.trace.outputs
+        )
+        return bool(uses) and uses == tests and has_others
+
+    def _may_undefine(self, name: str) -> bool:
+        reached = {self.formula.root.trace.inputs[name]}
+        for node in (x for x in self.nodes if not reached.isdisjoint(x.args)):
+            reached.add(node)
+            has_gaps = PRIMITIVES[node.op].traits & _EDGES or node.op in _WITH_GAPS
+            if has_gaps and (node.op != "div" or node.args[1] in reached):
+                return True
+        return self._has_guard
+
+    @cached_property
+    def _has_guard(self) -> bool:
+        has_nan = any(x.op == "const" and np.isnan(x.params["value"]).any() for x in self.nodes)
+        return bool(has_nan or self.formula.root.tests)
+
+    def _guards_each_number(self) -> bool:
+        return self._has_guard and all(x.form in (*ELEMENTWISE, Form.LEAF) for x in self.nodes)
+
+
+class _CallProbe(_Probe):
+    """Takes the values from real calls in float64."""
+
+    def __init__(self, function: BoundFunction, free: Mapping[str, Argument]) -> None:
+        self.wide, arrays = function.in_format(FLOAT64), function.examples.values()
+        work, shapes = sum(x[0].size for x in arrays), [x.shape[1:] for x in arrays]
+        super().__init__(function.examples, free, function.fmt, work, shapes)
+
+    def _truth(self, batch: Batch) -> tuple[Array, Array]:
+        results = [y.reshape(len(y), -1) for y in self.wide.compute(batch, False).values]
+        # An infinity at a moderate input is how some libraries mark their domain.
+        values = [np.where(np.isfinite(y), y, np.nan) for y in results]
+        return np.all([np.isnan(y).any(axis=1) for y in values], axis=0), np.hstack(values)
