@@ -55,6 +55,9 @@ def spell(step: TrailStep) -> str:
         return "the input" if op == "input" else f"the constant {number(step.result.exact, 15)}"
     if op == "cast":
         return f"{_told_apart(operands)[0]} as {step.result.fmt.name}"
+    if step.has(Trait.NORMWISE):
+        rows, columns = step.result.node.args[0].shape[-2:]
+        return f"{op} of a {rows} × {columns} matrix"
     if len(step.operands) > 3:
         return f"the {_running(step) or op} of {len(step.operands)} terms"
     return written(op, operands)
@@ -96,6 +99,8 @@ def classify(trail: Sequence[TrailStep]) -> list[Culprit]:
     births = _births(trail)
     if left := _first_out_of_range(trail, growths):
         found = [left]
+    elif step.has(Trait.NORMWISE) and np.isfinite(step.numbers).all():
+        found = _magnified(step, source)
     elif step is source and not math.isfinite(step.result.computed):
         found = []
     elif step is source and _running(step) and len(step.operands) > 2 and not _cancels(step):
@@ -241,6 +246,23 @@ def _rounding(source: TrailStep) -> Culprit:
     limit = -1 if source.result.exact < 0 else 1
     lost = "the smaller term" if source.has(Trait.ADDS) else f"its distance from {limit}"
     return _culprit("absorption", source, f"{detail}, which loses {lost}")
+
+
+def _magnified(step: TrailStep, source: TrailStep) -> list[Culprit]:
+    """A solve or a factorisation that makes much of small errors, and where those were made."""
+    own = [x for x in step.operands if x.node is step.result.node.args[0]]
+    rows, columns = own[0].node.shape[-2:]
+    matrix = np.reshape([float(x.exact) for x in own[: rows * columns]], (rows, columns))
+    outcome = "{} gives {} instead of {}".format(spell(step), *_apart(step.result))
+    if math.isnan(step.result.computed):
+        fault = "indefinite" if step.op == "cholesky" else "singular"
+        outcome = f"{spell(step)} fails, since rounding has made that {fault}"
+    if step.op not in ("eigh", "svd", "expm") and np.isfinite(matrix).all():
+        outcome += f"; its condition number is {number(np.linalg.cond(matrix), 2)}"
+    found = [_culprit("cancellation", step, outcome)]
+    if source is step:
+        return found
+    return [*found, _culprit("", source, "the rounding errors that it magnifies are made here")]
 
 
 def _loss(step: TrailStep, source: TrailStep) -> list[Culprit]:

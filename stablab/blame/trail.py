@@ -117,6 +117,17 @@ class Trail:
             return [places(node.args[1 if test.computed else 2]), places(node.args[0])]
         if node.form in ELEMENTWISE:
             return [places(arg) for arg in node.args]
+        if node.op == "matmul":
+            left, right = node.args
+            return [
+                places(left, (*at[:2], slice(None))),
+                places(right, (at[0], slice(None), at[2])),
+            ]
+        if node.form is Form.MATRIX:
+            return [places(arg, (*at[:-2], slice(None), slice(None))) for arg in node.args]
+        if node.op == "view":
+            own = dict(zip(node.params["axes"], at, strict=True))
+            return [places(node.args[0], tuple(own[n] for n in range(node.args[0].ndim)))]
         if node.op == "reshape":
             return [(node.args[0], [element])]
         if node.op == "take":
@@ -175,6 +186,14 @@ def _weights(step: TrailStep) -> list[Real]:
         top = max(x.computed for x in operands)
         return [
             x.gap if x.gap == mp.inf or top - x.computed < 40 else x.gap / 1e9 for x in operands
+        ]
+    if step.has(Trait.NORMWISE):  # each error counts beside its own matrix's largest element
+        largest = {
+            node: max(abs(x.exact) for x in operands if x.node is node) or 1
+            for node in step.result.node.args
+        }
+        return [
+            x.gap / largest[x.node] if mp.isfinite(largest[x.node]) else x.gap for x in operands
         ]
     if step.has(Trait.SELECTS):
         chosen = [x.gap if x.computed == step.result.computed else mp.zero for x in operands]

@@ -119,3 +119,16 @@ def slight(fmt: Format, median: Array) -> Array:
     of the time. The relative error tells of such errors instead.
     """
     return min(fmt.eps**0.5, 256 * fmt.eps) * median
+
+
+def is_singular(values: Array, eps: float) -> Array:
+    """Whether matrices with these singular values, falling, are singular to working precision.
+
+    No algorithm can invert such a matrix, so one that was only drawn is outside the domain.
+    """
+    return values[..., -1] <= values.shape[-1] * eps * values[..., 0]
+
+
+def may_be_cut_off(values: Array, cutoff: Array, eps: float) -> Array:
+    """The singular values that rounding may put on either side of a pseudoinverse's cutoff."""
+    return np.abs(values - cutoff) < 2 * eps * values[..., :1] + cutoff / 2

@@ -28,7 +28,7 @@ class TruthCache:
         if not count or (count > 1 and sum(x.nbytes for x in batch.values()) > _MOST_BYTES):
             return self._truth(batch, goal, of_gradients)
         names = sorted(k for k in batch if of_gradients or not k.startswith(cotangent_name("")))
-        places = self._places[of_gradients, goal, *names]
+        places = self._places[of_gradients, goal, bool(goal.groups), *names]
         keys = [b"".join(batch[name][n].tobytes() for name in names) for n in range(count)]
         if new := {key: n for n, key in enumerate(keys) if key not in places}:
             found = self._truth(subset(batch, np.array([*new.values()])), goal, of_gradients)

@@ -12,7 +12,7 @@ from stablab.evaluation import exhaustive
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.problem import Problem, generate
 from stablab.evaluation.reach import EXTREME, PLAUSIBLE, TYPICAL
-from stablab.evaluation.realistic import plausible, shifted, typical
+from stablab.evaluation.realistic import hard_matrices, plausible, shifted, typical
 from stablab.evaluation.reference import Reference
 from stablab.evaluation.samples import without_broken
 from stablab.evaluation.space import InputSpace
@@ -26,6 +26,7 @@ from stablab.truth.program import cotangent_name
 
 # Sources of inputs, beside the places of an op's own sweeps.
 FAMILIES, LONG_ROWS, EVERY_VALUE, TYPICAL_INPUTS, PLAUSIBLE_INPUTS, SHIFTED = range(-1, -7, -1)
+MATRICES = -7
 # The furthest reach of a source's inputs, unless that is PLAUSIBLE.
 _REACHES = {FAMILIES: EXTREME, EVERY_VALUE: EXTREME, TYPICAL_INPUTS: TYPICAL}
 
@@ -196,6 +197,8 @@ def _draw_part(
         )
     if source == SHIFTED:
         return shifted(space, rng, count, start), LARGEST_INPUT, None, space.marks
+    if source == MATRICES:
+        return hard_matrices(space, rng, count), LARGEST_INPUT, None, space.marks
     if source in (FAMILIES, TYPICAL_INPUTS, PLAUSIBLE_INPUTS):
         # Only the reference's, so that a target gets the same inputs whatever stands beside it.
         constants = space.constants

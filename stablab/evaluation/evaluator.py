@@ -8,7 +8,6 @@ import numpy as np
 
 from stablab.errors import StablabError, naming
 from stablab.evaluation import allowances, undefined
-from stablab.evaluation.cache import Truth
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.grading import Verdicts, across, refine
 from stablab.evaluation.near_ties import is_decided_by_rounding
@@ -52,12 +51,12 @@ class Evaluator:
     def fmt(self) -> Format:
         return self.reference.fmt
 
-    @property
-    def truth(self) -> Truth:
+    def truth(self, batch: Batch, goal: Goal, of_gradients: bool) -> list[Exact]:
+        """The reference's truth, as sharp as a verdict needs it."""
         truth = self.reference.cached_truth if self.caches_truth else self.reference.truth
-        if not self.narrow:
-            return truth
-        return lambda batch, goal, gradients: truth(batch, replace(goal, narrow=True), gradients)
+        if any(groupings := self.reference.groupings[of_gradients]):
+            goal = replace(goal, groups=[x.labels if x else None for x in groupings])
+        return truth(batch, replace(goal, narrow=goal.narrow or self.narrow), of_gradients)
 
     @property
     def with_gradients(self) -> bool:
@@ -75,7 +74,12 @@ class Evaluator:
         `reach` is the furthest that each point may have, by its source.
         """
         called = batch
-        if not (admitted := self.space.admits(batch)).all():
+        admitted = self.space.admits(batch)
+        if (matrices := self.reference.matrices) and self.space.matrices:
+            is_drawn = np.asarray(reach) > TYPICAL
+            ill_posed = matrices.are_ill_posed(batch, self.fmt, self.space.matrices)
+            admitted = admitted & ~(is_drawn & ill_posed)
+        if not admitted.all():
             called = {name: x.copy() for name, x in batch.items()}
             for name, x in self.reference.function.examples.items():
                 called[name][~admitted] = x[0]
@@ -187,7 +191,7 @@ class Evaluation:
             found.state_at(self._furthest == TYPICAL)
         self.truth = {False: values}  # and with True, that of the gradients
         self.verdicts: dict[Key, Verdicts] = {}
-        self._comparing: dict[Key, tuple[Exact, Array | None, list[int]]] = {}
+        self._comparing: dict[Key, tuple[Exact, Array | None, list[int], Array | None]] = {}
         self._grade(of_gradients=False)
         if any(result.gradients for result in computed):
             self.truth[True] = self._gradient_truth()
@@ -210,10 +214,10 @@ class Evaluation:
             return None
         if row.elements is None:
             return row.comparison.at(points)
-        truth, states, crashed = self._comparing[key]
+        truth, states, crashed, norms = self._comparing[key]
         result = self.computed[key[0]].of(key[1].place, key[1].wrt)
-        whole = Comparison(result, truth, self.evaluator.fmt, states, crashed, row.comparison.fmt)
-        return whole.at(points)
+        fmt, precision = self.evaluator.fmt, row.comparison.fmt
+        return Comparison(result, truth, fmt, states, crashed, precision, norms).at(points)
 
     def of(self, function: int) -> dict[Quantity, Verdicts]:
         """One function's verdicts. It has none for a gradient that it did not give."""
@@ -235,13 +239,20 @@ class Evaluation:
             if any(x.radius is not None for x in truth):  # its witness is checked instead
                 continue
             certified = self.evaluator.reference.truth(batch, goal, of_gradients)
-            for fast, certain in zip((x[points] for x in truth), certified, strict=True):
+            groupings = self.evaluator.reference.groupings[of_gradients]
+            for whole, certain, grouping in zip(truth, certified, groupings, strict=True):
+                fast = whole[points]
                 comparable = (fast.state == KNOWN) & (certain.state == KNOWN)
+                if fast.unlisted is not None:  # each rung may choose another basis
+                    comparable &= ~fast.unlisted
                 for band in (fast, certain):  # limits at a kink are less sharp
                     comparable &= band.upper is None or band.upper.near == band.near
                 with np.errstate(all="ignore"):
                     offset = fast.offset * (fmt.ulp(fast.near) / fmt.ulp(certain.near))
                     gap = certain.error(fast.near, fmt) + offset
+                    if grouping:
+                        norms = grouping.norms(certain).reshape(gap.shape).clip(0, fmt.max)
+                        gap *= fmt.ulp(certain.near) / fmt.ulp(norms)
                 if (np.abs(gap[comparable]) > 4 * TOLERANCE).any():
                     raise RuntimeError(f"two rungs of the truth disagree on {batch}")
 
@@ -314,12 +325,16 @@ class Evaluation:
             truth = gaps.with_limits(truth, quantity.place) if gaps else truth
         result = found.of(quantity.place, quantity.wrt)
         whole, elements = None, sensitivity.elements[quantity.place]
+        grouping = reference.grouping_of(quantity)
+        norms = grouping.norms(truth) if grouping else None
         if elements is not None:
-            self._comparing[place, quantity] = truth, states, crashed
+            self._comparing[place, quantity] = truth, states, crashed, norms
+            norms = None if norms is None else norms[:, elements]
+            grouping = grouping.at(elements) if grouping else None
             whole = truth.map(lambda x: x.reshape(len(x), -1)), elements
             result, truth = result.reshape(len(result), -1)[:, elements], whole[0][:, elements]
             states = states[:, elements] if states is not None and states.size > 1 else states
-        c = Comparison(result, truth, reference.fmt, states, crashed, sensitivity.ulps)
+        c = Comparison(result, truth, reference.fmt, states, crashed, sensitivity.ulps, norms)
         classes = None
         if gaps:
             excused = np.isnan(c.computed) & ~c.judged & ~c.unresolved
@@ -329,7 +344,9 @@ class Evaluation:
             np.repeat([k == name or name is None for k in space.wrt], self._sizes)
             for name in (quantity.wrt, *unit.factors)
         )
-        suspects = Suspects(c, layout, self._inputs, unit, own, factors, self._least_size, whole)
+        suspects = Suspects(
+            c, layout, self._inputs, unit, own, factors, self._least_size, whole, grouping
+        )
         return Verdicts(
             quantity, c, suspects, self.signed_size, self.reach, classes, sensitivity, elements
         )
@@ -358,6 +375,9 @@ class Evaluation:
         states, known = np.hstack(parts), [state == KNOWN for state in parts]
         for own, row in zip(known, values, strict=True):
             own[:, _all_or(row.elements)] &= row.comparison.judged
+        for own, y in zip(known, self.truth[False], strict=True):
+            if self.evaluator.reference.matrices and y.unlisted is not None:
+                own &= ~y.unlisted.reshape(own.shape)  # a free basis has no gradient to get right
         judged = np.hstack(known)
         if judged.all():
             return np.full((1, 1), KNOWN)

@@ -13,6 +13,7 @@ from stablab.formats import FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import Node, argument, is_large, toposort
+from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.tracing.adapter import Adapter, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify, describe
 from stablab.tracing.refusal import WAY_OUT
@@ -193,9 +194,12 @@ class Formula:
         """
         nodes = toposort(self.root.trace.outputs)
         if not self.is_large or fmt.precision > 24:
-            return 100 + sum(node.operations + 4 for node in nodes)
+            return 100 + sum(x.operations * PRIMITIVES[x.op].cost + 4 for x in nodes)
         computed = (x for x in nodes if x.op not in ("cast", "reshape", "view"))
         steps = sum(x.size // 16 + x.operations // 512 + 500 for x in computed)
+        steps += sum(
+            x.operations * PRIMITIVES[x.op].cost for x in nodes if Trait.NORMWISE in x.traits
+        )
         return steps + sum(x.size for x in self.root.trace.inputs.values())
 
     @cached_property
@@ -254,7 +258,8 @@ class Formula:
 
         def exactly(path: Path, points: Array) -> Answers:
             tests = path.conditions_with_kinks if of_gradients else path.conditions
-            found = enclose(tests, subset(batch, points), replace(goal, certify=False, narrow=True))
+            aim = replace(goal, certify=False, narrow=True, groups=())
+            found = enclose(tests, subset(batch, points), aim)
             result.tied[points] |= found.tied
             for x in found.outputs:
                 any_path[points] |= x.depends_on_order().reshape(len(points), -1).any(axis=1)

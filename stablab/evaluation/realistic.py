@@ -8,7 +8,7 @@ import numpy as np
 from stablab.evaluation.reach import made_plausible
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array
-from stablab.inputs import families
+from stablab.inputs import families, matrices
 from stablab.inputs.cropping import crop, partly_masked
 from stablab.inputs.families import Domain
 from stablab.inputs.kinds import KINDS
@@ -91,6 +91,22 @@ def shifted(
         moved = made_plausible((batch[name].T * scales + offsets).T, domain)
         ends = space.fmt.inside(domain.low, domain.high) or (0, 0)
         batch[name] = np.where(batch[name] == -np.inf, -np.inf, moved.clip(*ends))
+    return batch
+
+
+def hard_matrices(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    """Typical inputs, with ill-conditioned or degenerate matrices for the linear algebra."""
+    batch = typical(space, rng, count)
+    for name in space.matrices:
+        domain = narrowed(space, space.domains[name])
+        x = matrices.draw(rng, space.fmt, domain, count)
+        peaks = np.abs(x).reshape(count, -1).max(axis=1)
+        room = max(-domain.low, domain.high) / peaks
+        scales = np.where(rng.random(count) < 0.6, 1, 10 ** rng.uniform(-3, np.log10(room).clip(0)))
+        x = (x.T * 2 ** np.floor(np.log2(np.minimum(scales, room)))).T  # which keeps ties exact
+        x = made_plausible(np.abs(x) if domain.low >= 0 and domain.kind != "spd" else x, domain)
+        is_replaced = rng.random(count) < max(0.6, 1 / len(space.matrices))
+        batch[name][is_replaced] = x.clip(domain.low, domain.high)[is_replaced]
     return batch
 
 

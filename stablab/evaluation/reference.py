@@ -1,5 +1,6 @@
 """The reference in one input space: its exact values, and which elements are linked."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from stablab.evaluation.cache import TruthCache
 from stablab.evaluation.examples import order_one
 from stablab.evaluation.formula import Formula
 from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.matrices import Matrices
+from stablab.evaluation.norms import Grouping
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array, Shape
 from stablab.inputs.argument import DEFAULT_LENGTH
@@ -56,6 +59,7 @@ class Reference(ABC):
 
     is_certified: bool  # whether its values are enclosed
     formula: Formula | None
+    matrices: Matrices | None = None  # its linear algebra, if it is known to have any
 
     def __init__(
         self,
@@ -71,7 +75,10 @@ class Reference(ABC):
             what = "an empty array" if shapes else "no array"
             raise StablabError(f"the function returned {what}")
         assumed = [c for assumption in space.problem.assumptions for c in assumption.constants]
-        self.space = replace(space, constants=[*constants, *assumed], marks=marks)
+        matrices = [k for k in self.matrices.sources if k in space.drawn] if self.matrices else []
+        self.space = replace(
+            space, constants=[*constants, *assumed], marks=marks, matrices=matrices
+        )
         self.quantities = tuple(Quantity(False, place) for place in range(len(shapes)))
         # The gradients of long rows would cost a scan more than all else.
         is_costly = space.problem.study.budget.is_brief and (space.length or 0) > DEFAULT_LENGTH
@@ -132,6 +139,23 @@ class Reference(ABC):
         return (
             self.space.domains[quantity.wrt].shape if quantity.wrt else self.shapes[quantity.place]
         )
+
+    @cached_property
+    def groupings(self) -> dict[bool, list[Grouping | None]]:
+        """Which elements share a norm, in each output; and under True, in each gradient."""
+        function, found = self.function, {}
+        outputs = [(n in function.complex_outputs, x) for n, x in enumerate(self.shapes)]
+        inputs = [(k in function.passing.complex, self.space.domains[k].shape) for k in self.wrt]
+        for of_gradients, arrays in ((False, outputs), (True, inputs)):
+            labels = self.matrices.groups(of_gradients) if self.matrices else [None] * len(arrays)
+            found[of_gradients] = [
+                Grouping.of(own, is_complex, math.prod(shape))
+                for own, (is_complex, shape) in zip(labels, arrays, strict=True)
+            ]
+        return found
+
+    def grouping_of(self, quantity: Quantity) -> Grouping | None:
+        return self.groupings[quantity.is_gradient][quantity.place]
 
     @cached_property
     def units(self) -> dict[Quantity, Unit]:

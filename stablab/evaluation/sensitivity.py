@@ -1,9 +1,11 @@
 """The sensitivity, S: how far the truth moves when the inputs move by one ulp, from below.
 
-Steps are finite, because derivatives vanish on constant rows.
+Steps are finite, because derivatives vanish on constant rows. A matrix that is solved with or
+factorised moves by ulps of its largest element, as `matrices.py` explains.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from stablab.truth.program import cotangent_name
 MAX_SINGLE_MOVES = 64
 QUICK_MOVES, _KINK_MOVES = 4, 16
 _MAX_BITS, _FAST_BITS = 2560, 106
+_ROUGH_TOLERANCES = 2.0**24, 2.0**10  # ulps
 
 
 class Sensitivity:
@@ -52,7 +55,18 @@ class Sensitivity:
         self.sizes = [batch[name][0].size for name in self.names]
         self.is_brief = self.is_large or self._budget.is_brief
         self._pairs = 0
+        self._by_norm = self._matrices()
         self.is_cheap = sum(self.sizes) <= 2
+
+    def _matrices(self) -> set[str]:
+        names = self.reference.matrices.moved_by_norm if self.reference.matrices else ()
+        return {name for name in names if self.batch[name].ndim > 2}
+
+    def _moved_by_norm(self, x: Array, step: Array) -> Array:
+        """Matrices with each element moved by ulps of the largest."""
+        largest = np.abs(x).max(axis=(-2, -1), keepdims=True).clip(0, self.ulps.max)
+        with np.errstate(over="ignore"):
+            return x + step * self.ulps.ulp(largest)
 
     def _graded(self, truth: Sequence[Exact]) -> list[Exact]:
         flat = [x.map(lambda part: part.reshape(len(part), -1)) for x in truth]
@@ -152,22 +166,51 @@ class Sensitivity:
         columns = np.split(steps.reshape(len(repeated), -1), np.cumsum(self.sizes)[:-1], axis=1)
         for name, column in zip(self.names, columns, strict=True):
             x, step = moved[name], column.reshape(moved[name].shape)
-            if self.is_large and np.abs(x).max() < self.ulps.max:  # quicker, and as far
+            if name in self._by_norm:
+                moved[name] = self._moved_by_norm(x, step)
+            elif self.is_large and np.abs(x).max() < self.ulps.max:  # quicker, and as far
                 moved[name] = x + step * self.ulps.ulp(x)
             elif self.ulps == fmt:
                 moved[name] = fmt.step(x, step)
             else:
                 moved[name] = x + step * self.ulps.ulp(np.clip(x, -self.ulps.max, self.ulps.max))
-        found = self._enclose(
-            moved, Goal(fmt, max_bits=max_bits, check_drift=False), self.of_gradients
-        )
-        changes = [
-            _distance(before[repeated], after, fmt)
-            for before, after in zip(self.truth, self._graded(found), strict=True)
-        ]
+        changes = self._distances(repeated, moved, Goal(fmt, max_bits=max_bits, check_drift=False))
         return [
             [x[n * len(points) : (n + 1) * len(points)] for x in changes] for n in range(len(steps))
         ]
+
+    def _distances(self, points: Array, moved: Batch, goal: Goal) -> list[Array]:
+        """How far each array's truth is from that of `points` at the `moved` inputs.
+
+        An ill-conditioned matrix needs mpmath for a hundredth of an ulp. But its results change by
+        so many ulps that the fast rungs give a hundredth of the change.
+        """
+
+        def measured(some: Array | slice, aim: Goal) -> list[Array]:
+            found = self._graded(self._enclose(subset(moved, some), aim, self.of_gradients))
+            pairs = zip(self.truth, found, strict=True)
+            return [_distance(before[points[some]], after, goal.fmt) for before, after in pairs]
+
+        if not self.reference.matrices or goal.fmt.precision <= 24 or self.is_large:
+            return measured(slice(None), goal)
+        changes, left = [np.zeros(x[points].shape) for x in self.bounds], np.arange(len(points))
+        rough = (replace(goal, tolerance=x, max_bits=_FAST_BITS) for x in _ROUGH_TOLERANCES)
+        for aim in (*rough, goal):
+            for whole, part in zip(changes, found := measured(left, aim), strict=True):
+                whole[left] = part
+            if not len(left := left[~self._exceed(points[left], found, 100 * aim.tolerance)]):
+                break
+        return changes
+
+    def _exceed(self, points: Array, changes: Sequence[Array], ulps: float) -> Array:
+        """The points at which all that is judged apart has changed by this many of its ulps."""
+        found, groupings = np.ones(len(points), bool), self.reference.groupings[self.of_gradients]
+        for truth, change, grouping in zip(self.truth, changes, groupings, strict=True):
+            sizes = np.abs(truth.near[points])
+            if grouping:
+                sizes, change = grouping.largest(sizes), grouping.largest(change)
+            found &= (change >= ulps * self.reference.fmt.ulp(sizes)).all(axis=1)
+        return found
 
     def _steepest(self, point: int, place: int, element: int) -> Array:
         """The signs of one element's derivatives. A wrong one only weakens the bound."""

@@ -27,6 +27,7 @@ class InputSpace:
     domains: Mapping[str, Domain]
     constants: Sequence[float] = ()  # whose neighbours are worth drawing
     marks: Mapping[str, float] = field(default_factory=dict)  # for plots
+    matrices: Sequence[str] = ()  # the drawn arguments that linear algebra is done on
 
     @classmethod
     def of(

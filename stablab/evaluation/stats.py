@@ -55,6 +55,7 @@ class WorstCase:
     # Of a large graph: the flat places of the elements above, unless they are all; and their truth.
     elements: Array | None = None
     exact: Exact | None = None
+    norms: Array | None = None  # in whose ulps each element's error is, if not in its own
 
     @classmethod
     def at(
@@ -77,6 +78,7 @@ class WorstCase:
             int(evaluation.reach(np.array([point]))[0]),
             row.elements,
             row.comparison.exact[point].map(np.copy) if is_large else None,
+            None if row.comparison.norms is None else row.comparison.norms[point].copy(),
         )
 
     @property

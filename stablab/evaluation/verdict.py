@@ -14,6 +14,10 @@ For an element with truth y, error e and the format's eps:
 
     unstable     NaN or inf; or e > 20·(slack + eps·usual + flush) and e > √eps·row
     inaccurate   e > 10·slack; or e > scale/4 and e > 10·ulp(y)
+
+A complex number, and a result of linear algebra, is judged by its norm. Each of its elements has
+that norm in place of |y|, and the largest S among them. For linear algebra, an error that S
+explains is stable however large it is, as LAPACK's are.
 """
 
 from collections.abc import Sequence
@@ -23,6 +27,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stablab.evaluation import allowances
+from stablab.evaluation.norms import Grouping, error_beside
 from stablab.evaluation.reference import Layout, Unit
 from stablab.formats import Array, Format, spread
 from stablab.graph.structure import largest_by_group
@@ -50,6 +55,7 @@ class Comparison:
     For a gradient, `values` holds the state of the values that each element's gradient is of.
     At the points in `crashed`, a programming error was raised, which fails whatever the truth is.
     `precision` is the format that judges it, if that is narrower than the inputs' own.
+    Elements that are judged by a norm have it in `norms`, and their errors are in its ulps.
     """
 
     def __init__(
@@ -60,7 +66,9 @@ class Comparison:
         values: Array | None = None,
         crashed: Sequence[int] = (),
         precision: Format | None = None,
+        norms: Array | None = None,
     ) -> None:
+        self.norms = norms
         self.fmt, self.is_gradient = precision or fmt, values is not None
         self.computed = computed.reshape(len(computed), -1).astype(np.float64, copy=False)
         exact = truth.map(lambda x: x.reshape(self.computed.shape)).closest(self.computed, fmt)
@@ -77,9 +85,15 @@ class Comparison:
             poisoned = ~finite & ~self.unresolved & (state != BEYOND_RANGE)
             self.judged = has_value & (self.judged | poisoned)
             self.unresolved = has_value & self.unresolved | (values == UNRESOLVED)
+        if norms is not None:  # an overflow spoils all that shares its norm
+            in_range = norms <= self.fmt.max
+            self.judged, self.unresolved = self.judged & in_range, self.unresolved & in_range
         self.crashed = np.array(crashed, np.intp)
         self.judged[self.crashed], self.unresolved[self.crashed] = True, False
-        self.ulps = np.abs(self.exact.error(self.computed, self.fmt))
+        if norms is None:
+            self.ulps = np.abs(self.exact.error(self.computed, self.fmt))
+        else:
+            self.ulps = error_beside(norms, self.exact, self.computed, self.fmt)
         if not (finite.all() and self.judged.all()):
             self.ulps = np.where(self.judged, np.where(finite, self.ulps, np.inf), np.nan)
 
@@ -88,6 +102,7 @@ class Comparison:
         some = copy(self)
         for name in ("computed", "exact", "judged", "unresolved", "singular", "ulps"):
             setattr(some, name, getattr(self, name)[points])
+        some.norms = None if self.norms is None else self.norms[points]
         return some
 
     def exclude(self, points: Array, elements: Array) -> None:
@@ -137,7 +152,10 @@ class Suspects:
         factors: Sequence[Array],
         least_size: Array | None,
         whole: tuple[Exact, Array] | None = None,
+        grouping: Grouping | None = None,
     ) -> None:
+        self.grouping = grouping
+        self.of_matrices = bool(grouping and grouping.of_matrices)
         self.fmt = fmt = comparison.fmt
         is_suspect, radius = comparison.ulps > allowances.HARMLESS, comparison.exact.radius
         if radius is not None:
@@ -147,7 +165,8 @@ class Suspects:
         self.computed, self.singular = comparison.computed[points], comparison.singular[points]
         known = comparison.exact.state[points] == KNOWN
         self.exact = np.where(known, comparison.exact.near[points], 0)
-        self.ulp = fmt.ulp(self.exact)
+        norms = None if comparison.norms is None else comparison.norms[points].clip(0, fmt.max)
+        self.ulp = fmt.ulp(self.exact if norms is None else norms)
         size, inputs = _least_size(comparison.exact[points]), np.abs(inputs[points])
         with np.errstate(over="ignore"):
             self.error = np.fmax(comparison.ulps[points], 0) * self.ulp
@@ -166,6 +185,9 @@ class Suspects:
 
         sizes = _least_size(whole[0][points]) if whole else size
         self.row = allowances.row_size(size, largest_by_group(sizes, layout.elements, labels))
+        if norms is not None:
+            self.row = np.maximum(self.row, norms)
+        self.size = np.abs(self.exact) if norms is None else norms
         self.is_slight: Array | None = None
         if whole:
             median = np.median(sizes[:, spread(sizes.shape[1], _FOR_THE_MEDIAN)], axis=1)
@@ -203,7 +225,8 @@ class Suspects:
         """Grade each element. On a lower bound of the sensitivity, only a pass is final."""
         fmt, error = self.fmt, self.error
         with np.errstate(all="ignore"):
-            slack = self.ulp + sensitivity[self.points]
+            own = sensitivity[self.points]
+            slack = self.ulp + (self.grouping.largest(own) if self.grouping else own)
             too_wide = np.zeros(error.shape, bool)
             if self.radius is not None:
                 most = np.abs(self.computed - self.exact) + self.radius
@@ -216,10 +239,10 @@ class Suspects:
                 error / self.scale / allowances.NO_DIGIT_SHARE,
                 error / (allowances.HARMLESS * self.ulp),
             )
-            inaccurate = np.fmax(ratio / allowances.HARMLESS, none_right)
+            inaccurate = np.fmax(ratio / allowances.HARMLESS, 0 if self.of_matrices else none_right)
             near_overflow = self.overflowed & allowances.is_near_overflow(fmt, self.exact, slack)
             large = (error > 100 * self.ulp) | (
-                error > np.maximum(np.abs(self.exact) / 10, allowances.HARMLESS * self.ulp)
+                error > np.maximum(self.size / 10, allowances.HARMLESS * self.ulp)
             )
         lost = np.where(near_overflow, 0, np.inf)
         unstable, inaccurate, ratio = (

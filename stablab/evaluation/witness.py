@@ -9,6 +9,7 @@ from msgspec import UNSET
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.formula import cotangents_of
 from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.norms import error_beside
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.stats import WorstCase
 from stablab.evaluation.stored import MOST_LISTED, store
@@ -44,11 +45,12 @@ def witness(
     )
     if all((x == 1).all() for x in weights):
         weights = []
-    ulps = np.where(
-        np.isfinite(case.computed),
-        np.abs(in_ulps_of(fmt, exact, evaluator.fmt).error(case.computed, fmt)),
-        np.inf,
-    )
+    judged = in_ulps_of(fmt, exact, evaluator.fmt)
+    if case.norms is None:
+        ulps = np.abs(judged.error(case.computed, fmt))
+    else:
+        ulps = error_beside(case.norms, judged, case.computed, fmt)
+    ulps = np.where(np.isfinite(case.computed), ulps, np.inf)
     if not evaluator.problem.study.budget.is_brief:  # a scan's sandbox keeps no file
         arguments, weights = _stored_if_large(arguments, weights)
     found = Witness(

@@ -45,6 +45,15 @@ def _solve(g: Node, x: Node, a: Node, y: Node) -> tuple[Node, Node]:
     return -matmul(to_y, transposed(x)), to_y
 
 
+def _det_exactly(g: Node, y: Node, a: Node) -> Node:
+    return g * y * transposed(la.inv(a))
+
+
+def _det(g: Node, y: Node, a: Node) -> Node:
+    """PyTorch gives 0 at a singular matrix, which is wrong if its rank falls short by one."""
+    return _det_exactly(g, y, b.where(b.eq(y, 0), la.identity(a), a))
+
+
 def _cholesky(g: Node, factor: Node, a: Node) -> Node:
     lower = np.tri(a.shape[-1]) - np.eye(a.shape[-1]) / 2
     inner = _symmetric(b.where(lower > 0, matmul(transposed(factor), g) * lower, b.nothing(g)))
@@ -138,7 +147,7 @@ def _expm(g: Node, y: Node, a: Node) -> Node:
 
 AUTOGRAD: dict[str, Callable[..., Any]] = {
     "solve": _solve,
-    "det": lambda g, y, a: g * y * transposed(la.inv(a)),
+    "det": _det,
     "slogdet": lambda g, y, a: g * transposed(la.inv(a)) if y.params["output"] else None,
     "cholesky": _cholesky,
     "qr": _qr,
@@ -147,4 +156,4 @@ AUTOGRAD: dict[str, Callable[..., Any]] = {
     "pinv": _pinv,
     "expm": _expm,
 }
-EXACT: dict[str, Callable[..., Any]] = {"pinv": _pinv_exactly}
+EXACT: dict[str, Callable[..., Any]] = {"det": _det_exactly, "pinv": _pinv_exactly}

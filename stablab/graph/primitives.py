@@ -284,12 +284,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "matrix_power": Primitive(Form.MATRIX, T.NONE, _fused(matrix_power)),
     # `linalg.py` has the shapes and parameters of these.
     "solve": _linalg(lapack.solve, T.INVERTS | T.OVERFLOWS | T.UNDERFLOWS, 4, arity=2),
-    "det": _linalg(lapack.det, T.OVERFLOWS | T.UNDERFLOWS, 4),
+    "det": _linalg(lapack.det, T.OVERFLOWS | T.UNDERFLOWS, 128),
     "slogdet": _linalg(lapack.slogdet, T.INVERTS, 4, outputs=2),
     "cholesky": _linalg(lapack.cholesky, T.INVERTS, 4),
-    "qr": _linalg(lapack.qr, T.FREE, 16, outputs=2),
-    "eigh": _linalg(lapack.eigh, T.FREE, 64, outputs=2),
-    "svd": _linalg(lapack.svd, T.FREE, 64, outputs=3),
-    "pinv": _linalg(lapack.pinv, T.OVERFLOWS | T.UNDERFLOWS, 128),
-    "expm": _linalg(lapack.expm, T.OVERFLOWS | T.UNDERFLOWS | T.EXPONENTIATES, 256),
+    "qr": _linalg(lapack.qr, T.FREE, 512, outputs=2),
+    "eigh": _linalg(lapack.eigh, T.FREE, 256, outputs=2),
+    "svd": _linalg(lapack.svd, T.FREE, 512, outputs=3),
+    "pinv": _linalg(lapack.pinv, T.OVERFLOWS | T.UNDERFLOWS, 1024),
+    "expm": _linalg(lapack.expm, T.OVERFLOWS | T.UNDERFLOWS | T.EXPONENTIATES, 512),
 }

@@ -97,14 +97,18 @@ def _root_of(root: Array, members: Array) -> Array:
 
 
 def largest_by_group(sizes: Array, labels: Array, wanted: Array) -> Array:
-    """For each label in `wanted`, the largest of `sizes` with that label, or 0.
+    return by_group(np.maximum, sizes, labels, wanted)
+
+
+def by_group(merge: np.ufunc, sizes: Array, labels: Array, wanted: Array) -> Array:
+    """For each label in `wanted`, the `sizes` with that label merged, or 0.
 
     `sizes` is (batch, elements), with one label for each element.
     """
     if len(labels) > LARGE:  # too many to sort
         peaks = np.zeros((len(sizes), max(labels.max(), wanted.max()) + 2), sizes.dtype)
         for own, row in zip(peaks, sizes, strict=True):
-            np.maximum.at(own, labels, row)
+            merge.at(own, labels, row)
         return peaks[:, wanted]
     order = np.argsort(labels, kind="stable")
     names, starts = np.unique(labels[order], return_index=True)
@@ -112,6 +116,6 @@ def largest_by_group(sizes: Array, labels: Array, wanted: Array) -> Array:
         return np.zeros((len(sizes), len(wanted)))
     if len(names) == len(labels) and np.array_equal(labels, wanted):
         return sizes
-    peaks = np.maximum.reduceat(sizes[:, order], starts, axis=1)
+    peaks = merge.reduceat(sizes[:, order], starts, axis=1)
     place = np.minimum(np.searchsorted(names, wanted), len(names) - 1)
     return np.where(names[place] == wanted, peaks[:, place], 0)

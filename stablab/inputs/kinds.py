@@ -89,8 +89,16 @@ def _positive_definite(x: Array, fmt: Format) -> Array:
     sizes = np.abs(values) / np.abs(values).max(axis=-1, keepdims=True).clip(1)
     moved = (vectors * np.maximum(sizes, 2 * least)[..., None, :]) @ vectors.mT
     scale = np.where(peak > 0, np.maximum(peak, fmt.smallest_normal / least), 1)
-    is_inside = (values[..., :1, None] >= least) & (peak == scale)
-    return np.where(is_inside, symmetric, _symmetric(moved, fmt) * scale)
+    is_inside = (values[..., :1, None] >= least) | (_least_correlation(symmetric, fmt) >= least)
+    return np.where(is_inside & (peak == scale), symmetric, _symmetric(moved, fmt) * scale)
+
+
+def _least_correlation(x: Array, fmt: Format) -> Array:
+    """The least eigenvalue of each covariance's correlations, which no choice of units changes."""
+    variances = np.diagonal(x, 0, -2, -1)[..., None]
+    roots = np.sqrt(np.where(variances >= fmt.smallest_normal, variances, np.inf))
+    with np.errstate(over="ignore"):
+        return np.linalg.eigvalsh((x / roots / roots.mT).clip(-2, 2))[..., :1, None]
 
 
 def _rotation(x: Array, fmt: Format) -> Array:

@@ -25,6 +25,8 @@ class Questions:
         refuse: Callable[[str], NoReturn],
     ) -> None:
         self.conditions: list[Condition] = []
+        # A forced trace goes on past a LinAlgError, which rounding alone may have caused.
+        self.is_forced = len(answers) > 0
         self.diverged = False  # a forced answer has contradicted the real values
         self._answers, self._admit, self._refuse = answers, admit, refuse
         self._formulas: dict[Hashable, int] = {}

@@ -1,7 +1,7 @@
 """What the truth knows about an array of values, batch axis first."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,9 @@ class Exact:
     each element, None or an `Exact` of the values that the orders give. An element is `unlisted`
     if there are too many to list, and then no finite value counts as an error.
 
+    Where a factorisation leaves signs or a basis free, this is one choice's value. An element is
+    right with `either_sign`, or else `unlisted` if other choices change its size.
+
     The values of a large graph are known to within their `radius`, whatever that is.
     """
 
@@ -36,6 +39,7 @@ class Exact:
     others: Array | None = None
     unlisted: Array | None = None
     radius: Array | None = None
+    either_sign: Array | None = None
 
     @classmethod
     def unresolved(cls, shape: Shape, decimals: bool = False) -> "Exact":
@@ -61,6 +65,7 @@ class Exact:
         moved.others = None if self.others is None else move(self.others)
         moved.unlisted = None if self.unlisted is None else move(self.unlisted)
         moved.radius = None if self.radius is None else move(self.radius)
+        moved.either_sign = None if self.either_sign is None else move(self.either_sign)
         return moved
 
     def __getitem__(self, key: Any) -> "Exact":
@@ -76,6 +81,9 @@ class Exact:
         self.others = _assigned(self.others, key, other.others, None, self.near.shape)
         self.unlisted = _assigned(self.unlisted, key, other.unlisted, False, self.near.shape)
         self.radius = _assigned(self.radius, key, other.radius, 0.0, self.near.shape)
+        self.either_sign = _assigned(
+            self.either_sign, key, other.either_sign, False, self.near.shape
+        )
 
     def where(self, mask: Array, other: "Exact") -> "Exact":
         """This where `mask` holds, else `other`; of a band, its lower end."""
@@ -108,6 +116,8 @@ class Exact:
 
     def closest(self, computed: Array, fmt: Format) -> "Exact":
         """The right answer nearest to what was computed, in each band or list."""
+        if self.either_sign is not None:
+            return self._signed_as(computed).closest(computed, fmt)
         if self.others is not None and self.upper is None:
             computed = np.broadcast_to(computed, self.near.shape).ravel()
             return self._chosen(lambda x, places: x._distance(computed[places]))
@@ -122,15 +132,28 @@ class Exact:
         nearest.unlisted = self.unlisted
         return nearest
 
+    def _signed_as(self, computed: Array) -> "Exact":
+        assert self.either_sign is not None
+        flips = self.either_sign & (np.sign(computed) * np.sign(self.near) < 0)
+        near, offset = (np.where(flips, -x, x) for x in (self.near, self.offset))
+        signed = replace(self, near=near, offset=offset, either_sign=None)
+        if self.decimals is not None:
+            signed.decimals = self.decimals.copy()
+            signed.decimals[flips] = [f"-{x}".removeprefix("--") for x in self.decimals[flips]]
+        return signed
+
     def depends_on_order(self) -> Array:
-        """Where another order of tied elements may give another value."""
+        """Where another order of tied elements, or another free choice, may give another value."""
         listed = (
             np.zeros(self.near.shape, bool) if self.others is None else self.others.astype(bool)
         )
-        return listed if self.unlisted is None else listed | self.unlisted
+        return np.any([x for x in (listed, self.unlisted, self.either_sign) if x is not None], 0)
 
     def as_band(self) -> "Exact":
         """These values, with everything between those of different orders counted as right."""
+        if self.either_sign is not None:  # a gradient is a sum of terms that each have a sign
+            unlisted = self.either_sign | (False if self.unlisted is None else self.unlisted)
+            return replace(self, unlisted=unlisted, either_sign=None).as_band()
         if self.others is None or self.upper is not None:
             return self
         low = self._chosen(lambda x, _: x.near)

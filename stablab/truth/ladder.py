@@ -1,7 +1,7 @@
 """The precision ladder: each rung passes on only the points that it could not settle."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
 from typing import TypeAlias
@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stablab.formats import Array, Format
+from stablab.graph.structure import largest_by_group
 from stablab.truth import enclosure, orders
 from stablab.truth.arithmetic import Arithmetic, is_infinite
 from stablab.truth.double_double.rung import DoubleDoubleBalls
@@ -53,6 +54,9 @@ class Goal:
     limit_work: int = 2**20  # for one step of a batch's limits; `Formula.work` is one input's
     digits: int = 22  # of the decimals
     narrow: bool = False  # of a large graph: climb on even where the first rung gives a radius
+    # For each output, None or flat labels. Elements with one label are judged by their norm, so
+    # each need only be known to the tolerance in ulps of the largest.
+    groups: Sequence[Array | None] = field(default=(), compare=False)
 
 
 @dataclass
@@ -99,7 +103,7 @@ def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
 def _add_other_orders(result: Enclosed, program: Program, batch: Batch, goal: Goal) -> None:
     untied = np.flatnonzero(~result.tied)  # the others are enclosed again, with a nudge
     ties = _enclose_in_stable_order(
-        program.ties, subset(batch, untied), replace(goal, certify=False)
+        program.ties, subset(batch, untied), replace(goal, certify=False, groups=())
     )
     for trial in orders.trials(program.open_sorts, ties.outputs):
         points, count = untied[trial.points], len(trial.orders[0])
@@ -165,6 +169,8 @@ class _Climb:
         self.names = [node.params["name"] for node, _ in self.schedule.steps if node.op == "input"]
         relative = 10.0 ** -(goal.digits + _GUARD_DIGITS)
         self.tolerance = relative / goal.fmt.eps if goal.certify else goal.tolerance
+        is_sharp = goal.certify or any(name.startswith(nudge_name("")) for name in batch)
+        self.groups = [None] * len(program.outputs) if is_sharp or not goal.groups else goal.groups
         size = max(self.schedule.peak_size, 1)
         fast = max(_BLOCK // size, min(_LEAST_POINTS, _LARGEST_BLOCK // size))
         self.block = max(_MP_BLOCK // size if isinstance(rung, MpIntervals) else fast, 1)
@@ -186,12 +192,12 @@ class _Climb:
         with np.errstate(all="ignore"):
             values, tied = self._run(arithmetic, key)
             missing = np.zeros(len(points))  # the widest open enclosure, in tolerances
-            for node, value, known in zip(
-                self.schedule.outputs, values, result.outputs, strict=True
+            for node, value, known, labels in zip(
+                self.schedule.outputs, values, result.outputs, self.groups, strict=True
             ):
                 if isinstance(arithmetic.rung, Fingerprinted):
                     value = Enclosure(value.parts[:-1], value.status)
-                found, width = self._read(value.spread(node.shape, len(points)))
+                found, width = self._read(value.spread(node.shape, len(points)), labels)
                 if tied.any():
                     found.state[..., np.broadcast_to(tied, len(points))] = UNRESOLVED
                 found = found.map(lambda x: np.moveaxis(x, -1, 0))
@@ -238,8 +244,10 @@ class _Climb:
             return interpret(self.schedule, arithmetic, nudged)[0], np.zeros(1, bool)
         return interpret(self.schedule, arithmetic, inputs, nudged)
 
-    def _read(self, value: Enclosure) -> tuple[Exact, Array]:
+    def _read(self, value: Enclosure, labels: Array | None) -> tuple[Exact, Array]:
         near, offset, width = self.rung.measure(value.parts, self.goal.fmt)
+        if labels is not None and not (width <= self.tolerance).all():
+            width = np.fmin(width, self._width_in_group(value, near, width, labels))
         state = ~(width <= self.tolerance) * UNRESOLVED  # else KNOWN, which is 0
         if (large := ~(np.abs(near) < self.goal.fmt.max)).any():
             far = (state == KNOWN) & (np.abs(near) >= 2 * self.goal.fmt.max)
@@ -261,6 +269,16 @@ class _Climb:
             decimals = self.rung.decimals(value.parts, self.goal.digits)
             return Exact(near, offset, state, decimals), width
         return Exact(near, offset, state), width
+
+    def _width_in_group(self, value: Enclosure, near: Array, width: Array, labels: Array) -> Array:
+        """Each width, in ulps of the largest value of its group that is known."""
+        is_known = (width <= self.tolerance) & (value.statuses <= enclosure.REAL)
+        sizes = np.where(is_known, np.abs(near), 0).clip(0, self.goal.fmt.max)
+        largest = largest_by_group(sizes.reshape(len(labels), -1).T, labels, labels)
+        functions, shift = self.rung.functions, self.rung.exact(largest.T.reshape(near.shape))
+        shifted = functions["add"](functions["abs"](value.parts), shift)
+        # The sum may be a binade higher, and `abs` folds an enclosure of zero in half.
+        return 4 * self.rung.measure(shifted, self.goal.fmt)[2]
 
     def _beyond(self, value: Enclosure, state: Array, near: Array) -> tuple[Array, Array]:
         """Mark what certainly rounds to infinity: half an ulp or more past the largest value."""

@@ -13,6 +13,7 @@ from stablab.formats import Array, Format, without_repeats
 from stablab.graph.node import toposort
 from stablab.truth import enclosure, ladder
 from stablab.truth.arithmetic import Arithmetic, is_infinite
+from stablab.truth.choices import mark_choices
 from stablab.truth.double_double.rung import DoubleDoubleBalls
 from stablab.truth.elements import with_decimals
 from stablab.truth.enclosure import Enclosure
@@ -33,8 +34,14 @@ def enclose(program: Program, batch: Batch, goal: Goal) -> Enclosed:
 
     At a tie, a value is undefined wherever it depends on the side or on the order.
     """
-    if not program.is_large:
-        return ladder.enclose(program, batch, goal)
+    found = (_with_radii if program.is_large else ladder.enclose)(program, batch, goal)
+    # The sensitivity, which checks no drift, compares one choice with itself.
+    if program.has_choices and goal.check_drift and batch_size(batch):
+        mark_choices(program.outputs, batch, found.outputs, goal.fmt)
+    return found
+
+
+def _with_radii(program: Program, batch: Batch, goal: Goal) -> Enclosed:
     ladder.keep_freed_memory()
     count = batch_size(batch)
     points = [_at(program, subset(batch, slice(n, n + 1)), goal) for n in range(count)]

@@ -9,7 +9,7 @@ from stablab.graph import build as b
 from stablab.graph.blocks import in_blocks
 from stablab.graph.gradients import differentiate, exact_rules
 from stablab.graph.node import INT, REAL, Node, along, argument, as_number, is_large, toposort
-from stablab.graph.primitives import Form
+from stablab.graph.primitives import Form, Trait
 from stablab.graph.rules import IDENTITIES
 from stablab.graph.simplify import Simplifier
 from stablab.truth.definitions import DEFINITIONS, define
@@ -85,6 +85,11 @@ class Program:
     @cached_property
     def is_large(self) -> bool:
         return is_large(toposort(self.outputs))
+
+    @cached_property
+    def has_choices(self) -> bool:
+        """Whether it has a factorisation with free signs or bases."""
+        return any(Trait.FREE in node.traits for node in toposort(self.outputs))
 
     @cached_property
     def operations(self) -> int:

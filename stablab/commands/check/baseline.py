@@ -35,6 +35,7 @@ class Part(Struct, array_like=True):
     settings: dict[str, str]
     constants: list[float]  # of the formula, whose neighbours were drawn
     digest: str
+    matrices: list[str] = []  # the arguments that were drawn as hard matrices
 
     @property
     def count(self) -> int:

@@ -73,9 +73,11 @@ def describe(sweeper: Sweeper, fmt: Format) -> tuple[str, Draw]:
 def _part(chunk: Chunk, evaluation: Evaluation) -> Part:
     problem, study = evaluation.evaluator.problem, evaluation.evaluator.problem.study
     own = {k: repr(x) for k, x in chunk.settings.items() if k not in study.set or k in study.vary}
-    constants = [*evaluation.evaluator.space.constants] if FAMILIES in dict(chunk.parts) else []
+    space = evaluation.evaluator.space
+    constants = [*space.constants] if FAMILIES in dict(chunk.parts) else []
     digest = _digest(evaluation.batch, problem.arguments)
-    return Part(chunk.number, chunk.length, list(chunk.parts), chunk.start, own, constants, digest)
+    recipe = chunk.number, chunk.length, list(chunk.parts), chunk.start, own
+    return Part(*recipe, constants, digest, [*space.matrices])
 
 
 def _digest(batch: Batch, names: Iterable[str]) -> str:
@@ -169,7 +171,10 @@ class RecordedInputs:
         chunk = Chunk(self.fmt, part.length, (*part.sources,), part.number, part.start, settings)
         problem, order = self._problem, list(self._names.values())
         domains = {name: problem.domains(part.length)[name] for name in order}
-        space = InputSpace(problem, self.fmt, part.length, settings, domains, part.constants)
+        matrices = [self._names[name] for name in part.matrices]
+        space = InputSpace(
+            problem, self.fmt, part.length, settings, domains, part.constants, matrices=matrices
+        )
         rng = generator_of(problem, chunk)
         batch, _ = draw_arguments(space, rng, chunk)
         if _digest(batch, order) != part.digest:

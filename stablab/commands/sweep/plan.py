@@ -13,6 +13,7 @@ from stablab.evaluation.drawing import (
     EVERY_VALUE,
     FAMILIES,
     LONG_ROWS,
+    MATRICES,
     PLAUSIBLE_INPUTS,
     SHIFTED,
     TYPICAL_INPUTS,
@@ -33,6 +34,7 @@ _MOST_TYPICAL, _MOST_PLAUSIBLE, _MOST_SETTINGS = 256, 2048, 3
 _MOST_EXTRA, _FIRST_EXTRA = 2**14, 2**30  # typical inputs, and the number of their first chunk
 _FEW, _MOST_SHIFTED = 64, 8  # inputs of a large graph
 _OVERRUN, _FEWEST_WANTED, _FEWEST, _FEWEST_IF_LARGE = 4, 50, 12, 2
+_FOR_MATRICES = 64, 128  # the first two of those; it takes many inputs to meet each hard matrix
 
 
 def plan(evaluator: Evaluator, long_rows: Sequence[int]) -> list[Chunk]:
@@ -175,7 +177,13 @@ def _shares(evaluator: Evaluator, count: int) -> list[tuple[int, int, Mapping[st
         for place, settings in enumerate(variants)
         for source, total in ((TYPICAL_INPUTS, typical), (PLAUSIBLE_INPUTS, plausible))
     ]
-    return [*shares[:2], (FAMILIES, count - typical - plausible, {}), *shares[2:]]
+    shares.insert(2, (FAMILIES, count - typical - plausible, {}))
+    if space.matrices and reach != "typical" and not own_sweeps(space.problem):
+        # They take the place of a third of the other sources' inputs.
+        thirds = [total // 3 * (source != TYPICAL_INPUTS) for source, total, _ in shares]
+        shares = [(x, total - n, own) for (x, total, own), n in zip(shares, thirds, strict=True)]
+        shares.insert(2, (MATRICES, sum(thirds), {}))
+    return shares
 
 
 def _numbers_per_call(evaluator: Evaluator) -> int:
@@ -190,6 +198,7 @@ def _affordable(evaluator: Evaluator) -> int:
     budget = problem.study.budget
     work = budget.work_if_inferred if problem.has_large_inferred_shapes else budget.work
     count = work / reference.work
-    count = max(count, min(_FEWEST_WANTED, min(_OVERRUN * work, Budget.work) / reference.work))
+    overrun, wanted = _FOR_MATRICES if reference.matrices else (_OVERRUN, _FEWEST_WANTED)
+    count = max(count, min(wanted, min(overrun * work, Budget.work) / reference.work))
     count = max(count, _FEWEST_IF_LARGE if reference.is_large else _FEWEST)
     return int(count) * _numbers_per_call(evaluator)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stablab.tracing.numpy.recording import ACTIVE
+from stablab.tracing.numpy.recording import ACTIVE, recording
 from stablab.tracing.numpy.values import (
     NotReal,
     Traced,
@@ -69,11 +69,21 @@ def _lacking(error: Exception) -> Unsupported:
     return Unsupported(f"with {keyword[1]}=" if keyword else "with these arguments")
 
 
+def _real_call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except np.linalg.LinAlgError:
+        if not (args and np.ndim(a := args[0]) > 1 and recording().questions.is_forced):
+            raise
+    identity = np.zeros_like(a) + np.eye(np.shape(a)[-2], np.shape(a)[-1], dtype=bool)
+    return function(identity, *args[1:], **kwargs)
+
+
 def by_rule(rule: Function, read: Function = dtype_of) -> Function:
     """A handler that makes the real call, then `rule(dtype that came back, *arguments)`."""
 
     def handler(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        value = function(*concrete(args), **concrete(kwargs))
+        value = _real_call(function, concrete(args), concrete(kwargs))
         dtype = read(value[0] if isinstance(value, tuple) else value)
         try:
             return wrap(rule(dtype, *args, **kwargs), value)
