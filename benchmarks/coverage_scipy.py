@@ -32,7 +32,8 @@ def distances(folder):
 
 def regression(folder):
     module = "sklearn.metrics._regression"
-    return module, [x for x in metrics.__all__ if getattr(metrics, x).__module__ == module]
+    functions = inspect.getmembers(metrics, inspect.isfunction)
+    return module, [name for name, x in functions if x.__module__ == module]
 
 
 def kernels(folder):
