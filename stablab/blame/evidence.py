@@ -75,6 +75,8 @@ class Evidence:
         path, _ = next(formula.paths_as_computed(point), (None, None))
         if path is None:
             return None
+        if path.trace.as_written:
+            path = Path(path.trace.as_written)
         if formula.is_large:
             output = (path.autograd if by_autograd else path.trace.outputs)[failure.place]
             part = cone(output, failure.element, _MOST_OPERATIONS)

@@ -87,7 +87,7 @@ class Evaluator:
         def computed(may_stack: bool) -> list[Computed]:
             return [self.compute(function, called, may_stack) for function in self.functions]
 
-        evaluation = partial(Evaluation, self, batch, called, admitted, reach)
+        evaluation = partial(Evaluation, self, batch, called, admitted, reach, {})
         found = evaluation(computed(may_stack=True))
         if not self.confirms:
             return found
@@ -159,6 +159,7 @@ class Evaluation:
         called: Batch,
         admitted: Array,
         reach: Array | int,
+        limits: dict[bytes, Exact | None],  # at the batch's singularities, as far as they are known
         computed: list[Computed],
         replayed: dict[int, list[int]] | None = None,
     ) -> None:
@@ -182,7 +183,6 @@ class Evaluation:
                 raise StablabError(f"{label}: the shape of its output changes with its input")
         for truth in values:
             truth.state[~admitted] = UNDEFINED
-        limits: dict[bytes, Exact | None] = {}
         self._undefined = [
             undefined.find(reference, function, called, result, values, self.admitted, limits)
             for function, result in zip(functions, computed, strict=True)

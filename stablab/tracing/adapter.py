@@ -33,6 +33,7 @@ class Trace:
     complex_outputs: frozenset[int] = frozenset()  # the places of those that are pairs of parts
     # It holds a true derivative in place of a hand-written one, so the real call may differ.
     has_custom_rule: bool = False
+    as_written: "Trace | None" = None  # if so, the steps that really run, for blame to follow
 
 
 class Cause(Enum):

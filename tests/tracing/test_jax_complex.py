@@ -69,6 +69,25 @@ def test_a_real_number_on_a_branch_cut_is_above_it():
         np.testing.assert_allclose(found.near[0], as_pairs(np.array([*map(f, X)])), 1e-7)
 
 
+def test_xla_takes_minus_zero_for_plus_zero_in_a_root_but_not_in_a_logarithm():
+    def function(x):
+        return jnp.sqrt(z := jnp.conj(x + 0j)), jnp.log(z)
+
+    found = truth(ADAPTER.trace(function, {"x": np.float32(-4)}).outputs, x=np.array([-4.0]))
+    for exact, own in zip(found, function(jnp.float32(-4)), strict=True):
+        np.testing.assert_allclose(exact.near[0], as_pairs(np.array(own)), 1e-6)
+
+
+def test_a_scan_with_a_local_body_is_compiled_once(monkeypatch):
+    def function(x):
+        return lax.scan(lambda total, v: (total * v + 0.731, None), x[0], x)[0]
+
+    batch = {"x": np.ones((1, 2), np.float32)}
+    ADAPTER.run(function, batch)
+    monkeypatch.setattr("jax._src.compiler.backend_compile_and_load", None)
+    assert ADAPTER.run(function, batch).values[0] == pytest.approx(2.462)
+
+
 def test_a_complex_argument_and_output_are_pairs_of_parts():
     def function(x):
         return x[0], ADAPTER.to_complex(x) ** 2
@@ -128,6 +147,7 @@ def test_a_second_derivative_is_that_of_the_forward_and_undefined_at_its_ties(se
     trace = ADAPTER.trace(second, {"x": x[0]})
     (found,) = truth(trace.outputs, x=x)
     assert trace.has_custom_rule
+    assert not truth(trace.as_written.outputs, x=x)[0].near.any()
     # At 0 the steps of `softplus` would give -1/4, not 1/4.
     assert found.state[1, 0] == UNDEFINED
     assert (found.state[0] == KNOWN).all()

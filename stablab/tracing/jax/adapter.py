@@ -16,7 +16,9 @@ from stablab.graph.gradients import AUTOGRAD
 from stablab.tracing.adapter import Computed, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS
 from stablab.tracing.jax import running
+from stablab.tracing.jax.compiling import reusing_programs
 from stablab.tracing.jax.constants import ConstantUse, recover
+from stablab.tracing.jax.derivatives import without_custom_rules
 from stablab.tracing.jax.gradients import JAX_AUTOGRAD
 from stablab.tracing.jax.interpreter import Interpreter
 from stablab.tracing.jax.recording import Jaxpr, record
@@ -81,7 +83,7 @@ class JaxAdapter:
         batch: Mapping[str, Array],
         cotangents: Sequence[Array] | None = None,
     ) -> Computed:
-        with self._session(batch):
+        with self._session(batch), reusing_programs():
             return running.run(function, batch, cotangents)
 
     @users_mode()
@@ -91,13 +93,17 @@ class JaxAdapter:
         arguments: Mapping[str, Array],
         answers: Sequence[Array] = (),
     ) -> Trace:
+        replaced: list[Any] = []
         with self._session(arguments):
-            recording = _record_answering(function, arguments, answers)
-            recovered = {}
-            if not _has_float64(arguments):
-                uses = _interpret(recording, arguments).uses
-                recovered = recover(uses, _unrounded(function, arguments, recording.answers))
-            return Interpreter(recording, recovered).trace(arguments)
+            with without_custom_rules(replaced.append):
+                trace = _trace(function, arguments, answers)
+            trace.has_custom_rule = bool(replaced)
+            # With conditions, the hand-written rules would ask other questions than were answered.
+            if replaced and not trace.conditions:
+                with suppress(*USER_EXCEPTIONS):
+                    written = _trace(function, arguments, ())
+                    trace.as_written = None if written.conditions else written
+            return trace
 
     @contextmanager
     def _session(self, arguments: Mapping[str, Array]) -> Iterator[None]:
@@ -124,6 +130,17 @@ def _device_named(name: str) -> Any:
 
 def _has_float64(arguments: Mapping[str, Array]) -> bool:
     return any(x.dtype == np.float64 for x in arguments.values())
+
+
+def _trace(
+    function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
+) -> Trace:
+    recording = _record_answering(function, arguments, answers)
+    recovered = {}
+    if not _has_float64(arguments):
+        uses = _interpret(recording, arguments).uses
+        recovered = recover(uses, _unrounded(function, arguments, recording.answers))
+    return Interpreter(recording, recovered).trace(arguments)
 
 
 def _interpret(recording: Jaxpr, arguments: Mapping[str, Array]) -> Interpreter:

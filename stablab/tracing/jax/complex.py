@@ -21,10 +21,9 @@ stop_gradient select_n broadcast_in_dim reshape squeeze transpose rev tile slice
 concatenate pad gather dynamic_slice dynamic_update_slice scatter scatter-add scatter-sub reduce_sum
 cumsum reduce_window_sum""".split()  # noqa: SIM905
 _BILINEAR = "dot_general", "conv_general_dilated"
-_SAME_NAME = (
-    "abs acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log1p neg rsqrt sign sin "
-    "sinh sqrt square tan tanh"
-)
+_SAME_NAME = "abs atan atanh cos cosh exp exp2 expm1 log log1p neg sign sin sinh square tan tanh"
+# On their branch cuts XLA takes -0 for +0, unlike C99.
+_ONE_SIDED = "acos acosh asin asinh sqrt"
 _TRANSFORMS = {
     FftType.FFT: fourier.fftn,
     FftType.IFFT: fourier.ifftn,
@@ -78,6 +77,10 @@ def _convert(x: Node | Complex, *, out: Any, types: Sequence[Any]) -> Node | Com
     return rules.convert(x.real, part_dtype(types[0].dtype), out.dtype)
 
 
+def _one_sided(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda z: function(z + 0)
+
+
 def _equal(z: Complex, w: Complex) -> Node:
     return ~FUNCTIONS["isnan"](z) if z is w else c.equal(z, w)  # type: ignore[operator]
 
@@ -89,6 +92,8 @@ def _cumprod(z: Complex, *, axis: int, reverse: bool) -> Complex:
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: rules.plain(FUNCTIONS[name]) for name in _SAME_NAME.split()},
+    **{name: _one_sided(FUNCTIONS[name]) for name in _ONE_SIDED.split()},
+    "rsqrt": FUNCTIONS["rsqrt"],
     "logistic": FUNCTIONS["sigmoid"],
     "complex": c.join,
     "real": lambda z: z.real,

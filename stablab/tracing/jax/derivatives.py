@@ -61,8 +61,11 @@ def _slope(formula: Callable[..., Node], place: int, *operands: Node) -> Node:
 
 
 @contextmanager
-def without_custom_rules(on_use: Callable[[], None]) -> Iterator[None]:
-    """Give each `custom_jvp` and `custom_vjp` that is not JAX's the derivative of its forward."""
+def without_custom_rules(on_use: Callable[[Any], None]) -> Iterator[None]:
+    """Give each `custom_jvp` and `custom_vjp` that is not JAX's the derivative of its forward.
+
+    `on_use` is called with each that is differentiated.
+    """
     call_jvp = jax.custom_jvp.__call__
 
     def replacing(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +93,7 @@ def _is_hand_written(custom: Any) -> bool:
     return not all(str(name).startswith("jax.") for name in modules)
 
 
-def _true_rule(custom: Any, on_use: Callable[[], None], *args: Any) -> tuple[Any, Any]:
+def _true_rule(custom: Any, on_use: Callable[[Any], None], *args: Any) -> tuple[Any, Any]:
     """The derivative of the forward's steps. At a tie they need not give it, so it is undefined."""
     *fixed, primals, tangents = args
 
@@ -100,7 +103,7 @@ def _true_rule(custom: Any, on_use: Callable[[], None], *args: Any) -> tuple[Any
             arguments.insert(place, x)
         return function(*arguments)
 
-    on_use()
+    on_use(custom)
     results = call(custom, *primals)
     _, slopes = jax.jvp(partial(call, custom.fun), tuple(primals), tuple(tangents))
     before = sum(jnp.sum(x.real) for x in jax.tree.leaves(primals) if _is_inexact(x))

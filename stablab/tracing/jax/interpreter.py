@@ -16,7 +16,7 @@ from stablab.graph import build as b
 from stablab.graph import complex as c
 from stablab.graph.complex import Complex
 from stablab.graph.emulate import emulate
-from stablab.graph.node import BOOL, INT, Node, Origin, apply, argument, constant, stamp
+from stablab.graph.node import BOOL, INT, Node, Origin, apply, argument, constant, stamp, toposort
 from stablab.tracing.adapter import MAX_NODES, Condition, Trace
 from stablab.tracing.jax import complex as complex_rules
 from stablab.tracing.jax.complex import is_complex, part_dtype
@@ -71,13 +71,10 @@ class Interpreter:
         nodes = [_node(value) for value in self.results(arguments)]
         answers = self.recording.answers
         conditions = [Condition(*pair) for pair in zip(nodes, answers, strict=False)]
-        return Trace(
-            self.inputs,
-            nodes[len(answers) :],
-            conditions,
-            complex_outputs=self.recording.complex_outputs,
-            has_custom_rule=self.recording.has_custom_rule,
-        )
+        outputs, places = nodes[len(answers) :], self.recording.complex_outputs
+        for pairs in (outputs[n] for n in places):  # which were stacked outside the user's code
+            stamp(pairs, next((x.origin for x in toposort([pairs])[::-1] if x.origin), None))
+        return Trace(self.inputs, outputs, conditions, complex_outputs=places)
 
     def _call(self, closed: Any, operands: Sequence[Value], callers: Site = ()) -> list[Value]:
         """An inner jaxpr's tracebacks stop where it was called; `callers` are the rest."""

@@ -7,6 +7,8 @@ from types import CodeType, ModuleType
 from typing import Any, TypeAlias
 
 import jax
+import jax.scipy.linalg
+import jax.scipy.signal
 import jax.scipy.special
 import jax.scipy.stats
 from jax._src.source_info_util import Traceback
@@ -28,6 +30,9 @@ def public_names() -> dict[CodeType, str]:
     modules: dict[str, ModuleType] = {
         "lax": jax.lax,
         "jnp.linalg": jax.numpy.linalg,
+        "jnp.fft": jax.numpy.fft,
+        "jax.scipy.linalg": jax.scipy.linalg,
+        "jax.scipy.signal": jax.scipy.signal,
         "jax.scipy.special": jax.scipy.special,
         "jax.nn": jax.nn,
         "jnp": jax.numpy,

@@ -55,7 +55,6 @@ class Jaxpr:
     calls: dict[FrameType, list[Any]] = field(default_factory=dict)  # watched, and now running
     irrationals: dict[int, tuple[Any, float]] = field(default_factory=dict)  # by the array's id
     complex_outputs: frozenset[int] = frozenset()
-    has_custom_rule: bool = False  # whether a hand-written derivative was replaced
 
 
 class _Unanswered(BaseException):  # passes through the user's `except Exception`
@@ -92,16 +91,9 @@ def _record(
         recording.answers.append(answer)
         return answer
 
-    def note_custom_rule() -> None:
-        recording.has_custom_rule = True
-
     def body(*tracers: Any) -> list[Any]:
         try:
-            with (
-                _answering(tracers[0]._trace, ask, recording),
-                derivatives.without_custom_rules(note_custom_rule),
-                profiling(_watcher(recording)),
-            ):
+            with _answering(tracers[0]._trace, ask, recording), profiling(_watcher(recording)):
                 returned = function(*tracers)
         except _Unanswered:
             recording.stopped = True
