@@ -52,9 +52,12 @@ def _rounds_coarsely(run: Float64Run) -> bool:
     """Whether some output moves in steps, or jitters, far above float64's last bits."""
     steps = (0, _UNSEEN, _SEEN, *(n * _STEP for n in range(1, 5)))
     runs = [run(shrunk(run.wide.examples, run.wide.wrt, step), False)[0] for step in steps]
+    runs.append(runs[0])
+    with suppress(StablabError):
+        runs[-1] = run.narrow.in_format(FLOAT32).on_examples.values
     for arrays in zip(*runs, strict=True):
-        columns = np.array([x.ravel() for x in arrays])
-        start, unseen, seen, a, b, c, d = columns[:, np.isfinite(columns).all(axis=0)]
+        columns = np.array([x.ravel() for x in arrays], np.float64)
+        start, unseen, seen, a, b, c, d, single = columns[:, np.isfinite(columns).all(axis=0)]
         change = np.abs(seen - start)
         # Only results that follow their inputs tell, and not those that are rounding errors alone.
         moves = change > 2.0**-20 * np.abs(start)
@@ -64,7 +67,11 @@ def _rounds_coarsely(run: Float64Run) -> bool:
         is_coarse = (jitter > _MOST_NOISE * np.maximum(np.abs(start), change / _SEEN)) & (
             jitter < change / 16
         )
-        if np.mean((is_coarse | (unseen == start))[moves]) > 3 / 4:
+        # A cancellation in float64 is as coarse, but then the float32 run is far worse still.
+        is_no_better = np.abs(single - start) <= 64 * np.maximum(
+            jitter * is_coarse, FLOAT32.eps * np.abs(start)
+        )
+        if np.mean(((is_coarse | (unseen == start)) & is_no_better)[moves]) > 3 / 4:
             return True
     return False
 

@@ -78,10 +78,11 @@ class Path:
 
 
 def _check_size(outputs: Sequence[Node], what: str, advice: str) -> None:
-    if (size := max((node.size for node in toposort(outputs)), default=0)) > MAX_STEP_ELEMENTS:
+    step = max(toposort(outputs), key=lambda node: node.size, default=None)
+    if step and step.size > MAX_STEP_ELEMENTS:
         raise TraceError(
-            f"one step of its {what} has {size:,} elements, over the limit of "
-            f"{MAX_STEP_ELEMENTS:,}. {advice}"
+            f"one step of its {what}{at(step.origin)} has {step.size:,} elements, over the limit "
+            f"of {MAX_STEP_ELEMENTS:,}. {advice}. {WAY_OUT}"
         )
 
 

@@ -24,7 +24,7 @@ from stablab.commands.fix.source import NoSource, Source
 from stablab.commands.fix.template import DoesNotApply
 from stablab.commands.fix.verify import Verification, Verifier
 from stablab.commands.hunt.hunt import hunt
-from stablab.errors import StablabError
+from stablab.errors import StablabError, TraceError
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.replay import Inputs
@@ -39,6 +39,7 @@ from stablab.options.study import Study
 from stablab.results.result import Fix, NoFix, Result
 from stablab.results.rows import Row
 from stablab.storage import short_path
+from stablab.tracing.refusal import WAY_OUT
 from stablab.truth.ladder import batch_size
 
 _FIRST_SHARE = 1 / 2  # of the samples, to find the faults
@@ -60,7 +61,11 @@ def fix(
             "fix verifies a rewrite against the traced formula, so it does not take --reference "
             "float64. sweep, hunt and compare do"
         )
-    evaluators = Evaluators(resolve(study))
+    try:
+        evaluators = Evaluators(resolve(study))
+    except TraceError as error:
+        way_out = "fix needs the trace; sweep, hunt and compare do not, with --reference float64."
+        raise error.reworded(str(error).replace(WAY_OUT, way_out)) from None
     own, *others = (problem := evaluators.problem).targets
     if others:
         raise StablabError(f"fix takes one function, such as {own.label}")
