@@ -69,7 +69,7 @@ def _lacking(error: Exception) -> Unsupported:
     return Unsupported(f"with {keyword[1]}=" if keyword else "with these arguments")
 
 
-def _real_call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def real_call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return function(*args, **kwargs)
     except np.linalg.LinAlgError:
@@ -83,7 +83,7 @@ def by_rule(rule: Function, read: Function = dtype_of) -> Function:
     """A handler that makes the real call, then `rule(dtype that came back, *arguments)`."""
 
     def handler(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        value = _real_call(function, concrete(args), concrete(kwargs))
+        value = real_call(function, concrete(args), concrete(kwargs))
         dtype = read(value[0] if isinstance(value, tuple) else value)
         try:
             return wrap(rule(dtype, *args, **kwargs), value)

@@ -7,6 +7,7 @@ import numpy as np
 from stablab.graph import build as b
 from stablab.graph.node import REAL, Node, apply
 from stablab.tracing.numpy.dispatch import Function, handles, rule, writable
+from stablab.tracing.numpy.elementwise import ufunc_handler
 from stablab.tracing.numpy.patching import on_entry
 from stablab.tracing.numpy.values import concrete, lift, wrap
 
@@ -30,6 +31,19 @@ class _SplitByCdf:
 def _without_the_median(variables: dict[str, Any]) -> None:
     """The median, which rarely has a formula, only chooses between log(cdf) and log1p(−sf)."""
     variables["self"] = _SplitByCdf(variables["self"], variables["x"])
+
+
+def _log_gauss_mass(low: Node, high: Node) -> Node:
+    """log(Φ(high) − Φ(low)). SciPy asks which of three cases occur, and each answer is a path."""
+    is_right = apply("lt", 0, low, at_point=True)
+    first, last = (
+        apply("log_ndtr", b.where(is_right, -mirror, own))
+        for own, mirror in ((low, high), (high, low))
+    )
+    return last + b.log1p(-b.exp(first - last))
+
+
+handles("_log_gauss_mass", "scipy.stats._continuous_distns.")(ufunc_handler(_log_gauss_mass))
 
 
 @handles("cy_isfinite", "sklearn.utils._isfinite.")

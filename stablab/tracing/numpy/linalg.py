@@ -10,7 +10,7 @@ from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph import linalg as la
 from stablab.graph.node import Node
-from stablab.tracing.numpy.dispatch import Function, handles, rule
+from stablab.tracing.numpy.dispatch import Function, handles, real_call, rule
 from stablab.tracing.numpy.products import norm
 from stablab.tracing.numpy.values import concrete, dtype_of, known, lift, wrap
 from stablab.tracing.refusal import Unsupported
@@ -27,7 +27,7 @@ def _scipy(names: str) -> Callable[[Function], Function]:
         def handler(function: Function, /, *args: Any, **options: Any) -> Any:
             # What an overwritten operand holds is left open, so it may as well stay.
             options = {k: x for k, x in options.items() if not k.startswith("overwrite_")}
-            value = function(*concrete(args), **concrete(options))
+            value = real_call(function, concrete(args), concrete(options))
             try:
                 return build(value, *args, **{k: options[k] for k in options.keys() - _NO_EFFECT})
             except TypeError as error:
@@ -180,8 +180,19 @@ def _assuming(a: Node, y: Node, assume_a: str | None, lower: bool) -> Node:
 
 
 @_scipy("solve")
-def _scipy_solve(value: Any, a: Any, b: Any, lower: bool = False, *, assume_a: Any = None) -> Any:
-    x = _columns(lambda y: _assuming(_like(value, a), y, assume_a, lower), _like(value, b))
+def _scipy_solve(
+    value: Any,
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    *,
+    assume_a: Any = None,
+    transposed: bool = False,
+) -> Any:
+    if transposed and assume_a not in (None, "gen", "general"):
+        raise Unsupported(f"with transposed=True and assume_a={assume_a!r}")
+    matrix = la.transposed(_like(value, a)) if transposed else _like(value, a)
+    x = _columns(lambda y: _assuming(matrix, y, assume_a, lower), _like(value, b))
     return wrap(x, value)
 
 
