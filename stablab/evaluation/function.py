@@ -15,7 +15,7 @@ from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, Shape
 from stablab.inputs import literals
 from stablab.tracing.adapter import Adapter, Computed, Trace
-from stablab.tracing.calling import AlwaysRaises
+from stablab.tracing.calling import AlwaysRaises, from_pairs
 from stablab.tracing.loops import EndlessLoop
 from stablab.tracing.refusal import WAY_OUT
 from stablab.tracing.source import at
@@ -298,8 +298,9 @@ class BoundFunction:
             place = f"a step that leads to the result{at(last)}"
         else:
             place = "some step"
+        given = {k: from_pairs(x) if k in self.passing.complex else x for k, x in point.items()}
         inputs = ", ".join(
-            f"{k} = {literals.write(point[k][0], self.fmt)[:120]}" for k in self.names
+            f"{k} = {literals.write(given[k][0, ...], self.fmt)[:120]}" for k in self.names
         )
         raise TraceError(
             f"its trace does not reproduce what it returns at {inputs}: {place} does something "

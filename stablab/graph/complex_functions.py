@@ -24,7 +24,9 @@ def _less(x: Operand, y: Operand) -> Node:
 def _is_below(y: Node) -> Node:
     """Whether a point with this imaginary part lies below the real axis."""
     known = c.uniform(y)
-    return _less(y, 0) if known is None else constant(math.copysign(1, known) < 0)
+    if known is not None:
+        return constant(math.copysign(1, known) < 0)
+    return _less(apply("atan2", y, -1), 0)  # which in emulation tells -0 from +0, as libraries do
 
 
 def _signed(negative: Node, x: Node) -> Node:

@@ -14,9 +14,10 @@ from stablab.graph import build as b
 from stablab.graph import complex as c
 from stablab.graph.complex import Complex, partwise
 from stablab.graph.indexing import pad
-from stablab.graph.node import REAL, Node, constant
+from stablab.graph.node import REAL, Node, constant, toposort
 
 Signal = Complex | Node
+_SIGNAL = "signal"  # the parameter of a cast that only marks a transform's operand
 
 
 def roots_of_unity(powers: Array, n: int, dtype: np.dtype[Any]) -> Complex:
@@ -70,9 +71,18 @@ def _transform(z: Complex, sign: int) -> Complex:
     return c.rearrange(lambda a: a.mT.reshape(*lanes, n), _transform(rows, sign))
 
 
+def _marked(x: Node) -> Node:
+    return Node("cast", (x,), x.shape, x.dtype, {_SIGNAL: True})
+
+
+def signals(outputs: Sequence[Node]) -> list[Node]:
+    """The arrays that are transformed on the way to these nodes."""
+    return [x for x in toposort(outputs) if _SIGNAL in x.params]
+
+
 def _lanes(x: Signal, n: int, axis: int) -> Complex:
     """`axis` moved to the end, and cut or padded with zeros to the length `n`."""
-    z = partwise(b.moveaxis, c.as_complex(x)[0].map(b.widen), axis, -1)
+    z = partwise(b.moveaxis, c.as_complex(x)[0].map(b.widen), axis, -1).map(_marked)
     widths = [(0, 0, 0)] * (z.ndim - 1) + [(0, n - z.shape[-1], 0)]
     return z if n == z.shape[-1] else partwise(pad, z, b.number(0, z.real), widths)
 

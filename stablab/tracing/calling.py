@@ -15,7 +15,7 @@ from stablab.formats import Array, format_of
 from stablab.graph.node import Origin
 from stablab.imports import is_own
 from stablab.tracing.adapter import Cause, Computed, Raised
-from stablab.tracing.source import is_users
+from stablab.tracing.source import is_library, is_users
 
 USER_EXCEPTIONS = (Exception, SystemExit)
 
@@ -57,6 +57,7 @@ def classify(error: BaseException) -> Raised:
     """An exception of the function's, with its cause and the user's line."""
     steps = [*traceback.walk_tb(error.__traceback__)]
     users = [(frame, line) for frame, line in steps if is_users(frame.f_code.co_filename)]
+    users = users or [(f, line) for f, line in steps if is_library(f.f_code.co_filename)]
     origin = Origin(users[-1][0].f_code.co_filename, users[-1][1]) if users else None
     called = steps[steps.index(users[-1]) + 1 :][:1] if users else []
     by_helper = any("assert" in frame.f_code.co_name for frame, _ in called)  # as torch._assert

@@ -1,6 +1,8 @@
 """What the array libraries give at the edges: NaN, infinities and the ends of an integer type."""
 
 import math
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -92,3 +94,19 @@ def wrap_around(x: Node, source: np.dtype[Any], target: np.dtype[Any]) -> Node:
         return x
     limits = np.iinfo(target)
     return f.remainder(x - limits.min, constant(2**limits.bits)) + limits.min
+
+
+def tie_in(node: Node) -> Node | None:
+    """Where a step that compares numbers finds them equal."""
+    equal, (x, *others) = partial(b.eq, at_point=True), node.args
+    if not x.is_float or node.params.get("at_point"):
+        return None
+    if node.op in ("lt", "le", "eq", "maximum", "minimum", "clip", "abs", "sign"):
+        return reduce(or_, (equal(x, other) for other in others or [b.number(0, x)]))
+    if node.op not in ("max", "argmax", "sort", "argsort"):
+        return None
+    axis = node.params["axis"]
+    if node.op in ("max", "argmax"):
+        return along("sum", equal(x, along("max", x, axis)), axis) > 1
+    ranked = along("sort", x, axis)
+    return equal(b.part(ranked, slice(-1), axis), b.part(ranked, slice(1, None), axis))

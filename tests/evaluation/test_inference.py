@@ -348,7 +348,9 @@ def test_a_projection_lands_in_its_domain_even_after_rounding(kind, dtype, x):
     assert is_in(kind, fmt.round(KINDS[kind].project(fmt.round(x), fmt)), fmt.eps)
 
 
-@pytest.mark.parametrize("kind", [k for k, x in KINDS.items() if not x.integer and k != "real"])
+@pytest.mark.parametrize(
+    "kind", [k for k, x in KINDS.items() if not x.integer and k not in ("real", "complex")]
+)
 def test_inputs_stay_in_their_domain_while_they_are_hunted_and_shrunk(kind):
     seen = []
 

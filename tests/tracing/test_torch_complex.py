@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+from checks import row_of
 from differential import assert_same_with_gradients, function_of
+
+import stablab
 
 torch = pytest.importorskip("torch")
 
@@ -27,6 +30,7 @@ COMPLEX = """
     m = x.view(2, 3); fft.fft2(m), fft.irfft2(fft.rfft2(m) ** 2, (2, 3)), fft.hfft2(m * 1j)
     s = x.stft(4, 1, 4, w, normalized=True, return_complex=True); s, (s * s).istft(4, 1, 4, w)
     [f(6, periodic, dtype=x.dtype) * x for f in windows for periodic in (True, False)]
+    m = z[[0, 1, 2, 0]].view(2, 2); m.inverse(), m.matrix_exp(), torch.linalg.solve(m, z[1:])
     F.conv1d(z.view(1, 3), z[:2].view(1, 1, 2)), F.fold(x.view(2, 3), (1, 4), (1, 2))
 """
 
@@ -47,3 +51,9 @@ def test_a_cast_to_float8_rounds_and_saturates_as_pytorchs_does(name):
         return small, small.double() * x, (x.detach() * 200).to(torch.float8_e4m3fn).clone().float()
 
     assert_same_with_gradients(ADAPTER, stored, ROWS)
+
+
+def test_a_negative_zero_on_a_branch_cut_is_no_reason_to_refuse():
+    found = stablab.evaluate(lambda z: torch.sqrt(z.conj()), at={"z": -4 + 0j}, dtype="float32")
+    witness = row_of(found).witness
+    assert (witness.computed, [*map(float, witness.exact)]) == ([0, -2], [0, 2])

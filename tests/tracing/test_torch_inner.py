@@ -70,6 +70,8 @@ GRADIENTS = """
     torch.autograd.functional.hessian(cubes, x, create_graph=True), func.hessian(cubes)(x)
     func.vmap(func.grad(func.grad(torch.tanh)))(x), func.jvp(cubes, (x,), (x,))
     slope(slope(Cube.apply(x), x), x), func.grad(func.grad(Cube.apply))(x[0])
+    m = x.requires_grad_().view(2, 3); slope(F.scaled_dot_product_attention(m, m, m), x)
+    m = x.requires_grad_().view(1, 2, 3); slope(F.instance_norm(F.interpolate(m, 6)).exp(), x)
     y = x.detach().requires_grad_(); cubes(y).backward(); y.grad * x
 """
 ESCAPES = """
@@ -78,6 +80,7 @@ ESCAPES = """
     s = x[0].item() + 0.1; x.clamp(min=s), x.add(x, alpha=s), x[0] * s
     s = x[0].item() + 0.1; torch.full_like(x, s), x.masked_fill(x > 0, s), x.abs() ** s
     torch.tensor(x.tolist(), dtype=x.dtype) * x, torch.from_numpy(np.exp(x.detach().numpy())) * x
+    x * complex(x[0].item(), 1), x * (x * 1j + 1).prod().item()
     x * np.sqrt(abs(x[1].item())), torch.as_tensor(np.cumsum(x.detach().cpu().numpy())) + x
 """
 
@@ -119,6 +122,40 @@ def test_a_custom_backward_is_judged_by_the_true_second_derivative():
     for row in (row_of(once, "gradient"), row_of(twice, "value")):
         assert row.verdict == "unstable"
         assert float(row.witness.exact[0]) == pytest.approx(3 * math.e, rel=1e-15)
+
+
+def test_blame_for_a_wrong_derivative_names_the_backward():
+    class Absorbing(Forgetful):
+        @staticmethod
+        def backward(ctx, g):
+            return g * (ctx.saved_tensors[0] + 1e8 - 1e8 + 1) * ctx.power
+
+    result = stablab.evaluate(
+        lambda x: derivative(Absorbing.apply(x), x), at={"x": 1.0}, dtype="float32", grad=False
+    )
+    assert "1e8" in row_of(result).blame[0].source
+
+
+def test_a_tie_in_a_custom_forward_is_no_fault_of_its_backward():
+    class Softplus(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clamp(min=0) + (-x.abs()).exp().log1p()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0].sigmoid()
+
+    def second(x):
+        return derivative(derivative(Softplus.apply(x), x), x)
+
+    rows = [
+        row_of(stablab.evaluate(second, at={"x": x}, dtype="float32", grad=False))
+        for x in (0.0, 1.0)
+    ]
+    assert [row.verdict for row in rows] == ["undecided", "stable"]
+    assert float(rows[1].witness.exact[0]) == pytest.approx(math.e / (1 + math.e) ** 2, rel=1e-15)
 
 
 def test_a_nan_from_an_untaken_branch_of_an_inner_gradient_is_a_fault():

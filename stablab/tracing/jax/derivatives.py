@@ -21,9 +21,9 @@ from jax.interpreters import ad, batching
 from stablab.graph import build as b
 from stablab.graph import formulas
 from stablab.graph.gradients import EXACT, differentiate
-from stablab.graph.node import Node, along, constant, toposort
+from stablab.graph.node import Node, constant, toposort
 from stablab.graph.primitives import ELEMENTWISE
-from stablab.tracing.conventions import only_where
+from stablab.tracing.conventions import only_where, tie_in
 from stablab.tracing.jax.meaning import mapped_axis_first
 
 formula_p = Primitive("formula")  # an elementwise formula of the operands, with exact derivatives
@@ -130,24 +130,8 @@ def _one_unless_tied(y: Node, before: Node) -> Node:
         if not varying.isdisjoint(node.args):
             varying.add(node)
             steps.append(node)
-    ties = [tie for node in steps if (tie := _tie(node)) is not None]
+    ties = [tie for node in steps if (tie := tie_in(node)) is not None]
     if any(node.form not in ELEMENTWISE and node.op != "cast" for node in steps):
         ties = [formulas.any_of(b.flatten(tie), 0) for tie in ties]
     one = b.broadcast_to(b.number(1, y), y.shape)
     return only_where(~reduce(or_, ties), one) if ties else one
-
-
-def _tie(node: Node) -> Node | None:
-    """Where a step that compares numbers finds them equal."""
-    equal, (x, *others) = partial(b.eq, at_point=True), node.args
-    if not x.is_float or node.params.get("at_point"):
-        return None
-    if node.op in ("lt", "le", "eq", "maximum", "minimum", "clip", "abs", "sign"):
-        return reduce(or_, (equal(x, other) for other in others or [b.number(0, x)]))
-    if node.op not in ("max", "argmax", "sort", "argsort"):
-        return None
-    axis = node.params["axis"]
-    if node.op in ("max", "argmax"):
-        return along("sum", equal(x, along("max", x, axis)), axis) > 1
-    ranked = along("sort", x, axis)
-    return equal(b.part(ranked, slice(-1), axis), b.part(ranked, slice(1, None), axis))

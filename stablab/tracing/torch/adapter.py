@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ from stablab.tracing.torch.recording import TorchRecorder
 from stablab.tracing.torch.tensors import (
     NODE_DTYPES,
     as_real,
+    is_inexact,
     is_plain,
     is_traceable,
     to_array,
@@ -53,12 +54,15 @@ class _Needs(NamedTuple):
     uncompiled: bool  # the function itself may load the compiler
     escapes: bool = False  # to follow floats out of PyTorch
     gradients: bool = False  # arguments that require them
+    all_steps: bool = False  # those inside a built-in too, for a backward pass to read
 
     def after(self, recording: TorchRecorder, error: BaseException | None = None) -> "_Needs":
         # As `functional.hessian` does, it may have detached an argument for requiring none.
         took_its_own = recording.asked_requires_grad and bool(recording.marks)
         gradients = self.gradients or took_its_own or _lacks_gradient(error)
-        return _Needs(compiler_is_loaded(), self.escapes or recording.has_escape, gradients)
+        all_steps = self.all_steps or (recording.hid_steps and recording.has_backward)
+        escapes = self.escapes or recording.has_escape
+        return _Needs(compiler_is_loaded(), escapes, gradients, all_steps)
 
 
 class TorchAdapter:
@@ -180,21 +184,28 @@ class TorchAdapter:
         arguments: Mapping[str, Array],
         answers: Sequence[Array] = (),
     ) -> Trace:
-        return self._with_needs(function, arguments, answers)[0]
+        trace, needs = self._with_needs(function, arguments, answers)
+        if trace.has_custom_rule:
+            recording = TorchRecorder(answers, needs.all_steps)
+            recording.as_written = True
+            with suppress(TraceError):
+                written = self._trace(recording, function, arguments, needs)
+                trace.as_written = None if written.conditions else written
+        return trace
 
     def _with_needs(
         self, function: Callable[..., Any], arguments: Mapping[str, Array], answers: Sequence[Array]
     ) -> tuple[Trace, _Needs]:
         needs = _Needs(uncompiled=compiler_is_loaded())
         while True:
-            recording = TorchRecorder(answers)
+            recording = TorchRecorder(answers, needs.all_steps)
             try:
                 trace = self._trace(recording, function, arguments, needs)
             except USER_EXCEPTIONS as error:
                 if (more := needs.after(recording, error)) == needs:
                     raise
             else:
-                if (more := needs.after(recording)).gradients == needs.gradients:
+                if (more := needs.after(recording)._replace(uncompiled=needs.uncompiled)) == needs:
                     return trace, needs
             needs = more
 
@@ -261,7 +272,7 @@ def _lacks_gradient(error: BaseException | None) -> bool:
 
 
 def _differentiable(x: torch.Tensor) -> torch.Tensor:
-    return x.requires_grad_(x.is_floating_point() or x.is_complex())
+    return x.requires_grad_(is_inexact(x))
 
 
 class _Backward:

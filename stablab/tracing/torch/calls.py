@@ -24,7 +24,7 @@ from stablab.tracing.torch.escapes import Outside
 from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.recording import TorchRecorder, in_custom_forward
 from stablab.tracing.torch.rules import DEFINITIONS, attempt
-from stablab.tracing.torch.tensors import has_memory, tensors_in, to_array
+from stablab.tracing.torch.tensors import has_memory, is_inexact, tensors_in, to_array
 
 _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
@@ -84,7 +84,10 @@ class Calls(TorchFunctionMode):
         with recording.state(paused=True):
             operands = recording.nodes(args)
             settings = {key: recording.nodes(x) for key, x in kwargs.items() if key != "out"}
-            returned = func(*args, **kwargs)
+            # A backward pass reads the steps inside it, which are otherwise of no use.
+            with recording.state(paused=not recording.has_backward):
+                returned = func(*args, **kwargs)
+            recording.hid_steps |= any(x.requires_grad for x in tensors_in(returned))
             results = attempt(DEFINITIONS[func], *operands, **settings)
             recording.store(returned, results, in_place=kwargs.get("out") is not None)
         return returned
@@ -132,7 +135,7 @@ class Calls(TorchFunctionMode):
 
     def _leave(self, func: Any, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.recording.state(paused=True):
-            if self.outside and func in _FOLLOWED and tensor.is_floating_point():
+            if self.outside and func in _FOLLOWED and is_inexact(tensor):
                 func(tensor, *args, **kwargs)  # which may raise
                 return self.outside.left(func, tensor)
             values = self.recording.reveal(tensor)
@@ -169,10 +172,9 @@ class Calls(TorchFunctionMode):
             return returned
         with self.recording.state(paused=True):
             returned = func(*args, **kwargs)
-            is_inexact = returned.is_floating_point() or returned.is_complex()
             if tensors_in(data):
                 self.recording.store(returned, self._literal(data, returned.is_complex()))
-            elif is_inexact and np.size(data) == returned.numel() > 0:
+            elif is_inexact(returned) and np.size(data) == returned.numel() > 0:
                 numbers = np.asarray(data, complex if returned.is_complex() else REAL)
                 self.recording.store(returned, numbers.reshape(returned.shape))
         return returned
@@ -212,7 +214,7 @@ class Calls(TorchFunctionMode):
 
 _DETACHING = (Tensor.detach, Tensor.detach_, torch.detach, _DATA.__get__)
 _LEAVING = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
-_SCALARS = (Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__)
+_SCALARS = (Tensor.item, Tensor.__float__, Tensor.__complex__, Tensor.__int__, Tensor.__index__)
 _FOLLOWED = (Tensor.item, Tensor.tolist, Tensor.numpy)
 _CREATING = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 

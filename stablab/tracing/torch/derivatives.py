@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from stablab.graph import build as b
+from stablab.graph.formulas import any_of
 from stablab.graph.gradients import EXACT, differentiate
 from stablab.graph.node import Node, toposort
+from stablab.tracing.conventions import only_where, tie_in
 from stablab.tracing.torch.recording import TorchRecorder
 from stablab.tracing.torch.tensors import is_plain, tensors_in
 
@@ -25,21 +27,31 @@ def grad(
         return func(outputs, inputs, **options)
     with recording.state(paused=True):
         nodes = recording.nodes(results)
-    if recording.custom.isdisjoint(toposort(nodes, stop=set(marks).__contains__)):
+    steps = [x for x in toposort(nodes, stop=set(marks).__contains__) if x in recording.custom]
+    if recording.as_written or not steps:
         return func(outputs, inputs, **options)
+    returned = func(outputs, inputs, **options)  # recorded, since a later pass may read its steps
     with recording.state(paused=True), torch.set_grad_enabled(options["create_graph"]):
-        returned = func(outputs, inputs, **options)
         given = recording.nodes(options["grad_outputs"])
         seeds = given if isinstance(given, list) else [given] * len(nodes)
         found = _at_marks(
             nodes, [g or b.number(1, y) for g, y in zip(seeds, nodes, strict=True)], marks
         )
+        found = _unless_tied(found, [x for x in steps if recording.admit(x)])
         copies = tuple(g.clone() if isinstance(g, Tensor) else g for g in returned)
         for tensor, node in zip(copies, found, strict=True):
             recording.store(tensor, node)
     recording.custom.update(found)
     recording.has_custom_rule = True
     return copies
+
+
+def _unless_tied(gradients: list[Node], steps: Sequence[Node]) -> list[Node]:
+    """No value at a tie, where the steps of a smooth function need not give its derivative."""
+    if not (ties := [b.flatten(tie) for step in steps if (tie := tie_in(step)) is not None]):
+        return gradients
+    is_clear = ~any_of(b.concatenate(ties), 0)
+    return [g * only_where(is_clear, b.number(1, g)) for g in gradients]
 
 
 def _at_marks(outputs: Sequence[Node], seeds: Sequence[Node], marks: Sequence[Node]) -> list[Node]:

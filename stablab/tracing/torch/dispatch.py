@@ -56,6 +56,7 @@ class Operations(aten.AtenMode):
             return func(*args, **kwargs)
         if aten.is_higher_order(func):
             raise self.recording.fail(f"because it uses the operator {func.name()}")
+        self.recording.has_backward |= _in_backward()
         name = func.overloadpacket.__name__
         if name in _OF_SHAPES:
             return func(*args, **kwargs)
@@ -187,6 +188,10 @@ class Operations(aten.AtenMode):
             return value
         return self.recording.reveal(tensor).item()
 
+    def _check_errors(self, func: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.recording.questions.is_forced:
+            func(*args, **kwargs)
+
     def _equal(self, func: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
         if first.shape != second.shape:
             return False
@@ -208,6 +213,7 @@ class Operations(aten.AtenMode):
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {
+    "_linalg_check_errors": Operations._check_errors,
     "_local_scalar_dense": Operations._item,
     "allclose": Operations._allclose,
     "equal": Operations._equal,
@@ -215,9 +221,13 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 }
 
 
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
 def _is_no_gradient(value: Any, tensor: torch.Tensor) -> bool:
     """Whether it is the zero that autograd sends down a branch that is not taken."""
-    return value == 0 and tensor.is_floating_point() and torch._C._current_graph_task_id() >= 0
+    return value == 0 and tensor.is_floating_point() and _in_backward()
 
 
 def _parts(x: Any) -> Any:

@@ -13,13 +13,20 @@ import torch
 from torch import Tensor
 
 from stablab.errors import TraceError
+from stablab.graph import complex as c
 from stablab.tracing.numpy.patching import patched
 from stablab.tracing.numpy.recording import NumpyRecorder
 from stablab.tracing.numpy.tracer import Tracer
-from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, each, known
+from stablab.tracing.numpy.values import PYTHON_NUMBERS, Traced, each, known, lift_any, wrap
 from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.recording import TorchRecorder, in_custom_forward
-from stablab.tracing.torch.tensors import is_plain, tensors_in, to_array, to_tensor
+from stablab.tracing.torch.tensors import (
+    is_inexact,
+    part_dtype,
+    tensors_in,
+    to_array,
+    to_tensor,
+)
 
 
 class Outside(NumpyRecorder):
@@ -41,14 +48,15 @@ class Outside(NumpyRecorder):
 
     def adopted(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments of `float`, or of a function of `math` or NumPy, with tensors converted."""
-        takes_numbers = function is float or getattr(function, "__module__", None) == "math"
-        if not takes_numbers and getattr(function, "__module__", None) == "builtins":
+        module = getattr(function, "__module__", None)
+        takes_numbers = function in (float, complex) or module in ("math", "cmath")
+        if not takes_numbers and module == "builtins":
             return args
 
         def converted(x: Any) -> Any:
             if type(x) in (list, tuple):
                 return type(x)(map(converted, x))
-            if not (isinstance(x, Tensor) and x.is_floating_point()):
+            if not (isinstance(x, Tensor) and is_inexact(x)):
                 return x
             return x.item() if takes_numbers else x.numpy()
 
@@ -62,28 +70,32 @@ class Outside(NumpyRecorder):
         values = to_array(tensor)
         values.flags.writeable = False  # a write to it would not come back
         with self._inside.state(paused=False):
-            array = Tracer(node, values)
+            array = (
+                wrap(c.from_pairs(node), values) if tensor.is_complex() else Tracer(node, values)
+            )
             return array if method is Tensor.numpy else getattr(array, method.__name__)()
 
     def returned(self, arguments: Any) -> Any:
         """A call's arguments with tensors for traced values, which promote as numbers would."""
-        floats = [x for x in tensors_in(arguments[0]) if x.is_floating_point() and is_plain(x)]
+        floats = [x for x in tensors_in(arguments[0]) if is_inexact(x) and x.itemsize > 1]
         beside = torch.float64
         if floats and not any(x.ndim for x in floats):
-            beside = reduce(torch.promote_types, (x.dtype for x in floats))
+            beside = reduce(torch.promote_types, map(part_dtype, floats))
 
         def converted(x: Traced) -> Any:
             is_number = type(x.value) in PYTHON_NUMBERS or isinstance(x.value, np.generic)
-            if is_number and not (x.node.is_float and x.varies):
+            if is_number and (x.kind.kind in "biu" or not x.varies):
                 return known(x)
-            return self.as_tensor(x, beside if is_number else None)
+            if is_number:
+                return self.as_tensor(x, beside.to_complex() if x.kind.kind == "c" else beside)
+            return self.as_tensor(x)
 
         return each(converted, arguments)
 
     def as_tensor(self, x: Traced, dtype: torch.dtype | None = None) -> Tensor:
         with self._inside.state(paused=True):
             tensor = to_tensor(np.asarray(x.value)).to(dtype)
-            self._inside.store(tensor, x.node)
+            self._inside.store(tensor, lift_any(x))
         return tensor
 
     @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def in_custom_forward() -> bool:
 class TorchRecorder(Recorder):
     """The state of one trace of a PyTorch function."""
 
-    def __init__(self, answers: Sequence[Array]) -> None:
+    def __init__(self, answers: Sequence[Array], has_backward: bool = False) -> None:
         super().__init__(answers)
         self.memory = Memory(self.unknown)
         self.paused = False
@@ -49,6 +50,9 @@ class TorchRecorder(Recorder):
         # The tensors that were made to require a gradient, by id.
         self.marks: dict[int, Node | None] = {}
         self.custom: set[Node] = set()  # what custom forwards have computed
+        self.has_backward = has_backward  # whether autograd is known to run in the function
+        self.hid_steps = False  # whether it may have saved a tensor that was not recorded
+        self.as_written = False  # whether hand-written derivatives are followed, not replaced
         self.has_custom_rule = self.has_escape = self.asked_requires_grad = False
         self._unknown: dict[Node, TraceError] = {}
 
@@ -65,6 +69,12 @@ class TorchRecorder(Recorder):
     def tracked(self) -> bool:
         """Whether gradients flow here. A custom backward is judged against its forward's."""
         return self.grad_enabled if in_custom_forward() else torch.is_grad_enabled()
+
+    def admit(self, node: Node) -> bool:
+        before, varies = len(self._varies), super().admit(node)
+        if in_custom_forward():
+            self.custom.update(islice(reversed(self._varies), len(self._varies) - before))
+        return varies
 
     def origin(self) -> Origin | None:
         return current_origin(self.call or self.operation)
@@ -132,8 +142,6 @@ class TorchRecorder(Recorder):
                 node = self._observed(formulas[place], tensor)
             else:
                 node = self.unknown(tensor, why)
-            if in_custom_forward():
-                self.custom.add(node)
             if in_place:
                 self.memory.write(tensor, node, tracked=self.tracked)
             else:

@@ -63,6 +63,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return is_traceable(tensor) and not (tensor.is_meta or tensor._is_zerotensor())
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is traceable, real, and in a dtype that PyTorch computes in."""
     return tensor.dtype in _PLAIN and is_traceable(tensor)

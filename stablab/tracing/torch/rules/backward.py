@@ -14,7 +14,7 @@ from stablab.graph.gradients import AUTOGRAD, EXACT, differentiate
 from stablab.graph.node import Node, apply, argument, constant, toposort
 from stablab.tracing.torch.memory import detached
 from stablab.tracing.torch.rules.common import Rule, fused, scaled
-from stablab.tracing.torch.rules.indexing import adjoint
+from stablab.tracing.torch.rules.indexing import RESAMPLINGS, adjoint
 
 
 def _pulled_back(forward: Callable[..., Any], g: Node, *operands: Node | None) -> list[Any]:
@@ -99,6 +99,16 @@ def rules_beside(forward: Mapping[str, Rule]) -> dict[str, Rule]:
         found = _pulled_back(lambda *p: forward["convolution"](*p, None, *geometry), g, x, weight)
         return _wanted([*found, b.total(g, [0, *range(2, g.ndim)])], mask)
 
+    def batch_norm(g: Node, x: Node, weight: Node | None, *rest: Any) -> Any:
+        mean, variance, _, _, training, eps, mask = rest
+        settings = None, mean, variance, training, None, eps
+        found = _pulled_back(lambda *p: forward["native_batch_norm"](*p, *settings), g, x, weight)
+        return _wanted([*found, b.total(g, [0, *range(2, g.ndim)])], mask)
+
+    def resampled(name: str) -> Rule:
+        move = getattr(torch.ops.aten, name)
+        return lambda g, size, shape, *scales: adjoint(lambda a: move(a, size, *scales), g, shape)
+
     def padded(name: str) -> Rule:
         move = getattr(torch.ops.aten, name)
         return lambda g, x, widths: adjoint(lambda a: move(a, widths), g, x.shape)
@@ -108,6 +118,7 @@ def rules_beside(forward: Mapping[str, Rule]) -> dict[str, Rule]:
     pads = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)]
     return {
         **{f"{name}_backward": padded(name) for name in pads},
+        **{f"{name}_backward": resampled(name) for name in RESAMPLINGS},
         "threshold_backward": lambda g, x, threshold: _only(x > threshold, g),
         "hardtanh_backward": lambda g, x, low, high: _only((x > low) & (x < high), g),
         "leaky_relu_backward": lambda g, x, slope, _: b.where(x > 0, g, g * slope),
@@ -131,6 +142,8 @@ def rules_beside(forward: Mapping[str, Rule]) -> dict[str, Rule]:
                 ),
                 "native_layer_norm_backward": _layer_norm,
                 "native_group_norm_backward": _group_norm,
+                "native_batch_norm_backward": batch_norm,
+                **{f"{x}_backward": of(f"{x}_forward", 1) for x in ("_cdist", "_pdist")},
                 "convolution_backward": convolution,
             }
         ),

@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
+
 from stablab.graph import build as b
 from stablab.graph import complex as c
 from stablab.graph import formulas as f
+from stablab.graph import linalg as la
 from stablab.graph.complex import Complex, Number
 from stablab.graph.complex_functions import FUNCTIONS, power
 from stablab.graph.node import Node
+from stablab.tracing.refusal import Unsupported
 from stablab.tracing.torch.rules import fourier
 from stablab.tracing.torch.rules.common import Rule, is_number
 
@@ -21,7 +25,7 @@ _AS_IF_REAL = """clone _to_copy lift_fresh_copy copy fill zero zeros zeros_like 
 _LINEAR = {
     **dict.fromkeys(["sum", "mean", "cumsum", "trace", "index", "index_select", "take"]),
     **dict.fromkeys(["gather", "masked_select", "masked_scatter", "index_put", "index_copy"]),
-    **dict.fromkeys(["scatter_add", "unfold_backward", "col2im", "avg_pool2d"]),
+    **dict.fromkeys(["scatter_add", "index_add", "unfold_backward", "col2im", "avg_pool2d"]),
     "masked_fill": 2,
     "constant_pad_nd": 2,
     "index_fill": 3,
@@ -31,6 +35,8 @@ _LINEAR = {
 def _linear(rule: Rule, number_at: int | None) -> Rule:
     @wraps(rule)
     def run(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, complex) for x in kwargs.values()):
+            raise Unsupported("with a complex factor")
         data = [
             n
             for n, x in enumerate(args)
@@ -64,6 +70,19 @@ def _variance(x: Complex, dim: b.Axes = None, correction: float | None = None) -
 
 def _norm(x: Complex, order: float | None = 2, dim: b.Axes = None) -> Node:
     return c.norm(x, 2 if order is None else order, dim or None)
+
+
+def _solve(a: Complex, rhs: Complex, left: bool = True) -> Complex:
+    if not left:
+        return _solve(a.map(la.transposed), rhs.map(la.transposed)).map(la.transposed)
+    if rhs.ndim == 1 or rhs.shape == a.shape[:-1]:
+        rhs = c.partwise(b.expand_dims, rhs, -1)
+    x = la.solve(c.as_real_matrix(a), b.concatenate(rhs.parts, -2))
+    return Complex(*(b.part(x, half, -2) for half in np.s_[: a.shape[-1], a.shape[-1] :]))
+
+
+def _of_matrix(function: Callable[[Node], Node]) -> Rule:
+    return lambda a: c.from_real_matrix(function(c.as_real_matrix(a)))
 
 
 def _unary(function: Rule) -> Rule:
@@ -102,5 +121,8 @@ def rules_beside(real: Mapping[str, Rule]) -> dict[str, Rule]:
         **dict.fromkeys(["mm", "bmm", "mv", "dot"], _binary(operator.matmul)),
         "vdot": lambda x, y: x.conj() @ y,
         **dict.fromkeys(["addmm", "addmv", "baddbmm"], _add_product),
+        "_linalg_solve_ex": _solve,
+        "linalg_inv_ex": _of_matrix(la.inv),
+        "linalg_matrix_exp": _of_matrix(la.expm),
         "linalg_cross": lambda x, y, dim=-1: c.multilinear(partial(f.cross, axis=dim), x, y),
     }
