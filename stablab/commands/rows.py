@@ -246,7 +246,7 @@ def _shown(file: str) -> str:
 def _where(stats: Stats, is_certified: bool) -> list[str]:
     if stats.level == UNDECIDED and stats.unresolved and not is_certified:
         share = f"{stats.unresolved} of {stats.points} inputs" if stats.points > 1 else "this input"
-        return [f"its float64 run is NaN, infinite or too noisy at {share}"]
+        return [f"its float64 run is NaN or too noisy at {share}"]
     if stats.level == UNDECIDED:
         return [stats.why_undecided or ""]
     if stats.level not in (INACCURATE, UNSTABLE) or stats.points == 1:

@@ -26,7 +26,7 @@ _MOST_DIFFERENCED = 2**20  # numbers in the calls that find one element's slopes
 
 
 class Float64Reference(Reference):
-    """Gives a function's float64 results, but for those that are not finite or are too noisy."""
+    """Gives a function's float64 results, but for those that are NaN or are too noisy."""
 
     is_certified = False
     formula = None
@@ -50,7 +50,9 @@ class Float64Reference(Reference):
         truth = []
         for y, (noise, is_noisy) in zip(results, noises, strict=True):
             state = np.where(np.abs(self.fmt.round(y)) <= self.fmt.max, KNOWN, BEYOND_RANGE)
-            state[~np.isfinite(y) | is_noisy] = UNRESOLVED
+            state[is_noisy] = UNRESOLVED
+            # A NaN may hide a value. But a NaN gradient fails whether or not there is one.
+            state[np.isnan(y)] = UNDEFINED if of_gradients else UNRESOLVED
             state[outside] = UNDEFINED
             near = np.where(state <= BEYOND_RANGE, y, np.nan)
             decimals = np.vectorize(_decimal, [object])(near) if goal.certify else None

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree as ET
 
 import mpmath
+import numpy as np
 import pytest
 from checks import row_of
 from gate_runs import runner
@@ -77,6 +78,15 @@ def test_a_cancellation_in_float64_is_not_taken_for_a_fixed_precision(run):
 def test_a_fixed_precision_is_refused(run, name, finding):
     with pytest.raises(StablabError, match=f"in a fixed precision: .*{finding}"):
         stablab.sweep(f"c.py:{name}", **STUDY)
+
+
+def test_an_infinity_in_float64_is_out_of_range_but_a_nan_may_hide_a_fault():
+    def ratio(x):
+        return np.exp(x) / np.exp(x)
+
+    assert row_of(stablab.sweep(np.exp, **STUDY)).verdict == "stable"
+    row = row_of(stablab.sweep(ratio, range={"x": (1e3, 1e4)}, **STUDY))
+    assert (row.verdict, row.unresolved) == ("undecided", row.points)
 
 
 def test_float64_itself_is_not_judged(run):
