@@ -258,7 +258,9 @@ def _magnified(step: TrailStep, source: TrailStep) -> list[Culprit]:
         fault = "indefinite" if step.op == "cholesky" else "singular"
         outcome = f"{spell(step)} fails, since rounding has made that {fault}"
     if step.op not in ("eigh", "svd", "expm") and np.isfinite(matrix).all():
-        outcome += f"; its condition number is {number(np.linalg.cond(matrix), 2)}"
+        condition = np.linalg.cond(matrix)
+        size = number(condition, 2) if condition < 1e15 else "over 1e15"  # as far as float64 sees
+        outcome += f"; its condition number is {size}"
     found = [_culprit("cancellation", step, outcome)]
     if source is step:
         return found

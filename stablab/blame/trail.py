@@ -187,14 +187,10 @@ def _weights(step: TrailStep) -> list[Real]:
         return [
             x.gap if x.gap == mp.inf or top - x.computed < 40 else x.gap / 1e9 for x in operands
         ]
-    if step.has(Trait.NORMWISE):  # each error counts beside its own matrix's largest element
-        largest = {
-            node: max(abs(x.exact) for x in operands if x.node is node) or 1
-            for node in step.result.node.args
-        }
-        return [
-            x.gap / largest[x.node] if mp.isfinite(largest[x.node]) else x.gap for x in operands
-        ]
+    if step.has(Trait.NORMWISE):  # in A·x = y, an error of A counts as one of y, times x
+        matrix, size = step.result.node.args[0], abs(step.result.exact)
+        factor = size if step.op == "solve" and 0 < size < mp.inf else 1
+        return [x.gap * factor if x.node is matrix else x.gap for x in operands]
     if step.has(Trait.SELECTS):
         chosen = [x.gap if x.computed == step.result.computed else mp.zero for x in operands]
         return chosen if any(chosen) else [x.gap for x in operands]

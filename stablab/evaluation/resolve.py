@@ -76,7 +76,8 @@ def _as_stated(bare: Problem, name: str, own: Argument) -> Argument:
     """An op's argument, with what the study's flags say of it."""
     study = bare.study
     plain = "real" if own.dtype == "float" else own.dtype
-    own = own.replace(kind=plain, shape_from="op", domain_from="op")
+    kept = own.kind if own.dtype == "float" else plain
+    own = own.replace(kind=kept, shape_from="op", domain_from="op")
     kind = study.domain.get(name, "integer" if name in study.integer and not own.integer else None)
     if kind and own.is_complex != (kind == "complex"):
         raise StablabError(f"the op takes {plain} numbers for {name}, not the domain {kind}")

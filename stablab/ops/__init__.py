@@ -4,9 +4,11 @@ from stablab.errors import unknown
 from stablab.ops import (
     attention,
     categoricals,
+    complexes,
     exponentials,
     geometry,
     layers,
+    linear_systems,
     losses,
     matrices,
     max_norm,
@@ -36,10 +38,12 @@ CATALOGUE: dict[str, Op] = {
         norms,
         geometry,
         matrices,
+        linear_systems,
         training,
         max_norm,
         schedules,
         metrics,
+        complexes,
     )
     for op in family.OPS
 }

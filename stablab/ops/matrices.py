@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from stablab.errors import StablabError
-from stablab.formats import Array, Format
+from stablab.formats import Array
 from stablab.graph import symmetric
 from stablab.inputs.argument import Argument
+from stablab.ops.conditioning import CONDITION, falling, ill_conditioned, marks, with_spectrum
 from stablab.ops.exact_qr import exact_q, exact_q_gradient, orthogonal_columns
 from stablab.ops.jacobi import jacobi_power, jacobi_power_gradient
 from stablab.ops.op import Arguments, Diagnostic, Implementation, Op, Request, Sweep
@@ -16,7 +17,6 @@ from stablab.ops.settings import require_number
 from stablab.ops.sweeps import marking, up_to
 from stablab.ops.tools import exactly, transposed, widened, without_gradient
 
-CONDITION = "condition number"
 IN_FLOAT32 = "half precision is computed in float32, then rounded"
 
 
@@ -116,23 +116,9 @@ def _full_rank(arguments: Arguments, request: Request) -> Arguments:
     return {"a": _upright(moved, arguments["a"])}
 
 
-def _random_basis(request: Request, shape: tuple[int, ...]) -> Array:
-    return np.linalg.qr(request.rng.normal(size=shape)).Q
-
-
-def _falling(request: Request, condition: Array, name: str) -> Array:
-    """Singular values from 1 down to 1/condition, as a row for each input."""
-    return request.column(condition, name) ** -np.linspace(0, 1, min(request.shapes[name][-2:]))
-
-
 def _ill_conditioned(request: Request) -> tuple[Arguments, Array]:
-    *leading, rows, columns = request.shape("a")
-    left, right = (
-        _random_basis(request, (*leading, n, min(rows, columns))) for n in (rows, columns)
-    )
-    spectrum = _falling(request, request.sizes(1, 1 / request.fmt.eps), "a")
-    a = request.fmt.round(left * spectrum @ transposed(right))
-    return {"a": a}, np.linalg.cond(a).reshape(request.count, -1).max(axis=1)
+    a, condition = ill_conditioned(request, "a")
+    return {"a": a}, condition
 
 
 def _entry_size(request: Request) -> tuple[Arguments, Array]:
@@ -217,11 +203,6 @@ def _semidefinite(arguments: Arguments, request: Request) -> Arguments:
     return {"g": np.where(_is_semidefinite(g)[..., None, None], g, gram)}
 
 
-def _with_spectrum(request: Request, spectrum: Array) -> Array:
-    basis = _random_basis(request, request.shape("g"))
-    return request.fmt.round(_shifted(basis * spectrum @ transposed(basis), 0))
-
-
 def _condition(g: Array, request: Request) -> Array:
     """Of the matrix whose power is taken."""
     return np.linalg.cond(_shifted(g, request.settings["eps"])).reshape(len(g), -1).max(axis=1)
@@ -232,7 +213,7 @@ def _wide_spectrum(request: Request) -> tuple[Arguments, Array]:
     _check_square(request.shapes["g"])
     condition = (1e4 / request.settings["eps"]) ** request.rng.random(request.count)
     largest = request.column(condition * request.settings["eps"], "g")
-    full = _with_spectrum(request, largest * _falling(request, condition, "g"))
+    full = with_spectrum(request, "g", largest * falling(request, condition, "g"))
     factor = request.rng.integers(-15, 16, request.shape("g"))[..., :1]
     single = factor * transposed(factor) * np.exp2(np.floor(np.log2(largest / 225)))
     chosen = np.where(request.column(request.signs(), "g") > 0, full, single)
@@ -244,11 +225,7 @@ def _close_eigenvalues(request: Request) -> tuple[Arguments, Array]:
     _check_square(request.shapes["g"])
     gap = request.sizes(request.fmt.eps, 1) * (request.rng.random(request.count) > 0.05)
     spectrum = 1 + request.column(gap, "g") * np.arange(request.shapes["g"][-1])
-    return {"g": _with_spectrum(request, spectrum)}, gap
-
-
-def _conditions(fmt: Format, settings: Mapping[str, Any]) -> dict[str, float]:
-    return {"1/√eps of the format": fmt.eps**-0.5, "1/eps of the format": 1 / fmt.eps}
+    return {"g": with_spectrum(request, "g", spectrum)}, gap
 
 
 OPS = [
@@ -271,7 +248,7 @@ OPS = [
             ),
         },
         [
-            Sweep(CONDITION, _ill_conditioned, _conditions),
+            Sweep(CONDITION, _ill_conditioned, marks),
             Sweep("size of entries", _entry_size, marking("square underflows", "square overflows")),
         ],
         long_rows=(),
@@ -296,7 +273,7 @@ OPS = [
             ),
         },
         [
-            Sweep(CONDITION, _wide_spectrum, _conditions),
+            Sweep(CONDITION, _wide_spectrum, marks),
             Sweep("gap between eigenvalues", _close_eigenvalues),
         ],
         long_rows=(),

@@ -22,6 +22,7 @@ from stablab.truth.ladder import Batch, batch_size
 _TRIALS = 10
 _EQUAL = 16  # eps of the largest eigenvalue or singular value: LAPACK cannot tell closer ones apart
 _NOISE = 64 * FLOAT64.eps  # the share of its array's largest by which rounding moves an element
+_STEEPEST = 1024  # slope of a smooth function, which a mix of close values' vectors moves a little
 
 _Factors: TypeAlias = tuple[Array, ...]
 
@@ -33,8 +34,7 @@ def mark_choices(
     eps = min(fmt.eps, FLOAT32.eps)  # no library factorises in less
     trials = _Trials(outputs, batch, _EQUAL * eps)
     first, others = emulate(outputs, batch), [trials.run(n) for n in range(_TRIALS)]
-    # Mixing the vectors of values that are only close moves a smooth function a little.
-    share = np.where(trials.has_bases, eps ** (1 / 3), _NOISE)
+    share = _NOISE + _STEEPEST * trials.spread
     for exact, y, *moved in zip(found, first, *others, strict=True):
         y, changed = y.astype(float), np.array(moved, float)
         axes = tuple(range(1, y.ndim))
@@ -56,7 +56,7 @@ class _Trials:
         self._outputs, self._batch, self._gap = outputs, batch, gap
         self._factors: dict[tuple[str, bytes], _Factors] = {}
         self._starts: dict[tuple[str, Node], int] = {}  # the number of each one's first vector
-        self.has_bases = np.zeros(batch_size(batch), bool)  # points with more than signs to choose
+        self.spread = np.zeros(batch_size(batch))  # the widest gap between values taken as equal
 
     def run(self, trial: int) -> list[Array]:
         values: dict[Node, Array] = {}
@@ -69,7 +69,7 @@ class _Trials:
                     values[node] = self._factor(node, args[0], trial)
                 else:
                     values[node] = convert(compute(node, args), node.dtype)
-        return [np.broadcast_to(values[y], (len(self.has_bases), *y.shape)) for y in self._outputs]
+        return [np.broadcast_to(values[y], (len(self.spread), *y.shape)) for y in self._outputs]
 
     def _factor(self, node: Node, a: Array, trial: int) -> Array:
         a = np.broadcast_to(a, (len(a), *node.args[0].shape))
@@ -78,10 +78,19 @@ class _Trials:
         options = {k: x for k, x in node.params.items() if k != "output"}
         if (key := (f"{node.op}{options}{a.shape}", a.tobytes())) not in self._factors:
             self._factors[key] = getattr(linalg_kernels, node.op)(a, **options)
-        factors, place = self._factors[key], node.params["output"]
-        other = _another(node.op, factors, self._gap, trial, start)[place]
-        self.has_bases |= (np.abs(other) != np.abs(factors[place])).reshape(len(a), -1).any(axis=1)
-        return other
+            gaps = _gaps(node.op, self._factors[key])
+            closed = np.where(gaps <= self._gap, gaps, 0).reshape(len(a), -1)
+            self.spread = np.maximum(self.spread, closed.max(axis=1, initial=0))
+        return _another(node.op, self._factors[key], self._gap, trial, start)[node.params["output"]]
+
+
+def _gaps(op: str, factors: _Factors) -> Array:
+    """Between neighbouring values, over the largest; but in QR, between each and zero."""
+    if op == "qr":
+        largest = np.abs(factors[1]).max(axis=(-2, -1))[..., None]
+        return np.abs(np.diagonal(factors[1], 0, -2, -1)) / largest
+    values = factors[0] if op == "eigh" else _padded(factors[1], factors[1].shape[-1] + 1)
+    return np.abs(np.diff(values)) / np.abs(values).max(axis=-1, keepdims=True)
 
 
 def _another(op: str, factors: _Factors, gap: float, trial: int, start: int) -> _Factors:

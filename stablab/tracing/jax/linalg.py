@@ -10,7 +10,7 @@ import numpy as np
 
 from stablab.graph import build as b
 from stablab.graph import formulas, linalg
-from stablab.graph.node import Node, apply
+from stablab.graph.node import Node, apply, constant
 from stablab.tracing.jax.meaning import Meaning, Reader
 from stablab.tracing.refusal import Unsupported
 
@@ -32,6 +32,17 @@ def _triangular_solve(
         unit_diagonal=unit_diagonal,
         left=left_side,
     )
+
+
+def _permutation(pivots: Node, *, permutation_size: int) -> Node:
+    """The order of the rows, after each in turn is swapped with its pivot."""
+    order = constant(np.arange(permutation_size), pivots.dtype)
+    rows = order = b.broadcast_to(order, (*pivots.shape[:-1], permutation_size))
+    for k in range(pivots.shape[-1]):
+        pivot = b.part(pivots, slice(k, k + 1), -1)
+        swap = b.where(b.eq(rows, k), pivot, b.where(b.eq(rows, pivot), k, rows))
+        order = b.gather(order, swap, -1)
+    return order
 
 
 def _solve(a: Any, y: Any) -> Meaning:
@@ -113,6 +124,7 @@ def _expm(a: Any, upper_triangular: bool, max_squarings: int) -> Meaning:
 RULES: dict[str, Callable[..., Node | Sequence[Node]]] = {
     "cholesky": lambda x: linalg.whole_cholesky(linalg.mirrored(x)),
     "lu": linalg.lu,
+    "lu_pivots_to_permutation": _permutation,
     "triangular_solve": _triangular_solve,
     "eigh": _eigh,
     "svd": _svd,

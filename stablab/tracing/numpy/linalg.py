@@ -30,7 +30,7 @@ def _scipy(names: str) -> Callable[[Function], Function]:
             value = real_call(function, concrete(args), concrete(options))
             try:
                 return build(value, *args, **{k: options[k] for k in options.keys() - _NO_EFFECT})
-            except TypeError as error:
+            except (TypeError, IndexError) as error:  # SciPy takes a number for a matrix, too
                 raise Unsupported("with these arguments") from error
 
         handles(names, _SCIPY)(handler)
