@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 import torch.nn.functional as F
 from checks import row_of
@@ -131,6 +132,15 @@ def test_a_condition_is_a_mask_and_a_cholesky_operand_is_positive_definite():
     assert kinds(lambda a, drop: a.masked_fill(~drop, torch.pi).sum())["drop"] == "mask"
     assert kinds(lambda a: torch.linalg.cholesky(a)) == {"a": "spd"}
     assert kinds(lambda a: jnp.linalg.cholesky(a)) == {"a": "spd"}
+
+
+def test_only_the_matrices_that_are_refused_as_indefinite_become_definite():
+    def whitened(a, b, c):
+        return a @ np.linalg.cholesky(b) @ scipy.linalg.cholesky(c)
+
+    square = dict.fromkeys("abc", (5, 5))
+    assert kinds(whitened, shape=square) == {"a": "real", "b": "spd", "c": "spd"}
+    assert inferred(lambda a: scipy.linalg.cholesky(a))["a"][:2] == ((3, 3), "spd")
 
 
 def test_a_mask_is_passed_in_the_type_that_the_function_takes():

@@ -93,6 +93,14 @@ def _is_possible(argument: Argument) -> bool:
     return KINDS[argument.kind].fits(argument.shape_at(1000))
 
 
+def with_definite_matrices(guess: Guess, choices: Choices) -> Iterator[Guess]:
+    """The guess with one more of its open square matrices positive definite."""
+    for name, own in guess.arguments.items():
+        definite = Argument.of_kind("spd", shape=own.shape, shape_from=own.shape_from)
+        if own.kind == "real" and name not in choices.settled and _is_possible(definite):
+            yield guess.with_argument(name, (name, definite.replace(domain_from=TRIAL)))
+
+
 def changes(guess: Guess, choices: Choices, sizes: Sequence[int]) -> Iterator[Guess]:
     """The guesses that differ in one parameter. `sizes` are worth trying for an axis."""
     for name, values in choices.settings.items():

@@ -15,7 +15,14 @@ from stablab.errors import StablabError, TraceError
 from stablab.evaluation.binding import bound_in, frameworks_for
 from stablab.evaluation.examples import examples
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.inference.guesses import TRIAL, Choices, Guess, changes, first_guesses
+from stablab.evaluation.inference.guesses import (
+    TRIAL,
+    Choices,
+    Guess,
+    changes,
+    first_guesses,
+    with_definite_matrices,
+)
 from stablab.evaluation.passing import ReturnsNothing
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.space import InputSpace
@@ -28,6 +35,7 @@ from stablab.tracing.frameworks import adapter_for
 from stablab.truth.ladder import Batch, subset
 
 _MOST_FIRST, _MOST_IN_ALL = 160, 400  # guesses
+_INDEFINITE = re.compile(r"positive[- ](semi-?)?definite", re.IGNORECASE)
 _EMPTY = Raised("it returned an empty array", Cause.BUG, None)
 # Inference binds one problem several times, and large examples are slow to draw.
 _examples: WeakKeyDictionary[Problem, dict[Format, Batch]] = WeakKeyDictionary()
@@ -89,7 +97,8 @@ class Trial:
 
         def attempt(guesses: Iterable[Guess], to_beat: list[float] | None = None) -> Problem | None:
             """The first that runs. It stops early at one that gets further than `to_beat`."""
-            for guess in guesses:
+            pending, first_in_line = iter(guesses), list[Guess]()
+            while guess := first_in_line.pop(0) if first_in_line else next(pending, None):
                 shapes = [(k, x.shape, x.kind, x.dtype) for k, x in guess.arguments.items()]
                 if (key := repr((shapes, guess.settings))) in tried:
                     continue
@@ -101,7 +110,9 @@ class Trial:
                     if (failure := self._failure(problem, fmt)) is None:
                         return problem
                     heapq.heappush(waiting, (distance := _distance(*failure), len(tried), key))
-                    if to_beat and distance < to_beat:
+                    if _INDEFINITE.search(failure[1].reason):
+                        first_in_line += with_definite_matrices(guess, choices)
+                    elif to_beat and distance < to_beat:
                         break
             return None
 
