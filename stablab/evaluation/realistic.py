@@ -1,4 +1,4 @@
-"""The sources of typical and of plausible inputs. Baselines repeat them, so they never change."""
+"""The sources of realistic inputs. Baselines repeat them, so they never change."""
 
 import math
 from dataclasses import replace
@@ -95,8 +95,14 @@ def shifted(
 
 
 def hard_matrices(space: InputSpace, rng: np.random.Generator, count: int) -> dict[str, Array]:
-    """Typical inputs, with ill-conditioned or degenerate matrices for the linear algebra."""
+    """Typical inputs, with ill-conditioned or degenerate matrices for the linear algebra.
+
+    One in eight has its matrices shrunk to an extreme size, at which a determinant underflows.
+    """
     batch = typical(space, rng, count)
+    is_shrunk = (np.arange(count) % 8 == 7) & (space.problem.study.reach in (None, "extreme"))
+    least = math.log2(space.fmt.smallest_normal)
+    shrinking = 2 ** np.floor(least * rng.uniform(0.1, 0.6, count) * is_shrunk)
     for name in space.matrices:
         domain = narrowed(space, space.domains[name])
         x = matrices.draw(rng, space.fmt, domain, count)
@@ -107,6 +113,8 @@ def hard_matrices(space: InputSpace, rng: np.random.Generator, count: int) -> di
         x = made_plausible(np.abs(x) if domain.low >= 0 and domain.kind != "spd" else x, domain)
         is_replaced = rng.random(count) < max(0.6, 1 / len(space.matrices))
         batch[name][is_replaced] = x.clip(domain.low, domain.high)[is_replaced]
+        whole = space.domains[name]
+        batch[name] = (batch[name].T * shrinking).T.clip(whole.low, whole.high)
     return batch
 
 
