@@ -12,8 +12,15 @@ from stablab.evaluation.passing import Passing
 from stablab.evaluation.targets import (
     Target,
 )
-from stablab.formats import FLOAT32, FLOAT64, Array, Format
-from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE, LENGTH, Argument, Plausible
+from stablab.formats import FLOAT64, Array, Format
+from stablab.inputs.argument import (
+    DEFAULT_LENGTH,
+    DEFAULT_RANGE,
+    LENGTH,
+    OF_COMPLEX_PARTS,
+    Argument,
+    Plausible,
+)
 from stablab.inputs.families import MAX_INTEGER, Domain
 from stablab.inputs.kinds import KINDS
 from stablab.ops.op import Op
@@ -187,7 +194,7 @@ class Problem:
         for target in self.users_targets:
             if why := why_miscomputed(target.function, fmt.name):
                 return why
-        if self.passing.complex and fmt not in (FLOAT32, FLOAT64):
+        if self.passing.complex and fmt not in OF_COMPLEX_PARTS:
             return "a complex argument has its parts in float32 or float64"
         for name, values in self.study.at.items():
             lost = np.isfinite(values) & ~np.isfinite(fmt.round(values))

@@ -6,13 +6,14 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stablab.formats import Shape
+from stablab.formats import FLOAT32, FLOAT64, Shape
 from stablab.inputs.kinds import KINDS
 
 LENGTH = "n"  # in a shape: the axis that may have any length
 DEFAULT_LENGTH = 8
 DEFAULT_RANGE = (-1e4, 1e4)
 MAX_ELEMENTS, MAX_AXES = 2**24, 16
+OF_COMPLEX_PARTS = (FLOAT32, FLOAT64)  # the libraries compute with no others
 
 
 class Plausible(Struct, frozen=True, array_like=True):

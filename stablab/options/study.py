@@ -8,7 +8,7 @@ import numpy as np
 
 from stablab.errors import StablabError
 from stablab.formats import FLOAT64, Array, Shape
-from stablab.inputs.argument import MAX_AXES, MAX_ELEMENTS, Argument
+from stablab.inputs.argument import MAX_AXES, MAX_ELEMENTS, OF_COMPLEX_PARTS, Argument
 from stablab.inputs.trees import root_of
 from stablab.options import parsers
 from stablab.options.budget import Budget
@@ -50,6 +50,8 @@ class Study(Values):
         study._check_sizes()
         study._check_conflicts()
         first = {name: values[0] for name, values in study.vary.items() if name != LENGTH}
+        if "complex" in study.domain.values() and "dtype" not in study.given:
+            study = study.replace(dtype=tuple(x for x in study.dtype if x in OF_COMPLEX_PARTS))
         if not study.is_certified:
             study = study.against_float64()
         return study.replace(

@@ -58,6 +58,11 @@ def test_a_real_value_takes_the_stated_domain():
         stablab.evaluate(np.sqrt, at={"x": 1j}, domain={"x": "positive"})
 
 
+def test_no_half_format_is_a_default_for_a_complex_argument():
+    result = stablab.evaluate(np.exp, at={"x": 1j}, grad=False)
+    assert ([row.dtype for row in result.results], result.notes) == (["float32", "float64"], [])
+
+
 def test_a_drawn_witness_keeps_to_the_flags_and_is_reproduced(modulus, capsys):
     options = {"domain": {"z": "complex"}, "shape": {"z": 3}, "assume": "abs(z) < 1e-24"}
     result = stablab.sweep(modulus, dtype="float16,float32", grad=False, samples=200, **options)

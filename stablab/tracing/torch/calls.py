@@ -33,7 +33,8 @@ _SHORT_LIST = 32  # PyTorch reads a shorter list of tensors as a tuple of subscr
 
 @cache
 def _name(func: Any) -> str:
-    name = resolve_name(func) or f"torch.{getattr(func, '__name__', func)}"
+    module = "torch.autograd" if func in (torch.autograd.grad, torch.autograd.backward) else "torch"
+    name = resolve_name(func) or f"{module}.{getattr(func, '__name__', func)}"
     name = name.replace("torch.functional.", "torch.").replace("torch.nn.functional.", "F.")
     return name.replace("torch.Tensor.", "Tensor.").removesuffix(".__get__")
 
