@@ -12,6 +12,7 @@ import numpy as np
 
 from stablab.evaluation import allowances
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, format_of
+from stablab.graph import fourier
 from stablab.graph.emulate import emulate
 from stablab.graph.linalg import LARGEST_EXPONENT
 from stablab.graph.node import Node, toposort
@@ -80,6 +81,11 @@ class Matrices:
             if x.op == "expm" or (_direct(x.args[0])[1] and (x.op == "pinv" or x in inverted))
         )
         return [*{(x.op, x.args[0]): x for x in steps}.values()]
+
+
+def transformed(trace: Trace) -> set[str]:
+    """The arguments that are signals. A Fourier transform makes the same promise as LAPACK."""
+    return {name for x in fourier.signals(trace.outputs) for name in _direct(x)[0]}
 
 
 def _steps(outputs: Sequence[Node]) -> list[Node]:

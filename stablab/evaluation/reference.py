@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -60,6 +60,7 @@ class Reference(ABC):
     is_certified: bool  # whether its values are enclosed
     formula: Formula | None
     matrices: Matrices | None = None  # its linear algebra, if it is known to have any
+    signals: Collection[str] = ()  # the arguments that it takes Fourier transforms of
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
 """The sensitivity, S: how far the truth moves when the inputs move by one ulp, from below.
 
 Steps are finite, because derivatives vanish on constant rows. A matrix that is solved with or
-factorised moves by ulps of its largest element, as `matrices.py` explains.
+factorised, and a signal that is transformed, moves by ulps of its largest element, as
+`matrices.py` explains.
 """
 
 from collections.abc import Sequence
@@ -55,16 +56,21 @@ class Sensitivity:
         self.sizes = [batch[name][0].size for name in self.names]
         self.is_brief = self.is_large or self._budget.is_brief
         self._pairs = 0
-        self._by_norm = self._matrices()
+        self._by_norm = self._axes_of_norms(cotangents)
         self.is_cheap = sum(self.sizes) <= 2
 
-    def _matrices(self) -> set[str]:
-        names = self.reference.matrices.moved_by_norm if self.reference.matrices else ()
-        return {name for name in names if self.batch[name].ndim > 2}
+    def _axes_of_norms(self, cotangents: Sequence[str]) -> dict[str, int]:
+        """For each matrix and signal, how many of its last axes share a norm."""
+        reference, function = self.reference, self.reference.function
+        axes = dict.fromkeys([*reference.signals, *cotangents] if reference.signals else (), 1)
+        axes |= dict.fromkeys(reference.matrices.moved_by_norm if reference.matrices else (), 2)
+        pairs = {*function.passing.complex, *map(cotangent_name, function.complex_outputs)}
+        axes = {name: n + (name in pairs) for name, n in axes.items()}
+        return {name: n for name, n in axes.items() if self.batch[name].ndim > n}
 
-    def _moved_by_norm(self, x: Array, step: Array) -> Array:
-        """Matrices with each element moved by ulps of the largest."""
-        largest = np.abs(x).max(axis=(-2, -1), keepdims=True).clip(0, self.ulps.max)
+    def _moved_by_norm(self, x: Array, step: Array, axes: int) -> Array:
+        """Matrices or signals with each element moved by ulps of the largest."""
+        largest = np.abs(x).max(axis=tuple(range(-axes, 0)), keepdims=True).clip(0, self.ulps.max)
         with np.errstate(over="ignore"):
             return x + step * self.ulps.ulp(largest)
 
@@ -167,7 +173,7 @@ class Sensitivity:
         for name, column in zip(self.names, columns, strict=True):
             x, step = moved[name], column.reshape(moved[name].shape)
             if name in self._by_norm:
-                moved[name] = self._moved_by_norm(x, step)
+                moved[name] = self._moved_by_norm(x, step, self._by_norm[name])
             elif self.is_large and np.abs(x).max() < self.ulps.max:  # quicker, and as far
                 moved[name] = x + step * self.ulps.ulp(x)
             elif self.ulps == fmt:

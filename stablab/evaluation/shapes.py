@@ -114,7 +114,8 @@ def _affordable(first: Evaluator, at_length: Callable[[int | None], Evaluator]) 
         return ()
     longer = at_length(LONG_ROWS[0])
     short, long = first.reference.step_sizes, longer.reference.step_sizes
-    is_large = first.problem.has_large_inferred_shapes
+    # A Fourier transform has many steps, each of the row's size.
+    is_large = first.problem.has_large_inferred_shapes or bool(first.reference.signals)
     if len(long) > 3 * len(short):  # a Python loop over the elements
         return () if is_large else LONG_ROWS[:2]
     measure = sum if is_large else max

@@ -9,7 +9,7 @@ import numpy as np
 from stablab.errors import naming
 from stablab.evaluation.formula import Formula
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.matrices import Matrices
+from stablab.evaluation.matrices import Matrices, transformed
 from stablab.evaluation.reference import Layout, Quantity, Reference
 from stablab.evaluation.space import InputSpace
 from stablab.formats import Array, Format
@@ -38,6 +38,7 @@ class TracedReference(Reference):
         with naming(function.target.label):
             self.formula = formula = function.formula
             self.matrices = Matrices.of(formula.root.trace)
+            self.signals = transformed(formula.root.trace)
             marks = _marks(formula, space.fmt)
             super().__init__(space, function, formula.shapes, formula.constants, marks)
 
