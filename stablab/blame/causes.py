@@ -131,6 +131,8 @@ def _origin_after(culprit: Culprit, trail: Sequence[TrailStep]) -> Origin | None
 
 def _growth(step: TrailStep, inner: TrailStep | None) -> float:
     before = step.result if inner is None else inner.result
+    if inner is None and step.op == "cast" and step.result.fmt.bits == 8:
+        before = step.operands[0]  # beside float8's own eps, its rounding would seem no loss
     error = max(before.error if inner else 0, before.fmt.eps / 2)
     return min(step.result.error, 1) / min(error, 1)
 

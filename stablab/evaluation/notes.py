@@ -68,7 +68,7 @@ def _on_function(evaluation: Evaluation, place: int) -> Iterator[Note]:
             "float32's ulps and thresholds, for inputs",
             fmt.name,
         )
-    elif node and node.dtype not in returned:
+    elif node and node.dtype not in returned and node.dtype.itemsize > 1:  # float8 is always meant
         yield Note(
             f"{label} narrows to {node.dtype.name}{at(node.origin)}. If that is meant, use "
             "--dtype to leave out inputs",

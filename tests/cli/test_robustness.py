@@ -43,7 +43,7 @@ def shorter(x): return x[:3] / 2
 def ragged(x): return x[x > 0]
 def empty(x): return x[:0]
 def nothing(x): x / 2
-def imaginary(x): return x * 1j
+def dated(x): return x.astype(int).astype("datetime64[s]")
 def raises(x): raise KeyError("no such layer")
 def refuses(x):
     if np.any(x > 100): raise ValueError("too big")
@@ -69,7 +69,7 @@ ERRORS = {
     "ragged": ("", "outputs change shape with its input"),
     "empty": ("", "returned an empty array"),
     "nothing": ("", "returned None, and changed no argument"),
-    "imaginary": ("", "returned complex64 values"),
+    "dated": ("", "returned datetime64"),
     "raises": ("", "raised KeyError: 'no such layer' (unruly.py:22)"),
     "exits": ("", "raised SystemExit: 0 (unruly.py:26)"),
     "exits_at_times": ("", "on some inputs it exits, with SystemExit: 0 (unruly.py:28)"),

@@ -175,7 +175,7 @@ def test_missing_values_and_resolved_commas(content, expected):
         (b"\0\1\2", "not .npy, .npz, .safetensors or text"),
         (npy(np.ones(9))[:-1], "cut short"),
         (npy(np.ones(9)).replace(b"<f8", b"08,"), "cannot read"),
-        (npy(np.ones(2, complex)), "complex128 values"),
+        (npy(np.ones(2, "datetime64[s]")), "datetime64[s] values"),
         (zipped("xl/workbook.xml", ""), "Save a spreadsheet as CSV"),
         (safetensors({"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}), "damaged"),
     ],

@@ -53,6 +53,18 @@ def test_a_cast_to_float8_rounds_and_saturates_as_pytorchs_does(name):
     assert_same_with_gradients(ADAPTER, stored, ROWS)
 
 
+def test_a_gradient_that_is_rounded_to_float8_is_blamed_on_the_cast():
+    def stored(x):
+        small = (x * 224).to(torch.float8_e4m3fn)
+        return small.to(x.dtype) / 224
+
+    result = stablab.evaluate(stored, at={"x": 1.0}, dtype="float16")
+    row = row_of(result, "gradient")
+    assert (row.witness.computed, float(row.witness.exact[0])) == ([224 * 2**-8], 1)
+    assert "underflows to 0.00391 in float8_e4m3fn" in row.blame[0].detail
+    assert not result.notes
+
+
 def test_a_negative_zero_on_a_branch_cut_is_no_reason_to_refuse():
     found = stablab.evaluate(lambda z: torch.sqrt(z.conj()), at={"z": -4 + 0j}, dtype="float32")
     witness = row_of(found).witness
