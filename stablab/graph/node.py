@@ -18,6 +18,7 @@ INT = np.dtype(np.int64)
 REAL = np.dtype(np.float64)
 # An array of more elements is moved and multiplied as a whole, never through a table of places.
 LARGE = 2**15
+_USUAL_COST = 32  # a factorisation that costs more is large at a smaller size
 
 
 @dataclass(frozen=True)
@@ -261,7 +262,7 @@ def toposort(outputs: Iterable[_Tree], stop: Callable[[_Tree], bool] | None = No
 
 def is_large(nodes: Iterable[Node]) -> bool:
     """Whether a graph has a step that is too large to be evaluated one number at a time."""
-    return any(node.operations > LARGE for node in nodes)
+    return any(x.operations * max(PRIMITIVES[x.op].cost // _USUAL_COST, 1) > LARGE for x in nodes)
 
 
 def stamp(node: Node, origin: Origin | None) -> Node:

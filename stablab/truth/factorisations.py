@@ -2,6 +2,7 @@
 
 Elimination keeps structural zeros exact, and takes only rational steps, so that fingerprints can
 tell a singular matrix. Any nonzero pivot gives the same result, so nothing rests on the choice.
+A larger matrix is first brought near the identity (`preconditioners.py`).
 Singular values come from the verified eigenvalues of AᵀA (`eigenvalues.py`).
 """
 
@@ -18,6 +19,7 @@ from stablab.graph.linalg import transposed
 from stablab.graph.node import Node, along, apply, constant
 
 _FIRST, _REST = slice(1), slice(1, None)
+_MOST_PLAIN_ROWS = 12
 
 
 def _block(x: Node, rows: slice, columns: slice = slice(None)) -> Node:
@@ -54,7 +56,22 @@ def _substituted(upper: Node, y: Node) -> Node:
     return b.concatenate(rows[::-1], -2)
 
 
+def _near_identity(a: Node, symmetric: bool = False) -> tuple[Node, Node, Node]:
+    """X, X·A·Y and Y."""
+    size, params = a.shape[-1], {"core": True, "symmetric": symmetric}
+    both = Node("solve", (a,), (*a.shape[:-2], 2 * size, size), a.dtype, params)
+    left, right = _block(both, slice(size)), _block(both, slice(size, None))
+    return left, matmul(matmul(left, a), right), right
+
+
 def _solve(a: Node, y: Node, triangle: str) -> Node:
+    if a.shape[-1] <= _MOST_PLAIN_ROWS:
+        return _eliminated(a, y, triangle)
+    left, middle, right = _near_identity(a)
+    return matmul(right, _eliminated(middle, matmul(left, y), ""))
+
+
+def _eliminated(a: Node, y: Node, triangle: str) -> Node:
     size = a.shape[-1]
     if triangle == "lower":
         return b.flip(_substituted(b.flip(b.flip(a, -1), -2), b.flip(y, -2)), -2)
@@ -70,8 +87,14 @@ def _solve(a: Node, y: Node, triangle: str) -> Node:
 
 def _signed_pivots(a: Node) -> list[Node]:
     """Numbers whose product is the determinant."""
+    right = None
+    if a.shape[-1] > _MOST_PLAIN_ROWS:
+        _, a, right = _near_identity(a)
     steps = _pivot_rows(a, lambda pivot: b.where(b.eq(pivot, 0), 1, pivot))
-    return [b.part(row, _FIRST, -1) * b.where(b.eq(place, 0), 1, -1) for row, place in steps]
+    pivots = [b.part(row, _FIRST, -1) * b.where(b.eq(place, 0), 1, -1) for row, place in steps]
+    if right is None:
+        return pivots
+    return [x / _block(right, slice(k, k + 1), slice(k, k + 1)) for k, x in enumerate(pivots)]
 
 
 def _slogdet(a: Node, output: int) -> Node:
@@ -82,6 +105,14 @@ def _slogdet(a: Node, output: int) -> Node:
 
 
 def _cholesky(a: Node) -> Node:
+    if a.shape[-1] <= _MOST_PLAIN_ROWS:
+        return _outer_products(a)
+    left, middle, _ = _near_identity(a, symmetric=True)
+    factor = _solve(left, _outer_products(middle), "lower")
+    return b.where(np.tri(a.shape[-1], dtype=bool), factor, 0)
+
+
+def _outer_products(a: Node) -> Node:
     columns, zeros = [], b.broadcast_to(b.number(0, a), a.shape)
     for k in range(a.shape[-1]):
         column, pivot = b.part(a, _FIRST, -1), _block(a, _FIRST, _FIRST)

@@ -15,6 +15,7 @@ from stablab.truth.enclosure import ABSENT, DOUBTFUL, REAL, Enclosure, join, sel
 from stablab.truth.expm import expm
 from stablab.truth.matmul import matmul
 from stablab.truth.matrix_power import matrix_power
+from stablab.truth.preconditioners import preconditioners
 from stablab.truth.program import Schedule
 
 
@@ -83,6 +84,9 @@ def _evaluate(
         value = matrix_power(arithmetic, *(x.spread(node.shape) for x in args), **node.params)
     elif node.op == "eigh":
         value = eigh(arithmetic, args[0].spread(node.args[0].shape), node.params["gram"])
+    elif node.op == "solve":
+        operand = args[0].spread(node.args[0].shape)
+        value = preconditioners(arithmetic, operand, node.params["symmetric"])
     elif node.op == "expm":
         value = expm(arithmetic, args[0].spread(node.shape))
     elif node.form is Form.LOGIC:
