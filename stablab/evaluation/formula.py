@@ -198,9 +198,8 @@ class Formula:
             return 100 + sum(x.operations * PRIMITIVES[x.op].cost + 4 for x in nodes)
         computed = (x for x in nodes if x.op not in ("cast", "reshape", "view"))
         steps = sum(x.size // 16 + x.operations // 512 + 500 for x in computed)
-        steps += sum(
-            x.operations * PRIMITIVES[x.op].cost for x in nodes if Trait.NORMWISE in x.traits
-        )
+        factorised = (x for x in nodes if Trait.NORMWISE in x.traits)  # but never by mpmath
+        steps += sum(x.operations * min(PRIMITIVES[x.op].cost, 16) for x in factorised)
         return steps + sum(x.size for x in self.root.trace.inputs.values())
 
     @cached_property

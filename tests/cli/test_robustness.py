@@ -334,7 +334,7 @@ def test_a_timeout_stops_a_function_that_is_stuck_in_c(capfd):
 
 def test_a_value_that_escapes_the_tracer_gets_no_verdict():
     def two_faced(x):
-        return x * (2 if type(x).__module__ == "numpy" else 3)
+        return x * (2 if "numpy.ndarray" in object.__repr__(x) else 3)
 
     with pytest.raises(StablabError, match=r"does not reproduce .* --reference"):
         stablab.sweep(two_faced, dtype="float32", samples=8)

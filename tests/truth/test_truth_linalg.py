@@ -196,6 +196,29 @@ def test_its_gradient_is_the_central_difference(name):
         assert (emulate([node], batch)[0] * direction).sum() == pytest.approx(slope, rel=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        (lambda a: la.solve(a, constant(np.ones((14, 1)))), lambda a: a**-1 * mpmath.ones(14, 1)),
+        (lambda a: la.det(b.flip(a, -1)), lambda a: mpmath.matrix([-mpmath.det(a)])),
+        (la.cholesky, mpmath.cholesky),
+    ],
+    ids=["solve", "det", "cholesky"],
+)
+def test_a_larger_matrix_is_enclosed_after_preconditioning(formula, expected):
+    basis = np.linalg.qr(RNG.normal(size=(14, 14))).Q
+    stack = np.array([basis * np.geomspace(1, x, 14) @ basis.T for x in (0.1, 1e-12)])
+    stack += stack.mT
+    with mpmath.workprec(600), precision(600):
+        found = np.array([list(expected(mpmath.matrix(a.tolist()))) for a in stack], object)
+        balls = each(lambda x: arb(mpmath.nstr(x, 150)) * arb(1, 1e-120), found)
+    _, output, batch = traced(lambda a: b.flatten(formula(a)), stack)
+    for rung in [NormwiseBalls(), *RUNGS[:3]]:
+        assert not misses(rung, on_rung(rung, Program([output]), batch), balls).any()
+    exact = values(lambda a: b.flatten(formula(a)), stack, fmt=FLOAT64)
+    assert (exact.state == KNOWN).all() and not wrong(exact, balls).any()
+
+
 @pytest.mark.parametrize("name", ["eigh values", "eigh vectors", "svd polar"])
 def test_the_bounds_cover_what_no_rotation_has_cleared(name, monkeypatch):
     def roughly(a, gram, real=eigenvalues._rough_vectors):
