@@ -29,7 +29,7 @@ ARITY = {
     **dict.fromkeys(["ndtr", "log_ndtr", "rsqrt", "reciprocal", "relu", "detach"], 1),
     "isfinite": 1,
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "maximum", "minimum"], 2),
-    **dict.fromkeys(["logaddexp", "hypot", "atan2", "dot"], 2),
+    **dict.fromkeys(["logaddexp", "hypot", "atan2", "dot", "matmul"], 2),
     "where": 3,
 }
 REDUCTIONS = {
@@ -44,7 +44,8 @@ SYNONYMS = {
     **dict.fromkeys(["divide", "true_divide"], "div"),
     **dict.fromkeys(["expit", "logistic"], "sigmoid"),
     **dict.fromkeys(["logsigmoid", "log_expit"], "log_sigmoid"),
-    **dict.fromkeys(["inner", "vdot", "matmul"], "dot"),
+    **dict.fromkeys(["inner", "vdot"], "dot"),
+    **dict.fromkeys(["dot", "mm", "bmm"], "matmul"),
     "negative": "neg",
     "subtract": "sub",
     "multiply": "mul",
@@ -64,6 +65,7 @@ _EVERYWHERE = {
     "mul": "A * B",
     "div": "A / B",
     "pow": "A ** B",
+    "matmul": "A @ B",
     "neg": "-A",
     "square": "A ** 2",
     "lt": "A < B",

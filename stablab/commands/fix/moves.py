@@ -14,7 +14,7 @@ from stablab.commands.fix.editing import Edit, apply, as_source
 from stablab.commands.fix.inlining import inlined
 from stablab.commands.fix.reading import Reading, Site
 from stablab.commands.fix.template import DoesNotApply, build
-from stablab.commands.fix.terms import Term, value_of
+from stablab.commands.fix.terms import AxisArguments, Term, value_of
 from stablab.graph.node import toposort
 from stablab.graph.patterns import Bindings, Rule, matches
 from stablab.graph.rules import REWRITES
@@ -34,6 +34,7 @@ class Move:
     assumes: tuple[str, ...] = ()  # of the settings
     narrower: Callable[[], Iterator["Move"]] = lambda: iter(())  # the same, on fewer inputs
     widens: Literal["part", "function"] | None = None
+    is_last_resort: bool = False  # float64 in PyTorch, which is slow or missing on accelerators
 
 
 @dataclass
@@ -115,7 +116,10 @@ class _Folder:
 
     def fold(self, term: Term) -> Term:
         if term not in self._folded:
-            result = self._folded[term] = self._inside(term)
+            result = self._inside(term)
+            if result.op == "matmul":  # it may be a product of vectors
+                result = self.make("sum", self.make("mul", *result.args), axis=AxisArguments())
+            self._folded[term] = result
             for rule in _BY_OP[result.op]:
                 if rule.folds and (bound := next(matches(rule.pattern, result, {}), None)):
                     result = self._folded[term] = self.fold(build(rule.after, bound, self.make, {}))

@@ -1,6 +1,6 @@
 """Reading a function's source as terms, through its temporaries and its library's spellings.
 
-The reading may be wrong, as when `a @ b` is taken for a dot product. That only costs time,
+The reading may be wrong, as when `a.T` is taken for a matrix's transpose. That only costs time,
 because every rewrite is verified by running it.
 """
 
@@ -10,13 +10,14 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from stablab.commands.fix import idioms
 from stablab.commands.fix.dialects import ARITY, LANES, LIBRARIES, REDUCTIONS, SYNONYMS
 from stablab.commands.fix.terms import AxisArguments, Term, Terms
 from stablab.graph.node import toposort
 from stablab.graph.patterns import OPERATORS
 
 _OPERATORS = {tree: op for tree, op in OPERATORS.items() if op != "or"}
-_OPERATORS |= {ast.MatMult: "dot", ast.BitAnd: "both", ast.NotEq: "ne"}
+_OPERATORS |= {ast.MatMult: "matmul", ast.BitAnd: "both", ast.NotEq: "ne"}
 _REVERSED: dict[type, str] = {ast.Gt: "lt", ast.GtE: "le"}
 _OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _BOUNDS = {"min": 1, "a_min": 1, "max": 2, "a_max": 2}
@@ -153,7 +154,8 @@ class Reading:
         if tree in self.at:
             return self.at[tree].term
         first_inner = len(self.sites)
-        term = self._meaning(tree) or self._opaque(tree)
+        idiom = idioms.meaning(tree, self._read, self.make)
+        term = idiom or self._meaning(tree) or self._opaque(tree)
         site = self.at[tree] = Site(tree, term, self._statement, self._names)
         for inner in self.sites[first_inner:]:
             inner.parent = inner.parent or site
