@@ -26,7 +26,7 @@ def raises(x):
     raise KeyError("no such layer")
 
 def untraceable(x):
-    return np.fft.fft(x).real
+    return np.linalg.eigvals(np.diag(x))
 
 def product(a, b):
     return a @ b

@@ -8,10 +8,14 @@ from checks import ROOT
 
 import stablab
 from stablab.evaluation import allowances
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.reach import TYPICAL
 from stablab.evaluation.reference import Layout, Unit
+from stablab.evaluation.resolve import resolve
 from stablab.evaluation.stats import Stats
 from stablab.evaluation.verdict import Comparison, Suspects
-from stablab.formats import FLOAT16
+from stablab.formats import FLOAT16, FLOAT32
+from stablab.options.study import Study
 from stablab.results.rows import VERDICTS
 from stablab.truth.exact import Exact
 
@@ -206,6 +210,23 @@ def test_a_small_error_beside_a_large_arrays_median_is_not_inaccurate():
     assert off_by(3e-5 * (x < 1), "float32", x=x) == "unstable"
 
 
+@pytest.mark.parametrize(
+    ("function", "least", "admitted"),
+    [
+        (np.linalg.inv, [1, 3], [False, True]),
+        (lambda a: np.linalg.pinv(a, rcond=2.0**-19), [4, 16, 32], [True, False, True]),
+    ],
+    ids=["is_singular", "may_be_cut_off"],
+)
+def test_a_drawn_matrix_is_excluded_where_rounding_decides_its_rank(function, least, admitted):
+    """The singular values are 1 and `least` times float32's eps. The cutoff is 16 times that."""
+    study = Study.of(lambda a: function(a), shape={"a": (2, 2)}, dtype="float32", grad=False)
+    evaluator = Evaluators(resolve(study)).main(FLOAT32)
+    batch = {"a": np.array([np.diag([1, n * FLOAT32.eps]) for n in least])}
+    assert evaluator(batch).admitted.tolist() == admitted
+    assert evaluator(batch, TYPICAL).admitted.all()
+
+
 def test_every_allowance_has_a_case():
     own = {
         k
@@ -213,7 +234,7 @@ def test_every_allowance_has_a_case():
         if k.isupper() or "allowances" in getattr(x, "__module__", "")
     }
     tested_above = {"CLEARLY", "FLUSHED_STEPS", "UNRESOLVED_SHARE", "HIDDEN_RADII", "may_decide"}
-    tested_above.add("slight")
+    tested_above |= {"slight", "is_singular", "may_be_cut_off"}
     assert own == {case[0] for case in CASES} | tested_above
 
 

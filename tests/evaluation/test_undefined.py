@@ -5,7 +5,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
-from checks import FAULTS, assert_exact, row_of
+from checks import FAULTS, TESTS, assert_exact, row_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,7 +66,7 @@ def test_nan_at_a_finite_limit_is_a_singularity(case, dtype):
 def test_a_masked_block_of_an_online_softmax_is_a_singularity():
     pytest.importorskip("jax")
     logits, keep = [1.0, -2.0, 0.5, 0.0, 3.0, 2.5, -1.0, 4.0], [0, 0, 0, 0, 1, 1, 0, 1]
-    row = value_at(f"{FAULTS}/jax_online_xent.py:bad", logits=logits, keep=keep, label=5)
+    row = value_at(f"{TESTS}/bugs/real/jax_online_xent.py:bad", logits=logits, keep=keep, label=5)
     assert (row.verdict, row.kinds) == ("unstable", ["singularity"])
     assert "jnp.exp(peak - top)" in row.blame[0].source
     loss = mpmath.log(sum(mpmath.exp(x) for x in (3, 2.5, 4))) - 2.5

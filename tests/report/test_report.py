@@ -133,7 +133,9 @@ def test_a_target_that_is_skipped_in_one_format_leaves_a_gap(tmp_path):
 
 def test_a_result_of_schema_1_still_opens_whole(tmp_path):
     kept = TESTS / "result_schema_1.json"
-    assert files.load(kept).to_dict() == json.loads(kept.read_text())
+    stored = json.loads(kept.read_text())
+    stored["results"] = [row | {"certified": True} for row in stored["results"]]  # as all were
+    assert files.load(kept).to_dict() == stored
     assert stablab("report", kept, "--out", tmp_path) == 0
 
 

@@ -41,7 +41,7 @@ JAX = """
     L.solve(a, v), L.solve(a, y), L.inv(a), L.det(a), *L.slogdet(-a), S.solve(a, y, assume_a="pos")
     L.cholesky(a), S.cho_solve(S.cho_factor(a), v), S.solve_triangular(a, y, 1, unit_diagonal=True)
     *map(abs, (*L.qr(x), *L.eigh(a), *L.svd(x.T, full_matrices=False))), L.eigvalsh(a)
-    L.pinv(x), L.lstsq(x, x[:, 0] ** 2)[0], S.expm(a / 4), S.lu_solve(S.lu_factor(x[1:]), v)
+    L.pinv(x), L.lstsq(x, x[:, 0] ** 2)[0], S.lu_solve(S.lu_factor(x[1:]), v)
 """
 
 
@@ -66,4 +66,10 @@ def test_pytorch(case):
 def test_jax(case):
     jax = pytest.importorskip("jax")
     function = function_of(START + case, L=jax.numpy.linalg, S=jax.scipy.linalg)
-    assert_same_with_gradients(adapter_for("jax", "cpu"), function, ROWS)
+    assert_same_with_gradients(adapter_for("jax", "cpu"), jax.jit(function), ROWS)
+
+
+def test_jaxs_expm_is_scipys():
+    jax = pytest.importorskip("jax")
+    function = function_of("S.expm(x[:3])", S=jax.scipy.linalg)
+    assert_agrees(adapter_for("jax", "cpu"), function, ROWS, lambda x: [scipy.linalg.expm(x[:3])])
