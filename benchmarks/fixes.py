@@ -1,6 +1,7 @@
 """How often `fix` mends a faulty function, and how long it takes.
 
-    python benchmarks/fixes.py [bugs] [hamming] [unseen] [--only NAME] [--budget SECONDS] [--show]
+    python benchmarks/fixes.py [bugs] [hamming] [unseen] [kinds] [--only NAME] [--budget SECONDS]
+                               [--show] [--diffs FOLDER]
 
 A case is mended if its own row, in its own format and quantity, gets a better verdict and is no
 longer unstable. The unseen functions are also put to `hunt` and `explain`.
@@ -12,6 +13,7 @@ import runpy
 import statistics
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import stablab
@@ -47,8 +49,8 @@ def hamming():
         yield Case(name, f"{file}:{name}", {"dtype": "float64", "range": ranges})
 
 
-def unseen():
-    file = HERE / "unseen.py"
+def listed(name):
+    file = HERE / name
     module, lines = runpy.run_path(str(file)), file.read_text().splitlines()
     for name, (quantity, options) in module["CASES"].items():
         own = {line for _, _, line in module[name].__code__.co_lines() if line}
@@ -65,9 +67,9 @@ def diagnose(case):
     return found.verdict in ("inaccurate", "unstable"), first in case.culprits
 
 
-def measure(case, show, budget=None):
+def measure(case, asked):
     wall, cpu = time.perf_counter(), time.process_time()
-    result = stablab.fix(case.target, budget=budget, **case.options)
+    result = stablab.fix(case.target, budget=asked.budget, **case.options)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     before, fix = case.worst(result.results).verdict, result.fix
     after = case.worst(fix.results).verdict if fix else before
@@ -78,30 +80,37 @@ def measure(case, show, budget=None):
         "without widening": mended and not fix.widened,
     }
     how = "; ".join(fix.rules) if fix else "; ".join(result.notes)
-    if case.culprits:
+    if case.culprits and not asked.no_diagnosis:
         record["found by hunt"], record["blamed by explain"] = found = diagnose(case)
         how = f"hunt {found[0]}, explain {found[1]}; {how}"
     print(f"{case.name:27}{before:11}{after:11}{wall:5.1f} s {cpu:5.1f} s CPU  {how}", flush=True)
-    if show and fix:
-        print(fix.source)
+    if asked.show and fix:
+        print(fix.diff)
+    if asked.diffs and fix:
+        asked.diffs.mkdir(parents=True, exist_ok=True)
+        (asked.diffs / f"{case.name}.diff").write_text(fix.diff)
     return record, wall, cpu
 
 
 def main():
-    suites = {"bugs": bugs, "hamming": hamming, "unseen": unseen}
+    suites = {
+        "bugs": bugs,
+        "hamming": hamming,
+    }
+    suites |= {name: partial(listed, f"{name}.py") for name in ("unseen", "kinds")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; default: all")
     parser.add_argument("--only", action="append", help="cases with this in their name")
     parser.add_argument("--budget", type=float, help="for fix; raise it on a busy machine")
     parser.add_argument("--show", action="store_true", help="print each fix")
+    parser.add_argument("--diffs", type=Path, help="save each diff in this folder")
+    parser.add_argument("--no-diagnosis", action="store_true", help="skip hunt and explain")
     asked = parser.parse_args()
     for name in asked.suites or suites:
         cases = [c for c in suites[name]() if any(x in c.name for x in asked.only or [""])]
         if not cases:
             continue
-        records, walls, cpus = zip(
-            *(measure(case, asked.show, asked.budget) for case in cases), strict=True
-        )
+        records, walls, cpus = zip(*(measure(case, asked) for case in cases), strict=True)
         counts = ", ".join(f"{sum(r[key] for r in records)} {key}" for key in records[0])
         print(
             f"{name}: of {len(cases)}, {counts}; median {statistics.median(walls):.1f} s "

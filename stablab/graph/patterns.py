@@ -41,6 +41,7 @@ class Use(Flag):
 
     TRUTH = auto()
     FIX = auto()
+    SEARCH = auto()  # a step of the general search in `fix`, too small to be offered alone
 
 
 @dataclass(frozen=True)

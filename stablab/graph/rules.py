@@ -16,6 +16,7 @@ from stablab.graph.patterns import Rule, Use
 BOTH = Use.TRUTH | Use.FIX
 _identity = partial(Rule, use=Use.TRUTH)
 _fold = partial(Rule, folds=True)
+_step = partial(Rule, use=Use.SEARCH)
 
 # A row with an infinite peak is neither shifted nor scaled, since inf - inf and inf / inf are NaN.
 SHIFT = "peak = detach(kept(max(a))); shift = where(isfinite(peak), peak, 0)"
@@ -60,11 +61,84 @@ _BUILT_INS = [
     Rule("hypot", "sqrt(square(a) + c)", "hypot(a, sqrt(c))", "0 <= c"),
     _fold("erfc", "1 - erf(a)", "erfc(a)", use=BOTH),
     _fold("erfc", "1 + erf(a)", "erfc(-a)", use=BOTH),
+    *(
+        _fold("ndtr", before.format(z), f"ndtr({sign}a)")
+        for before in ("0.5 * erfc({})", "erfc({}) / 2")
+        for z, sign in [("-(a / sqrt(2))", ""), ("a / sqrt(2)", "-")]
+    ),
+    _fold("ndtr", "0.5 + 0.5 * erf(a / sqrt(2))", "ndtr(a)"),
+    _fold("square of a root", "square(sqrt(a))", "a"),
+    Rule("xlogy", "a * log(b)", "xlogy(a, b)"),
+    Rule("xlogy", "a * log1p(b)", "xlog1py(a, b)"),
     Rule("other tail", "1 - ndtr(a)", "ndtr(-a)"),
     Rule("log_ndtr", "log(ndtr(a))", "log_ndtr(a)"),
     Rule("log_ndtr", "log(0.5 * erfc(a))", "log_ndtr(-a * sqrt(2))"),
     Rule("log_ndtr", "log(erfc(a) / 2)", "log_ndtr(-a * sqrt(2))"),
     Rule("log_ndtr", "log(erfc(a))", "log_ndtr(-a * sqrt(2)) + log(2)"),
+]
+
+# Bessel functions by their scaled forms: f(a) is scaled(a) * exp(growth).
+_BESSEL = [
+    *((f"i{n}({{0}})", f"i{n}e({{0}})", "abs({0})") for n in "01"),
+    *((f"k{n}({{0}})", f"k{n}e({{0}})", "-{0}") for n in "01"),
+    ("iv({1}, {0})", "ive({1}, {0})", "abs({0})"),
+    ("kv({1}, {0})", "kve({1}, {0})", "-{0}"),
+]
+_LOG_MASS = """upper = 0 < b; high = log_ndtr(where(upper, -b, a));
+    low = log_ndtr(where(upper, -a, b)); high + {}"""
+
+_SPECIAL = [
+    *(
+        Rule("scaled Bessel function", before.format(f=f), after.format(f=scaled, g=growth))
+        for f, scaled, growth in ([x.format("a", "p") for x in forms] for forms in _BESSEL)
+        for before, after in [
+            ("log({f})", "log({f}) + {g}"),
+            ("log(b * {f})", "log(b * {f}) + {g}"),
+            ("exp(b) * {f}", "exp(b + {g}) * {f}"),
+            ("exp(b) / {f}", "exp(b - {g}) / {f}"),
+        ]
+    ),
+    *(
+        Rule(
+            "scaled Bessel function",
+            f"{top[0].format('a', 'p')} / {bottom[0].format('a', 'q')}",
+            f"{top[1].format('a', 'p')} / {bottom[1].format('a', 'q')}",
+        )
+        for top, bottom in ((_BESSEL[i], _BESSEL[j]) for i, j in [(1, 0), (3, 2), (4, 4), (5, 5)])
+    ),
+    Rule("scaled Bessel function", "i0(a) / i0(b)", "i0e(a) / i0e(b) * exp(abs(a) - abs(b))"),
+    Rule("erfcx", "exp(square(a)) * erfc(a)", "erfcx(a)"),
+    Rule("erfcx", "exp(-square(a)) / erfc(a)", "1 / erfcx(a)"),
+    Rule("erfcx", "exp(b) * erfc(a)", "exp(b - square(a)) * erfcx(a)", near="0 < a"),
+    Rule("erfcx", "exp(b) / erfc(a)", "exp(b + square(a)) / erfcx(a)", near="0 < a"),
+    *(
+        Rule("erfcx", f"exp({power}) / ndtr(a)", "2 / erfcx(-a / sqrt(2))", near="a < 0")
+        for power in ("-0.5 * square(a)", "-square(a) / 2", "-(square(a) / 2)")
+    ),
+    Rule("log_ndtr", "exp(b) * ndtr(a)", "exp(b + log_ndtr(a))"),
+    Rule("log_ndtr", "exp(b) / ndtr(a)", "exp(b - log_ndtr(a))"),
+    Rule("log_ndtr", "ndtr(a) / ndtr(b)", "exp(log_ndtr(a) - log_ndtr(b))"),
+    Rule("other tail", "ndtr(a) - ndtr(b)", "where(0 < b, ndtr(-b) - ndtr(-a), ndtr(a) - ndtr(b))"),
+    Rule(
+        "other tail",
+        "erf(a) - erf(b)",
+        """side = where(a + b < 0, -1, 1); tails = side * (erfc(side * b) - erfc(side * a));
+        where(abs(a + b) < 1, erf(a) - erf(b), tails)""",
+    ),
+    *(
+        Rule("difference of CDFs in log space", "log(ndtr(a) - ndtr(b))", _LOG_MASS.format(rest))
+        for rest in ("log1p(-exp(low - high))", "log(-expm1(low - high))")
+    ),
+    Rule(
+        "difference of CDFs in log space",
+        "log(sigmoid(a) - sigmoid(b))",
+        "log_sigmoid(a) + log_sigmoid(-b) + log(-expm1(b - a))",
+    ),
+    Rule(
+        "other tail",
+        "sigmoid(a) - sigmoid(b)",
+        "where(0 < a + b, sigmoid(-b) - sigmoid(-a), sigmoid(a) - sigmoid(b))",
+    ),
 ]
 
 _LOG_SPACE = [
@@ -140,6 +214,9 @@ _LOG_SPACE = [
     Rule("log-gamma", "gamma(a) / gamma(b)", "exp(lgamma(a) - lgamma(b))", "0 < a and 0 < b"),
     Rule("one exponential", "exp(a) * exp(b)", "exp(a + b)"),
     Rule("one exponential", "exp(a) / exp(b)", "exp(a - b)"),
+    Rule("one exponential", "prod(exp(a))", "exp(sum(a))"),
+    Rule("one exponential", "cumprod(exp(a))", "exp(cumsum(a))"),
+    Rule("one exponential", "exp(a) ** b", "exp(a * b)"),
     Rule("one exponential", "sqrt(exp(a))", "exp(a / 2)"),
     Rule("one exponential", "a ** b * exp(p)", "exp(b * log(a) + p)", "0 < a"),
     Rule("one exponential", "exp(a) / gamma(b)", "exp(a - lgamma(b))", "0 < b"),
@@ -336,6 +413,12 @@ _NORMS = [
     ),
     Rule("zero guard", "sqrt(a)", "zero = a == 0; where(zero, 0, sqrt(where(zero, 1, a)))"),
     Rule("zero guard", "a ** c", "zero = a == 0; where(zero, 0, where(zero, 1, a) ** c)", "0 < c"),
+    Rule("zero guard", "exp(a) * a", "exp(a) * where(isneginf(a), 0, a)"),
+    Rule(
+        "zero guard",
+        "softmax(a) * log_softmax(a)",
+        "logs = log_softmax(a); softmax(a) * where(isneginf(logs), 0, logs)",
+    ),
     Rule("zero guard", "a * log(a)", "a * log(where(a == 0, 1, a))"),
     Rule("zero guard", "a * log(a / b)", "a * log(where(a == 0, 1, a / b))"),
 ]
@@ -474,10 +557,68 @@ _ORDER = [
     Rule("reorder", "c * (a + b)", "c * a + c * b"),
     Rule("reorder", "sum(a * b) / c", "sum(a * (b / c))"),
     Rule("reorder", "sum(a) / c", "sum(a / c)"),
+    Rule("scale first", "c * square(a)", "square(sqrt(c) * a)", "0 <= c"),
+    Rule("scale first", "c * mean(square(a))", "mean(square(sqrt(c) * a))", "0 <= c"),
+    Rule("scale first", "c * sum(square(a))", "sum(square(sqrt(c) * a))", "0 <= c"),
     Rule("reorder", "sqrt(a * b)", "sqrt(abs(a)) * sqrt(abs(b))"),
     Rule("reorder", "sqrt(a / b)", "sqrt(abs(a)) / sqrt(abs(b))"),
     Rule("reorder", "sqrt(square(a))", "abs(a)", use=BOTH),
 ]
+
+_CENTRED = "first = a - mean(a); second = b - mean(b); matmul(transpose(first), second)"
+_GRAM = "matmul(transpose(a), a)"
+_MASKED = "where(nonzero(m), a, -inf)"
+
+# Rules of `fix` on matrices and masks. Here `m` matches only a mask.
+ON_ARRAYS = [
+    Rule("least squares", f"matmul(matmul(inv({_GRAM}), transpose(a)), b)", "lstsq(a, b)"),
+    Rule("least squares", f"matmul(matmul(pinv({_GRAM}), transpose(a)), b)", "lstsq(a, b)"),
+    Rule("least squares", f"solve({_GRAM}, matmul(transpose(a), b))", "lstsq(a, b)"),
+    Rule("least squares", f"matmul(inv({_GRAM}), transpose(a))", "pinv(a)"),
+    Rule("solve", "matmul(inv(a), b)", "solve(a, b)"),
+    Rule("solve", "matmul(b, inv(a))", "transpose(solve(transpose(a), transpose(b)))"),
+    Rule(
+        "factor before inverting",
+        "cholesky(inv(a))",
+        """backwards = cholesky(reversed(a)); inverse_factor = batch_transpose(reversed(backwards));
+        solve_lower(inverse_factor, identity(a))""",
+    ),
+    Rule("log-determinant", "log(det(a) / det(b))", "log_abs_det(a) - log_abs_det(b)"),
+    Rule("log-determinant", "log(c * det(a))", "log(c) + log_abs_det(a)", "0 < c"),
+    Rule("log-determinant", "log(sqrt(det(a)))", "log_abs_det(a) / 2"),
+    Rule("log-determinant", "sqrt(det(a))", "exp(log_abs_det(a) / 2)"),
+    Rule("log-determinant", "sqrt(c * det(a))", "exp((log(c) + log_abs_det(a)) / 2)", "0 < c"),
+    Rule("log-determinant", "det(a) ** c", "exp(c * log_abs_det(a))"),
+    Rule(
+        "centred moments",
+        "matmul(transpose(a), b) / count(p) - outer(mean(a), mean(b))",
+        f"{_CENTRED} / rows(a)",
+    ),
+    Rule(
+        "centred moments", "matmul(transpose(a), b) - count(p) * outer(mean(a), mean(b))", _CENTRED
+    ),
+    Rule("scale first", "matmul(a, b) / c", "matmul(a / c, b)"),
+    Rule("scale first", "matmul(a, b) * c", "matmul(a * c, b)"),
+    # Each pair of steps gets its own decay, which takes memory for the square of the length.
+    *(
+        Rule(
+            "differences of exponents",
+            before,
+            """gaps = column(a) - row(a); decays = tril(exp(tril(gaps)));
+            total(decays * row(b))""",
+        )
+        for before in ("exp(a) * cumsum(b * exp(-a))", "exp(a) * cumsum(b / exp(a))")
+    ),
+    Rule("differences of exponents", "outer(exp(a), exp(b))", "exp(column(a) + b)"),
+    Rule("mask first", "tril(exp(a))", "tril(exp(tril(a)))"),
+    Rule("mask first", "m * exp(a) / sum(m * exp(a))", f"softmax({_MASKED})"),
+    Rule("mask first", "m * softmax(a) / sum(m * softmax(a))", f"softmax({_MASKED})"),
+    Rule("mask first", "log(sum(m * exp(a)))", f"logsumexp({_MASKED})"),
+]
+# Right sides whose left sides are too varied for a pattern.
+JOSEPH = """rest = identity(p) - matmul(gain, h);
+    matmul(matmul(rest, p), transpose(rest)) + matmul(matmul(gain, r), transpose(gain))"""
+PAIRWISE = "differences = row(a) - matrix(b); total(square(differences))"
 
 _FOR_THE_TRUTH = [
     _identity("add zero", "a + 0", "a"),
@@ -558,15 +699,75 @@ _FOR_THE_TRUTH = [
     _identity("at least the largest", "max(a) <= a", "leads(a) | ~(-max(a) < -a)"),
 ]
 
+# Regrouping, factoring and distributing take any number of terms, so they are in `fix/algebra.py`.
+_SMALL_STEPS = [
+    _step("sign", "abs(a) / a", "sign(a)"),
+    _step("sign", "a / abs(a)", "sign(a)"),
+    _step("scaled root", "sqrt(square(a) + b)", "abs(a) * sqrt(1 + b / a / a)", "~(a == 0)"),
+    _step("scaled root", "sqrt(square(a) - b)", "abs(a) * sqrt(1 - b / a / a)", "~(a == 0)"),
+    _step("scaled root", "sqrt(b - square(a))", "abs(a) * sqrt(b / a / a - 1)", "~(a == 0)"),
+    _step("hypot", "sqrt(square(a) + b)", "hypot(a, sqrt(b))", "0 <= b"),
+    _step("hypot", "sqrt(square(a) - b)", "hypot(a, sqrt(-b))", "b <= 0"),
+    _step("hypot", "sqrt(a + square(b) + square(p))", "sqrt(a + square(hypot(b, p)))"),
+    _step("root of a square", "square(sqrt(a))", "a"),
+    _step("root of a square", "a / sqrt(a)", "sqrt(a)"),
+    _step("root of a square", "sqrt(a) / a", "1 / sqrt(a)"),
+    _step("root of a square", "sqrt(square(a) * b)", "abs(a) * sqrt(abs(b))"),
+    _step("root of each factor", "sqrt(a * b)", "sqrt(a) * sqrt(b)", "0 <= a and 0 <= b"),
+    _step("root of each factor", "sqrt(a / b)", "sqrt(a) / sqrt(b)", "0 <= a and 0 < b"),
+    _step("one root", "sqrt(a) * sqrt(b)", "sqrt(a * b)"),
+    _step("one root", "sqrt(a) / sqrt(b)", "sqrt(a / b)"),
+    _step("conjugate", "sqrt(a) - sqrt(b)", "(a - b) / (sqrt(a) + sqrt(b))", "0 < a"),
+    _step("conjugate", "a - b", "cancel(square(a) - square(b)) / (a + b)", "~(a + b == 0)"),
+    _step("difference of squares", "square(a) - 1", "(a - 1) * (a + 1)"),
+    _step("difference of squares", "a ** 4 - b ** 4", "(a - b) * (a + b) * (a * a + b * b)"),
+    _step("difference of cubes", "a ** 3 - b ** 3", "(a - b) * (a * a + a * b + b * b)"),
+    _step("divide through", "a / (a + b)", "1 / (1 + b / a)", "~(a == 0)"),
+    _step("divide through", "a / (a - b)", "1 / (1 - b / a)", "~(a == 0)"),
+    _step("divide through", "a / (b - a)", "1 / (b / a - 1)", "~(a == 0)"),
+    _step("exp of log", "exp(log(a))", "a"),
+    _step("exp of log", "exp(b * log(a))", "a ** b"),
+    _step("exp of a sum", "exp(a + b)", "exp(a) * exp(b)"),
+    _step("exp of a sum", "exp(a - b)", "exp(a) / exp(b)"),
+    _step("one exponential", "1 / exp(a)", "exp(-a)"),
+    _step("one exponential", "square(exp(a))", "exp(2 * a)"),
+    _step("one exponential", "exp(a) ** b", "exp(a * b)"),
+    _step("one exponential", "a ** b", "exp(b * log(a))", "0 < a"),
+    _step("expm1", "exp(a) - exp(b)", "exp(b) * expm1(a - b)"),
+    _step("expm1", "exp(a) - b", "expm1(a) + (1 - b)"),
+    _step("one log", "log(a) + log(b)", "log(a * b)"),
+    _step("one log", "log(a) - log(b)", "log(a / b)"),
+    _step("log of a product", "log(a * b)", "log(a) + log(b)", "0 < a and 0 < b"),
+    _step("log of a product", "log(a / b)", "log(a) - log(b)", "0 < a and 0 < b"),
+    _step("log1p", "log(a + b)", "log(a) + log1p(b / a)", "0 < a"),
+    _step("log1p", "log(a / b)", "log1p((a - b) / b)"),
+    _step("log1p", "log1p(a)", "log(1 + a)"),
+    _step("one power", "a ** p * a ** q", "a ** (p + q)", "0 < a"),
+    _step("one power", "a ** p / b ** p", "(a / b) ** p"),
+    _step("one power", "a ** p * b ** p", "(a * b) ** p"),
+    _step("angle addition", "sin(a + b)", "sin(a) * cos(b) + cos(a) * sin(b)"),
+    _step("angle addition", "sin(a - b)", "sin(a) * cos(b) - cos(a) * sin(b)"),
+    _step("angle addition", "cos(a + b)", "cos(a) * cos(b) - sin(a) * sin(b)"),
+    _step("angle addition", "cos(a - b)", "cos(a) * cos(b) + sin(a) * sin(b)"),
+    _step("angle addition", "tan(a + b)", "(tan(a) + tan(b)) / (1 - tan(a) * tan(b))"),
+    _step("tangent", "tan(a)", "sin(a) / cos(a)"),
+    _step("tangent", "sin(a) / cos(a)", "tan(a)"),
+    _step("Pythagoras", "square(sin(a)) + square(cos(a))", "1"),
+    _step("double angle", "square(cos(a)) - square(sin(a))", "cos(2 * a)"),
+]
+
 RULES = [
     *_FOR_THE_TRUTH,
     *_BUILT_INS,
+    *_SPECIAL,
     *_LOG_SPACE,
     *_SIGMOIDS,
     *_NORMS,
     *_MOMENTS,
     *_DIFFERENCES,
     *_ORDER,
+    *_SMALL_STEPS,
 ]
 IDENTITIES = [rule for rule in RULES if Use.TRUTH in rule.use]
 REWRITES = [rule for rule in RULES if Use.FIX in rule.use]
+STEPS = [rule for rule in RULES if Use.SEARCH in rule.use]

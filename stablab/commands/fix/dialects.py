@@ -14,6 +14,8 @@ MODULES = {
     "jax": "jax",
     "jnp": "jax.numpy",
     "jsp": "jax.scipy.special",
+    "jla": "jax.scipy.linalg",
+    "sla": "scipy.linalg",
 }
 
 _PLAIN = [
@@ -21,20 +23,26 @@ _PLAIN = [
     *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
 ]
 _INVERSE = ["asin", "acos", "atan", "asinh", "acosh", "atanh"]
+_BESSEL = ["i0", "i1", "i0e", "i1e"]
+_SCIPY_ONLY = {"k0": "A", "k1": "A", "k0e": "A", "k1e": "A"}
+_SCIPY_ONLY |= dict.fromkeys(["iv", "ive", "kv", "kve"], "A, B")
 
 # Operations by how many operands they take.
 ARITY = {
     **dict.fromkeys([*_PLAIN, *_INVERSE, "abs", "neg", "square", "cbrt", "sign", "det"], 1),
     **dict.fromkeys(["sigmoid", "log_sigmoid", "softplus", "erf", "erfc", "lgamma", "gamma"], 1),
     **dict.fromkeys(["ndtr", "log_ndtr", "rsqrt", "reciprocal", "relu", "detach"], 1),
-    "isfinite": 1,
+    **dict.fromkeys(["isfinite", "isneginf", "erfcx", *_BESSEL], 1),
+    **dict.fromkeys(["inv", "pinv", "cholesky", "tril"], 1),
+    **dict.fromkeys(["xlogy", "xlog1py", "solve", "outer"], 2),
+    **{op: len(operands.split()) for op, operands in _SCIPY_ONLY.items()},
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "maximum", "minimum"], 2),
     **dict.fromkeys(["logaddexp", "hypot", "atan2", "dot", "matmul"], 2),
     "where": 3,
 }
 REDUCTIONS = {
     *("sum", "mean", "prod", "max", "norm", "logsumexp", "var", "std"),
-    *("length", "largest_size"),
+    *("length", "largest_size", "nearest_zero"),
 }
 LANES = {"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "direction"}
 
@@ -46,6 +54,8 @@ SYNONYMS = {
     **dict.fromkeys(["logsigmoid", "log_expit"], "log_sigmoid"),
     **dict.fromkeys(["inner", "vdot"], "dot"),
     **dict.fromkeys(["dot", "mm", "bmm"], "matmul"),
+    "inverse": "inv",
+    "pinverse": "pinv",
     "negative": "neg",
     "subtract": "sub",
     "multiply": "mul",
@@ -79,7 +89,28 @@ _EVERYWHERE = {
     "not": "~A",
     "series_sum": "sum(A for k in range(B, C))",
     "pi": "math.pi",
+    "inf": "math.inf",
+    "rows": "len(A)",
+    "column": "A[..., None]",
+    "row": "A[..., None, :]",
+    "matrix": "A[..., None, :, :]",
 }
+
+
+def _limits(module: str) -> dict[str, str]:
+    """The limits of A's format."""
+    names = {"lowest": "min", "highest": "max", "tiny": "tiny", "epsilon": "eps"}
+    limits = {op: f"{module}.finfo(A.dtype).{name}" for op, name in names.items()}
+    lowest = limits["lowest"] if module == "torch" else f"float({limits['lowest']})"
+    return {**limits, "at_least_lowest": f"max(B, {lowest})"}
+
+
+def _special(module: str) -> dict[str, str]:
+    """The special functions that all three libraries have."""
+    return {
+        **{op: f"{module}.{op}(A)" for op in ("ndtr", "log_ndtr", "erfcx", *_BESSEL)},
+        **{op: f"{module}.{op}(A, B)" for op in ("xlogy", "xlog1py")},
+    }
 
 
 def _array_library(module: str, array: str) -> dict[str, str]:
@@ -101,6 +132,18 @@ def _array_library(module: str, array: str) -> dict[str, str]:
         "norm": f"{module}.linalg.norm(A, AXIS)",
         "det": f"{module}.linalg.det(A)",
         "log_abs_det": f"{module}.linalg.slogdet(A)[1]",
+        **{op: f"{module}.linalg.{op}(A)" for op in ("inv", "pinv", "cholesky")},
+        **{op: f"{module}.{op}(A)" for op in ("isneginf", "tril")},
+        "solve": f"{module}.linalg.solve(A, B)",
+        "lstsq": f"{module}.linalg.lstsq(A, B)[0]",
+        "outer": f"{module}.outer(A, B)",
+        "transpose": "A.T",
+        "reversed": "A[..., ::-1, ::-1]",
+        "batch_transpose": f"{module}.swapaxes(A, -1, -2)",
+        "identity": f"{module}.eye(A.shape[-1], dtype=A.dtype)",
+        "nearest_zero": f"{module}.clip(0, A.min(AXIS), A.max(AXIS))",
+        "nonzero": "A",
+        **_limits(module),
         "dtype": "A.dtype",
         "cast": "A.astype(B)",
         "float_type": floats,
@@ -114,7 +157,10 @@ def _array_library(module: str, array: str) -> dict[str, str]:
 TEMPLATES: dict[str, dict[str, str]] = {
     "numpy": {
         **_array_library("np", "asanyarray"),
-        **{op: f"special.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
+        **_special("special"),
+        **{op: f"special.{op}(A)" for op in ("erf", "erfc", "gamma")},
+        **{op: f"special.{op}({operands})" for op, operands in _SCIPY_ONLY.items()},
+        "solve_lower": "sla.solve_triangular(A, B, lower=True)",
         "lgamma": "special.gammaln(A)",
         "softplus": "np.logaddexp(0, A)",
         "detach": "A",
@@ -125,7 +171,9 @@ TEMPLATES: dict[str, dict[str, str]] = {
     },
     "jax": {
         **_array_library("jnp", "asarray"),
-        **{op: f"jsp.{op}(A)" for op in ("erf", "erfc", "ndtr", "log_ndtr", "gamma")},
+        **_special("jsp"),
+        **{op: f"jsp.{op}(A)" for op in ("erf", "erfc", "gamma")},
+        "solve_lower": "jla.solve_triangular(A, B, lower=True)",
         **{op: f"jax.nn.{op}(A)" for op in ("sigmoid", "log_sigmoid", "softplus")},
         **{op: f"jax.nn.{op}(A, AXIS)" for op in ("softmax", "log_softmax", "logsumexp")},
         "lgamma": "jsp.gammaln(A)",
@@ -138,7 +186,20 @@ TEMPLATES: dict[str, dict[str, str]] = {
         **{op: f"torch.{op}(A)" for op in (*_PLAIN, *_INVERSE, "sign", "floor", "exp2")},
         **{op: f"torch.{op}(A)" for op in ("sigmoid", "erf", "erfc", "lgamma", "zeros_like")},
         **{op: f"torch.{op}(A, B)" for op in ("maximum", "minimum", "logaddexp", "hypot", "atan2")},
-        **{op: f"torch.special.{op}(A)" for op in ("ndtr", "log_ndtr")},
+        **_special("torch.special"),
+        **_limits("torch"),
+        **{op: f"torch.linalg.{op}(A)" for op in ("inv", "pinv", "cholesky")},
+        **{op: f"A.{op}()" for op in ("isneginf", "tril")},
+        **dict.fromkeys(["transpose", "batch_transpose"], "A.mT"),
+        "xlogy": "torch.xlogy(A, B)",
+        "solve": "torch.linalg.solve(A, B)",
+        "solve_lower": "torch.linalg.solve_triangular(A, B, upper=False)",
+        "lstsq": "torch.linalg.lstsq(A, B).solution",
+        "outer": "torch.outer(A, B)",
+        "reversed": "A.flip(-2, -1)",
+        "identity": "torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)",
+        "nearest_zero": "A.amin(AXIS).clamp_min(0) + A.amax(AXIS).clamp_max(0)",
+        "nonzero": "A.bool()",
         **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
         **{op: f"torch.{op}(A, AXIS)" for op in ("softmax", "log_softmax")},
         **{op: f"torch.{op}(A, AXIS)" for op in ("logsumexp", "logcumsumexp")},

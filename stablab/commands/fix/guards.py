@@ -4,12 +4,13 @@ import ast
 import math
 from collections.abc import Callable, Iterator
 
-from stablab.commands.fix import series
+from stablab.commands.fix import masks, matrices, series
 from stablab.commands.fix.editing import Edit
 from stablab.commands.fix.reading import Reading, Site
 from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import Term, Terms, sole_variables, value_of
 from stablab.graph.node import toposort
+from stablab.graph.patterns import matches, parse
 
 _RADII = (0.125, 0.25, 0.5, 1.0)
 _MOST_COEFFICIENTS = 24
@@ -77,17 +78,29 @@ def double_where(reading: Reading, site: Site) -> Iterator[Edit]:
     tested = toposort([test])
     for taken, branch in zip((True, False), branches, strict=True):
         own = set(toposort([branch])) - set(tested) - set(toposort([branches[taken]]))
-        for variable in (x for x in reversed(tested) if not x.is_scalar):
+        variables: dict[Term, tuple[int, ...]]
+        variables = {x: _SAFE for x in reversed(tested) if not x.is_scalar}
+        for step in (x for x in toposort([branch]) if x in own and x.op in masks.HAZARDS):
+            place, value = masks.HAZARDS[step.op]
+            if not (operand := step.args[place]).is_scalar and operand.op != "where":
+                variables.setdefault(_origin(operand), (value,))
+        for variable, values in variables.items():
             uses = [
                 x for x in reading.sites if x.term is variable and x.parent and x.parent.term in own
             ]
             if not uses or all(x.op in _HARMLESS or x.is_scalar for x in own):
                 continue
             name = next((k for k, x in uses[0].names.items() if x is variable), None)
-            finite = [x for x in _SAFE if math.isfinite(value_of(branch, {variable: x}))]
-            for harmless in map(make.number, finite[:1] or _SAFE):
+            finite = [x for x in values if math.isfinite(value_of(branch, {variable: x}))]
+            for harmless in map(make.number, finite[:1] or values):
                 safe = make("where", test, *((variable, harmless)[:: 1 if taken else -1]))
                 yield Edit(dict.fromkeys(uses, safe), {safe: f"safe_{name}" if name else "safe"})
+
+
+def _origin(term: Term) -> Term:
+    """The innermost array of which it is an elementwise function."""
+    chain = [*sole_variables(term), term]
+    return next((x for x in reversed(chain) if x.axis or x.op in ("opaque", "matmul")), chain[0])
 
 
 def saturate(reading: Reading, site: Site) -> Iterator[Edit]:
@@ -112,15 +125,36 @@ def saturate(reading: Reading, site: Site) -> Iterator[Edit]:
 
 def log_first(reading: Reading, site: Site) -> Iterator[Edit]:
     """`log(p[labels])` as `log(p)[labels]`, which lets other rules reach what made `p`."""
-    picked = reading.first_site.get(site.term.args[0]) if site.term.op == "log" else None
-    if picked is None or picked.term.op != "opaque" or not picked.term.args:
-        return
+    if site.term.op == "log" and (array := _indexed(reading, site.term.args[0])):
+        yield _with_index_of(site, site.term.args[0], array, reading.make("log", array.term))
+
+
+def picked_logit(reading: Reading, site: Site) -> Iterator[Edit]:
+    """`log(exp(s)[labels] / sum(exp(s)))` as `s[labels] - logsumexp(s)`."""
+    for bound in matches(parse("log(p / sum(exp(a)))"), site.term, {}):
+        if (array := _indexed(reading, bound["p"])) and array.term.op == "exp":
+            new = build("p - logsumexp(a)", bound, reading.make, {})
+            edit = _with_index_of(site, new, array, logits := array.term.args[0])
+            edit.names[logits] = "logits"
+            yield edit
+
+
+def _indexed(reading: Reading, term: Term) -> Site | None:
+    """The array from which a term picks elements."""
+    picked = reading.first_site.get(term)
+    if picked is None or term.op != "opaque" or not term.args:
+        return None
     call = picked.tree.func if isinstance(picked.tree, ast.Call) else None
     if isinstance(picked.tree, ast.Subscript) or getattr(call, "attr", None) in _PICKS:
-        array = next(x for x in reading.sites if x.parent is picked)
-        logs = {array: reading.make("log", array.term)}
-        inline = picked.parent is site
-        yield Edit({site: picked.term} | ({} if inline else logs), within=logs if inline else {})
+        return next((x for x in reading.sites if x.parent is picked), None)
+    return None
+
+
+def _with_index_of(site: Site, new: Term, array: Site, other: Term) -> Edit:
+    """`new` at the site, with its elements picked from `other` in place of the array."""
+    if array.statement is site.statement:
+        return Edit({site: new}, within={array: other})
+    return Edit({site: new, array: other})
 
 
 PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
@@ -128,4 +162,10 @@ PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
     "double where": double_where,
     "saturate": saturate,
     "log before indexing": log_first,
+    "log-softmax": picked_logit,
+    "mask first": masks.mask_first,
+    "finite shift": masks.finite_shift,
+    "filling that fits": masks.filling_that_fits,
+    "Joseph's form": matrices.joseph_form,
+    "distance by differences": matrices.pairwise_differences,
 }

@@ -21,6 +21,8 @@ def meaning(tree: ast.expr, read: Callable[[ast.expr], Term], make: Terms) -> Te
             return infinity if found[1] else make("neg", infinity)
         case ast.UnaryOp(ast.Invert(), test):
             return make("not", read(test))
+        case ast.Attribute(ast.Name("self"), "T"):  # a temperature
+            return None
         case ast.Attribute(array, "T" | "mT") | ast.Call(ast.Attribute(array, "t"), [], []):
             return make("transpose", read(array))
         case ast.Call(ast.Attribute(array, "transpose" | "swapaxes"), [first, second], []) if {

@@ -7,20 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from stablab.commands.fix import guards
+from stablab.commands.fix import guards, matrices
 from stablab.commands.fix.algebra import View, regroupings
+from stablab.commands.fix.centring import centrings
 from stablab.commands.fix.conditions import guarded, is_fallback, unproved, variables
 from stablab.commands.fix.editing import Edit, apply, as_source
-from stablab.commands.fix.inlining import inlined
+from stablab.commands.fix.masks import is_mask
 from stablab.commands.fix.reading import Reading, Site
 from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import AxisArguments, Term, value_of
 from stablab.graph.node import toposort
 from stablab.graph.patterns import Bindings, Rule, matches
-from stablab.graph.rules import REWRITES
+from stablab.graph.rules import ON_ARRAYS, REWRITES
 
 _BY_OP: dict[str, list[Rule]] = defaultdict(list)
-for _rule in REWRITES:
+for _rule in [*REWRITES, *ON_ARRAYS]:
     _BY_OP[_rule.pattern[0]].append(_rule)
 _NEARBY = 3  # operations between a site and a blamed line
 
@@ -69,8 +70,8 @@ def moves(reading: Reading, blamed: Collection[str]) -> Iterator[Move]:
         for name, procedure in guards.PROCEDURES.items():
             found += [(distance[site], name, edit, (), []) for edit in procedure(reading, site)]
     found += [(0, key[0], x, (), []) for key, x in everywhere.items() if len(x.changes) > 1]
-    for text in inlined(reading):
-        yield Move("inline a helper", text)
+    with suppress(DoesNotApply):
+        found += [(_NEARBY, "move the origin", edit, (), []) for edit in centrings(reading)]
 
     def printed(
         name: str, edit: Edit, assumes: tuple[str, ...], narrower: Sequence[Edit] = ()
@@ -138,6 +139,7 @@ class _Folder:
         yield from ((form, lambda new: new) for form in forms)
         for form in forms[:2]:
             yield from regroupings(form, self.make)
+        yield from matrices.runs(term, self.make)
 
     def rewrites(self, site: Site) -> Iterator[_Match]:
         seen = {site.term}
@@ -153,6 +155,8 @@ class _Folder:
 
     def _fits(self, bound: Bindings) -> bool:
         if "c" in bound and not bound["c"].is_scalar:
+            return False
+        if "m" in bound and not is_mask(self.reading, bound["m"]):
             return False
         if (n := bound.get("n")) is None:
             return True
@@ -173,7 +177,7 @@ class _Folder:
                 return Edit({site: guarded(tests, whole(new), site.term, make, own)}, own)
             return Edit({site: whole(guarded(tests, new, old, make, own))}, own)
 
-        if "axis" in bound:  # a test of each element cannot choose between reductions
+        if "axis" in bound or rule in ON_ARRAYS:  # a test of each element cannot choose
             return _Match(rule, assumes, [only([])])
         regions = [when]
         if rule.near:

@@ -3,8 +3,10 @@
 cancel(x)    x expanded, if something in it cancels; otherwise the rule does not apply
 kept(r)      the reduction r with its axis kept, so that it broadcasts
 fit(x)       x without the kept axis, if the matched reduction dropped it
+total(x)     the sum of x along its last axis, whatever axis was matched
 """
 
+import math
 from functools import cache
 
 from stablab.commands.fix.algebra import cancel
@@ -28,6 +30,7 @@ def _steps(template: str) -> list[tuple[str, Pattern]]:
 def build(template: str, bound: Bindings, make: Terms, names: dict[Term, str]) -> Term:
     """A template as a term. Its temporaries are added to `names`."""
     bound = {"pi": make.raw("pi", scalar=True), "k": make.raw("index", scalar=True), **bound}
+    bound.setdefault("inf", make.raw("inf", value=math.inf, scalar=True))
     axis = bound.get("axis", AxisArguments())
 
     def operation(op: str, *args: Term) -> Term:
@@ -44,6 +47,8 @@ def build(template: str, bound: Bindings, make: Terms, names: dict[Term, str]) -
                 raise DoesNotApply
             dropped = axis.along is not None and axis.keep is None
             return make("squeeze", *args, axis=axis) if dropped else args[0]
+        if op == "total":
+            return make("sum", *args, axis=AxisArguments("-1"))
         return make(op, *args, axis=axis) if op in _ALONG else make(op, *args)
 
     for name, pattern in _steps(template):

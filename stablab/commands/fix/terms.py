@@ -15,8 +15,8 @@ import numpy as np
 from stablab.graph.node import toposort
 from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
 
-TESTS = {"lt", "le", "eq", "ne", "isfinite", "both", "not"}
-_POSITIVE = {"exp", "sigmoid", "softplus", "cosh", "pi", "count"}
+TESTS = {"lt", "le", "eq", "ne", "isfinite", "isneginf", "nonzero", "both", "not"}
+_POSITIVE = {"exp", "sigmoid", "softplus", "cosh", "pi", "count", "i0", "i0e", "ndtr", "erfcx"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Terms:
         if b is None:
             if op == "neg" and a.op == "const":
                 return self.number(-a.exact)
-            if op == "neg" and a.op == "neg":
+            if op in ("neg", "transpose") and a.op == op:
                 return a.args[0]
             if op in ("log", "sqrt") and a.number == 1:
                 return self.number(0) if op == "log" else a

@@ -4,13 +4,15 @@ import ast
 import operator
 import re
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
+from itertools import product
 
 import mpmath as mp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import special
 
 from stablab.commands.fix import dialects, series
 from stablab.commands.fix.algebra import cancel, regroupings
@@ -54,6 +56,15 @@ ELEMENTWISE = {
     "ndtr": mp.ncdf,
     "log_ndtr": lambda a: mp.log(mp.ncdf(a)),
     "lgamma": lambda a: mp.log(abs(mp.gamma(a))),
+    "isneginf": lambda a: 0,
+    "xlogy": lambda a, b: a and a * mp.log(b),
+    "xlog1py": lambda a, b: a and a * mp.log1p(b),
+    "erfcx": lambda a: mp.exp(a * a) * mp.erfc(a),
+    # SciPy's, since mpmath takes seconds for each.
+    "iv": lambda order, a: ELEMENTWISE["ive"](order, a) * mp.exp(abs(a)),
+    "kv": lambda order, a: ELEMENTWISE["kve"](order, a) * mp.exp(-a),
+    "ive": lambda order, a: mp.mpf(special.ive(float(order), float(a))),
+    "kve": lambda order, a: mp.mpf(special.kve(float(order), float(a))),
     "maximum": max,
     "minimum": min,
     "clip": lambda a, low, high: min(max(a, low), high),
@@ -61,6 +72,8 @@ ELEMENTWISE = {
     "dtype": lambda a: 0,
     "cast": lambda a, dtype: a,
 }
+for kind, order, scaled in product("ik", (0, 1), ("", "e")):
+    ELEMENTWISE[f"{kind}{order}{scaled}"] = partial(ELEMENTWISE[f"{kind}v{scaled}"], order)
 ALONG = {
     "sum": mp.fsum,
     "prod": mp.fprod,
@@ -202,7 +215,7 @@ def test_the_identity_check_catches_a_wrong_rule(wrong):
 
 def printed(term_of, framework):
     scope = Scope(framework, dialects.MODULES, {"n": 3}, frozenset("cn"), frozenset())
-    reading = Reading("def f(a, b, p, q, c, n):\n    return None\n", scope)
+    reading = Reading("def f(a, b, p, q, c, n):\n    return 0\n", scope)
     return apply(reading, Edit({reading.returns[0]: term_of(reading.make)})), scope
 
 
@@ -238,7 +251,8 @@ def test_each_right_side_prints_as_code_that_computes_it(framework):
             assert np.allclose(np.array(found.tolist())[defined], expected[defined], 1e-3, 1e-5), (
                 text
             )
-    assert unprintable == (["cbrt(a) - cbrt(b)"] if framework == "torch" else [])
+    lacks = {"torch": r"cbrt|\b(k[01v]|iv)\(", "jax": r"\b(k[01v]|iv)\("}.get(framework, "^$")
+    assert all(re.search(lacks, before) for before in unprintable)
 
 
 ROWS = [
