@@ -1,9 +1,10 @@
 """How often `hunt` finds the reported bugs and `explain` names their lines.
 
-    python benchmarks/diagnosis.py [--seeds 5] [--budget 10] [NAME…]
+    python benchmarks/diagnosis.py [--seeds 5] [--budget 10] [--real] [NAME…]
 
-Each case is given only its ranges and shapes. A hunt finds a bug if the case's own row gets at
-least the case's verdict. An `unstable` verdict on a corrected function is printed with its witness.
+Each case is given only its ranges, shapes and domains. A hunt finds a bug if the case's own row
+gets at least the case's verdict. An `unstable` verdict on a corrected function is printed with its
+witness.
 """
 
 import argparse
@@ -32,9 +33,10 @@ def measured(command, case, function, **options):
     """The case's own row, and the CPU seconds that it took."""
     started = time.process_time()
     result = command(
-        f"{BUGS / case['name']}.py:{function}",
+        f"{case['folder'] / case['name']}.py:{function}",
         dtype=case["dtype"],
         range=case["ranges"],
+        domain=case.get("domains"),
         shape=case["shapes"],
         grad=None if case["wrt"] else False,
         **options,
@@ -48,10 +50,12 @@ def main():
     parser.add_argument("names", nargs="*", help="parts of the names of the cases to run")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--budget", type=float, default=10)
+    parser.add_argument("--real", action="store_true", help="take the cases in tests/bugs/real")
     arguments = parser.parse_args()
+    folder = BUGS / "real" if arguments.real else BUGS
     cases = [
-        case
-        for case in json.loads((BUGS / "cases.json").read_text())
+        case | {"folder": folder}
+        for case in json.loads((folder / "cases.json").read_text())
         if case["verdict"] != "stable" and any(n in case["name"] for n in arguments.names or [""])
     ]
     seeds, alarms, seconds = range(arguments.seeds), {}, []
@@ -85,6 +89,7 @@ def main():
     for name, row in alarms.items():
         place = row.witness.index
         print(f"\n{name}: computed {row.witness.computed[place]}, exact {row.witness.exact[place]}")
+        print(f"  at {row.reach} inputs")
         print(f"  {row.blame[0].detail if row.blame else ''}\n  {row.reproduce[:400]}")
 
 
