@@ -194,6 +194,11 @@ def test_a_script_is_told_from_a_module_by_its_source(source, is_script):
     assert (syntax.script_line(ast.parse(source)) is not None) == is_script
 
 
+def test_in_a_package_only_a_call_of_the_files_own_function_is_work():
+    sources = (f"def logpdf(x): ...\n{call}(1)" for call in ("logpdf", "norm.logpdf"))
+    assert [syntax.script_line(ast.parse(x), in_package=True) for x in sources] == [2, None]
+
+
 def test_a_module_stands_for_its_files_and_for_what_it_exports(project):
     project(
         exporter__core="def scale(x):\n    return x * 2\ndef other(x):\n    return x * 3",

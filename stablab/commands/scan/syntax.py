@@ -76,22 +76,25 @@ def script_line(tree: ast.Module, in_package: bool = False) -> int | None:
     """
     own = {x.name for x in tree.body if isinstance(x, Function) and not x.name.startswith("_")}
 
-    def is_work(name: str) -> bool:
-        is_clear = name in (*own, "print", "backward", "step", "sleep") or _RUNNING.fullmatch(name)
-        return bool(is_clear or not in_package) and not _SETTING_UP.fullmatch(name)
+    def is_work(call: ast.Call) -> bool:
+        is_own = (name := _called(call)) in own and not isinstance(call.func, ast.Attribute)
+        is_clear = name in ("print", "backward", "step", "sleep") or _RUNNING.fullmatch(name)
+        return bool(is_own or is_clear or not in_package) and not _SETTING_UP.fullmatch(name)
 
     for statement in top_level(tree.body):
-        called = [_called(x) for x in ast.walk(statement) if isinstance(x, ast.Call)]
+        calls = [x for x in ast.walk(statement) if isinstance(x, ast.Call)]
         match statement:
             case ast.While():
                 return statement.lineno
-            case ast.For() if any(map(is_work, called)):
+            case ast.For() if any(map(is_work, calls)):
                 return statement.lineno
-            case ast.Expr(ast.Call() as call) if is_work(_called(call)):
+            case ast.Expr(ast.Call() as call) if is_work(call):
                 return statement.lineno
             case ast.Assign(value=ast.Lambda()):
                 continue
-            case ast.Assign() | ast.AnnAssign() if any(map(_RUNNING.fullmatch, called)):
+            case ast.Assign() | ast.AnnAssign() if any(
+                _RUNNING.fullmatch(_called(x)) for x in calls
+            ):
                 return statement.lineno
     return None
 
