@@ -1,10 +1,11 @@
-"""The little algebra that rules need: expanding until something cancels, and regrouping."""
+"""The algebra of sums and products: cancelling, regrouping, factoring and distributing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
-from itertools import permutations
+from itertools import combinations, permutations
 from typing import TypeAlias
 
 from stablab.commands.fix.terms import Term, Terms
@@ -16,6 +17,8 @@ Signed: TypeAlias = tuple[int, Term]  # a term of a sum with its sign, or a fact
 View: TypeAlias = tuple[Term, Callable[[Term], Term]]  # a part, and the whole with that replaced
 
 _DEEPEST, _MOST_MONOMIALS, _MOST_PARTS = 7, 32, 6
+_MOST_ORDERED = 5  # factors, which have 105 orders
+_SHORT_NUMBER = 2**20  # constants with longer numerators or denominators are not combined
 
 
 class _Expansion:
@@ -141,3 +144,147 @@ def _pairs(parts: list[Signed]) -> Iterator[tuple[Signed, Signed, list[Signed]]]
     if len(parts) <= _MOST_PARTS:
         for i, j in permutations(range(len(parts)), 2):
             yield parts[i], parts[j], [x for n, x in enumerate(parts) if n not in (i, j)]
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A number times whole powers of factors, in which equal factors have cancelled."""
+
+    weight: Fraction
+    powers: dict[Term, int]
+
+    @staticmethod
+    def of(term: Term, power: int = 1) -> "_Product":
+        op, args = term.op, term.args
+        if op in ("mul", "div"):
+            return _Product.of(args[0], power) * _Product.of(args[1], power * (op == "mul" or -1))
+        if op == "neg":
+            return _Product(Fraction(-1), {}) * _Product.of(args[0], power)
+        if op == "square" or (op == "pow" and args[1].number in (3, 4)):
+            return _Product.of(args[0], power * (2 if op == "square" else int(args[1].exact)))
+        if term.number and max(map(abs, term.exact.as_integer_ratio())) < _SHORT_NUMBER:
+            return _Product(term.exact**power, {})
+        return _Product(Fraction(1), {term: power})
+
+    def __mul__(self, other: "_Product") -> "_Product":
+        powers = Counter(self.powers)
+        powers.update(other.powers)
+        return _Product(self.weight * other.weight, {x: n for x, n in powers.items() if n})
+
+    def factors(self, make: Terms) -> list[Signed]:
+        """Each factor, as often as it occurs; but not the sign."""
+        size = abs(self.weight)
+        number = (-1, make.number(1 / size)) if size.numerator == 1 else (1, make.number(size))
+        own = [(1 if n > 0 else -1, x) for x, n in self.powers.items() for _ in range(abs(n))]
+        return sorted([number] * (size != 1) + own, key=lambda x: -x[0])
+
+    def signed(self, make: Terms) -> Signed:
+        return 1 if self.weight > 0 else -1, _product(self.factors(make), make)
+
+
+def _summands(term: Term) -> list[Signed]:
+    return _terms(term, 1, _MOST_PARTS)
+
+
+def _joined(parts: Sequence[Signed], make: Terms) -> Term:
+    """A sum in which like terms are combined, and the others stay as they are written."""
+    alike: dict[frozenset[tuple[Term, int]], list[Signed]] = {}
+    for sign, x in ((sign * own, x) for sign, part in parts for own, x in _summands(part)):
+        alike.setdefault(frozenset(_Product.of(x).powers.items()), []).append((sign, x))
+    kept: list[Signed] = []
+    for group in alike.values():
+        products = [_Product.of(x) for _, x in group]
+        weight = sum(sign * x.weight for (sign, _), x in zip(group, products, strict=True))
+        if len(group) == 1:
+            kept += group
+        elif weight:
+            kept.append(_Product(Fraction(weight), products[0].powers).signed(make))
+    first = next((n for n, (sign, _) in enumerate(kept) if sign > 0), 0)
+    return _sum([*kept[first : first + 1], *kept[:first], *kept[first + 1 :]], make)
+
+
+def reorderings(term: Term, make: Terms) -> Iterator[Term]:
+    """A product in every order, or a sum with each pair first, without the parts that cancel."""
+    if term.op in ("add", "sub"):
+        yield _joined([(1, term)], make)
+        for one, other, rest in _pairs(_summands(term)):
+            if rest and one[0] > 0:
+                yield _sum([(1, pair := _sum([one, other], make)), *rest], make)
+                yield _sum([*rest, (1, pair)], make)
+    elif term.op in ("mul", "div"):
+        product = _Product.of(term)
+        factors = product.factors(make)
+        if 1 < len(factors) <= _MOST_ORDERED:
+            orders = [_product([x], make) for x in _trees(factors, make)]
+        else:
+            orders = [_product(factors, make), *(put(x) for x, put in regroupings(term, make))]
+        for n, x in enumerate(orders):
+            is_signed = n and len(factors) > _MOST_ORDERED
+            yield make("neg", x) if product.weight < 0 and not is_signed else x
+
+
+def _trees(factors: Sequence[Signed], make: Terms) -> list[Signed]:
+    """Each way to multiply and divide these in pairs."""
+    if len(factors) == 1:
+        return list(factors)
+    found: list[Signed] = []
+    for count in range(1, len(factors)):
+        for places in combinations(range(1, len(factors)), count):
+            rights = _trees([factors[n] for n in places], make)
+            for p, a in _trees([x for n, x in enumerate(factors) if n not in places], make):
+                for q, b in rights:
+                    top, bottom = (a, b) if p > 0 else (b, a)
+                    found.append(
+                        (p, make("mul", a, b)) if p == q else (1, make("div", top, bottom))
+                    )
+    return list(dict.fromkeys(found))
+
+
+def factorings(term: Term, make: Terms) -> Iterator[Term]:
+    """A sum, with a factor or a divisor taken out of all the terms that have it."""
+    if term.op not in ("add", "sub"):
+        return
+    parts = [(sign, x, _Product.of(x)) for sign, x in _summands(term)]
+    shared = Counter((x, 1 if n > 0 else -1) for *_, y in parts for x, n in y.powers.items())
+    for factor, power in (key for key, count in shared.items() if count > 1):
+        inside, outside = [], []
+        for sign, x, product in parts:
+            if product.powers.get(factor, 0) * power > 0:
+                inside.append((product * _Product(Fraction(sign), {factor: -power})).signed(make))
+            else:
+                outside.append((sign, x))
+        total = _joined(inside, make)
+        whole = make("mul", factor, total) if power > 0 else make("div", total, factor)
+        yield _joined([*outside, (1, whole)], make)
+
+
+def distributions(term: Term, make: Terms) -> Iterator[Term]:
+    """A product, with one of its factors or all of them taken into a sum that it has."""
+    if term.op not in ("mul", "div", "square"):
+        return
+    product = _Product.of(term)
+    for total in (x for x, n in product.powers.items() if n > 0 and x.op in ("add", "sub")):
+        others = product * _Product(Fraction(1), {total: -1})
+        singles = [_Product.of(x, power) for power, x in others.factors(make)]
+        for taken in (others, *singles):
+            parts = [
+                (_Product.of(x) * taken * _Product(Fraction(sign), {})).signed(make)
+                for sign, x in _summands(total)
+            ]
+            left = others * _Product(1 / taken.weight, {x: -n for x, n in taken.powers.items()})
+            sign, new = (left * _Product.of(_joined(parts, make))).signed(make)
+            yield _joined(parts, make) if taken is others else _sum([(sign, new)], make)
+
+
+def over_one_divisor(term: Term, make: Terms) -> Iterator[Term]:
+    """A sum of quotients as one quotient."""
+    if term.op not in ("add", "sub"):
+        return
+    parts = [_Product.of(x) * _Product(Fraction(sign), {}) for sign, x in _summands(term)]
+    powers = sorted(
+        ((x, -n) for y in parts for x, n in y.powers.items() if n < 0), key=lambda x: x[1]
+    )
+    if powers:
+        divisor = _Product(Fraction(1), dict(powers))
+        above = _joined([(x * divisor).signed(make) for x in parts], make)
+        yield make("div", cancel(above, make) or above, divisor.signed(make)[1])

@@ -16,6 +16,7 @@ import numpy as np
 from stablab.commands.fix import dialects
 from stablab.commands.fix.editing import Edit, apply, filled
 from stablab.commands.fix.reading import Reading
+from stablab.commands.fix.template import DoesNotApply
 from stablab.commands.fix.unbounded import numeric_settings
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
@@ -78,6 +79,11 @@ class Callers:
             if not _is_like(old, new := self._run(function, arrays))
             or (call.kind is _EMPTY and not all(map(_keeps_values, old, new or ())))
         ]
+
+    @property
+    def _passed(self) -> list[str]:
+        """The float arguments that a caller passes, unlike a module's weights."""
+        return [x for x in self.evaluator.space.wrt if x not in self.original.passing.weights]
 
     @cached_property
     def _examples(self) -> Batch:
@@ -151,7 +157,7 @@ class Callers:
     @cached_property
     def _accepted(self) -> dict[CallerKind, list[Array]]:
         """What the original returns, with each argument of another kind, and with all of them."""
-        names, found = self.evaluator.space.wrt, {}
+        names, found = self._passed, {}
         for kind in _KINDS:
             for chosen in dict.fromkeys([*((name,) for name in names), tuple(names)]):
                 values = self._of_original(*self._arguments(call := CallerKind(kind, chosen)))
@@ -253,7 +259,9 @@ def _agree(expected: list[Array], found: list[Array], fmt: Format, nan_too: bool
 
 def conversions(reading: Reading, name: str, floats: Collection[str]) -> Iterator[str]:
     """The text, opening with a line that makes an argument a float array if it is not one."""
-    others = [x for x in floats if x != name]
+    if name not in reading.arguments:
+        raise DoesNotApply
+    others = [x for x in floats if x != name and x in reading.arguments]
     for template in dialects.AS_FLOATS[reading.scope.framework]:
         line = filled(template, reading.scope, A=name, B=next(iter(others), name))
         yield apply(reading, Edit({}, preamble=[f"{name} = {line}"]))

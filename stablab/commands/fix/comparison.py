@@ -10,6 +10,7 @@ from stablab.commands.fix.unbounded import UnboundedEvaluator
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.regression import Passes, find_regression, passed_beyond_luck, worse_points
 from stablab.evaluation.replay import Inputs
@@ -19,7 +20,7 @@ from stablab.truth.exact import BEYOND_RANGE, INFINITE
 from stablab.truth.ladder import batch_size
 
 ORIGINAL, FIXED = 0, 1  # places among an evaluator's functions
-Levels: TypeAlias = dict[tuple[Format, Quantity], int]
+Levels: TypeAlias = dict[tuple[Format, Quantity, int], int]  # the last is the furthest reach
 _FAILING = (INACCURATE, UNSTABLE)
 # Fewer neighbours than the gate tries, so whatever the gate calls worse is worse here too.
 _MOST_POINTS, _OCTAVE = 24, 4
@@ -63,11 +64,21 @@ def beside(
 
 
 def levels(evaluation: Evaluation, place: int) -> Levels:
-    """The worst confirmed verdict of each of a function's quantities."""
-    return {
-        (evaluation.evaluator.fmt, quantity): int(row.level[row.confirmed].max(initial=STABLE))
-        for quantity, row in evaluation.of(place).items()
-    }
+    """The worst confirmed verdict of each of a function's quantities, up to each reach."""
+    found = {}
+    for quantity, row in evaluation.of(place).items():
+        points = np.flatnonzero(row.confirmed & (row.level > STABLE))
+        reaches = row.reach(points)
+        for reach in (PLAUSIBLE, EXTREME):
+            level = row.level[points[reaches <= reach]].max(initial=STABLE)
+            found[evaluation.evaluator.fmt, quantity, reach] = int(level)
+    return found
+
+
+def count_failing(evaluation: Evaluation, place: int) -> int:
+    """How many of a function's results fail. An unstable one counts four times."""
+    rows = evaluation.of(place).values()
+    return int(sum((x.level == INACCURATE).sum() + 4 * (x.level == UNSTABLE).sum() for x in rows))
 
 
 def worst(*parts: Levels) -> Levels:
@@ -102,7 +113,7 @@ def regression(evaluation: Evaluation, known: Levels) -> tuple[Quantity, Array] 
     """A quantity, and points at which the rewrite is worse. `known` has the original's verdicts."""
     evaluator, among = evaluation.evaluator, _comparable(evaluation)
     for quantity in evaluation.of(FIXED):
-        old, level = (ORIGINAL, quantity), known.get((evaluator.fmt, quantity), STABLE)
+        old, level = (ORIGINAL, quantity), known.get((evaluator.fmt, quantity, EXTREME), STABLE)
         # The original can pass by luck only where it also fails, and beyond the study it may.
         level = UNSTABLE if isinstance(evaluator, UnboundedEvaluator) else level
         if found := find_regression(

@@ -55,13 +55,26 @@ def guarded(
     if not tests:
         return new
     test = reduce(lambda a, b: make("both", a, b), tests)
-    inputs = variables(new, old)
-    harmless = make.number(_harmless(new, inputs))
-    safe = {x: make("where", test, x, harmless) for x in inputs}
-    names |= {make.substitute(term, safe): name for term, name in names.items()}
-    names |= {y: f"safe_{x.name}" if x.op == "name" else "safe" for x, y in safe.items()}
+    safe = harmless_inputs(new, variables(new, old), test, True, make, names)
     names[test] = _GUARD
-    return make("where", test, make.substitute(new, safe), old)
+    return make("where", test, safe, old)
+
+
+def harmless_inputs(
+    branch: Term,
+    inputs: Sequence[Term],
+    test: Term,
+    taken: bool,
+    make: Terms,
+    names: dict[Term, str],
+) -> Term:
+    """A branch that gets harmless numbers wherever the test is not as it is when `taken`."""
+    harmless = make.number(_harmless(branch, inputs))
+    safe = {x: make("where", test, *(x, harmless)[:: 1 if taken else -1]) for x in inputs}
+    names |= {make.substitute(term, safe): name for term, name in names.items()}
+    prefix = "safe" if taken else "other"
+    names |= {y: f"{prefix}_{x.name}" if x.op == "name" else prefix for x, y in safe.items()}
+    return make.substitute(branch, safe)
 
 
 def is_fallback(site: Site) -> bool:

@@ -4,14 +4,14 @@ import ast
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import count
 
 from stablab.commands.fix import dialects
 from stablab.commands.fix.patching import lines_of
-from stablab.commands.fix.reading import Reading, Scope, Site
+from stablab.commands.fix.reading import Reading, Scope, Site, dotted, function_in, parsed
 from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import TESTS, AxisArguments, Term
 from stablab.graph.node import toposort
@@ -50,6 +50,9 @@ def apply(reading: Reading, edit: Edit) -> str:
     order = sorted(edit.changes, key=lambda site: text.span(site.tree))
     replacements = [(*text.span(x.tree), printer.source(x, edit.changes[x])) for x in order]
     insertions = [text.insertion(s, lines) for s, lines in printer.inserted.items() if lines]
+    for site, term in edit.changes.items():
+        if site.tree in reading.calls and _stays_inside(reading, site, term):
+            raise DoesNotApply  # the helper's own reading has this rewrite
     result = reading.text
     for start, end, new in sorted(replacements + insertions, reverse=True):
         result = (
@@ -57,7 +60,50 @@ def apply(reading: Reading, edit: Edit) -> str:
         )
     if _meaning(result) is None:
         raise DoesNotApply
-    return renamed(pruned(result, reading), printer.preferred, printer.aliases)
+    result = pruned(result, reading)
+    start, end = Text(result).lines_span(function_in(result, _outermost(reading.scope)))
+    own = renamed(result[start:end], printer.preferred, printer.aliases)
+    return result[:start] + own + result[end:]
+
+
+def _outermost(scope: Scope) -> Scope:
+    return replace(scope, path=scope.path[:1])
+
+
+def _operands(reading: Reading, call: ast.Call) -> dict[ast.expr, Term]:
+    """The arrays that a helper is given."""
+    given = (x for x in (*call.args, *(k.value for k in call.keywords)) if x in reading.at)
+    return {x: reading.at[x].term for x in given if not reading.at[x].term.is_scalar}
+
+
+def _stays_inside(reading: Reading, site: Site, new: Term) -> bool:
+    """Whether a helper's new result only does something else with the same operands."""
+    assert isinstance(site.tree, ast.Call)
+    parts = {*toposort([new])}
+    if any(_unified(site.term, x, _operands(reading, site.tree).values()) for x in parts):
+        return False
+    return parts.issuperset(_operands(reading, site.tree).values())
+
+
+def _unified(old: Term, new: Term, operands: Collection[Term]) -> dict[Term, Term] | None:
+    """The operands in place of which `new` has other terms, if that is all that differs."""
+    found: dict[Term, Term] = {}
+    waiting, seen = [(old, new)], set()
+    while waiting:
+        if (pair := waiting.pop()) in seen:
+            continue
+        seen.add(pair)
+        a, b = pair
+        if a in operands:
+            if found.setdefault(a, b) is not b:
+                return None
+        elif a.args and (a.op, a.axis, len(a.args)) == (b.op, b.axis, len(b.args)):
+            if a.op in ("opaque", "count") and a is not b:
+                return None
+            waiting += zip(a.args, b.args, strict=True)
+        elif a is not b:
+            return None
+    return found
 
 
 def as_source(reading: Reading, site: Site, term: Term) -> str:
@@ -78,6 +124,9 @@ class Text:
     def span(self, tree: ast.expr | ast.stmt) -> tuple[int, int]:
         end = self.place(tree.end_lineno or 0, tree.end_col_offset or 0)
         return self.place(tree.lineno, tree.col_offset), end
+
+    def lines_span(self, function: ast.FunctionDef) -> tuple[int, int]:
+        return self.place(function.lineno), self.place((function.end_lineno or 0) + 1)
 
     def insertion(self, statement: ast.stmt, lines: Sequence[str]) -> tuple[int, int, str]:
         indent = self.lines[statement.lineno - 1][: statement.col_offset]
@@ -128,7 +177,7 @@ def _is_alone(statement: ast.stmt, lines: Sequence[str]) -> bool:
 
 
 def _words(text: str) -> set[str]:
-    trees = list(ast.walk(ast.parse(text)))
+    trees = list(ast.walk(parsed(text)))
     names = {x.id for x in trees if isinstance(x, ast.Name)}
     return names | {x.arg for x in trees if isinstance(x, ast.arg)}
 
@@ -137,7 +186,7 @@ def renamed(text: str, preferred: dict[str, str], aliases: dict[str, str]) -> st
     """The text with plain names where pruning has freed them, and without needless copies."""
     for name, plain in preferred.items():
         if plain not in _words(text):
-            text = re.sub(rf"\b{name}\b", plain, text)
+            text = re.sub(rf"(?<![.\w]){name}\b", plain, text)
     for alias, name in aliases.items():
         head, copied, tail = re.split(rf"(?m)(^\s*{alias} = {name}\n)|\Z", text, maxsplit=1)
         if copied and not re.search(rf"(?ms)^\s*{name} *[-+*/]?= [^\n]*\n.*\b{alias}\b", tail):
@@ -180,7 +229,13 @@ class _Printer:
         self._defined: dict[Term, Term] = {}
         self.preferred: dict[str, str] = {}  # for each numbered name, the one that was taken
         self._outer = {*reading.scope.taken, *reading.scope.libraries}
-        self._taken = _words(reading.text) | self._outer
+        start, end = Text(reading.text).lines_span(
+            function_in(reading.text, _outermost(reading.scope))
+        )
+        self._taken = _words(reading.text[start:end]) | self._outer
+        self._variables = {x for own in reading.binds.values() for x in own}
+        self._closed = {reading.at[tree].term for tree in reading.binds}
+        self._open: set[Term] = set()  # the variables of the comprehensions being printed
 
     def source(self, site: Site, term: Term) -> str:
         known = self.reading.first_site
@@ -253,7 +308,8 @@ class _Printer:
         source = ast.unparse(tree)
         repeated = self._uses[term] > 1 and term.op != "neg" and not term.is_scalar
         named = term in self.wanted
-        indexed = any(x.op == "index" for x in toposort([term]))
+        parts = toposort([term], stop=self._closed.__contains__)
+        indexed = any(x.op == "index" or x in self._variables for x in parts)
         if (named or repeated) and term.args and not indexed:
             name = self.fresh(self.wanted.get(term) or _NOUNS.get(term.op, "value"))
             self._line(f"{name} = {source}")
@@ -275,8 +331,10 @@ class _Printer:
         if term.op == "name":
             return self._name(term)
         site = self.site if term is self.site.term else self.reading.first_site.get(term)
-        if site and not isinstance(site.tree, ast.Name):
+        if site and dotted(site.tree) not in site.names and not isinstance(site.tree, ast.Name):
             return self._as_written(site.tree)
+        if call := self._as_call(term):
+            return call
         op, args = term.op, term.args
         if op in _FLIPPED and args[0].number == 0 and args[1].op == "neg":
             args = args[1].args[0], args[0]
@@ -301,6 +359,15 @@ class _Printer:
             tree.args[1:] = tree.args[1].args  # type: ignore[attr-defined]
         return tree  # type: ignore[return-value]
 
+    def _as_call(self, term: Term) -> ast.expr | None:
+        """A call of a helper, if the term is its result for other operands."""
+        for call, result in self.reading.calls.items():
+            operands = _operands(self.reading, call)
+            if found := _unified(result, term, operands.values()):
+                new = {tree: found[x] for tree, x in operands.items() if x in found}
+                return self._as_written(call, new)
+        return None
+
     def _axis(self, term: Term, comma: str) -> str:
         axis = term.axis or AxisArguments()
         along, keep = dialects.AXIS_KEYWORDS.get(self.dialect, ("axis", "keepdims"))
@@ -312,31 +379,44 @@ class _Printer:
 
     def _name(self, term: Term) -> ast.expr:
         """A name, or a copy of it if it has been assigned again since."""
+        if term in self._variables and term not in self._open:
+            if not isinstance(items := self.reading.elements.get(term), ast.Name):
+                raise DoesNotApply
+            return ast.Subscript(items, ast.Constant(0))  # as good as any other for its dtype
         if term not in self.reading.overwritten:
             return ast.Name(term.name)
         if term not in self._written:
             name, statement = self.reading.overwritten[term]
-            alias = self.fresh(f"{name}_in")
+            alias = self.fresh(f"{name.rpartition('.')[2]}_in")
             self.inserted.setdefault(statement, []).insert(0, f"{alias} = {name}")
             self._written[term], self.aliases[alias] = (alias, statement), name
         return ast.Name(self._written[term][0])
 
-    def _as_written(self, tree: ast.expr) -> ast.expr:
+    def _as_written(self, tree: ast.expr, new: dict[ast.expr, Term] | None = None) -> ast.expr:
+        """The expression as it stands, but for the `new` terms of some of its parts."""
         whole = self.reading.at[tree].term
+        entered = {x for part in ast.walk(tree) for x in self.reading.binds.get(part, ())}
+        entered -= self._open
 
         def keep(part: ast.AST) -> ast.AST | None:
             site = self.reading.at.get(part)
+            if new and isinstance(part, ast.expr) and part in new:
+                return self._tree(new[part])
             if site in self.within and part is not tree:
                 return self._tree(self.within[site])
             if site and part is not tree and site.term in self.wanted and site.term is not whole:
                 return self._tree(site.term)
             if isinstance(part, ast.Constant) and isinstance(part.value, float):
                 return ast.Name(ast.get_source_segment(self.reading.text, part) or repr(part.value))
-            if site and isinstance(part, ast.Name) and self.site.names.get(part.id) is site.term:
+            is_name = isinstance(part, ast.Name) or (site and dotted(site.tree) in site.names)
+            if site and is_name and self.site.names.get(ast.unparse(part)) is site.term:
                 return part
-            return self._tree(site.term) if site and isinstance(part, ast.Name) else None
+            return self._tree(site.term) if site and is_name else None
 
-        return substituted(tree, keep)  # type: ignore[return-value]
+        self._open |= entered
+        written = substituted(tree, keep)
+        self._open -= entered
+        return written  # type: ignore[return-value]
 
     def _horner(self, term: Term) -> ast.expr:
         """A polynomial, from its variable and its coefficients, lowest first."""

@@ -13,11 +13,13 @@ from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.formula import Formula
+from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT64, Array
 from stablab.inputs import families
 from stablab.inputs.families import Domain
 from stablab.inputs.trees import root_of
+from stablab.tracing.source import body_of
 from stablab.truth.exact import BEYOND_RANGE, KNOWN, UNRESOLVED, Exact
 from stablab.truth.ladder import Batch, Goal, batch_size, subset
 
@@ -110,10 +112,12 @@ class Equivalence:
 
         A setting that the user gave is not tried at other values.
         """
-        evaluator, own = self.evaluator, inspect.unwrap(self.original.target.function)
-        defaults = {k: p.default for k, p in inspect.signature(own).parameters.items()}
-        words = [x for x in own.__code__.co_consts if isinstance(x, str) and x.isidentifier()]
-        for name, value in defaults.items():
+        evaluator, target = self.evaluator, self.original.target
+        code = getattr(inspect.unwrap(body_of(target.function)), "__code__", None)
+        words = (
+            [x for x in code.co_consts if isinstance(x, str) and x.isidentifier()] if code else []
+        )
+        for name, value in Signature(target).defaults.items():
             stated = (*map(root_of, evaluator.space.domains), *evaluator.problem.passing.settings)
             is_stated = name in stated or name in evaluator.space.settings
             for other in [] if is_stated else _other_values(value, words):

@@ -1,7 +1,6 @@
 """A fix from end to end: find the faults, search for rewrites, and verify the best."""
 
 import ast
-import difflib
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,11 +15,11 @@ from stablab.commands import rows
 from stablab.commands.assumed import assumed
 from stablab.commands.fix.callers import conversions
 from stablab.commands.fix.comparison import FIXED, ORIGINAL, Rewritten, failing_points, levels
-from stablab.commands.fix.patching import lines_of, overwrite, with_comments
-from stablab.commands.fix.reading import Reading
+from stablab.commands.fix.files import NoSource
+from stablab.commands.fix.offers import offer
 from stablab.commands.fix.sampler import Sampler
-from stablab.commands.fix.search import Candidate, Search, faults
-from stablab.commands.fix.source import NoSource, Source
+from stablab.commands.fix.search import Candidate, Rank, Search, faults
+from stablab.commands.fix.source import Source
 from stablab.commands.fix.template import DoesNotApply
 from stablab.commands.fix.verify import Verification, Verifier
 from stablab.commands.hunt.hunt import hunt
@@ -33,12 +32,10 @@ from stablab.evaluation.stats import Stats, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE
 from stablab.formats import Format, spread
 from stablab.graph.node import LARGE
-from stablab.inputs.trees import root_of
 from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study
 from stablab.results.result import Fix, NoFix, Result
 from stablab.results.rows import Row
-from stablab.storage import short_path
 from stablab.tracing.refusal import WAY_OUT
 from stablab.truth.ladder import batch_size
 
@@ -49,6 +46,7 @@ _MOST_VERIFIED, _MOST_REJECTED = 6, 24
 _SWEEP_SHARE = 1 / 3  # of the budget, for the fresh inputs of one verification
 _OVERTIME = 1.5  # budgets, after which a refused candidate is the last
 _FEWEST_HUNT_SAMPLES = 256
+_OBSERVED = 8  # failing inputs on which the functions that run are noted
 _THINNED = "this function is slow to judge, so fewer inputs were drawn. Raise --budget for more"
 
 
@@ -107,7 +105,7 @@ class _Fixer:
     def run(self, write: bool) -> Result:
         source, why = None, ""
         try:
-            source = Source(self.target.function)
+            source = Source(self.evaluator.functions[ORIGINAL])
         except NoSource as error:
             why = str(error)
             if write:
@@ -123,23 +121,22 @@ class _Fixer:
                 return msgspec.structs.replace(hunted, command="fix", fix=None)
         if source is None:
             return self._no_fix(why, failures)
-        problem = self.evaluators.problem
-        arguments = {root_of(name): x.dtype != "float" for name, x in problem.arguments.items()}
-        framework = self.evaluator.functions[ORIGINAL].adapter.name
-        settings = {**problem.passing.settings, **self.evaluator.space.settings}
-        scope = source.scope(framework, arguments, settings)
-        try:
-            source.module(source.text, scope)
-        except NoSource as error:
-            return self._no_fix(str(error), failures)
+        # The failures may take branches that the examples do not.
+        source.observe(
+            [x.some(slice(_OBSERVED)).batch for x in failures if x.evaluator is self.evaluator]
+        )
         blamed = {entry.source for row in faulty_rows for entry in row.blame}
-        search = Search(self.sampler, source, scope, blamed, self.in_time)
+        source.focus(blamed)
+        search = Search(self.sampler, source, blamed, self.in_time)
         faulty = {inputs.evaluator for inputs in failures}
         ordinary = [x for x in ordinary if x.evaluator in faulty]
         search.learn([*failures, *ordinary, *self._working_beyond({x.fmt for x in faulty})])
         best = self._best(search) if faults(search.known, INACCURATE) else None
         if best is None:
-            return self._no_fix(self._why_none(search), [*failures, *search.screen], searched=True)
+            known = [*failures, *search.screen]
+            result = self._no_fix(self._why_none(search), known, searched=True)
+            clamp = offer(self.sampler, source, blamed, search.screen)
+            return msgspec.structs.replace(result, offer=clamp or msgspec.UNSET)
         return self._result(search, *best, write)
 
     def _first_look(self) -> tuple[list[Inputs], list[Inputs], list[Row]]:
@@ -172,7 +169,7 @@ class _Fixer:
 
     def _best(self, search: Search) -> tuple[Candidate, Verification] | None:
         """Search, verify the leader, and let what it got wrong guide the next search."""
-        best: tuple[tuple[int, ...], Candidate, Verification] | None = None
+        best: tuple[tuple[Rank, float], Candidate, Verification] | None = None
         verified: list[Candidate] = []
         while len(verified) < _MOST_VERIFIED and (self.in_time() or not (best or verified[1:])):
             if verified and not self.in_time(_OVERTIME):
@@ -181,19 +178,21 @@ class _Fixer:
                 break
             candidate, found = leader
             promised = search.rank(candidate)
-            if best and promised >= best[0]:
+            if best and not search.may_beat(candidate, best[1], best[0][0]):
                 break
             verified.append(candidate)
             self.verifier.sweep(found)
             self.verifier.finish(found)
             search.known = found.before
-            if not found.rejection and not search.improves(found.after):
+            left = found.failing[FIXED] / max(found.failing[ORIGINAL], 1)
+            if not found.rejection and not search.improves(found.after, left):
                 found.rejection = "it fails on fresh inputs"
             candidate.rejected = found.rejection
             rank = search.rank(candidate, found.after)
             if not found.rejection:
-                best = min(filter(None, [best, (rank, candidate, found)]), key=lambda x: x[0])
-                if rank[:2] <= promised[:2]:
+                new = (rank, left), candidate, found
+                best = min(filter(None, [best, new]), key=lambda x: x[0])
+                if rank.faults <= promised.faults and rank.far_faults <= promised.far_faults:
                     break
             search.learn(found.failures)
             if found.rejection:
@@ -227,7 +226,7 @@ class _Fixer:
         for name in reversed(self.evaluator.space.wrt):  # each line goes above the last
             with suppress(DoesNotApply):
                 for converted in conversions(
-                    Reading(text, search.scope), name, self.evaluator.space.wrt
+                    search.source.entry(text), name, self.evaluator.space.wrt
                 ):
                     if not any(name in call.names for call in broken):
                         break
@@ -238,7 +237,7 @@ class _Fixer:
             with suppress(DoesNotApply):
                 converted = candidate.text
                 for name in reversed(self.evaluator.space.wrt):
-                    *_, converted = conversions(Reading(converted, search.scope), name, [name])
+                    *_, converted = conversions(search.source.entry(converted), name, [name])
                 if not callers.broken((new := search.loaded(converted)[1]).function):
                     return converted, new
         return text, rewrite
@@ -298,7 +297,7 @@ class _Fixer:
             search.root.text
         )
         if was_guessed and not _has_only_operators(found.text):
-            yield f"the arguments come from {search.scope.framework}; --framework names another"
+            yield f"the arguments come from {search.source.framework}; --framework names another"
 
     def _result(
         self, search: Search, candidate: Candidate, found: Verification, write: bool
@@ -308,19 +307,10 @@ class _Fixer:
         after = [
             msgspec.structs.replace(row, reproduce=None) for row in self.verifier.rows(found, FIXED)
         ]
-        text = with_comments(source.text, found.text)
-        if self.target.op or not source.editable:
-            old, new, file = source.text, text, self.target.label
-        else:
-            old, new, file = (
-                source.whole,
-                source.edited(text, search.scope),
-                str(short_path(source.file)),
-            )
-        diff = difflib.unified_diff(lines_of(old), lines_of(new), file, file)
+        text = source.laid_out(found.text)
+        diff, module = source.diff(text), source.module(text)
         assumes = list(self._assumptions(search, candidate, found))
-        if write:
-            overwrite(source.file, old, new)
+        written = source.write(text) if write else []
         return Result(
             command="fix",
             environment=self.evaluators.environment(),
@@ -328,8 +318,8 @@ class _Fixer:
             **assumed(self.evaluators.problem),
             notes=[*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)],
             fix=Fix(
-                source=source.module(text, search.scope),
-                diff="".join(diff),
+                source=module,
+                diff=diff,
                 rules=list(dict.fromkeys(step.rule for step in candidate.steps)),
                 widened=candidate.widened,
                 assumes=assumes,
@@ -337,7 +327,7 @@ class _Fixer:
                 fresh_inputs=found.fresh_inputs,
                 other_shapes=equivalence.other_shapes,
                 other_formats=found.other_formats,
-                written=source.file if write else None,
+                written=next(iter(written), None),
             ),
         )
 

@@ -4,7 +4,7 @@ import difflib
 import io
 import tokenize
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stablab.errors import StablabError
@@ -61,11 +61,24 @@ def with_comments(old: str, new: str) -> str:
     return "".join(a + b for a, b in zip(above, lines, strict=True))
 
 
-def overwrite(file: str, old: str, new: str) -> None:
-    """Replace a file's old text with the new one. Unchanged lines keep their bytes."""
-    path = Path(file)
+def overwrite(files: Mapping[str, tuple[str, str]]) -> None:
+    """Replace each file's old text with its new one; or else leave them all as they were."""
+    contents = {Path(file): _contents(file, *texts) for file, texts in files.items()}
+    written: list[Path] = []
     try:
-        data = path.read_bytes()
+        for path, (_, new) in contents.items():
+            write_atomically(path, new)
+            written.append(path)
+    except BaseException:  # an interrupt too
+        for path in written:
+            write_atomically(path, contents[path][0])
+        raise
+
+
+def _contents(file: str, old: str, new: str) -> tuple[bytes, bytes]:
+    """A file's bytes now, and with the new text. Unchanged lines keep theirs."""
+    try:
+        data = Path(file).read_bytes()
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         stored = lines_of(data.decode(encoding))
         is_as_read = "".join(line.rstrip("\r\n") + "\n" for line in stored) == old
@@ -77,4 +90,4 @@ def overwrite(file: str, old: str, new: str) -> None:
     ending = endings.most_common(1)[0][0] or "\n"
     text = patched(stored, old, new, lambda line: line.replace("\n", ending))
     # Only a string literal that was printed anew can hold what the encoding lacks.
-    write_atomically(path, text.encode(encoding, "backslashreplace"))
+    return data, text.encode(encoding, "backslashreplace")

@@ -15,8 +15,11 @@ from stablab.evaluation.drawing import draw
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.replay import Inputs, witness_of
 from stablab.formats import Format
+from stablab.inputs.families import Numbers
+from stablab.inputs.kinds import KINDS
 from stablab.results.rows import Row
 from stablab.truth.ladder import batch_size
 
@@ -35,9 +38,14 @@ class Sampler:
         self._rounds = 0
         self._unbounded: dict[Format, UnboundedEvaluator] = {}
 
-    def evaluate(self, inputs: Inputs, rewrites: Sequence[BoundFunction] = ()) -> Evaluation:
-        """Evaluate the original and these rewrites. Exact values are cached if they are slow."""
-        return beside(inputs.evaluator, rewrites, cache=self.affordable < 1)(
+    def evaluate(
+        self, inputs: Inputs, rewrites: Sequence[BoundFunction] = (), again: bool = False
+    ) -> Evaluation:
+        """Evaluate the original and these rewrites.
+
+        Exact values are cached if they are slow, or will be needed `again`.
+        """
+        return beside(inputs.evaluator, rewrites, cache=again or self.affordable < 1)(
             inputs.batch, inputs.reach
         )
 
@@ -67,6 +75,24 @@ class Sampler:
             chunk = replace(chunk, parts=tuple(parts), number=number)
             found.append(Inputs(evaluator, draw(evaluator, chunk)[0], chunk.reach))
         return found
+
+    @cached_property
+    def reach(self) -> int:
+        """The furthest reach that a fix is asked to mend. A format's whole range is extreme."""
+        ends = (abs(end) for x in self.study.range.values() for end in x)
+        is_full = max(ends, default=0) >= max(fmt.max for fmt in self.evaluators.formats)
+        return EXTREME if is_full or self.study.reach == "extreme" else PLAUSIBLE
+
+    def of_any_size(self, inputs: Inputs) -> Inputs:
+        """As many inputs, with each free number uniform among the floats of its range."""
+        self._rounds += 1
+        space, batch = inputs.evaluator.space, dict(inputs.batch)
+        rng = np.random.default_rng([self.study.seed, self._rounds])
+        for name, domain in space.drawn.items():
+            if not domain.integer and not KINDS[domain.kind].axes:
+                numbers = Numbers(rng, space.fmt, domain)
+                batch[name] = numbers.fit(numbers.any_size(batch[name].shape))
+        return Inputs(inputs.evaluator, batch).some(space.admits(batch))
 
     def beyond(self, fmt: Format, share: float) -> Inputs:
         """Inputs of any sign and size, and infinities; as many as a share of a sweep has."""

@@ -1,16 +1,29 @@
-"""A beam search over rewrites, screened on a small batch that holds the known failures."""
+"""A beam search over rewrites, screened on a small batch that holds the known failures.
+
+The named rules come first, then the general search for what they leave, and then widening.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
-from stablab.commands.fix.comparison import ORIGINAL, Levels, Rewritten, count_worse, levels, worst
+from stablab.commands.fix.comparison import (
+    ORIGINAL,
+    Levels,
+    Rewritten,
+    count_failing,
+    count_worse,
+    levels,
+    worst,
+)
+from stablab.commands.fix.general import GeneralSearch
 from stablab.commands.fix.moves import Move, moves
-from stablab.commands.fix.reading import Reading, Scope
 from stablab.commands.fix.sampler import Sampler
-from stablab.commands.fix.source import Source, load
+from stablab.commands.fix.source import Source
 from stablab.commands.fix.widening import Widening, widenings
 from stablab.errors import StablabError
+from stablab.evaluation.reach import EXTREME
 from stablab.evaluation.replay import Inputs, merged
 from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 from stablab.formats import FLOAT16, FLOAT32, FLOAT64, spread
@@ -22,6 +35,9 @@ _MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
 _SHORT, _STEP = 5, 12  # lines that a short fix adds; characters that a step counts for
 _GLANCE = 24  # inputs on which a long list of candidates is cut short
 _ROUNDING = 0.02  # of the failing share; differences below this are luck, and brevity decides
+_PARTIAL = 1 / 2  # of the failures; a fix that changes no verdict may leave no more
+_EFFORT = 1200  # terms that the general search judges at first, for each formula
+_WARNINGS = 0.02  # the share of inputs that must be inaccurate, for it to mend mere warnings
 
 
 @dataclass(eq=False)
@@ -52,8 +68,20 @@ class Candidate:
         return any(step.widens == "function" for step in self.steps)
 
 
-def faults(levels: Levels | None, level: int) -> int:
-    return sum(found >= level for found in (levels or {}).values())
+def faults(levels: Levels | None, level: int, reach: int = EXTREME) -> int:
+    """How many rows have this verdict or a worse one, up to a reach."""
+    return sum(found >= level for key, found in (levels or {}).items() if key[2] == reach)
+
+
+class Rank(NamedTuple):
+    """How good a fix is, in the order in which a reviewer asks. Lower is better."""
+
+    faults: int  # rows that keep the worst verdict, at the nearest reach that has it
+    widening: int  # 0 for none, and 2 for the last resort
+    warnings: int  # rows that fail at all, at that reach
+    is_long: bool  # which mending a further reach does not justify
+    far_faults: int
+    far_warnings: int
 
 
 class Search:
@@ -63,11 +91,10 @@ class Search:
         self,
         sampler: Sampler,
         source: Source,
-        scope: Scope,
         blamed: Collection[str],
         in_time: Callable[[], bool],
     ) -> None:
-        self.sampler, self.source, self.scope, self.in_time = sampler, source, scope, in_time
+        self.sampler, self.source, self.in_time = sampler, source, in_time
         self.root = Candidate(source.text)
         self.candidates = {source.text: self.root}
         self.screen: list[Inputs] = []
@@ -77,34 +104,67 @@ class Search:
         self._pool: list[Candidate] = []
         self._widened: set[tuple[Candidate, Widening]] = set()
         self._idle = 0  # rounds without a gain
+        self._general = GeneralSearch(sampler, in_time)
 
     @property
     def level(self) -> int:
         """The verdict to be rid of."""
         return UNSTABLE if faults(self.known, UNSTABLE) else INACCURATE
 
-    def rank(self, candidate: Candidate, levels: Levels | None = None) -> tuple[int, ...]:
-        """A key that is lower for a better fix. Widening wins only by fixing more rows."""
-        levels = levels or candidate.levels
-        return faults(levels, self.level), candidate.widened, faults(levels, INACCURATE)
+    @property
+    def reach(self) -> int:
+        """The reach to mend first."""
+        asked = self.sampler.reach
+        return asked if faults(self.known, self.level, asked) else EXTREME
 
-    def improves(self, levels: Levels | None) -> bool:
-        return levels is not None and faults(levels, self.level) < faults(self.known, self.level)
+    def rank(self, candidate: Candidate, levels: Levels | None = None) -> Rank:
+        levels = levels or candidate.levels
+        near = faults(levels, self.level, self.reach)
+        return Rank(
+            near,
+            candidate.widened + any(step.is_last_resort for step in candidate.steps),
+            faults(levels, INACCURATE, self.reach),
+            not (near or self._is_short(candidate)),
+            faults(levels, self.level),
+            faults(levels, INACCURATE),
+        )
+
+    def improves(self, levels: Levels | None, left: float) -> bool:
+        """Whether a rewrite is a fix, if it has these verdicts and leaves this share of failures."""
+        return levels is not None and (
+            left <= _PARTIAL
+            or any(
+                faults(levels, self.level, reach) < faults(self.known, self.level, reach)
+                for reach in (self.reach, EXTREME)
+            )
+        )
+
+    def may_beat(self, candidate: Candidate, best: Candidate, verified: Rank) -> bool:
+        """Whether a candidate is worth verifying, now that another has passed with this rank."""
+        promised = self.rank(candidate)
+        fails_less = candidate.failing < best.failing * _PARTIAL
+        return promised < verified or (promised == verified and fails_less)
 
     def finalists(self) -> list[Candidate]:
-        good = [x for x in self._pool if self.improves(x.levels) and not x.rejected]
+        before = self.root.failing or 1
+        good = (x for x in self._pool if self.improves(x.levels, x.failing / before))
 
         def order(x: Candidate) -> tuple[object, ...]:
-            needlessly_long = not (faults(x.levels, self.level) or self._is_short(x))
-            return self.rank(x), x.new_failures > 0, needlessly_long, *_promise(x)
+            rank = self.rank(x)
+            return rank[:3], x.new_failures > 0, rank, *_promise(x)
 
-        return sorted(good, key=order)
+        return sorted((x for x in good if not x.rejected), key=order)
 
     def _is_short(self, candidate: Candidate) -> bool:
         return candidate.text.count("\n") <= self.root.text.count("\n") + _SHORT
 
     def learn(self, inputs: Sequence[Inputs]) -> None:
         """Add inputs to the screen. Only the best candidates are kept, and judged again."""
+        self._general.learn(inputs)
+        self._extend_screen(inputs)
+        self._idle = min(self._idle, _PATIENCE - 1)
+
+    def _extend_screen(self, inputs: Sequence[Inputs]) -> None:
         self.screen = merged([*self.screen, *inputs])
         share = _GLANCE // len(self.screen) + 2
         self._glance = [x.some(spread(batch_size(x.batch), share)) for x in self.screen]
@@ -112,7 +172,7 @@ class Search:
         widened = [x for x in self.finalists() if x.widened]
         widened = [x for n, x in enumerate(widened) if n < 2 or x.widens_all]
         kept = [*self.finalists()[: _RESCREENED // 2], *leaders, *widened]
-        self._pool, self._idle = [], min(self._idle, _PATIENCE - 1)
+        self._pool = []
         self._screen([x for x in dict.fromkeys(kept) if not x.rejected])
 
     def run(self) -> None:
@@ -132,7 +192,9 @@ class Search:
                 self._idle = 0 if self._least_badness() < best / 2 else _PATIENCE
             else:
                 self._idle = 0 if self._least_badness() < best * 0.9 else self._idle + 1
-        if not self._is_fixed(self.level):
+        if not self._is_fixed(INACCURATE, self.reach):
+            self._search_in_general(_EFFORT)
+        if not self._is_fixed(self.level, self.reach):
             self._widen()
             for _ in range(_PATIENCE):  # a NaN gradient at zero, say, outlasts widening
                 widened = sorted(
@@ -140,18 +202,40 @@ class Search:
                 )
                 if widened and faults(widened[0].levels, self.level) and self.in_time():
                     self._expand(widened[0])
+        effort = _EFFORT
+        while not self.finalists() and self._general.can_go_on and self.in_time():
+            self._search_in_general(effort := 2 * effort)
+
+    def _search_in_general(self, effort: int) -> None:
+        """Rewrite the formulas of the original, and of the best that algebra has made of it."""
+        least = _WARNINGS if self._is_fixed(self.level, self.reach) else 0
+        tried: list[Candidate] = []
+        while len(tried) < _BEAM and self.in_time() and not self._is_fixed(INACCURATE, self.reach):
+            algebra = (x for x in self._pool if not (x.widened or x.new_failures or x.rejected))
+            best = min([self.root, *algebra], key=_promise)
+            if (parent := best if tried or least else self.root) in tried:
+                break
+            tried.append(parent)
+            readings = self.source.readings(parent.text)
+            found = self._general.moves(readings, parent.rewrite, effort, least)
+            if new := [x for steps in found if (x := self._child(parent, steps))]:
+                if inputs := self._general.take_screen():
+                    self._extend_screen(inputs)
+                self._screen(new)
 
     def _expand(self, parent: Candidate) -> None:
         if not parent.expanded:
             parent.expanded = True
-            self._add(parent, moves(Reading(parent.text, self.scope), self._blamed(parent)))
+            for reading in self.source.readings(parent.text):
+                self._add(parent, moves(reading, self._blamed(parent)))
 
     def _least_badness(self) -> float:
         return min(x.badness for x in (self.root, *self._pool) if not x.widened)
 
-    def _is_fixed(self, level: int) -> bool:
+    def _is_fixed(self, level: int, reach: int = EXTREME) -> bool:
         return any(
-            not (faults(x.levels, level) or x.new_failures or x.widened) for x in self.finalists()
+            not (faults(x.levels, level, reach) or x.new_failures or x.widened)
+            for x in self.finalists()
         )
 
     def _is_done(self) -> bool:
@@ -164,7 +248,7 @@ class Search:
         return {line.strip() for line in candidate.text.split("\n")} - self._unblamed
 
     def _widen(self) -> None:
-        failing = {fmt.precision for (fmt, _), level in self.known.items() if level >= self.level}
+        failing = {fmt.precision for (fmt, *_), level in self.known.items() if level >= self.level}
         wider = [Widening(fmt) for fmt in (FLOAT32, FLOAT64) if min(failing) < fmt.precision]
         if failing == {FLOAT16.precision}:  # leaves every bit as it was in the other formats
             wider.insert(1, Widening(FLOAT32, only_from=FLOAT16))
@@ -178,23 +262,28 @@ class Search:
                     return
                 if (parent, wide) not in self._widened:
                     self._widened.add((parent, wide))
-                    reading = Reading(parent.text, self.scope)
-                    self._add(parent, widenings(reading, self._blamed(parent), wide))
+                    for reading in self.source.readings(parent.text):
+                        self._add(parent, widenings(reading, self._blamed(parent), wide))
 
     def loaded(self, text: str) -> tuple[str, Rewritten]:
-        module = self.source.module(text, self.scope)
-        return module, Rewritten(f"{self.source.name} (fixed)", load(module, self.source.name))
+        code = "\n".join([*self.source.new_imports(text), text])
+        return code, Rewritten(f"{self.source.name} (fixed)", self.source.load(text))
+
+    def _child(self, parent: Candidate, steps: Sequence[Move]) -> Candidate | None:
+        """The result of these steps, if it is new and can be loaded."""
+        if (text := steps[-1].text) in self.candidates:
+            return None
+        child = self.candidates[text] = Candidate(text, (*parent.steps, *steps), parent)
+        try:
+            child.module, child.rewrite = self.loaded(child.text)
+        except USER_EXCEPTIONS:
+            return None
+        return child
 
     def _add(self, parent: Candidate, steps: Iterable[Move]) -> list[Candidate]:
         """Screen the results of these steps, and return the best."""
-        new = []
-        for step in islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES):
-            child = self.candidates[step.text] = Candidate(step.text, (*parent.steps, step), parent)
-            try:
-                child.module, child.rewrite = self.loaded(child.text)
-            except USER_EXCEPTIONS:
-                continue
-            new.append(child)
+        unseen = islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES)
+        new = [child for step in unseen if (child := self._child(parent, [step]))]
         if self.in_time() or parent is self.root:
             if len(new) > _SHORTLIST:
                 glanced = self._score(new, self._glance)
@@ -214,7 +303,8 @@ class Search:
             best = self._add(parent, step.narrower())
             for rule in later:
                 for start in best[:1]:
-                    steps = moves(Reading(start.text, self.scope), self._blamed(start))
+                    readings, blamed = self.source.readings(start.text), self._blamed(start)
+                    steps = (x for reading in readings for x in moves(reading, blamed))
                     best = self._add(start, [x for x in steps if x.rule == rule])
             candidate, later = parent, [step.rule, *later]
 
@@ -234,7 +324,7 @@ class Search:
         for inputs in screen:
             functions = [y for x in running if x.rewrite and (y := x.rewrite.on(inputs.evaluator))]
             try:
-                evaluation = self.sampler.evaluate(inputs, functions)
+                evaluation = self.sampler.evaluate(inputs, functions, again=True)
             except StablabError:  # one of them misbehaves, so each is evaluated alone
                 if not running:
                     raise
@@ -244,13 +334,9 @@ class Search:
                 rows = evaluation.of(place)
                 if rows.keys() != evaluation.of(ORIGINAL).keys():
                     candidate.rejected = "it has no gradient"
-                weights = sum(
-                    (x.level == INACCURATE).sum() + 4 * (x.level == UNSTABLE).sum()
-                    for x in rows.values()
-                )
                 if self.sampler.is_studied(inputs.evaluator):
                     candidate.levels = worst(candidate.levels or {}, levels(evaluation, place))
-                    candidate.failing += float(weights) / total
+                    candidate.failing += count_failing(evaluation, place) / total
                 candidate.new_failures += count_worse(evaluation, place) / total
         return running
 

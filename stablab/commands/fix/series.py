@@ -1,15 +1,17 @@
-"""Exact power series of a term about zero, to replace it near a removable singularity."""
+"""Exact power series of a term, to replace it where it cancels: near zero, or towards infinity."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from math import comb, factorial, isqrt
 
-from stablab.commands.fix.template import DoesNotApply
-from stablab.commands.fix.terms import Term
+from stablab.commands.fix.template import DoesNotApply, build
+from stablab.commands.fix.terms import Term, Terms, sole_variables
 
 ORDER = 40
+_RADII, _MOST_COEFFICIENTS = (2.0**-30, 0.125, 0.5), 24
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
@@ -110,10 +112,13 @@ _TAYLOR: dict[str, Callable[[int], Fraction]] = {
 _QUOTIENTS = {"tan": ("sin", "cos"), "tanh": ("sinh", "cosh")}
 
 
-def expand(term: Term, known: dict[Term, PowerSeries]) -> PowerSeries:
-    """A term's series, from those `known`. Raises DoesNotApply if it has none."""
+def expand(term: Term, known: dict[Term, PowerSeries], one_sided: bool = False) -> PowerSeries:
+    """A term's series, from those `known`. Raises DoesNotApply if it has none.
+
+    A series that is `one_sided` holds only where its variable is positive.
+    """
     if term not in known:
-        known[term] = _expand(term, lambda x: expand(x, known))
+        known[term] = _expand(term, lambda x: expand(x, known, one_sided), one_sided)
     return known[term]
 
 
@@ -121,7 +126,7 @@ def variable() -> PowerSeries:
     return PowerSeries(1, (_ONE, *[_ZERO] * ORDER))
 
 
-def _expand(term: Term, of: Callable[[Term], PowerSeries]) -> PowerSeries:
+def _expand(term: Term, of: Callable[[Term], PowerSeries], one_sided: bool) -> PowerSeries:
     op, args = term.op, term.args
     if op in _TAYLOR:
         return of(args[0]).into(_TAYLOR[op])
@@ -142,17 +147,18 @@ def _expand(term: Term, of: Callable[[Term], PowerSeries]) -> PowerSeries:
         case "log":
             return (of(args[0]) + _constant(-_ONE)).into(_TAYLOR["log1p"])
         case "sqrt":
-            return _power(of(args[0]), Fraction(1, 2))
+            return _power(of(args[0]), Fraction(1, 2), one_sided)
         case "pow" if args[1].number is not None:
-            return _power(of(args[0]), args[1].exact)
+            return _power(of(args[0]), args[1].exact, one_sided)
     raise DoesNotApply
 
 
-def _power(base: PowerSeries, power: Fraction) -> PowerSeries:
+def _power(base: PowerSeries, power: Fraction, one_sided: bool) -> PowerSeries:
     first = base.weights[0]
+    has_root = base.lowest == 0 or (one_sided and (base.lowest * power).denominator == 1)
     if power.denominator == 1 and abs(power) <= ORDER:
         lead = first**power.numerator
-    elif base.lowest == 0 and first > 0 and (first == 1 or power == 0.5):
+    elif has_root and first > 0 and (first == 1 or power == 0.5):
         lead = Fraction(isqrt(first.numerator), isqrt(first.denominator))
         if lead * lead != first:
             raise DoesNotApply
@@ -170,3 +176,61 @@ def truncated(series: PowerSeries, radius: float) -> list[Fraction] | None:
     leading = [size for size in sizes if size][: 2 if series.lowest == 0 else 1]
     needed = max(n for n, size in enumerate(sizes) if size > min(leading) * 2.0**-53) + 1
     return list(series.weights[:needed]) if needed + 4 <= len(sizes) else None
+
+
+@dataclass(frozen=True)
+class _Limit:
+    """Where a series is taken: there `a` is `sign * t**power`, for a small `t`."""
+
+    name: str
+    sign: int
+    power: int
+    t: str
+    test: str  # that `t` is below `r`, whose power is `b`
+    one_sided: bool = True
+
+
+# Of each list, the first that gives a series is used.
+_LIMITS = [
+    [_Limit("series near zero", 1, 1, "a", "abs(a) < b", one_sided=False)],
+    [
+        _Limit("series at infinity", 1, -1, "1 / a", "b < abs(a)", one_sided=False),
+        _Limit("series at infinity", 1, -1, "1 / a", "b < a"),
+        _Limit("series at infinity", 1, -2, "1 / sqrt(a)", "b < a"),
+    ],
+    [_Limit("series at infinity", -1, -1, "-1 / a", "a < -b")],
+]
+
+
+def expansions(term: Term, make: Terms) -> Iterator[tuple[str, Term, Term]]:
+    """Polynomials for a term of one variable that cancels, each with the test of where it holds."""
+    for inner in sole_variables(term)[:1]:
+        for limits in _LIMITS:
+            for limit in limits:
+                with suppress(DoesNotApply):
+                    own = PowerSeries(limit.power, (Fraction(limit.sign), *[_ZERO] * ORDER))
+                    if (found := expand(term, {inner: own}, limit.one_sided)).lossy:
+                        yield from _polynomials(found, inner, limit, make)
+                    break
+
+
+def _polynomials(
+    found: PowerSeries, inner: Term, limit: _Limit, make: Terms
+) -> Iterator[tuple[str, Term, Term]]:
+    t = build(limit.t, {"a": inner}, make, {})
+    for radius in _RADII:
+        weights = truncated(found, radius) or []
+        step = 1 if any(weights[1::2]) else 2
+        if not 0 < len(numbers := [*map(make.number, weights[::step])]) <= _MOST_COEFFICIENTS:
+            continue
+        x = t if step == 1 else make("square", t)
+        if len(numbers) > 2:
+            polynomial = make("horner", x, *numbers)
+        else:
+            polynomial = (
+                make("add", numbers[0], make("mul", *numbers[1:], x)) if numbers[1:] else numbers[0]
+            )
+        for _ in range(abs(found.lowest)):  # one at a time, since a power may leave the range
+            polynomial = make("mul" if found.lowest > 0 else "div", polynomial, t)
+        bound = {"a": inner, "b": make.number(radius**limit.power)}
+        yield limit.name, polynomial, build(limit.test, bound, make, {})

@@ -1,274 +1,267 @@
-"""A function's text in its file, and the module or the file that a new text makes."""
+"""The code that a target runs, as one text; and the target, files and module that a new text makes.
 
-import ast
-import csv
+The text holds the outermost functions that ran, from any file of the project, one after another
+and not indented. A candidate is another such text.
+"""
+
+import difflib
 import inspect
-import linecache
-import math
-import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
-from itertools import count
+from functools import cache, partial
 from pathlib import Path
-from types import FunctionType, ModuleType
 from typing import Any
 
-from stablab.commands.fix.dialects import LIBRARIES, MODULES
-from stablab.commands.fix.patching import lines_of, patched
-from stablab.commands.fix.reading import Scope, imported
+from stablab.commands.fix.copying import NewCode, Reachable
+from stablab.commands.fix.files import (
+    Definition,
+    File,
+    NoSource,
+    compiled,
+    first_line,
+    is_installed,
+)
+from stablab.commands.fix.observing import Observed, Place, observe
+from stablab.commands.fix.patching import lines_of, overwrite
+from stablab.commands.fix.reading import Reading, Scope, parsed
+from stablab.commands.fix.scopes import scope_of
+from stablab.commands.fix.standalone import Standalone, free_names
 from stablab.errors import StablabError
-from stablab.storage import is_read_only
-from stablab.tracing.source import is_users
+from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.targets import Target
+from stablab.imports import is_own, module_of, split_target
+from stablab.storage import short_path
+from stablab.tracing.calling import USER_EXCEPTIONS
+from stablab.tracing.source import body_of, is_users
+from stablab.truth.ladder import Batch
 
-_numbers = count(1)
+_MOST_EDITED = 6  # functions in which rewrites are sought
 
 
-class NoSource(StablabError):
-    """The target is not a plain Python function whose text can be read."""
+class Project:
+    """The files that a fix may edit: the user's own, and those of the target's package."""
+
+    def __init__(self, target: Target) -> None:
+        body = target.function
+        while isinstance(body, partial):
+            body = body.func
+        body = inspect.unwrap(getattr(body := body_of(body), "__func__", body))
+        self.target, self.entry = target, body if inspect.isfunction(body) else None
+        self.has = cache(self._has)
+
+    def _has(self, file: str) -> bool:
+        if not is_users(file) or file == "<string>":  # such as a dataclass's `__init__`
+            return False
+        if is_own(file) and not is_installed(file):
+            return True
+        return self.entry is not None and _package(file) == _package(
+            self.entry.__code__.co_filename
+        )
+
+
+def _package(file: str) -> tuple[Path, str]:
+    root, name = module_of(Path(file))
+    return root, name.partition(".")[0]
 
 
 class Source:
-    """A function's definition and its file. `text` is not indented, and has the decorators."""
+    """The project's functions that a target runs."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        own = inspect.unwrap(function)
-        if inspect.ismethod(own) or not isinstance(own, FunctionType):
-            raise NoSource("it is not a plain function. Put its formula in one, and fix that")
-        self.function, self.file = own, own.__code__.co_filename
-        if not is_users(self.file):
-            raise NoSource("it belongs to a library. Call it from a function, and fix that")
-        linecache.checkcache(self.file)
-        self.whole = "".join(linecache.getlines(self.file, own.__globals__))
-        self.lines, self.tree = lines_of(self.whole), ast.parse(self.whole)
-        self.definition = self._definition()
-        self.first, self.last = _first_line(self.definition), self.definition.end_lineno or 0
-        self.indent = re.match(r"[ \t]*", self.lines[self.first - 1])[0]  # type: ignore[index]
-        if isinstance(self.definition, ast.Lambda):
-            self.name = next((k for k, x in own.__globals__.items() if x is own), "function")
-            parameters = ast.unparse(self.definition.args)
-            self.text = (
-                f"def {self.name}({parameters}):\n    return {ast.unparse(self.definition.body)}\n"
+    def __init__(self, function: BoundFunction) -> None:
+        self.target, self.project = function.target, Project(function.target)
+        self.framework = function.adapter.name
+        self._reachable = Reachable(self.target.function, self.project.has)
+        self._function, self._files = function, dict[str, File]()
+        self.observe([])
+
+    def observe(self, batches: Sequence[Batch]) -> None:
+        """Find the functions that run on the target's examples, and on these inputs."""
+        self.seen = self._observed(self._function, batches)
+        for place, seen in self.seen.items():
+            if place.file not in self._files:
+                self._files[place.file] = File(place.file, seen.globals)
+        found = (self._files[place.file].definition(place) for place in self.seen)
+        ran = [x for x in found if x and not (x.is_lambda and self._is_nested(x))]
+        self.definitions = [x for x in ran if not any(y.contains(x) for y in ran)]
+        if not self.definitions:
+            raise NoSource(
+                "its source cannot be read. Define it with `def`, in a file"
+                if self.project.entry and is_users(self.project.entry.__code__.co_filename)
+                else "it belongs to a library. Call it from a function, and fix that"
             )
-        else:
-            self.name = self.definition.name
-            self.text = self._dedented(self.first, self.last, self.indent)
-        self.outer = dict(own.__globals__)
-        for name, cell in zip(own.__code__.co_freevars, own.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it was never assigned
-                self.outer[name] = cell.cell_contents
+        for definition in self.definitions:
+            definition.closure = self.seen[definition.place].code.co_freevars
+        entry = self.project.entry and Place.of(self.project.entry.__code__)
+        self.definitions.sort(key=lambda x: x.place != entry)  # before its decorators' wrappers
+        self.name, self.text = self.definitions[0].name, _joined(x.text for x in self.definitions)
+        self.scopes = self._scopes(ran)
+        self._edited = [*self.scopes]
 
-    def _definition(self) -> ast.FunctionDef | ast.Lambda:
-        code = self.function.__code__
-        found = [
-            tree
-            for tree in ast.walk(self.tree)
-            if isinstance(tree, ast.FunctionDef | ast.Lambda)
-            and getattr(tree, "name", "<lambda>") == code.co_name
-            and _first_line(tree) == code.co_firstlineno
-        ]
-        if len(found) != 1:
-            raise NoSource("its source cannot be read. Define it with `def`, in a file")
-        return found[0]
+    def _observed(self, function: BoundFunction, batches: Sequence[Batch]) -> dict[Place, Observed]:
+        def run(own: BoundFunction) -> None:
+            for batch in (function.examples, *batches):
+                with suppress(StablabError):
+                    own.call(batch)
 
-    def _dedented(self, first: int, last: int, indent: str = "") -> str:
-        lines = (line.removeprefix(indent) for line in self.lines[first - 1 : last])
-        return "".join(lines).rstrip("\n") + "\n"
+        # A copy runs its Python again, where `jax.jit` would remember the original's.
+        with suppress(*USER_EXCEPTIONS):
+            copy = function.rewritten("", self._reachable.copy(lambda code: NewCode(code, {})))
+            if seen := observe(partial(run, copy), self.project.has):
+                return seen
+        return observe(partial(run, function), self.project.has)
 
-    def scope(self, framework: str, arguments: dict[str, bool], settings: dict[str, Any]) -> Scope:
-        """What the function's names mean. `arguments` says of each whether it holds integers."""
-        libraries = {k: full for k, x in self.outer.items() if (full := _library_name(x))}
-        local = {*self.function.__code__.co_varnames}
-        libraries = {k: full for k, full in libraries.items() if k not in local}
-        for alias, module in MODULES.items():
-            if module not in libraries.values():
-                free = (x for x in (alias, f"{alias}_") if x not in {*self.outer, *local})
-                libraries[next(free)] = module
-        parameters = inspect.signature(self.function).parameters
-        values = {k: x for k, x in self.outer.items() if k not in local}
-        values |= {k: p.default for k, p in parameters.items() if k not in arguments} | settings
-        return Scope(
-            framework,
-            libraries,
-            numbers={k: x for k, x in values.items() if isinstance(x, int | float)},
-            settings=frozenset(parameters.keys() - arguments.keys()),
-            taken=frozenset(self.outer),
-            integers=frozenset(name for name, integer in arguments.items() if integer),
-            helpers={x.name: x for x in self.tree.body if isinstance(x, ast.FunctionDef)},
+    def _is_nested(self, definition: Definition) -> bool:
+        outer = definition.place.name.rpartition(".<locals>")[0]
+        return any(x.name == outer and x.file == definition.place.file for x in self.seen)
+
+    def _scopes(self, ran: Sequence[Definition]) -> dict[Definition, Scope]:
+        scopes = {}
+        for number, outer in enumerate(self.definitions):
+            for own in (x for x in ran if x is outer or outer.contains(x)):
+                inner = own.place.name.removeprefix(outer.place.name).split(".")
+                path: tuple[int | str, ...] = (number, *filter(str.isidentifier, inner))
+                scopes[own] = scope_of(own.tree, self.seen[own.place], self.framework, path)
+        for own, scope in scopes.items():
+            called = (x for x in scopes if own.place in self.seen[x.place].callers)
+            scope.helpers.update({x.name: scopes[x] for x in reversed([*called])})
+        return scopes
+
+    def focus(self, blamed: Collection[str]) -> None:
+        """Seek rewrites in the functions that have these lines, and in those that call them."""
+
+        def is_blamed(own: Definition) -> bool:
+            lines = {*map(str.strip, own.file.lines[own.first - 1 : own.last])}
+            for inner in filter(own.contains, self.scopes):
+                lines -= {*map(str.strip, lines_of(inner.text))}
+            return not lines.isdisjoint(blamed)
+
+        found = [*filter(is_blamed, self.scopes)] or [*self.scopes]
+        callers = {place for x in found for place in self.seen[x.place].callers}
+        found += [x for x in reversed(self.scopes) if x.place in callers and x not in found]
+        self._edited = found[:_MOST_EDITED]
+
+    def readings(self, text: str) -> list[Reading]:
+        """One for each function in which rewrites are sought, the blamed ones first."""
+        return [Reading(text, self.scopes[x]) for x in self._edited]
+
+    def entry(self, text: str) -> Reading:
+        """The reading of the function that the target's arguments go to."""
+        return Reading(text, self.scopes[self.definitions[0]])
+
+    def changed(self, text: str) -> dict[Definition, str]:
+        """The new text of each function that has one."""
+        pairs = zip(self.definitions, _split(text), strict=True)
+        return {own: new for own, new in pairs if new != own.text}
+
+    def _imports(self, own: Definition, text: str) -> dict[str, str]:
+        """The modules that a new text names and its file lacks, by those names."""
+        scopes = [x for k, x in self.scopes.items() if k is own or own.contains(k)]
+        known = {k: x for scope in scopes for k, x in scope.libraries.items()}
+        new = (free_names(parsed(text)) & known.keys()) - self.scopes[own].taken
+        return {name: known[name] for name in new}
+
+    def new_imports(self, text: str, file: File | None = None) -> list[str]:
+        changed = {k: x for k, x in self.changed(text).items() if file in (None, k.file)}
+        found = (item for own, new in changed.items() for item in self._imports(own, new).items())
+        return sorted({f"import {x}" + (f" as {k}" if k != x else "") for k, x in found})
+
+    def files(self, text: str) -> dict[File, str]:
+        """The new text of each file that has one."""
+        changed = self.changed(text)
+        return {
+            file: file.edited(
+                {k: x for k, x in changed.items() if k.file is file}, self.new_imports(text, file)
+            )
+            for file in dict.fromkeys(x.file for x in changed)
+        }
+
+    def load(self, text: str, reachable: Reachable | None = None) -> Callable[..., Any]:
+        """A copy of the target, or of another caller, that runs this text."""
+        modules = {file: compiled(new) for file, new in self.files(text).items()}
+        changes = {}
+        for own in self.changed(text):
+            imports: dict[str, Any] = {}
+            exec("\n".join(self.new_imports(text, own.file)), {}, imports)
+            changes[own.place] = NewCode(own.code_in(modules[own.file]), imports)
+        return (reachable or self._reachable).copy(lambda code: changes.get(Place.of(code)))
+
+    def laid_out(self, text: str) -> str:
+        """The same code, with the original's comments and layout."""
+        from stablab.commands.fix.layout import restored  # libcst is slow to import
+
+        pairs = zip(self.definitions, _split(text), strict=True)
+        return _joined(
+            restored(own.text, new, own.width) if new != own.text else new for own, new in pairs
         )
 
-    def new_imports(self, text: str, scope: Scope) -> list[str]:
-        own = {k for x in ast.walk(ast.parse(text)) if _is_import(x) for k in imported(x)}  # type: ignore[arg-type]
-        new = (_free_names(ast.parse(text)) & scope.libraries.keys()) - self.outer.keys() - own
-        return sorted(_import_line(name, scope.libraries[name]) for name in new)
-
-    def module(self, text: str, scope: Scope) -> str:
-        """The new text, after just what it needs of its file, so that no script runs again."""
-        imports = self.new_imports(text, scope)
-        values: list[str] = []
-        statements: set[ast.stmt] = set()
-        wanted, seen = sorted(_free_names(ast.parse(text))), {self.name}
-        while wanted:
-            if (name := wanted.pop()) in seen or name not in self.outer:
-                continue
-            seen.add(name)
-            value, binders = self.outer[name], self._binders.get(name, [])
-            if name in self.function.__code__.co_freevars:
-                binders = []
-            if isinstance(value, ModuleType):
-                imports += _plain_imports(name, value, binders)
-            elif binders and not any(map(_is_import, binders)):
-                statements |= {*binders}
-                wanted += [x for binder in binders for x in _free_names(binder)]
-            else:
-                line = _binding(name, value, binders, self.function.__globals__.get("__package__"))
-                (imports if line.startswith("from ") else values).append(line)
-        future = [
-            ast.unparse(x) for x in self.tree.body if getattr(x, "module", "") == "__future__"
-        ]
-        needed = [x for x in self.tree.body if x in statements]
-        blocks = [self._dedented(_first_line(x), x.end_lineno or 0) for x in needed]
-        head = "\n".join([*future, *sorted({*imports}, key=lambda x: (x[0] == "f", x)), *values])
-        return "\n\n".join(filter(None, [head and head + "\n", *blocks, text]))
-
-    @cached_property
-    def _binders(self) -> dict[str, list[ast.stmt]]:
-        found: dict[str, list[ast.stmt]] = {}
-        for statement in self.tree.body:
-            for name in _bound_by(statement):
-                found.setdefault(name, []).append(statement)
-        return found
-
-    def edited(self, text: str, scope: Scope) -> str:
-        """The whole file, with the new text and the imports that it needs."""
-        lines = list(self.lines)
-        own = slice(self.first - 1, self.last)
-        lines[own] = [patched(lines[own], self.text, text, lambda line: self.indent + line)]
-        head = [x for x in self.tree.body if (x.end_lineno or 0) < self.first]
-        imports = [x for x in head if _is_import(x) and getattr(x, "module", "") != "__future__"]
-        opening = [x for x in head if _is_import(x)] or head[: bool(ast.get_docstring(self.tree))]
-        comments = next((n for n, line in enumerate(lines) if not line.startswith("#")), 0)
-        last = (opening[-1].end_lineno or 0) if opening else comments
-        first = imports[0].lineno - 1 if imports else last
-        new = self.new_imports(text, scope)
-        for place, is_standard in ((last, False), (first, True)):
-            lines[place:place] = [
-                f"{x}\n" for x in new if x.startswith("import math") == is_standard
-            ]
-        return "".join(lines)
-
-    @property
-    def editable(self) -> bool:
-        return isinstance(self.definition, ast.FunctionDef)
-
-    def check_writable(self) -> None:
-        if not self.editable:
-            raise StablabError("--write cannot edit a lambda. Define the function with `def`")
-        file = Path(self.file)
-        if not file.is_file():
-            why = "it is not a file"
-        elif _is_installed(file.resolve()):
-            why = "it belongs to an installed package. Copy the function into a file of your own"
-        elif is_read_only(file):
-            why = "it is read-only"
+    def diff(self, text: str) -> str:
+        changed, label = self.changed(text), self.target.label
+        if self.target.op or any(x.is_lambda for x in changed):
+            pairs = [(label, _joined(x.text for x in changed), _joined(changed.values()))]
         else:
-            return
-        raise StablabError(f"--write cannot edit {file}: {why}")
+            pairs = [(str(short_path(k.path)), k.text, x) for k, x in self.files(text).items()]
+        diffs = (difflib.unified_diff(lines_of(a), lines_of(b), k, k) for k, a, b in pairs)
+        return "".join(line for diff in diffs for line in diff)
+
+    def check_writable(self, text: str | None = None) -> None:
+        """Raise unless a text can be written; with none, unless some function can be."""
+        errors = []
+        for own in (definitions := self.changed(text) if text else self.definitions):
+            try:
+                if own.is_lambda:
+                    raise StablabError(
+                        "--write cannot edit a lambda. Define the function with `def`"
+                    )
+                own.file.check_writable()
+            except StablabError as error:
+                errors.append(error)
+        if errors and (text or len(errors) == len(definitions)):
+            raise errors[0]
+
+    def write(self, text: str) -> list[str]:
+        """Edit all the files, or none. Returns their paths."""
+        self.check_writable(text)
+        files = self.files(text)
+        overwrite({file.path: (file.text, new) for file, new in files.items()})
+        return [file.path for file in files]
+
+    def module(self, text: str) -> str:
+        """One module with the new text, and with what the target needs of the project."""
+        edited = {file.path: new for file, new in self.files(text).items()}
+        entry, own = self.definitions[0], _split(text)[0]
+        if entry.is_lambda or "<locals>" in entry.place.name:
+            with suppress(NoSource):  # else it comes with the function that makes it
+                module, call = Standalone(edited, self.project.has), self.seen[entry.place].calls[0]
+                closure = {k: call[k] for k in entry.closure if k in call}
+                if _is_function(self.target):
+                    module.add_names(entry.file, free_names(parsed(own)) - {entry.name}, closure)
+                    return module.text(own)
+        module = Standalone(edited, self.project.has)
+        for file, name in self._roots(self.changed(text)):
+            with suppress(NoSource):
+                module.add_names(file, {name})
+        return module.text()
+
+    def _roots(self, changed: Collection[Definition]) -> Iterator[tuple[File, str]]:
+        """The globals that a module must define: the target's own, and the edited ones."""
+        entry = self.definitions[0]
+        if isinstance(spec := self.target.spec, str):
+            yield entry.file, split_target(spec)[1].partition("(")[0].partition(".")[0]
+        owner = type(getattr(self.target.function, "__self__", self.target.function))
+        if entry.file.namespace.get(owner.__name__) is owner:
+            yield entry.file, owner.__name__
+        for own in (entry, *changed):
+            yield own.file, own.name if own.is_lambda else own.place.name.partition(".")[0]
 
 
-def _is_installed(file: Path) -> bool:
-    """Whether a package manager put it there. An editable install's source lies elsewhere."""
-    if not {"site-packages", "dist-packages"}.isdisjoint(file.parts):
-        return True
-    # `pip install --target` uses any folder, and lists what it wrote in a RECORD there.
-    return any(
-        row[:1] == [file.relative_to(folder).as_posix()]
-        for folder in file.parents
-        for record in folder.glob("*.dist-info/RECORD")
-        for row in csv.reader(record.read_text("utf-8", "replace").splitlines())
-    )
+def _is_function(target: Target) -> bool:
+    return inspect.isfunction(inspect.unwrap(target.function))
 
 
-def load(module: str, name: str) -> Callable[..., Any]:
-    """Run a module's text, in a way that lets blame quote its lines."""
-    file = f"<fix {next(_numbers)}>"
-    linecache.cache[file] = (len(module), None, lines_of(module), file)
-    namespace: dict[str, Any] = {"__name__": "__fix__"}
-    exec(compile(module, file, "exec", dont_inherit=True), namespace)
-    return namespace[name]
+def _joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(texts)
 
 
-def _first_line(tree: ast.stmt | ast.Lambda) -> int:
-    return min(x.lineno for x in (tree, *getattr(tree, "decorator_list", ())))
-
-
-def _is_import(tree: ast.AST) -> bool:
-    return isinstance(tree, ast.Import | ast.ImportFrom)
-
-
-def _free_names(tree: ast.AST) -> set[str]:
-    """The names that code reads from outside, as its parameters' defaults do."""
-    names = [x for x in ast.walk(tree) if isinstance(x, ast.Name)]
-    own = {x.id for x in names if isinstance(x.ctx, ast.Store)}
-    own |= {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
-    heads = (x for x in ast.walk(tree) if isinstance(x, ast.arguments))
-    early = {x.id for head in heads for x in ast.walk(head) if isinstance(x, ast.Name)}
-    return {x.id for x in names} - own | early
-
-
-def _bound_by(statement: ast.stmt) -> Iterator[str]:
-    match statement:
-        case ast.FunctionDef(name) | ast.ClassDef(name):
-            yield name
-        case ast.Import() | ast.ImportFrom():
-            yield from imported(statement)
-        case ast.Assign() | ast.AnnAssign() | ast.AugAssign():
-            for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
-                yield from (x.id for x in ast.walk(target) if isinstance(x, ast.Name))
-
-
-def _library_name(value: Any) -> str | None:
-    if isinstance(value, ModuleType):
-        return value.__name__
-    home = getattr(value, "__module__", None) or type(value).__module__
-    name = getattr(value, "__name__", None) if callable(value) else None
-    if isinstance(name, str) and getattr(sys.modules.get("scipy.special"), name, None) is value:
-        home = "scipy.special"  # its ufuncs do not say where they live
-    known = isinstance(home, str) and home.partition(".")[0] in LIBRARIES
-    return f"{home}.{name}" if known and isinstance(name, str) else None
-
-
-def _import_line(name: str, module: str) -> str:
-    return f"import {module}" + (f" as {name}" if name != module else "")
-
-
-def _plain_imports(name: str, module: ModuleType, binders: list[ast.stmt]) -> list[str]:
-    """The lines that import a module. `import scipy.special` binds `scipy`, so it stays."""
-    imports = [x for binder in binders if isinstance(binder, ast.Import) for x in binder.names]
-    own = [x for x in imports if (x.asname or x.name.partition(".")[0]) == name]
-    return [ast.unparse(ast.Import([x])) for x in own] or [_import_line(name, module.__name__)]
-
-
-def _binding(name: str, value: Any, binders: list[ast.stmt], package: str | None) -> str:
-    """A line that gives a name its value, where the file has none that can be copied."""
-    for binder in binders[-1:]:
-        if isinstance(binder, ast.ImportFrom):
-            parents = (package or "").rsplit(".", binder.level - 1)[:1] if binder.level else []
-            home = ".".join(filter(None, [*parents, binder.module]))
-            own = [x for x in binder.names if (x.asname or x.name) == name]
-            return ast.unparse(ast.ImportFrom(home, own, 0))
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"{name} = float('{value}')"
-    try:
-        ast.literal_eval(repr(value))
-    except (ValueError, SyntaxError):
-        full = (
-            _library_name(value)
-            or f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
-        )
-        home, _, own_name = full.rpartition(".")
-        if getattr(sys.modules.get(home), own_name, None) is not value or home == "__main__":
-            raise NoSource(f"it uses {name}, which cannot be written as source") from None
-        return f"from {home} import {own_name}" + (f" as {name}" if name != own_name else "")
-    return f"{name} = {value!r}"
+def _split(text: str) -> list[str]:
+    lines = lines_of(text)
+    return ["".join(lines[first_line(x) - 1 : x.end_lineno]) for x in parsed(text).body]

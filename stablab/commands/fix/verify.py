@@ -13,6 +13,7 @@ from stablab.commands.fix.comparison import (
     Levels,
     Rewritten,
     beside,
+    count_failing,
     failing_points,
     levels,
     regression,
@@ -46,6 +47,7 @@ class Verification:
     failures: list[Inputs] = field(default_factory=list)  # where it fails, for the search to learn
     stats: dict[Format, dict[Key, Stats]] = field(default_factory=dict)
     fresh_inputs: int = 0
+    failing: list[int] = field(default_factory=lambda: [0, 0])  # of those, before and after
     other_formats: list[str] = field(default_factory=list)
 
 
@@ -97,7 +99,7 @@ class Verifier:
         """Compare it with the original on fresh inputs, in the study's formats."""
         for fmt in self.evaluators.formats:
             for inputs in self.sampler.fresh(fmt, 1):
-                self._compare(found, inputs)
+                self._compare(found, inputs, is_fresh=True)
                 found.fresh_inputs += batch_size(inputs.batch)
 
     def finish(self, found: Verification) -> None:
@@ -128,7 +130,7 @@ class Verifier:
             for inputs in merged(self.sampler.witnesses(hunted)):
                 self._compare(found, inputs)
 
-    def _compare(self, found: Verification, inputs: Inputs) -> None:
+    def _compare(self, found: Verification, inputs: Inputs, is_fresh: bool = False) -> None:
         if found.rejection:
             return
         fmt, where = inputs.evaluator.fmt, _where(inputs.evaluator)
@@ -149,6 +151,8 @@ class Verifier:
         if self.sampler.is_studied(inputs.evaluator):
             found.before, found.after = before, worst(found.after, levels(evaluation, FIXED))
             found.failures.append(inputs.some(failing_points(evaluation, FIXED, _MOST_FAILURES)))
+            for place in (ORIGINAL, FIXED) if is_fresh else ():
+                found.failing[place] += count_failing(evaluation, place)
             merge_into(found.stats.setdefault(fmt, {}), collect(evaluation))
 
     def rows(self, found: Verification, place: int) -> list[Row]:

@@ -173,7 +173,7 @@ def test_the_module_is_complete_keeps_the_signature_and_runs_no_script(file):
     assert file.read_text(encoding="utf-8") == USERS_FILE
 
 
-def test_a_fault_inside_a_helper_is_mended_in_the_caller(file):
+def test_a_rule_sees_through_a_helper(file):
     result = stablab.fix(f"{file}:bce", dtype="float32", range={"y": (0, 1)}, **QUICK)
     assert defined_by(result, "bce")(np.float32(-500), np.float32(1)) == 500
 
@@ -436,7 +436,7 @@ def test_an_assignment_to_a_global_is_never_pruned():
 
 def test_write_keeps_a_file_that_was_edited_meanwhile(file):
     with pytest.raises(stablab.StablabError, match="changed while"):
-        overwrite(str(file), "as it was read\n", "fixed\n")
+        overwrite({str(file): ("as it was read\n", "fixed\n")})
     assert file.read_text(encoding="utf-8") == USERS_FILE
 
 
@@ -482,7 +482,7 @@ def test_other_commands_have_no_fix_key(file):
     [
         (["softplus:naive", "--write"], "catalogue"),
         (["softplus"], "one function"),
-        (["numpy:tanh", "--write"], "not a plain function"),
+        (["numpy:tanh", "--write"], "belongs to a library"),
         (["softplus:naive", "--budget", "soon"], "budget"),
     ],
 )
