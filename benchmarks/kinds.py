@@ -15,7 +15,7 @@ def importance_weighted_mean(logp, old_logp, reward, mask):
 
 
 def masked_log_likelihood(p, mask):
-    return jnp.sum(jnp.log(p) * mask)
+    return (torch.log(p) * mask).sum()
 
 
 def masked_softmax(scores, mask):

@@ -70,6 +70,9 @@ def _inherited(node: Node, bits: Sequence[Array], operands: Sequence[Array]) -> 
     if node.op == "matmul":
         rows, columns = (np.bitwise_or.reduce(bits[n], -1 - n, keepdims=True) for n in (0, 1))
         return rows | columns
+    if node.op == "solve":
+        matrix = np.bitwise_or.reduce(aligned(bits[0]), (-2, -1), keepdims=True)
+        return matrix | np.bitwise_or.reduce(aligned(bits[1]), -2, keepdims=True)
     joined = np.bitwise_or.reduce(np.broadcast_arrays(*map(aligned, bits)))
     if node.form in ELEMENTWISE:
         return joined

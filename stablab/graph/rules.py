@@ -84,8 +84,9 @@ _BESSEL = [
     ("iv({1}, {0})", "ive({1}, {0})", "abs({0})"),
     ("kv({1}, {0})", "kve({1}, {0})", "-{0}"),
 ]
-_LOG_MASS = """upper = 0 < b; high = log_ndtr(where(upper, -b, a));
-    low = log_ndtr(where(upper, -a, b)); high + {}"""
+_LOG_MASS = """flip = 0 < b; upper = where(flip, -b, a); lower = where(flip, -a, b);
+    log_upper = log_ndtr(upper); log_lower = log_ndtr({});
+    log_upper + log1p(-exp(log_lower - log_upper))"""
 
 _SPECIAL = [
     *(
@@ -105,6 +106,16 @@ _SPECIAL = [
             f"{top[1].format('a', 'p')} / {bottom[1].format('a', 'q')}",
         )
         for top, bottom in ((_BESSEL[i], _BESSEL[j]) for i, j in [(1, 0), (3, 2), (4, 4), (5, 5)])
+    ),
+    # Near zero the log of the scaled function cancels against the scale.
+    *(
+        Rule(
+            "scaled Bessel function",
+            f"log({factor}i0(a))",
+            f"""large = 1 < abs(a); bessel = where(large, i0e(a), i0(where(large, 0, a)));
+            log({factor}bessel) + where(large, abs(a), 0)""",
+        )
+        for factor in ("", "b * ")
     ),
     Rule("scaled Bessel function", "i0(a) / i0(b)", "i0e(a) / i0e(b) * exp(abs(a) - abs(b))"),
     Rule("erfcx", "exp(square(a)) * erfc(a)", "erfcx(a)"),
@@ -126,8 +137,9 @@ _SPECIAL = [
         where(abs(a + b) < 1, erf(a) - erf(b), tails)""",
     ),
     *(
-        Rule("difference of CDFs in log space", "log(ndtr(a) - ndtr(b))", _LOG_MASS.format(rest))
-        for rest in ("log1p(-exp(low - high))", "log(-expm1(low - high))")
+        Rule("difference of CDFs in log space", "log(ndtr(a) - ndtr(b))", _LOG_MASS.format(lower))
+        # Further out the lower tail adds nothing, and the gradient of log_ndtr becomes NaN.
+        for lower in ("lower", "maximum(lower, minimum(upper, 0) - 40)")
     ),
     Rule(
         "difference of CDFs in log space",
@@ -565,9 +577,9 @@ _ORDER = [
     Rule("reorder", "sqrt(square(a))", "abs(a)", use=BOTH),
 ]
 
-_CENTRED = "first = a - mean(a); second = b - mean(b); matmul(transpose(first), second)"
+_CENTRED = "centred = a - mean(a); other = b - mean(b); matmul(transpose(centred), other)"
 _GRAM = "matmul(transpose(a), a)"
-_MASKED = "where(nonzero(m), a, -inf)"
+_MASKED = "masked = where(nonzero(m), a, -inf)"
 
 # Rules of `fix` on matrices and masks. Here `m` matches only a mask.
 ON_ARRAYS = [
@@ -611,9 +623,9 @@ ON_ARRAYS = [
     ),
     Rule("differences of exponents", "outer(exp(a), exp(b))", "exp(column(a) + b)"),
     Rule("mask first", "tril(exp(a))", "tril(exp(tril(a)))"),
-    Rule("mask first", "m * exp(a) / sum(m * exp(a))", f"softmax({_MASKED})"),
-    Rule("mask first", "m * softmax(a) / sum(m * softmax(a))", f"softmax({_MASKED})"),
-    Rule("mask first", "log(sum(m * exp(a)))", f"logsumexp({_MASKED})"),
+    Rule("mask first", "m * exp(a) / sum(m * exp(a))", f"{_MASKED}; softmax(masked)"),
+    Rule("mask first", "m * softmax(a) / sum(m * softmax(a))", f"{_MASKED}; softmax(masked)"),
+    Rule("mask first", "log(sum(m * exp(a)))", f"{_MASKED}; logsumexp(masked)"),
 ]
 # Right sides whose left sides are too varied for a pattern.
 JOSEPH = """rest = identity(p) - matmul(gain, h);

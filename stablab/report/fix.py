@@ -9,8 +9,8 @@ from rich.text import Text
 from stablab.report import hunt, terminal, wording
 from stablab.report.terminal import columns, emit, indented, show_notes, verdict
 from stablab.report.text import text
-from stablab.results.result import Fix, NoFix, Result
-from stablab.results.rows import Row
+from stablab.results.result import Fix, NoFix, Offer, Result
+from stablab.results.rows import REACHES, Row
 from stablab.storage import short_path
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -35,6 +35,8 @@ def show(result: Result, console: Console) -> None:
         facts.add_row(text(("Why", "bold")), text(why.reason))
         facts.add_row(text(("Next", "bold")), text(_without_a_fix(result.results, why)))
         emit(["", facts, ""], console)
+        if result.offer:
+            emit(_offered(result.offer), console)
         others = [note for note in result.notes if note != why.note]
         hunt.show(replace(result, notes=others), console)
 
@@ -64,14 +66,44 @@ def _without_a_fix(rows: Sequence[Row], why: NoFix) -> str:
     )
 
 
+def _diff(diff: str) -> Iterator[Text]:
+    for line in diff.removesuffix("\n").split("\n"):
+        style = "bold" if line.startswith(("--- ", "+++ ")) else _DIFF_STYLES.get(line[:1], "")
+        yield Text(wording.printable(line), style, no_wrap=True)
+
+
+def _offered(offer: Offer) -> Iterator[RenderableType]:
+    yield text(("This changes the function", "bold yellow"), ", so --write does not apply it")
+    yield ""
+    yield from _diff(offer.diff)
+    yield ""
+    effect = f"it {offer.change}. All {offer.failures} inputs tried that gave NaN or inf are finite"
+    typical = "" if offer.bias is None else f"{offer.bias:+.2g} of the RMS on typical inputs; "
+    bias = (
+        f"{typical}values change at {offer.changed:.1%} of a sweep's inputs, by up to "
+        f"{offer.largest_change:.2g}. Where it acts, no gradient passes through it"
+    )
+    facts = columns(2)
+    facts.add_row(text(("Effect", "bold")), text(effect))
+    facts.add_row(text(("Bias", "bold yellow")), text(bias))
+    yield facts
+    yield ""
+
+
+def _nearest(rows: Sequence[Row]) -> int:
+    """The nearest reach among the rows, as a place in REACHES."""
+    return min(REACHES.index(row.reach) if row.reach else 0 for row in rows)
+
+
 def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableType]:
     left = [row for row in fix.results if row.verdict == _at_fault(before)]
     outcome = ("partly fixed", "bold yellow") if left else ("fixed", "bold green")
+    faulty = [row for row in before if row.verdict == _at_fault(before)]
+    if left and _nearest(left) > _nearest(faulty):
+        outcome = f"fixed for {REACHES[_nearest(left) - 1]} inputs", "bold green"
     yield text((target, "bold"), "  ", outcome, " by widening" * fix.widened)
     yield ""
-    for number, line in enumerate(fix.diff.removesuffix("\n").split("\n")):
-        style = "bold" if number < 2 else _DIFF_STYLES.get(line[:1], "")
-        yield Text(wording.printable(line), style, no_wrap=True)
+    yield from _diff(fix.diff)
     yield ""
     yield _figures(before, fix.results)
     yield text(("Numbers are the largest error in ulps, on the same inputs.", "dim"))
@@ -81,10 +113,11 @@ def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableT
     if fix.assumes:
         facts.add_row(text(("Assumes", "bold yellow")), text("; ".join(fix.assumes)))
     facts.add_row(text(("Verified", "bold")), text(_evidence(fix)))
-    for row in left:
+    for row in left or [x for x in fix.results if x.verdict == "inaccurate"]:
         if row.witness:
             at = (f"{k} = {wording.values(x, row.dtype)}" for k, x in row.witness.inputs.items())
-            still = f"{row.dtype} {wording.quantity(row, before)}, at {', '.join(at)}"
+            reach = f" ({row.reach})" if row.reach else ""
+            still = f"{row.dtype} {wording.quantity(row, before)}{reach}, at {', '.join(at)}"
             facts.add_row(text((row.verdict.capitalize(), "bold red")), text(still))
     if left:
         when = "" if fix.written else "with this change made, "

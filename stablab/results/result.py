@@ -46,6 +46,22 @@ class ErrorMap(Struct):
         require(max(self.shape, default=0) > 1 and min(self.cell) > 0, "a map has no extent")
 
 
+class Movement(Struct):
+    """How far a state has moved after each number of steps, over its size. Null if not finite."""
+
+    row: int  # its place in `results`
+    state: str
+    steps: list[int]
+    exact: list[float | None]
+    computed: list[float | None]  # in the direction of the exact movement
+    certified: bool
+
+    def __post_init__(self) -> None:
+        count = len(self.steps)
+        require(0 < count == len(self.exact) == len(self.computed), "the lists differ in length")
+        require(min(self.steps) > 0, "a number of steps is not positive")
+
+
 class Curves(Struct, omit_defaults=True):
     """What the plots are drawn from."""
 
@@ -53,6 +69,7 @@ class Curves(Struct, omit_defaults=True):
     magnitude: list[Curve] = []  # of the computed gradient, along that of the exact one
     diagnostic: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
     maps: list[ErrorMap] = []
+    movements: list[Movement] = []
 
 
 class Fix(Struct, kw_only=True):
@@ -68,6 +85,19 @@ class Fix(Struct, kw_only=True):
     other_shapes: int  # at which it is the same exact function too
     other_formats: list[str]  # in which it is no worse
     written: str | None  # the file, after --write
+
+
+class Offer(Struct, kw_only=True):
+    """A clamp that makes the results finite by changing the function. It is never written."""
+
+    change: str  # in words
+    source: str  # a complete module
+    diff: str
+    failures: int  # the inputs that gave NaN or inf, and now do not
+    # These compare the exact values of the two functions.
+    bias: float | None  # on typical inputs, the mean change over the values' RMS
+    changed: float  # the share of a sweep's inputs at which a value changes
+    largest_change: float
 
 
 class NoFix(Struct):
@@ -117,8 +147,9 @@ class Result(Document, kw_only=True):
     arguments: dict[str, dict[str, ArgumentInfo]] | UnsetType = UNSET  # by target
     settings: dict[str, dict[str, SettingInfo]] | UnsetType = UNSET  # by target, if any has some
     skipped: list[Skipped] | UnsetType = UNSET  # only from `scan`
-    fix: Fix | UnsetType | None = UNSET  # these two are only from `fix`
+    fix: Fix | UnsetType | None = UNSET  # these three are only from `fix`
     no_fix: NoFix | UnsetType = UNSET
+    offer: Offer | UnsetType = UNSET
     notes: list[str] = field(default_factory=list)
     errors: dict[str, str] | UnsetType = UNSET  # by name, the studies that could not be run
     curves: Curves = field(default_factory=Curves)

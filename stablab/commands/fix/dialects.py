@@ -42,7 +42,7 @@ ARITY = {
 }
 REDUCTIONS = {
     *("sum", "mean", "prod", "max", "norm", "logsumexp", "var", "std"),
-    *("length", "largest_size", "nearest_zero"),
+    *("length", "largest_size", "nearest_zero", "nearest_zero_or_empty"),
 }
 LANES = {"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "direction"}
 
@@ -98,11 +98,14 @@ _EVERYWHERE = {
 
 
 def _limits(module: str) -> dict[str, str]:
-    """The limits of A's format."""
-    names = {"lowest": "min", "highest": "max", "tiny": "tiny", "epsilon": "eps"}
-    limits = {op: f"{module}.finfo(A.dtype).{name}" for op, name in names.items()}
-    lowest = limits["lowest"] if module == "torch" else f"float({limits['lowest']})"
-    return {**limits, "at_least_lowest": f"max(B, {lowest})"}
+    """What needs the limits of a format."""
+    lowest, highest = f"{module}.finfo(A.dtype).min", f"{module}.finfo(B).max"
+    is_torch = module == "torch"
+    return {
+        "lowest": lowest,
+        "at_least_lowest": f"max(B, {lowest if is_torch else f'float({lowest})'})",
+        "saturated": f"A.clamp(max={highest})" if is_torch else f"{module}.minimum(A, {highest})",
+    }
 
 
 def _special(module: str) -> dict[str, str]:
@@ -142,11 +145,16 @@ def _array_library(module: str, array: str) -> dict[str, str]:
         "batch_transpose": f"{module}.swapaxes(A, -1, -2)",
         "identity": f"{module}.eye(A.shape[-1], dtype=A.dtype)",
         "nearest_zero": f"{module}.clip(0, A.min(AXIS), A.max(AXIS))",
+        "nearest_zero_or_empty": f"{module}.clip(0, {module}.min(A, AXIS, initial={module}.inf), "
+        f"{module}.max(A, AXIS, initial=-{module}.inf))",
         "nonzero": "A",
         **_limits(module),
         "dtype": "A.dtype",
         "cast": "A.astype(B)",
         "float_type": floats,
+        "at_least_float32": f"{module}.promote_types(A, {module}.float32)",
+        "convert": f"{array}(A, B)",
+        "inf": f"{module}.inf",
         "promote": f"{module}.result_type(B, A)",
         "to_float32_from_float16": f"{array}(A, 'float32' if {floats} == 'float16' else None)",
         "to_float32": f"{array}(A, {module}.promote_types({floats}, {module}.float32))",
@@ -220,7 +228,9 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "dtype": "A.dtype",
         "float_type": "torch.result_type(A, 1.0)",
         "promote": "torch.promote_types(B.dtype, A)",
-        "cast": "A.to(B)",
+        **dict.fromkeys(["cast", "convert"], "A.to(B)"),
+        "at_least_float32": "torch.promote_types(A, torch.float32)",
+        "inf": "torch.inf",
         "to_float32": "A.to(torch.promote_types(A.dtype, torch.float32))",
         "to_float32_from_float16": "A.float() if A.dtype == torch.float16 else A",
         "to_float64": "A.double()",

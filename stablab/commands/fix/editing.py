@@ -345,7 +345,7 @@ class _Printer:
             raise DoesNotApply
         template = re.sub("(, )?AXIS", lambda m: self._axis(term, m[1] or ""), template)
         if len(re.findall(r"\bA\b", template)) > 1:
-            self._uses[args[0]] += 1
+            self._uses[args[0]] += 2
         letters = re.findall(r"\b[ABC]\b", template)
         operands = {k: self._tree(x) for k, x in zip("ABC", args, strict=False) if k in letters}
 

@@ -22,6 +22,7 @@ from stablab.commands.fix.search import Candidate, Rank, Search, faults
 from stablab.commands.fix.source import Source
 from stablab.commands.fix.template import DoesNotApply
 from stablab.commands.fix.verify import Verification, Verifier
+from stablab.commands.fix.widening import plainer
 from stablab.commands.hunt.hunt import hunt
 from stablab.errors import StablabError, TraceError
 from stablab.evaluation.evaluator import Key
@@ -223,6 +224,12 @@ class _Fixer:
         assert candidate.rewrite is not None
         callers, text, rewrite = self.verifier.callers, candidate.text, candidate.rewrite
         broken = callers.broken(rewrite.function)
+
+        def works(plain: str) -> bool:
+            return {*callers.broken(search.loaded(plain)[1].function)} <= {*broken}
+
+        if candidate.widened and (text := plainer(text, search.root.text, works)) != candidate.text:
+            broken = callers.broken((rewrite := search.loaded(text)[1]).function)
         for name in reversed(self.evaluator.space.wrt):  # each line goes above the last
             with suppress(DoesNotApply):
                 for converted in conversions(

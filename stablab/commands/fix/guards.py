@@ -166,6 +166,7 @@ PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
     "mask first": masks.mask_first,
     "finite shift": masks.finite_shift,
     "filling that fits": masks.filling_that_fits,
+    "saturating cast": masks.saturating_cast,
     "Joseph's form": matrices.joseph_form,
     "distance by differences": matrices.pairwise_differences,
 }

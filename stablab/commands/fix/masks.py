@@ -1,4 +1,4 @@
-"""Rewrites of code that masks, as padding and attention do."""
+"""Rewrites that keep inf and NaN out of masked elements, and numbers within their format."""
 
 import ast
 import re
@@ -110,3 +110,12 @@ def filling_that_fits(reading: Reading, site: Site) -> Iterator[Edit]:
     for filling, array in huge_fillings(reading, site):
         yield Edit({filling: reading.make("lowest", array)})
         yield Edit({filling: reading.make("at_least_lowest", array, filling.term)})
+
+
+def saturating_cast(reading: Reading, site: Site) -> Iterator[Edit]:
+    """Give the format's largest number where a cast to another array's format overflows."""
+    match site.tree:
+        case ast.Call(ast.Attribute(_, "to" | "astype"), [ast.Attribute(_, "dtype") as dtype]):
+            is_clamped = site.parent and site.parent.term.op in ("minimum", "clip")
+            if dtype in reading.at and not (is_clamped or is_mask(reading, site.term)):
+                yield Edit({site: reading.make("saturated", site.term, reading.at[dtype].term)})

@@ -30,7 +30,7 @@ def _steps(template: str) -> list[tuple[str, Pattern]]:
 def build(template: str, bound: Bindings, make: Terms, names: dict[Term, str]) -> Term:
     """A template as a term. Its temporaries are added to `names`."""
     bound = {"pi": make.raw("pi", scalar=True), "k": make.raw("index", scalar=True), **bound}
-    bound.setdefault("inf", make.raw("inf", value=math.inf, scalar=True))
+    bound.setdefault("inf", make.raw("inf", key="in the array library", value=math.inf))
     axis = bound.get("axis", AxisArguments())
 
     def operation(op: str, *args: Term) -> Term:

@@ -2,13 +2,15 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from stablab.commands.fix import dialects
 from stablab.commands.fix.editing import Edit, Text, apply, filled, pruned, put, renamed
+from stablab.commands.fix.masks import is_mask
 from stablab.commands.fix.moves import Move, distances
 from stablab.commands.fix.reading import Reading, Site
 from stablab.commands.fix.template import DoesNotApply
@@ -18,6 +20,21 @@ from stablab.graph.node import toposort
 
 _MOST_PARTS = 12
 _WIDER = re.compile(r"float(32|64)\)?$|else None$")
+_PROMOTES = {"add", "sub", "mul", "div", "pow", "maximum", "minimum", "where"}
+# The casts are printed to take integers, lists and Python numbers too. These need float arrays.
+_PLAINER = [
+    (
+        r"(\w+)\.promote_types\((\w+)\.dtype, \1\.result_type\((\w+), 1\.0\)\)",
+        r"\1.result_type(\3, \2)",
+    ),
+    (r"\w+\.result_type\(([\w.\[\]]+), 1\.0\)", r"\1.dtype"),
+    (r"(result_type\(\w+(?:, \w+)+), 1\.0\)", r"\1)"),
+    (
+        r"\w+\.as(?:any)?array\((\w+), (?=wide|'float32'|\w+\.(?:float64|promote_types))",
+        r"\1.astype(",
+    ),
+]
+_LONGEST_LINE = 80
 _BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\)+)$")
 
 
@@ -37,8 +54,9 @@ def widenings(reading: Reading, blamed: Collection[str], widening: Widening) -> 
     if f"to_{wide}" not in dialects.TEMPLATES[reading.scope.framework] or reading.on_numbers:
         return
     distance, casts = distances(reading, blamed), _casts(reading)
+    move = partial(Move, is_last_resort=(reading.scope.framework, wide) == ("torch", "float64"))
     with suppress(DoesNotApply):
-        yield Move(f"widen its casts to {label}", _recast(reading, wide), widens="part")
+        yield move(f"widen its casts to {label}", _recast(reading, wide), widens="part")
     steps = [
         site
         for site in reading.sites
@@ -62,19 +80,30 @@ def widenings(reading: Reading, blamed: Collection[str], widening: Widening) -> 
     spread = parts[:: -(-len(parts) // _MOST_PARTS) or 1]
     for _, last, part in spread:
         with suppress(DoesNotApply):
-            yield Move(f"widen a part to {label}", _part(reading, last, part, wide), widens="part")
+            yield move(f"widen a part to {label}", _part(reading, last, part, wide), widens="part")
     with suppress(DoesNotApply):
-        yield Move(
+        yield move(
             f"widen the function to {label}", _whole(_uncast(reading), wide), widens="function"
         )
 
 
+def plainer(text: str, original: str, works: Callable[[str], bool]) -> str:
+    """The text with its new casts spelled as briefly as still `works` for every caller."""
+    old = set(original.split("\n"))
+    for pattern, short in _PLAINER:
+        new = "\n".join(x if x in old else re.sub(pattern, short, x) for x in text.split("\n"))
+        text = new if new != text and works(new) else text
+    return text
+
+
 def _names_a_type(site: Site | None) -> bool:
-    """Whether it is, or is inside, a call that works out a dtype."""
+    """Whether it is, or is inside, an expression for a dtype or the like."""
     if site is None:
         return False
-    name = getattr(getattr(site.tree, "func", None), "attr", "")
-    return name in ("result_type", "promote_types") or _names_a_type(site.parent)
+    name = getattr(getattr(site.tree, "func", site.tree), "attr", "")
+    return name in ("result_type", "promote_types", "finfo", "dtype", "device") or _names_a_type(
+        site.parent
+    )
 
 
 def _operand(tree: ast.AST) -> ast.expr | None:
@@ -155,22 +184,42 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     named = [x.term for x in entries if x.term in last.names.values()]
     if len(named) < len(entries):
         named = [x for x in toposort([last.term]) if x in reading.arguments.values()] or named
+    named = named or [x.term for x in entries]
     floats = [x for x in dict.fromkeys(named) if x not in integers]
     if not floats or not entries:
         raise DoesNotApply
-    narrow = make("cast", last.term, _common_type(floats, make))
+    narrow = make("cast", last.term, dtype := _common_type(floats, make))
     if last.parent in _casts(reading) and not _widens(last.parent):  # that will round it
         narrow = last.term
+    uses = Counter(x.term for x in entries)
+    entries = _unpromoted(reading, entries, part, uses)
     inner = [x for x in entries if _within(x, last)]
     widened = {x.term: make(f"to_{wide}", x.term) for x in entries}
     names = {
         widened[x.term]: f"wide_{x.tree.id}" if isinstance(x.tree, ast.Name) else "wide"
         for x in entries
+        if uses[x.term] > 1
     }
+    names |= {dtype: "dtype"} if floats[1:] else {}
     changes = {x: widened[x.term] for x in entries if x not in inner}
     return apply(
         reading, Edit({**changes, last: narrow}, names, within={x: widened[x.term] for x in inner})
     )
+
+
+def _unpromoted(
+    reading: Reading, entries: list[Site], part: set[Term], uses: Counter[Term]
+) -> list[Site]:
+    """The entries that need a cast: one beside a wide operand is promoted without.
+
+    One that enters twice keeps its cast, so that its two gradients are added in the wide format.
+    """
+    wide = part | {term for term, count in uses.items() if count > 1}
+    for site in sorted(entries, key=lambda x: is_mask(reading, x.term)):
+        step = site.parent.term if site.parent else site.term
+        if step.op not in _PROMOTES or wide.isdisjoint(step.args[step.op == "where" :]):
+            wide.add(site.term)
+    return [x for x in entries if x.term in wide]
 
 
 def _common_type(arrays: list[Term], make: Terms) -> Term:
@@ -199,7 +248,8 @@ def _whole(reading: Reading, wide: str) -> str:
     floats = [name for name in reading.arguments if name not in scope.integers]
     if not floats or not reading.returns:
         raise DoesNotApply
-    name = "dtype" if "dtype" not in re.findall(r"(?<![.\w])\w+", reading.text) else "input_dtype"
+    taken = {getattr(x, "id", None) for x in ast.walk(reading.function)} | {*scope.settings}
+    name = "input_dtype" if "dtype" in taken else "dtype"
     templates = dialects.TEMPLATES[scope.framework]
     takes_many = scope.framework != "torch"
     common = filled(
@@ -208,7 +258,14 @@ def _whole(reading: Reading, wide: str) -> str:
     for other in [] if takes_many else floats[1:]:
         common = filled(templates["promote"], scope, A=common, B=other)
     lines = [f"{name} = {common}"]
-    lines += [f"{x} = {filled(templates[f'to_{wide}'], scope, A=x)}" for x in floats]
+    template = templates[f"to_{wide}"]
+    if wide == "float32" and floats[1:] and "wide" not in taken:
+        lines.append(f"wide = {filled(templates['at_least_float32'], scope, A=name)}")
+        template = templates["convert"]
+    widened = {x: filled(template, scope, A=x, B="wide") for x in floats}
+    together = f"{', '.join(widened)} = {', '.join(widened.values())}"
+    is_short = len(together) <= _LONGEST_LINE and " if " not in together
+    lines += [together] if is_short else [f"{x} = {cast}" for x, cast in widened.items()]
     dtype = make.raw("name", key=object(), name=name, scalar=False)
     casts = _casts(reading)  # one that ends the function is replaced
     changes = {site: make("cast", casts.get(site, site).term, dtype) for site in reading.returns}
