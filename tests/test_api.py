@@ -35,7 +35,7 @@ def test_the_commands_and_their_flags():
     function += " domain calls timeout"
     search = f"{function} range shape data inputs samples reach budget"
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
-    sweep += " reach"
+    sweep += " reach steps"
     scan = "dtype device seed samples reach calls framework grad jobs cluster out save json"
     scan += " reference"
     gate = "timeout fail_on max_ulp max_ratio junit markdown"
@@ -43,7 +43,7 @@ def test_the_commands_and_their_flags():
         "scan": f"places {scan} {gate} baseline update_baseline",
         "record": "program module out only timeout",
         "list": "op json",
-        "eval": f"target {function} libraries shape",
+        "eval": f"target {function} libraries shape steps",
         "sweep": f"target {sweep} timeout out no_plot",
         "compare": f"targets {sweep} {gate} fail_if_worse out no_plot",
         "explain": f"target {search} libraries",

@@ -132,3 +132,11 @@ def is_singular(values: Array, eps: float) -> Array:
 def may_be_cut_off(values: Array, cutoff: Array, eps: float) -> Array:
     """The singular values that rounding may put on either side of a pseudoinverse's cutoff."""
     return np.abs(values - cutoff) < 2 * eps * values[..., :1] + cutoff / 2
+
+
+def is_lost(progress: Array, movement: Array, error: Array, size: Array) -> Array:
+    """Where repeated updates make under half of the exact movement, and that matters to the state.
+
+    An average that stalls once it has converged has made most of it.
+    """
+    return (progress < movement / 2) & (error > size / 20)

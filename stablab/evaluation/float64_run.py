@@ -39,9 +39,9 @@ class Float64Run:
         rounded = function.adapter.prepare(function.target.function, space.fmt.dtype)
         target = replace(function.target, function=rounded)
         self.wide = bound_in(space, target, function.adapter, FLOAT64, function.examples)
-        with finfo.recorded() as self._limits:
+        with finfo.recorded() as self.limits:
             function.compute(function.examples, False)
-        with finfo.replayed(self._limits):
+        with finfo.replayed(self.limits):
             try:
                 _ = self.wide.on_examples
             except AlwaysRaises as error:
@@ -61,7 +61,7 @@ class Float64Run:
     def has_gradients(self) -> bool:
         point = subset(self.wide.examples, slice(1))
         ones = {cotangent_name(n): np.ones((1, *x)) for n, x in enumerate(self.wide.shapes)}
-        with finfo.replayed(self._limits):
+        with finfo.replayed(self.limits):
             return not self.wide.simulated and bool(self.wide.compute(point | ones, True).gradients)
 
     def __call__(self, batch: Batch, of_gradients: bool) -> tuple[list[Array], Array]:
@@ -74,7 +74,7 @@ class Float64Run:
         shapes = [batch[k].shape[1:] for k in wide.wrt] if of_gradients else wide.shapes
         arrays = [np.full((count, *shape), np.nan) for shape in shapes]
         if len(points := np.flatnonzero(inside)):
-            with finfo.replayed(self._limits):
+            with finfo.replayed(self.limits):
                 found = wide.compute(subset(batch, points), of_gradients)
             parts = [found.gradients.get(k) for k in wide.wrt] if of_gradients else found.values
             for whole, part in zip(arrays, parts, strict=True):

@@ -66,7 +66,7 @@ def witness(
         * copies,
         elements=UNSET if case.elements is None else case.elements.tolist(),
     )
-    return found, _command(evaluator, function, arguments, weights, case.settings)
+    return found, command(evaluator, function, arguments, weights, case.settings)
 
 
 def _stored_if_large(
@@ -84,13 +84,14 @@ def round_ulps(ulps: float) -> float:
     return float(f"{ulps:.6g}") if not ulps < 1e4 else round(float(ulps), 2)
 
 
-def _command(
+def command(
     evaluator: Evaluator,
     function: BoundFunction,
     arguments: dict[str, Any],
     weights: list[Any],
     settings: Any,
 ) -> str:
+    """The `stablab eval` command for one input."""
     problem, target, fmt = evaluator.problem, function.target, evaluator.fmt
 
     def written(x: Array | str) -> str:

@@ -17,6 +17,7 @@ class Budget:
     most_nudged: int = 64  # inputs, each of which costs three more exact gradients at every kink
     limit_work: int = 2**20  # for one step of a batch's limits
     single_moves: int = 64  # inputs that the sensitivity moves one by one
+    steps: int = 0  # times that it repeats what looks like an update, unless --steps says
 
 
 # Its bits allow for a cancellation down to the smallest subnormal.
@@ -29,4 +30,5 @@ SCAN_BUDGET = Budget(
     most_nudged=16,
     limit_work=2**18,
     single_moves=8,
+    steps=4096,
 )

@@ -120,7 +120,13 @@ class InputOptions(EvalOptions, total=False):
     ]
 
 
-class StudyOptions(InputOptions, total=False):
+class StepOptions(TypedDict, total=False):
+    steps: Annotated[
+        Count, Option(p.whole(1), "N", "Also feed an update's outputs back into it N times.")
+    ]
+
+
+class StudyOptions(InputOptions, StepOptions, total=False):
     """All that describes a measurement. Each is an attribute of a `Study`."""
 
     vary: Annotated[
@@ -202,7 +208,7 @@ class AssertOptions(StudyOptions, TimeoutOptions, GateOptions, total=False):
     """The options of `assert_stable`."""
 
 
-class EvaluateOptions(EvalOptions, TimeoutOptions, total=False):
+class EvaluateOptions(EvalOptions, StepOptions, TimeoutOptions, total=False):
     """The options of `eval`."""
 
 
@@ -251,7 +257,7 @@ SEARCH, FIX = _set_of(SearchOptions, samples=1024), _set_of(FixOptions, samples=
 AUDIT = _set_of(AuditOptions, dtype="float16,bfloat16")
 GATE, ASSERT = _set_of(GateOptions), _set_of(AssertOptions)
 _OF_ONE_FUNCTION = "at shape integer domain assume set libraries cotangent range data"
-_OF_ONE_FUNCTION += " inputs vary exhaustive fail_if_worse"
+_OF_ONE_FUNCTION += " inputs vary steps exhaustive fail_if_worse"
 SCAN = _set_of(ScanOptions, without=_OF_ONE_FUNCTION.split(), timeout=120)
 RECORD = _set_of(RecordOptions)
 COMMAND_LINE = _set_of(SweepOptions, GateOptions, CommandLineOptions)

@@ -53,7 +53,7 @@ def check_folder(folder: Path, formats: Iterable[Format], plot: bool) -> None:
 
 
 def _pictures_of(folder: Path, dtype: str) -> list[Path]:
-    return [folder / f"{dtype}.png", folder / f"{dtype}-map.png"]
+    return [folder / f"{dtype}.png", folder / f"{dtype}-map.png", folder / "drift.png"]
 
 
 def save(
@@ -82,10 +82,10 @@ def save(
 
 
 def save_pictures(result: Result | Audit, folder: Path) -> list[Path]:
-    from stablab.report import error_maps, plots  # matplotlib is slow to import
+    from stablab.report import error_maps, movements, plots  # matplotlib is slow to import
     from stablab.report.audit import plot as ranges
 
-    drawers = [ranges] if isinstance(result, Audit) else [plots, error_maps]
+    drawers = [ranges] if isinstance(result, Audit) else [plots, error_maps, movements]
     written = []
     for name, png in (picture for drawer in drawers for picture in drawer.pictures(result)):
         written.append(folder / f"{name}.png")

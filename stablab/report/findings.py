@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stablab.formats import FORMATS
+from stablab.formats import DEFAULT_FORMATS, FORMATS
 from stablab.imports import split_target
 from stablab.report import wording
 from stablab.results.result import Result, Skipped
@@ -56,19 +56,39 @@ class Finding:
         computed = float(witness.computed[witness.index])
         true = wording.exact(witness.exact[witness.index], 4)
         outcome = f"{quantity} {computed:.4g}, {wording.truth_name(row)} {true}"
+        if witness.steps:
+            return row.where[0]
         if row.beside_calls:
             return f"{outcome}, {'on' if row.reach == 'typical' else 'at'} {row.beside_calls}"
         return f"{outcome}, at {_sizes(row)}"
 
     @property
     def command(self) -> str:
-        words = shlex.split(self.row.reproduce or "")
-        calls = words[words.index("--calls") :][:2] if "--calls" in words else []
-        flags = ["--dtype", self.row.dtype, *calls]
+        flags = ["--dtype", self.row.dtype, *self._calls]
+        if self.row.witness and (steps := self.row.witness.steps):
+            return shlex.join(["stablab", "sweep", self.row.target, *flags, "--steps", str(steps)])
         if self.row.certified:
             return shlex.join(["stablab", "explain", self.row.target, *flags])
         # With no trace there are no steps to explain.
         return shlex.join(["stablab", "hunt", self.row.target, *flags, "--reference", "float64"])
+
+    @property
+    def fix_command(self) -> str | None:
+        """For the formats in which it fails at plausible inputs, or else at extreme ones."""
+        # A fix is verified against the trace, and for one step.
+        if not self.row.certified or (self.row.witness and self.row.witness.steps):
+            return None
+        own = [x for x in self.rows if (x.target, x.verdict) == (self.row.target, self.row.verdict)]
+        near = {x.dtype for x in own if x.reach != "extreme"} or {x.dtype for x in own}
+        formats = [name for name in FORMATS if name in near]
+        is_default = near == {x.name for x in DEFAULT_FORMATS}
+        flags = [] if is_default else ["--dtype", ",".join(formats)]
+        return shlex.join(["stablab", "fix", self.row.target, *flags, *self._calls])
+
+    @property
+    def _calls(self) -> list[str]:
+        words = shlex.split(self.row.reproduce or "")
+        return words[words.index("--calls") :][:2] if "--calls" in words else []
 
 
 def _place(row: Row) -> str:

@@ -7,7 +7,7 @@ from itertools import chain
 import jinja2
 
 from stablab.parallel.pool import Pool
-from stablab.report import assumed, error_maps, findings, overview, wording
+from stablab.report import assumed, error_maps, findings, movements, overview, wording
 from stablab.report.audit import plot, words
 from stablab.report.ownership import FileKind
 from stablab.report.plots import pictures
@@ -24,7 +24,7 @@ def _encoded_pictures(result: Result | Audit) -> dict[str, str]:
     drawn = (
         plot.pictures(result)
         if isinstance(result, Audit)
-        else chain(pictures(result), error_maps.pictures(result))
+        else chain(pictures(result), error_maps.pictures(result), movements.pictures(result))
     )
     return {dtype: base64.b64encode(png).decode() for dtype, png in drawn}
 

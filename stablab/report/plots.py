@@ -27,7 +27,7 @@ from stablab.results.result import Curve, Result
 from stablab.results.rows import Row
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
-_COLOURS = ("#D55E00", "#0072B2", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#F0E442")
+COLOURS = ("#D55E00", "#0072B2", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#F0E442")
 _COLOUR_OF_STABLE = "#009E73"
 _MARKERS = "osD^vP<>"
 _BAND = 1.07, 1.25  # where NaN and inf are drawn, above the scale's 0 to 1
@@ -59,14 +59,14 @@ def _own_colour(target: str) -> str | None:
         return None
     if name == "stable":
         return _COLOUR_OF_STABLE
-    return _COLOURS[list(CATALOGUE[op].implementations).index(name) % len(_COLOURS)]
+    return COLOURS[list(CATALOGUE[op].implementations).index(name) % len(COLOURS)]
 
 
 def _looks(result: Result) -> dict[str, _Look]:
     _, names = wording.short_names(row.target for row in result.results)
     fixed = {target: _own_colour(target) for target in names}
-    spare = [c for c in (*_COLOURS[1:], _COLOURS[0]) if c not in fixed.values()]
-    colours = cycle(spare or _COLOURS)
+    spare = [c for c in (*COLOURS[1:], COLOURS[0]) if c not in fixed.values()]
+    colours = cycle(spare or COLOURS)
     lanes = np.linspace(*_BAND[::-1], 2 * len(names) + 1)[1::2]
     return {
         target: _Look(

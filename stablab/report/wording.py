@@ -141,7 +141,8 @@ def outcome(row: Row) -> str:
     element = f"element {witness.place}: " if len(witness.computed) > 1 else ""
     true = exact(witness.exact[witness.index], FORMATS[row.dtype].precision * 3 // 10 + 4)
     own = computed(witness.computed[witness.index], row.dtype)
-    return f"{element}computed {own}, {truth_name(row)} {true}"
+    after = f"after {witness.steps:,} steps, " if witness.steps else ""
+    return f"{after}{element}computed {own}, {truth_name(row)} {true}"
 
 
 def truth_name(row: Row) -> str:

@@ -158,7 +158,7 @@ class Result(Document, kw_only=True):
 
     def __post_init__(self) -> None:
         curves = (*self.curves.error, *self.curves.magnitude, *self.curves.diagnostic)
-        places = [*(c.row for c in curves), *(x.row for x in self.curves.maps)]
+        places = [x.row for own in (curves, self.curves.maps, self.curves.movements) for x in own]
         require(all(0 <= n < len(self.results) for n in places), "a curve's row is missing")
         require(all(c.low for c in self.curves.magnitude), "a magnitude has no `low`")
 

@@ -14,6 +14,7 @@ Verdict: TypeAlias = Literal["stable", "inaccurate", "undecided", "unstable"]
 VERDICTS: tuple[Verdict, ...] = ("stable", "inaccurate", "undecided", "unstable")  # worst last
 Reach: TypeAlias = Literal["typical", "plausible", "extreme"]
 REACHES: tuple[Reach, ...] = ("typical", "plausible", "extreme")  # nearest first
+LOST_UPDATE = "lost-update"  # a kind
 _PART = r"(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|inf|nan)"
 _COMPLEX = re.compile(rf"-?{_PART}j|\(-?{_PART}[-+]{_PART}j\)")
 _EXACT = re.compile(r"-?(\d+\.?\d*(e[+-]?\d{1,9})?|inf)|undefined|unresolved", re.ASCII)
@@ -77,6 +78,7 @@ class Witness(Struct):
     exact: list[str]
     ulp: list[Number | None]  # null where the element is not judged
     elements: list[int] | UnsetType = UNSET  # their flat places
+    steps: int | UnsetType = UNSET  # the results are those after so many updates
 
     @property
     def place(self) -> int:

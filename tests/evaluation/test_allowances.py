@@ -227,6 +227,25 @@ def test_a_drawn_matrix_is_excluded_where_rounding_decides_its_rank(function, le
     assert evaluator(batch, TYPICAL).admitted.all()
 
 
+@pytest.mark.parametrize(
+    ("start", "steps", "verdict"),
+    [
+        (1, 200, "stable"),
+        (1, 300, "unstable"),
+        (2.0**-4, 2000, "stable"),
+        (2.0**-4, 4000, "unstable"),
+    ],
+)
+def test_updates_are_lost_if_most_of_a_movement_that_matters_is(start, steps, verdict):
+    """In float16, adding 2⁻¹² moves a number up to 1/2. A twentieth of the state matters."""
+
+    def update(x):
+        return x + 2.0**-12
+
+    options = {"at": {"x": start}, "dtype": "float16", "grad": False}
+    assert stablab.evaluate(update, steps=steps, **options).verdict == verdict
+
+
 def test_every_allowance_has_a_case():
     own = {
         k
@@ -234,7 +253,7 @@ def test_every_allowance_has_a_case():
         if k.isupper() or "allowances" in getattr(x, "__module__", "")
     }
     tested_above = {"CLEARLY", "FLUSHED_STEPS", "UNRESOLVED_SHARE", "HIDDEN_RADII", "may_decide"}
-    tested_above |= {"slight", "is_singular", "may_be_cut_off"}
+    tested_above |= {"slight", "is_singular", "may_be_cut_off", "is_lost"}
     assert own == {case[0] for case in CASES} | tested_above
 
 

@@ -68,6 +68,7 @@ class Entry(Struct, omit_defaults=True):
     verdict: Verdict
     certified: bool = True
     kinds: list[str] = []
+    fails_if_repeated: bool = False  # the rest of the entry is about a single step
     max_ulp: Number | None = None  # only where it is over the study's limit
     relative_error: Annotated[float, Meta(gt=0)] | None = None  # a bound, and at least eps/2
     undefined: Literal["deliberate", "unstated", "stated"] | None = None

@@ -25,6 +25,7 @@ from stablab.commands.check.rules import (
 )
 from stablab.commands.check.witnesses import worse_verdict
 from stablab.commands.rows import with_witness
+from stablab.commands.sweep.steps import repeat
 from stablab.commands.sweep.sweep import result_of
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
@@ -35,6 +36,7 @@ from stablab.formats import FORMATS
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
 from stablab.results.gate import NOTABLE, SIMULATED, CheckResult, Status
+from stablab.results.rows import Row
 
 _KEPT_CHUNKS = 8
 
@@ -66,6 +68,8 @@ class Check:
         self.sweeper = Sweeper(self.evaluators, keeps=_KEPT_CHUNKS)
         self.result = result_of(self.sweeper, command, progress)
         self.baseline = BaselineCheck(self.sweeper, rules)
+        self._repeated = repeat(self.evaluators, self.result)  # the rows that --steps changes
+        self._of_one_step = self.result.results
 
     @cached_property
     def rows(self) -> list[CheckedRow]:
@@ -95,9 +99,25 @@ class Check:
         for place, check in enumerate(checks):  # a replay may have found what the sweep missed
             if level_of(check.row) > level_of(self.result.results[place]):
                 self.result.results[place] = check.row
+        self._of_one_step = [*self.result.results]
+        for place, row in self._repeated.items():
+            self.result.results[place] = row
+            if checks[place].status != "failed" or row.verdict == "stable":
+                checks[place] = self._if_repeated(self.rows[place], row, before)
         if self.baseline.is_stale:
             self.result.notes.append(STALE)
         return [*checks, *missing.skipped(self.evaluators, self.result.results)]
+
+    def _if_repeated(self, checked: CheckedRow, row: Row, before: Recorded) -> CheckResult:
+        """The check of a row whose verdict many steps have changed."""
+        if row.verdict != "unstable":
+            return self.rules.by_verdict(row)
+        entry, first = before.rows.get(checked.name), self._first_beside(checked)
+        if self.rules.fail_if_worse and first and self.rows.index(first) in self._repeated:
+            return CheckResult("known", "unstable when it is repeated, as the first target is", row)
+        if entry and entry.fails_if_repeated:
+            return CheckResult("known", "unstable when it is repeated, as in the baseline", row)
+        return CheckResult("failed", "unstable when it is repeated", row)
 
     def _usable(self, before: Recorded | None) -> Recorded:
         if before is None or self.rules.fail_if_worse:
@@ -270,11 +290,15 @@ class Check:
 
     def record(self, before: Recorded | None) -> Update:
         """The baseline's new rows. Call `checks` first, to keep witnesses that the sweep missed."""
-        pairs = zip(self.rows, self.result.results, strict=True)
+        pairs = zip(self.rows, self._of_one_step, strict=True)
         # Of any other row this run has nothing better to say, so its entry stays.
         judged = [(c, row) for c, row in pairs if c.gates and row.verdict != "undecided"]
         absent = self._absent(before.rows if before else ())
         dropped = [name for name in absent if missing.is_asked_for(name, self.evaluators)]
-        return Update(
-            self.baseline.record(pair for pair in judged if not pair[1].exception), dropped
-        )
+        recorded = self.baseline.record(pair for pair in judged if not pair[1].exception)
+        failing = {
+            self.rows[n].name for n, row in self._repeated.items() if row.verdict == "unstable"
+        }
+        for name in failing & recorded.rows.keys():
+            recorded.rows[name].fails_if_repeated = True
+        return Update(recorded, dropped)

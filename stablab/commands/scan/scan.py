@@ -17,6 +17,7 @@ from stablab.commands.scan.workers import Job
 from stablab.errors import StablabError
 from stablab.formats import FLOAT64
 from stablab.inputs.calls import files
+from stablab.options.budget import SCAN_BUDGET
 from stablab.options.option import Values
 from stablab.options.study import Study
 from stablab.options.studyfile import SavedStudy
@@ -118,7 +119,9 @@ def _as_judged(study: SavedStudy, result: Result) -> SavedStudy:
         "samples": max(x.points for x in rows),
     }
     options |= {} if any(row.wrt for row in rows) else {"grad": False}
-    options |= {} if rows[0].certified else {"reference": FLOAT64.name}
+    repeated = [x for x in rows if x.witness and x.witness.steps]
+    options |= {"steps": SCAN_BUDGET.steps} if repeated else {}
+    options |= {} if rows[0].certified or rows[0] in repeated else {"reference": FLOAT64.name}
     settings = (result.settings or {}).get(rows[0].target, {})
     if lowered := {name: x.value for name, x in settings.items() if x.source == "budget"}:
         options["set"] = lowered

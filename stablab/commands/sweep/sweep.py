@@ -8,6 +8,7 @@ from stablab.commands.assumed import assumed
 from stablab.commands.skipping import in_accepted_formats
 from stablab.commands.sweep.curves import curves, maps
 from stablab.commands.sweep.schedule import all_totals, forks_formats
+from stablab.commands.sweep.steps import repeat
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.notes import Note, sentences
@@ -30,7 +31,10 @@ def sweep(study: Study, command: str, progress: Progress | None = None) -> Resul
         evaluators = Evaluators(resolve(study), whole=command == "eval")
         if command == "compare":
             evaluators.problem.check_comparable()
-        return result_of(Sweeper(evaluators), command, progress)
+        result = result_of(Sweeper(evaluators), command, progress)
+        for place, row in repeat(evaluators, result).items():
+            result.results[place] = row
+        return result
 
     return in_accepted_formats(run, study)
 
