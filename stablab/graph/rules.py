@@ -583,10 +583,19 @@ _MASKED = "masked = where(nonzero(m), a, -inf)"
 
 # Rules of `fix` on matrices and masks. Here `m` matches only a mask.
 ON_ARRAYS = [
-    Rule("least squares", f"matmul(matmul(inv({_GRAM}), transpose(a)), b)", "lstsq(a, b)"),
-    Rule("least squares", f"matmul(matmul(pinv({_GRAM}), transpose(a)), b)", "lstsq(a, b)"),
-    Rule("least squares", f"solve({_GRAM}, matmul(transpose(a), b))", "lstsq(a, b)"),
-    Rule("least squares", f"matmul(inv({_GRAM}), transpose(a))", "pinv(a)"),
+    # `lstsq` drops small singular values, so it may be another function where QR is not.
+    *(
+        Rule("least squares", before, after)
+        for before in (
+            f"matmul(matmul(inv({_GRAM}), transpose(a)), b)",
+            f"solve({_GRAM}, matmul(transpose(a), b))",
+        )
+        for after in (
+            "lstsq(a, b)",
+            "factors = qr(a); solve(r_of(factors), matmul(transpose(q_of(factors)), b))",
+        )
+    ),
+    Rule("least squares", f"matmul(pinv({_GRAM}), transpose(a))", "pinv(a)"),
     Rule("solve", "matmul(inv(a), b)", "solve(a, b)"),
     Rule("solve", "matmul(b, inv(a))", "transpose(solve(transpose(a), transpose(b)))"),
     Rule(
@@ -630,7 +639,7 @@ ON_ARRAYS = [
 # Right sides whose left sides are too varied for a pattern.
 JOSEPH = """rest = identity(p) - matmul(gain, h);
     matmul(matmul(rest, p), transpose(rest)) + matmul(matmul(gain, r), transpose(gain))"""
-PAIRWISE = "differences = row(a) - matrix(b); total(square(differences))"
+PAIRWISE = "differences = row(a) - matrix(b)"
 
 _FOR_THE_TRUTH = [
     _identity("add zero", "a + 0", "a"),

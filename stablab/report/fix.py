@@ -20,6 +20,8 @@ def show(result: Result, console: Console) -> None:
     target = result.results[0].target
     if isinstance(result.fix, Fix):
         emit(_fixed(target, result.results, result.fix), console)
+        if result.offer:
+            emit(["", *_offered(result.offer)][:-1], console)
         emit(_undefined(result.fix.results), console)
         show_notes(result, console)
     elif result.verdict == "stable":
@@ -73,7 +75,7 @@ def _diff(diff: str) -> Iterator[Text]:
 
 
 def _offered(offer: Offer) -> Iterator[RenderableType]:
-    yield text(("This changes the function", "bold yellow"), ", so --write does not apply it")
+    yield text(("An alternative that changes the function", "bold yellow"), ", never written")
     yield ""
     yield from _diff(offer.diff)
     yield ""

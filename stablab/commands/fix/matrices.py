@@ -7,7 +7,7 @@ from itertools import combinations
 from stablab.commands.fix.editing import Edit
 from stablab.commands.fix.reading import Reading, Site
 from stablab.commands.fix.template import build
-from stablab.commands.fix.terms import Term, Terms
+from stablab.commands.fix.terms import AxisArguments, Term, Terms
 from stablab.graph.node import toposort
 from stablab.graph.rules import JOSEPH, PAIRWISE
 
@@ -69,14 +69,18 @@ def _noises(gain: Term, prior: Term, sensor: Term) -> list[Term]:
 
 def pairwise_differences(reading: Reading, site: Site) -> Iterator[Edit]:
     """`|x|² + |y|² - 2 x yᵀ`, however it is broadcast, as a sum of squared differences."""
-    if site.term.op not in ("add", "sub"):
+    make, is_root = reading.make, site.term.op == "sqrt"
+    term = site.term.args[0] if is_root else site.term
+    if term.op == "maximum" and term.args[1].number == 0:  # against its rounding
+        term = term.args[0]
+    if term.op not in ("add", "sub"):
         return
-    make = reading.make
-    within = {x for arg in site.term.args for x in _point_sets(arg, make)}
-    for first, second in _point_sets(site.term, make):
-        if (first, second) not in within:
-            names: dict[Term, str] = {}
-            yield Edit({site: build(PAIRWISE, {"a": first, "b": second}, make, names)}, names)
+    within = {x for arg in term.args for x in _point_sets(arg, make)}
+    for first, second in (x for x in _point_sets(term, make) if x not in within):
+        names: dict[Term, str] = {}
+        bound = {"a": first, "b": second, "axis": AxisArguments("-1")}
+        result = "norm(differences)" if is_root else "sum(square(differences))"
+        yield Edit({site: build(f"{PAIRWISE}; {result}", bound, make, names)}, names)
 
 
 def _point_sets(term: Term, make: Terms) -> list[tuple[Term, Term]]:

@@ -1,6 +1,6 @@
 """A clamp that removes NaN and inf by changing the function, and the bias that it adds.
 
-It is offered where no rewrite of the same function was found, and is never written to a file.
+It is offered where the same function has no fix but the last resort, and is never written.
 """
 
 from collections.abc import Collection, Iterator, Sequence

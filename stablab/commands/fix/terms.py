@@ -77,6 +77,8 @@ class Terms:
                 return self.number(0) if op == "log" else a
             if op in ("square", "abs") and a.op == "neg":
                 return self(op, a.args[0])
+            if op == "abs" and a.op == "const":
+                return self.number(abs(a.exact))
             if op == "abs" and _is_nonnegative(a):
                 return a
             return None
@@ -89,6 +91,8 @@ class Terms:
             return self("sub" if op == "add" else "add", a, self("neg", b))
         if op == "add" and _is_negative(a):
             return self("sub", b, self("neg", a))
+        if op == "mul" and all(x.op == "const" and x.exact.denominator == 1 for x in (a, b)):
+            return self.number(a.exact * b.exact)
         if op == "mul" and a is b:
             return self("square", a)
         if op == "mul" and left in (1, -1):

@@ -19,22 +19,21 @@ from stablab.formats import Format
 from stablab.graph.node import toposort
 
 _MOST_PARTS = 12
-_WIDER = re.compile(r"float(32|64)\)?$|else None$")
+_WIDER = re.compile(r"float(32|64)\)?$|else None$|^wide$")
 _PROMOTES = {"add", "sub", "mul", "div", "pow", "maximum", "minimum", "where"}
 # The casts are printed to take integers, lists and Python numbers too. These need float arrays.
-_PLAINER = [
-    (
-        r"(\w+)\.promote_types\((\w+)\.dtype, \1\.result_type\((\w+), 1\.0\)\)",
-        r"\1.result_type(\3, \2)",
-    ),
-    (r"\w+\.result_type\(([\w.\[\]]+), 1\.0\)", r"\1.dtype"),
-    (r"(result_type\(\w+(?:, \w+)+), 1\.0\)", r"\1)"),
-    (
-        r"\w+\.as(?:any)?array\((\w+), (?=wide|'float32'|\w+\.(?:float64|promote_types))",
-        r"\1.astype(",
-    ),
-]
-_LONGEST_LINE = 80
+_PLAINER = {
+    r"promote_types\((\w+)\.dtype, \w+\.result_type\((\w+), 1\.0\)\)": r"result_type(\2, 1.0 * \1)",
+    r"(result_type\(\w+, )1\.0 \* ": r"\1",
+    r"\w+\.result_type\(([\w.\[\]]+), 1\.0\)": r"\1.dtype",
+    r"(result_type\(\w+(?:, \w+)+), 1\.0\)": r"\1)",
+    r"\w+\.as\w*array\((\w+), (?=wide|'float32'|\w+\.(?:float64|promote_types))": r"\1.astype(",
+    r"\w+\.as_tensor\((\w+), dtype=\w+\.float64\)": r"\1.double()",
+    r"\w+\.as_tensor\((\w+), dtype=(?=wide|\w+\.promote_types)": r"\1.to(",
+}
+_ABOUT_TYPES = {"result_type", "promote_types", "finfo", "dtype", "device"}
+_MOST_IN_A_LINE = 3
+_COMMON = {"float32": "at_least_float32", "float64": "float64"}  # for several arrays at once
 _BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\)+)$")
 
 
@@ -82,15 +81,14 @@ def widenings(reading: Reading, blamed: Collection[str], widening: Widening) -> 
         with suppress(DoesNotApply):
             yield move(f"widen a part to {label}", _part(reading, last, part, wide), widens="part")
     with suppress(DoesNotApply):
-        yield move(
-            f"widen the function to {label}", _whole(_uncast(reading), wide), widens="function"
-        )
+        text = _whole(reading if source else _uncast(reading), wide)
+        yield move(f"widen the function to {label}", text, widens="function")
 
 
 def plainer(text: str, original: str, works: Callable[[str], bool]) -> str:
     """The text with its new casts spelled as briefly as still `works` for every caller."""
     old = set(original.split("\n"))
-    for pattern, short in _PLAINER:
+    for pattern, short in _PLAINER.items():
         new = "\n".join(x if x in old else re.sub(pattern, short, x) for x in text.split("\n"))
         text = new if new != text and works(new) else text
     return text
@@ -101,9 +99,7 @@ def _names_a_type(site: Site | None) -> bool:
     if site is None:
         return False
     name = getattr(getattr(site.tree, "func", site.tree), "attr", "")
-    return name in ("result_type", "promote_types", "finfo", "dtype", "device") or _names_a_type(
-        site.parent
-    )
+    return name in _ABOUT_TYPES or _names_a_type(site.parent)
 
 
 def _operand(tree: ast.AST) -> ast.expr | None:
@@ -195,12 +191,19 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     entries = _unpromoted(reading, entries, part, uses)
     inner = [x for x in entries if _within(x, last)]
     widened = {x.term: make(f"to_{wide}", x.term) for x in entries}
+    if floats[1:] and wide in _COMMON:
+        common = make(_COMMON[wide], dtype)
+        for term in (x for x in widened if x in reading.arguments.values() or wide == "float32"):
+            op = "convert" if term in reading.arguments.values() else "cast"
+            widened[term] = make(op, term, common)
     names = {
         widened[x.term]: f"wide_{x.tree.id}" if isinstance(x.tree, ast.Name) else "wide"
         for x in entries
         if uses[x.term] > 1
     }
-    names |= {dtype: "dtype"} if floats[1:] else {}
+    if floats[1:]:
+        names[dtype] = "dtype"
+        names |= {make(_COMMON["float32"], dtype): "wide"} if len(widened) > 1 else {}
     changes = {x: widened[x.term] for x in entries if x not in inner}
     return apply(
         reading, Edit({**changes, last: narrow}, names, within={x: widened[x.term] for x in inner})
@@ -258,13 +261,14 @@ def _whole(reading: Reading, wide: str) -> str:
     for other in [] if takes_many else floats[1:]:
         common = filled(templates["promote"], scope, A=common, B=other)
     lines = [f"{name} = {common}"]
-    template = templates[f"to_{wide}"]
-    if wide == "float32" and floats[1:] and "wide" not in taken:
-        lines.append(f"wide = {filled(templates['at_least_float32'], scope, A=name)}")
-        template = templates["convert"]
-    widened = {x: filled(template, scope, A=x, B="wide") for x in floats}
+    template, target = templates[f"to_{wide}"], ""
+    if floats[1:] and wide in _COMMON:
+        template, target = templates["convert"], filled(templates[_COMMON[wide]], scope, A=name)
+        if wide == "float32" and "wide" not in taken:
+            lines, target = [*lines, f"wide = {target}"], "wide"
+    widened = {x: filled(template, scope, A=x, B=target) for x in floats}
     together = f"{', '.join(widened)} = {', '.join(widened.values())}"
-    is_short = len(together) <= _LONGEST_LINE and " if " not in together
+    is_short = len(widened) <= _MOST_IN_A_LINE and " if " not in together
     lines += [together] if is_short else [f"{x} = {cast}" for x, cast in widened.items()]
     dtype = make.raw("name", key=object(), name=name, scalar=False)
     casts = _casts(reading)  # one that ends the function is replaced

@@ -250,7 +250,7 @@ def test_a_function_that_is_widened_already_is_not_widened_twice():
         return (np.cumsum(wide * wide * wide)[-1] - np.sum(wide) ** 3 / 4).astype(x.dtype)
 
     result = stablab.fix(gap, dtype="float32", range={"x": (1, 1000)}, shape={"x": 2}, **QUICK)
-    assert [result.fix.source.count(word) for word in ("float64", "astype")] == [1, 1]
+    assert [result.fix.source.count(word) for word in ("x.astype(np.float64)", "astype")] == [1, 2]
     assert "float32" not in result.fix.source
 
 
