@@ -97,8 +97,9 @@ def _least_correlation(x: Array, fmt: Format) -> Array:
     """The least eigenvalue of each covariance's correlations, which no choice of units changes."""
     variances = np.diagonal(x, 0, -2, -1)[..., None]
     roots = np.sqrt(np.where(variances >= fmt.smallest_normal, variances, np.inf))
-    with np.errstate(over="ignore"):
-        return np.linalg.eigvalsh((x / roots / roots.mT).clip(-2, 2))[..., :1, None]
+    with np.errstate(over="ignore", invalid="ignore"):  # inf / inf, beside a variance of zero
+        correlations = np.nan_to_num(x / roots / roots.mT, nan=2).clip(-2, 2)
+    return np.linalg.eigvalsh(correlations)[..., :1, None]
 
 
 def _rotation(x: Array, fmt: Format) -> Array:

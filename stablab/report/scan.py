@@ -13,7 +13,8 @@ from stablab.report.text import text
 from stablab.results.result import Result
 from stablab.results.rows import Verdict
 
-_IN_FULL, _MOST, _MOST_REASONS = 7, 18, 6
+_IN_FULL, _MOST, _MOST_REASONS = 7, 16, 6
+_LINES = 32  # for the findings: two each, and a third for as many as have room
 _ONLY_RUN = ": not traced, so compared with their own float64 runs"
 _HEADINGS = {
     "typical": ("At typical inputs", "bold red"),
@@ -24,16 +25,20 @@ _HEADINGS = {
 
 def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator[RenderableType]:
     found = findings(result, mildest)
+    in_full = min(_IN_FULL, _LINES - 2 * len(found))
     for reach, group in groupby(enumerate(found[:_MOST]), lambda pair: pair[1].row.reach):
         yield text(_HEADINGS[reach or "extreme"])
         for place, finding in group:
             yield _cut(_title(finding), width)
-            if place < _IN_FULL:
+            if place < in_full:
                 yield _cut(text(f"    {finding.symptom}"), width)
-                yield Text(f"    {wording.printable(finding.command)}", "cyan", no_wrap=True)
+            command = finding.fix_command or finding.command
+            yield Text(f"    {wording.printable(command)}", "cyan", no_wrap=True)
     if len(found) > _MOST:
         yield text((f"  and {len(found) - _MOST} more lines, which the report has", "dim"))
-    if found:
+    if any(finding.fix_command for finding in found):
+        yield text(("With `explain` in place of `fix`, a command shows each step.", "dim"))
+    elif found:
         yield ""
     yield text((tally(result), "bold"), (f" {reused} unchanged, and reused." * bool(reused), "dim"))
     if targets := uncertified(result):

@@ -16,6 +16,7 @@ import stablab
 from stablab.cli import main
 from stablab.commands.scan import syntax
 from stablab.commands.scan.discovery import CallGraph, discover
+from stablab.commands.scripts import script_line
 from stablab.parallel.sandbox import landlock_version
 
 QUICK = ["--dtype=float32", "--samples=1024", "--jobs=1"]
@@ -75,6 +76,7 @@ def test_findings_are_ranked_by_reach_with_one_for_each_line(project, capfd, tmp
         "pkg/helpers.py:3",
         "pkg/losses.py:12",
     ]
+    assert "    stablab fix pkg.losses:twice --dtype float32" in lines
     assert lines[0] == "At plausible inputs" and "Only at extreme inputs" in lines
     assert "Judged 4 functions: 2 unstable, 1 unstable only at extreme inputs, 1 passed." in out
     document = json.loads((tmp_path / "stablab-results/scan-pkg/result.json").read_text())
@@ -191,12 +193,12 @@ def test_nothing_harmful_happens_and_each_is_listed(project, tmp_path):
     ],
 )
 def test_a_script_is_told_from_a_module_by_its_source(source, is_script):
-    assert (syntax.script_line(ast.parse(source)) is not None) == is_script
+    assert (script_line(ast.parse(source)) is not None) == is_script
 
 
 def test_in_a_package_only_a_call_of_the_files_own_function_is_work():
     sources = (f"def logpdf(x): ...\n{call}(1)" for call in ("logpdf", "norm.logpdf"))
-    assert [syntax.script_line(ast.parse(x), in_package=True) for x in sources] == [2, None]
+    assert [script_line(ast.parse(x), in_package=True) for x in sources] == [2, None]
 
 
 def test_a_module_stands_for_its_files_and_for_what_it_exports(project):

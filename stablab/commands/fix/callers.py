@@ -4,10 +4,11 @@ Every call keeps to the ranges and values that the user stated.
 """
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -21,14 +22,19 @@ from stablab.commands.fix.unbounded import numeric_settings
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.formula import in_format
+from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.inputs import families
+from stablab.inputs.trees import root_of
 from stablab.truth.ladder import Batch, batch_size, subset
 
 _POINTS = 3
 _DIGITS = 0.6  # the share that must agree; enough to notice float32 on the way to float64
 _LARGEST_START = 2**16
+_AN_ARRAY = re.compile(
+    r"^(?!.*\b(Union|float|int|list)\b|.*\|).*\b(Tensor|ndarray|NDArray|Array)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,21 @@ class Callers:
             for call, arrays, old in self._reshaped
             if not _is_like(old, new := self._run(function, arrays))
             or (call.kind is _EMPTY and not all(map(_keeps_values, old, new or ())))
+            if new is not None or not self._is_count(call)
         ]
+
+    def counts(self, function: Callable[..., Any]) -> set[str]:
+        """The whole settings that a rewrite counts with, so that it raises for any other kind."""
+        own = ((call, x) for call, x, _ in self._reshaped if self._is_count(call))
+        found = {call.names[0] for call, arrays in own if self._run(function, arrays) is None}
+        for name, value in numeric_settings(self.evaluator).items():
+            run = partial(self._run, batch=self._examples, changed={name: float(value)})
+            if type(value) is int and not run(function) and run(self.original.target.function):
+                found.add(name)
+        return found
+
+    def _is_count(self, call: CallerKind) -> bool:
+        return call.kind is _ARRAY and type(numeric_settings(self.evaluator)[call.names[0]]) is int
 
     @property
     def _passed(self) -> list[str]:
@@ -158,8 +178,14 @@ class Callers:
     def _accepted(self) -> dict[CallerKind, list[Array]]:
         """What the original returns, with each argument of another kind, and with all of them."""
         names, found = self._passed, {}
-        for kind in _KINDS:
-            for chosen in dict.fromkeys([*((name,) for name in names), tuple(names)]):
+        parameters = Signature(self.original.target).named
+        typed = {k for k, x in parameters.items() if _AN_ARRAY.search(str(x.annotation))}
+        for kind in () if self.evaluator.problem.samples else _KINDS:  # recorded calls say
+            own = [x for x in names if not (kind.is_python and root_of(x) in typed)]
+            own = [
+                x for x in own if not (kind.is_number and self._examples[x].ndim > 2)
+            ]  # matrices
+            for chosen in filter(None, dict.fromkeys([*((name,) for name in own), tuple(own)])):
                 values = self._of_original(*self._arguments(call := CallerKind(kind, chosen)))
                 if values and any(np.isfinite(y.astype(float)).any() for y in values):
                     found[call] = values
@@ -208,11 +234,16 @@ class Callers:
         return np.minimum(start - 1 + counting, math.floor(min(high, start + 3)))
 
     def _run(
-        self, function: Callable[..., Any], batch: Batch, plain: Collection[str] = ()
+        self,
+        function: Callable[..., Any],
+        batch: Batch,
+        plain: Collection[str] = (),
+        changed: dict[str, Any] | None = None,
     ) -> list[Array] | None:
         """The results, or None if it raises. `plain` arguments are passed as Python values."""
         adapter, names = self.original.adapter, list(batch)
         settings = {k: x for k, x in self.evaluator.space.settings.items() if k not in batch}
+        settings |= changed or {}
         passing, fmt = self.original.passing, self.evaluator.fmt
         bound = passing.bind(Target("", function), adapter, fmt, names, settings)
         given = {name: batch[name][0].tolist() for name in plain}

@@ -181,6 +181,16 @@ def results(inputs: Inputs, function: BoundFunction) -> tuple[Array, Array]:
     return flat(found.values), flat(found.gradients.values())
 
 
+def is_identical(inputs: Inputs, first: Rewritten, second: Rewritten) -> bool:
+    """Whether two rewrites give the same bits in the same types, or neither runs."""
+    a, b = first.on(inputs.evaluator), second.on(inputs.evaluator)
+    if a is None or b is None:
+        return a is b
+    types = [[y.dtype for y in x.on_examples.values] for x in (a, b)]
+    pairs = zip(results(inputs, a), results(inputs, b), strict=True)
+    return types[0] == types[1] and all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
+
+
 def where_changed(inputs: Inputs, function: BoundFunction) -> Inputs:
     """The inputs at which a rewrite could be worse. The others need no exact values."""
     old, new = (results(inputs, x) for x in (inputs.evaluator.functions[ORIGINAL], function))

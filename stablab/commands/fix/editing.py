@@ -17,7 +17,7 @@ from stablab.commands.fix.terms import TESTS, AxisArguments, Term
 from stablab.graph.node import toposort
 
 _LINE = 88  # characters
-_NOUNS = {
+NOUNS = {
     "abs": "size",
     "exp": "weights",
     "cbrt": "root",
@@ -311,7 +311,7 @@ class _Printer:
         parts = toposort([term], stop=self._closed.__contains__)
         indexed = any(x.op == "index" or x in self._variables for x in parts)
         if (named or repeated) and term.args and not indexed:
-            name = self.fresh(self.wanted.get(term) or _NOUNS.get(term.op, "value"))
+            name = self.fresh(self.wanted.get(term) or NOUNS.get(term.op, "value"))
             self._line(f"{name} = {source}")
             self._written[term] = name, self.site.statement
             return ast.Name(name)
@@ -350,6 +350,8 @@ class _Printer:
         operands = {k: self._tree(x) for k, x in zip("ABC", args, strict=False) if k in letters}
 
         def fill(tree: ast.AST) -> ast.AST | None:
+            if isinstance(tree, ast.Attribute) and (own := self._imported(tree)):
+                return ast.Name(own)
             if isinstance(tree, ast.Name) and tree.id in dialects.MODULES:
                 return ast.Name(module_name(dialects.MODULES[tree.id], self.reading.scope))
             return operands.get(tree.id) if isinstance(tree, ast.Name) else None
@@ -358,6 +360,14 @@ class _Printer:
         if op == "promote" and self.dialect != "torch":  # one call takes any number of arrays
             tree.args[1:] = tree.args[1].args  # type: ignore[attr-defined]
         return tree  # type: ignore[return-value]
+
+    def _imported(self, function: ast.Attribute) -> str | None:
+        """The user's own name for a template's function, if they import it and not its module."""
+        scope, module = self.reading.scope, dialects.MODULES.get(dotted(function.value) or "")
+        if module is None or module_name(module, scope) in scope.taken:
+            return None
+        names = (k for k, x in scope.libraries.items() if x == f"{module}.{function.attr}")
+        return next(names, None)
 
     def _as_call(self, term: Term) -> ast.expr | None:
         """A call of a helper, if the term is its result for other operands."""

@@ -1,14 +1,20 @@
 """Whether two functions are the same in exact arithmetic, by the certified truth of both."""
 
+import ast
 import inspect
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from stablab.commands.fix.constants import ExactFormula, computed_constants
+from stablab.commands.fix.reading import Reading
+from stablab.commands.fix.unbounded import structured, with_structure
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.evaluators import Evaluators
@@ -16,6 +22,7 @@ from stablab.evaluation.formula import Formula
 from stablab.evaluation.signature import Signature
 from stablab.evaluation.targets import Target
 from stablab.formats import FLOAT64, Array
+from stablab.graph.node import Node
 from stablab.inputs import families
 from stablab.inputs.families import Domain
 from stablab.inputs.trees import root_of
@@ -74,17 +81,20 @@ class _Sample:
     batch: Batch
     truth: list[Exact]
     nudged: list[Exact]
+    unrounded: list[Exact] | None = None  # with exact constants, once that is needed
 
 
 class Equivalence:
     """The original's exact values on extreme and ordinary inputs, at its shape and at others."""
 
-    def __init__(self, evaluators: Evaluators) -> None:
+    def __init__(self, evaluators: Evaluators, readings: Sequence[Reading] = ()) -> None:
+        self._readings = readings  # of the original's source
         self.evaluator: Evaluator = evaluators.main(
             max(evaluators.formats, key=lambda f: f.precision)
         )
         self.original = self.evaluator.functions[0]
         self._rng = np.random.default_rng([evaluators.problem.study.seed, len(evaluators.formats)])
+        self.unrounding: list[Callable[..., Any]] = []  # rewrites that drop a rounded constant
         self._samples: dict[str, _Sample | None] = {}
         self._has_given = any(map(evaluators.problem.is_given, self.evaluator.space.domains))
 
@@ -106,6 +116,33 @@ class Equivalence:
             name: d if d.integer else replace(d, low=-math.inf, high=math.inf)
             for name, d in self.evaluator.space.domains.items()
         }
+
+    def limits(self, function: Callable[..., Any]) -> Iterator[str]:
+        """What must stay true of the arguments, since it is another function otherwise."""
+        domains, kinds = self.evaluator.space.domains, structured(self.evaluator.space)
+        if kinds and not self._agrees(function, self._sample("any", domains, is_structured=False)):
+            yield from (f"{name} stays {kind}" for name, kind in kinds.items())
+        longer = {name: self._longer(d, ()) for name, d in domains.items()}
+        named = [
+            str(n) for n in sorted(self._indexed) if any(n in d.shape for d in domains.values())
+        ]
+        if named and not self._agrees(function, self._sample("on all longer axes", longer)):
+            yield f"an axis of {' or '.join(named)} keeps its length"
+
+    @cached_property
+    def _indexed(self) -> set[int]:
+        """The lengths of which the source names every index, as it does those of coordinates."""
+        trees = (x for reading in self._readings for x in ast.walk(reading.function))
+        indices = (x.slice for x in trees if isinstance(x, ast.Subscript))
+        parts = (x for index in indices for x in getattr(index, "elts", [index]))
+        numbers = {x.value for x in parts if isinstance(x, ast.Constant)}
+        count = next(n for n in itertools.count() if n not in numbers)
+        return {count} if count > 1 else set()
+
+    def _longer(self, domain: Domain, kept: Collection[int]) -> Domain:
+        single = self.evaluator.space.length is None
+        shape = (n if n in kept or not (n > 1 or single) else min(n, 9) + 1 for n in domain.shape)
+        return replace(domain, shape=tuple(shape))
 
     def settings_that_matter(self, function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
         """Each setting with another value of which it is another function, and that value.
@@ -135,10 +172,6 @@ class Equivalence:
             n for n in (2, 3, 5, 7, 11) if all(n not in d.shape for d in domains.values())
         )
 
-        def longer(d: Domain) -> Domain:
-            single = self.evaluator.space.length is None
-            return replace(d, shape=tuple(min(n, 9) + 1 if n > 1 or single else 1 for n in d.shape))
-
         def stacked(d: Domain) -> Domain:
             row = d.shape if self._has_given else tuple(min(n, 9) for n in d.shape)
             return replace(d, shape=(unused, *row) if row else ())
@@ -146,7 +179,7 @@ class Equivalence:
         if (
             self.evaluator.space.length is None or not self._has_given
         ):  # the user gave no longer row
-            yield "on longer rows", {name: longer(d) for name, d in domains.items()}
+            yield "on longer rows", {k: self._longer(d, self._indexed) for k, d in domains.items()}
         yield "on a batch", {name: stacked(d) for name, d in domains.items()}
 
     def _examples(self, domains: Mapping[str, Domain], settings: Mapping[str, Any]) -> Batch:
@@ -156,10 +189,16 @@ class Equivalence:
             k: np.array([np.resize(point, domains[k].shape) for point in x])
             for k, x in evaluator.reference.function.examples.items()
         }
+        if not self._has_given:
+            batch = with_structure(evaluator.space, batch)
         return subset(batch, evaluator.problem.admits(batch, evaluator.fmt, settings))
 
     def _formula(
-        self, function: Callable[..., Any], examples: Batch, settings: Mapping[str, Any]
+        self,
+        function: Callable[..., Any],
+        examples: Batch,
+        settings: Mapping[str, Any],
+        constants: Mapping[float, Node] | None = None,
     ) -> Formula:
         adapter, fmt = self.original.adapter, self.evaluator.fmt
         problem = self.evaluator.problem
@@ -169,6 +208,8 @@ class Equivalence:
             return problem.admits(batch, fmt, settings) & (not self._has_given)
 
         with warnings.catch_warnings(action="ignore"):  # about shapes that the user never chose
+            if constants:
+                return ExactFormula(constants, bound, adapter, fmt, examples, admits)
             return Formula(bound, adapter, fmt, examples, admits)
 
     def _sample(
@@ -177,6 +218,7 @@ class Equivalence:
         domains: Mapping[str, Domain],
         known: Batch | None = None,
         settings: Mapping[str, Any] | None = None,
+        is_structured: bool = True,
     ) -> _Sample | None:
         """The original's exact values in these domains; None if it does not take them."""
         if name not in self._samples:
@@ -194,6 +236,7 @@ class Equivalence:
                 given = any(map(evaluator.problem.is_given, domains))
                 parts = [evaluator.reference.function.examples, known, *([] if given else parts)]
             batch = {k: np.concatenate([part[k] for part in parts]) for k in domains}
+            batch = with_structure(evaluator.space, batch) if is_structured else batch
             batch = evaluator.problem.typed(batch, evaluator.fmt)
             try:
                 if not batch_size(examples := self._examples(domains, settings)):
@@ -218,4 +261,23 @@ class Equivalence:
         if [y.near.shape for y in truth] != [y.near.shape for y in sample.truth]:
             return False
         differs = disagree(sample.truth, sample.nudged, truth)
+        if differs is not None and differs.any() and self._agrees_exactly(function, sample):
+            self.unrounding.append(function)
+            return True
+        return differs is not None and not differs.any()
+
+    def _agrees_exactly(self, function: Callable[..., Any], sample: _Sample) -> bool:
+        """Whether they agree once neither has a constant that Python rounded."""
+        if not (constants := computed_constants(self._readings, sample.settings)):
+            return False
+
+        def values(own: Callable[..., Any]) -> list[Exact]:
+            formula = self._formula(own, sample.examples, sample.settings, constants)
+            return formula.values(sample.batch, _GOAL)
+
+        try:
+            sample.unrounded = sample.unrounded or values(self.original.target.function)
+            differs = disagree(sample.unrounded, sample.unrounded, values(function))
+        except StablabError:
+            return False
         return differs is not None and not differs.any()

@@ -14,13 +14,22 @@ import msgspec
 from stablab.commands import rows
 from stablab.commands.assumed import assumed
 from stablab.commands.fix.callers import conversions
-from stablab.commands.fix.comparison import FIXED, ORIGINAL, Rewritten, failing_points, levels
+from stablab.commands.fix.comparison import (
+    FIXED,
+    ORIGINAL,
+    Rewritten,
+    failing_points,
+    is_identical,
+    levels,
+)
 from stablab.commands.fix.files import NoSource
 from stablab.commands.fix.offers import offer
+from stablab.commands.fix.others import OtherCallers
 from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.search import Candidate, Rank, Search, faults
 from stablab.commands.fix.source import Source
 from stablab.commands.fix.template import DoesNotApply
+from stablab.commands.fix.tidying import tidied
 from stablab.commands.fix.verify import Verification, Verifier
 from stablab.commands.fix.widening import plainer
 from stablab.commands.hunt.hunt import hunt
@@ -37,6 +46,7 @@ from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study
 from stablab.results.result import Fix, NoFix, Result
 from stablab.results.rows import Row
+from stablab.storage import short_path
 from stablab.tracing.refusal import WAY_OUT
 from stablab.truth.ladder import batch_size
 
@@ -128,6 +138,8 @@ class _Fixer:
         )
         blamed = {entry.source for row in faulty_rows for entry in row.blame}
         source.focus(blamed)
+        self.verifier.readings = source.readings(source.text)
+        self.others = OtherCallers(source, self.evaluators)
         search = Search(self.sampler, source, blamed, self.in_time)
         faulty = {inputs.evaluator for inputs in failures}
         ordinary = [x for x in ordinary if x.evaluator in faulty]
@@ -138,7 +150,10 @@ class _Fixer:
             result = self._no_fix(self._why_none(search), known, searched=True)
             clamp = offer(self.sampler, source, blamed, search.screen)
             return msgspec.structs.replace(result, offer=clamp or msgspec.UNSET)
-        return self._result(search, *best, write)
+        is_costly = any(step.is_last_resort for step in best[0].steps)
+        clamp = offer(self.sampler, source, blamed, search.screen) if is_costly else None
+        result = self._result(search, *best, write)
+        return msgspec.structs.replace(result, offer=clamp or msgspec.UNSET)
 
     def _first_look(self) -> tuple[list[Inputs], list[Inputs], list[Row]]:
         """Failing inputs; ordinary ones; and each format's worst row, for its blame."""
@@ -184,6 +199,7 @@ class _Fixer:
             verified.append(candidate)
             self.verifier.sweep(found)
             self.verifier.finish(found)
+            found.rejection = found.rejection or self.others.objection(found.text)
             search.known = found.before
             left = found.failing[FIXED] / max(found.failing[ORIGINAL], 1)
             if not found.rejection and not search.improves(found.after, left):
@@ -219,10 +235,28 @@ class _Fixer:
             search.run()
         return None
 
+    def _tidied(self, search: Search, candidate: Candidate) -> str:
+        """Its text, without what changes no result, type or caller."""
+        rewrite, callers = candidate.rewrite, self.verifier.callers
+        assert rewrite is not None
+
+        def is_unchanged(text: str) -> bool:
+            new = search.loaded(text)[1]
+            everywhere = (*search.screen, *self.sampler.in_other_formats)
+            return all(is_identical(x, rewrite, new) for x in everywhere) and {
+                *callers.broken(new.function)
+            } <= {*callers.broken(rewrite.function)}
+
+        return tidied(search.root.text, candidate.text, is_unchanged)
+
     def _for_every_caller(self, search: Search, candidate: Candidate) -> tuple[str, Rewritten]:
         """The candidate, converting an argument first wherever that keeps a caller working."""
         assert candidate.rewrite is not None
-        callers, text, rewrite = self.verifier.callers, candidate.text, candidate.rewrite
+        callers, text = self.verifier.callers, self._tidied(search, candidate)
+        tidy, rewrite = (
+            text,
+            candidate.rewrite if text == candidate.text else search.loaded(text)[1],
+        )
         broken = callers.broken(rewrite.function)
 
         def works(plain: str) -> bool:
@@ -242,7 +276,7 @@ class _Fixer:
                         text, rewrite, broken = converted, new, left
         if broken:  # no single line helps where all the arguments are Python numbers
             with suppress(DoesNotApply):
-                converted = candidate.text
+                converted = tidy
                 for name in reversed(self.evaluator.space.wrt):
                     *_, converted = conversions(search.source.entry(converted), name, [name])
                 if not callers.broken((new := search.loaded(converted)[1]).function):
@@ -300,6 +334,10 @@ class _Fixer:
             yield f"{name} keeps the value that was set, since no other was tried"
         for name, value in equivalence.settings_that_matter(function):
             yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
+        yield from (
+            f"{x} stays a Python int" for x in sorted(self.verifier.callers.counts(function))
+        )
+        yield from equivalence.limits(function)
         was_guessed = not self.evaluators.problem.study.framework and _has_only_operators(
             search.root.text
         )
@@ -317,13 +355,16 @@ class _Fixer:
         text = source.laid_out(found.text)
         diff, module = source.diff(text), source.module(text)
         assumes = list(self._assumptions(search, candidate, found))
+        notes = [*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)]
+        if others := self.others.names(text):
+            notes.append(f"it is the same function, and no worse, in {', '.join(others)} too")
         written = source.write(text) if write else []
         return Result(
             command="fix",
             environment=self.evaluators.environment(),
             results=before,
             **assumed(self.evaluators.problem),
-            notes=[*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)],
+            notes=notes + [f"{short_path(x)} was written too" for x in written[1:]],
             fix=Fix(
                 source=module,
                 diff=diff,

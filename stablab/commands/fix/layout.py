@@ -78,6 +78,10 @@ class _Restorer(cst.CSTTransformer):
         if (old := self._spellings.get(_meaning(node))) is not None:
             bare = old.with_changes(lpar=node.lpar, rpar=node.rpar)
             return old if "\n" in _code(old) and old.lpar else bare
+        if isinstance(node, cst.Call) and len(node.args) == 1:
+            (only,) = node.args
+            if isinstance(only.value, cst.GeneratorExp) and not (only.keyword or only.star):
+                return node.with_changes(args=[cst.Arg(only.value.with_changes(lpar=[], rpar=[]))])
         if isinstance(node, cst.SimpleString) and re.fullmatch(r"'\w*'", node.value):
             return node.with_changes(value=node.value.replace("'", self._quote))
         if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Power):

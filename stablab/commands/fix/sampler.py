@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,13 +12,14 @@ import numpy as np
 from stablab.commands.fix.comparison import ORIGINAL, beside, results, sound_points
 from stablab.commands.fix.unbounded import UnboundedEvaluator, numeric_settings, with_array_setting
 from stablab.commands.sweep.plan import plan
+from stablab.errors import StablabError
 from stablab.evaluation.drawing import draw
 from stablab.evaluation.evaluator import Evaluation, Evaluator
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.replay import Inputs, witness_of
-from stablab.formats import Format
+from stablab.formats import DEFAULT_FORMATS, Format
 from stablab.inputs.families import Numbers
 from stablab.inputs.kinds import KINDS
 from stablab.results.rows import Row
@@ -94,6 +96,20 @@ class Sampler:
                 batch[name] = numbers.fit(numbers.any_size(batch[name].shape))
         return Inputs(inputs.evaluator, batch).some(space.admits(batch))
 
+    def at_extremes(self, inputs: Inputs) -> Inputs:
+        """As many inputs, in which zeros, ones and the format's ends meet in every combination."""
+        self._rounds += 1
+        fmt, batch = inputs.evaluator.fmt, dict(inputs.batch)
+        rng = np.random.default_rng([self.study.seed, self._rounds])
+        ends = np.array([fmt.smallest_subnormal * 16, fmt.smallest_normal, fmt.max])
+        for name, domain in inputs.evaluator.space.drawn.items():
+            if not domain.integer and not KINDS[domain.kind].axes:
+                shape = batch[name].shape
+                sizes = rng.choice([0, 0, 1, 1, *ends, *ends**0.5], shape)
+                signs = rng.choice([-1, 1], shape)
+                batch[name] = fmt.round(sizes * signs * rng.choice([1, 0.9, 0.7], shape))
+        return Inputs(inputs.evaluator, batch)
+
     def beyond(self, fmt: Format, share: float) -> Inputs:
         """Inputs of any sign and size, and infinities; as many as a share of a sweep has."""
         if fmt not in self._unbounded:
@@ -108,6 +124,16 @@ class Sampler:
             inputs = inputs.some(finite)
         of_values = inputs.evaluator.only((ORIGINAL, inputs.evaluator.quantities[0]))
         return inputs.some(sound_points(of_values(inputs.batch)))
+
+    @cached_property
+    def in_other_formats(self) -> list[Inputs]:
+        """A few inputs in each format that is not studied, and that the original runs in."""
+        found = []
+        for fmt in (x for x in DEFAULT_FORMATS if x not in self.evaluators.formats):
+            with suppress(StablabError):
+                if not self.evaluators.problem.why_skip(fmt):
+                    found.append(self.fresh(fmt, 0)[0])
+        return found
 
     def with_array_settings(self, share: float) -> list[Inputs]:
         """Such inputs for each setting that the original takes as an array."""

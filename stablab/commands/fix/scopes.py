@@ -75,7 +75,8 @@ def library_name(value: Any) -> str | None:
         return value.__name__
     home = getattr(value, "__module__", None) or type(value).__module__
     name = getattr(value, "__name__", None) if callable(value) else None
-    if isinstance(name, str) and getattr(sys.modules.get("scipy.special"), name, None) is value:
-        home = "scipy.special"  # its ufuncs do not say where they live
+    for module in MODULES.values() if isinstance(name, str) else ():
+        if getattr(sys.modules.get(module), "__dict__", {}).get(name) is value:
+            home = module  # and not the private one that defines it
     known = isinstance(home, str) and home.partition(".")[0] in LIBRARIES
     return f"{home}.{name}" if known and isinstance(name, str) else None

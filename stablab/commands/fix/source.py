@@ -69,7 +69,7 @@ class Source:
 
     def __init__(self, function: BoundFunction) -> None:
         self.target, self.project = function.target, Project(function.target)
-        self.framework = function.adapter.name
+        self.adapter, self.framework = function.adapter, function.adapter.name
         self._reachable = Reachable(self.target.function, self.project.has)
         self._function, self._files = function, dict[str, File]()
         self.observe([])
@@ -147,6 +147,9 @@ class Source:
     def entry(self, text: str) -> Reading:
         """The reading of the function that the target's arguments go to."""
         return Reading(text, self.scopes[self.definitions[0]])
+
+    def function_at(self, place: Place) -> Callable[..., Any] | None:
+        return next((x for x in self._reachable.functions if Place.of(x.__code__) == place), None)
 
     def changed(self, text: str) -> dict[Definition, str]:
         """The new text of each function that has one."""

@@ -24,6 +24,7 @@ from stablab.evaluation.traced_reference import TracedReference
 from stablab.formats import Array
 from stablab.inputs import families
 from stablab.inputs.argument import DEFAULT_LENGTH, DEFAULT_RANGE
+from stablab.inputs.kinds import KINDS
 from stablab.tracing.adapter import Computed
 from stablab.truth.ladder import Batch, batch_size, concatenate, subset
 
@@ -99,6 +100,7 @@ class UnboundedEvaluator(Evaluator):
         original = self.functions[0]
         picks = rng.integers(batch_size(original.examples), size=batch_size(batch))
         batch = self.space.typed({**subset(original.examples, picks), **batch})
+        batch = self.space.typed(with_structure(self.studied, batch))
         # Where the original returns only NaN there is nothing to keep, and judging is slowest.
         values = self.only((0, self.quantities[0])).compute(original, batch).values
         has_result = np.any([(y == y).reshape(len(y), -1).any(axis=1) for y in values], axis=0)
@@ -106,6 +108,28 @@ class UnboundedEvaluator(Evaluator):
         if self.with_gradients:
             batch |= cotangents(self.reference, rng, batch_size(batch))
         return batch
+
+
+def structured(space: InputSpace) -> dict[str, str]:
+    """The arguments whose domain is more than a range, as `spd` is, if that is no mere guess."""
+    problem = space.problem
+    return {
+        name: x.kind
+        for name, x in space.domains.items()
+        if KINDS[x.kind].project and not x.integer
+        if name in problem.study.domain or x.kind in ("spd", "symmetric")
+    }
+
+
+def with_structure(space: InputSpace, batch: Batch) -> dict[str, Array]:
+    """The batch with each such argument moved into its domain, at the size that it has."""
+    moved = dict(batch)
+    for name, kind in structured(space).items():
+        x, project = np.nan_to_num(batch[name], posinf=1, neginf=-1), KINDS[kind].project
+        if project and KINDS[kind].fits(x.shape[1:]):
+            largest = space.fmt.max / x.shape[-1] / 4  # which leaves the projection room
+            moved[name] = space.fmt.round(project(x.clip(-largest, largest), space.fmt))
+    return moved
 
 
 def _corners(rng: np.random.Generator, domains: Mapping[str, families.Domain]) -> Batch:

@@ -1,7 +1,7 @@
 """Verifying a candidate, by running its printed module on inputs that the search never saw."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,12 +21,14 @@ from stablab.commands.fix.comparison import (
     worst,
 )
 from stablab.commands.fix.equivalence import Equivalence
+from stablab.commands.fix.reading import Reading
 from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.unbounded import UnboundedEvaluator
 from stablab.errors import StablabError
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.replay import Inputs, merged
 from stablab.evaluation.stats import Stats, WorstCase, collect, merge_into
+from stablab.evaluation.traced_reference import TracedReference
 from stablab.formats import DEFAULT_FORMATS, Format
 from stablab.results.rows import Row
 from stablab.truth.ladder import batch_size
@@ -49,6 +51,7 @@ class Verification:
     fresh_inputs: int = 0
     failing: list[int] = field(default_factory=lambda: [0, 0])  # of those, before and after
     other_formats: list[str] = field(default_factory=list)
+    judges: dict[Evaluator, Evaluator] = field(default_factory=dict)
 
 
 def _where(evaluator: Evaluator) -> str:
@@ -69,11 +72,12 @@ class Verifier:
         self, sampler: Sampler, hunt: Callable[[Callable[..., Any]], Sequence[Row]]
     ) -> None:
         self.sampler, self.evaluators, self.hunt = sampler, sampler.evaluators, hunt
+        self.readings: Sequence[Reading] = ()  # of the original's source, once that is known
         self._known: Levels = {}  # the original's verdicts, in every format
 
     @cached_property
     def equivalence(self) -> Equivalence:
-        return Equivalence(self.evaluators)
+        return Equivalence(self.evaluators, self.readings)
 
     @cached_property
     def callers(self) -> Callers:
@@ -93,6 +97,8 @@ class Verifier:
         if not found.rejection and (broken := self.callers.broken(rewrite.function)):
             found.rejection = f"it no longer works where {broken[0]}"
         found.failures = []
+        if found.rewrite.function in self.equivalence.unrounding:  # it was judged too early
+            found.after, found.stats = {}, {}
         return found
 
     def sweep(self, found: Verification) -> None:
@@ -106,8 +112,10 @@ class Verifier:
         """Where it need only be no worse: beyond the study, and in other formats. Then a hunt."""
         for fmt in self.evaluators.formats:
             self._compare(found, self.sampler.beyond(fmt, _BEYOND_SHARE))
+        counts = self.callers.counts(found.rewrite.function)
         for inputs in [] if found.rejection else self.sampler.with_array_settings(_SPOT_SHARE):
-            self._compare(found, inputs)
+            if getattr(inputs.evaluator, "setting", None) not in counts:
+                self._compare(found, inputs)
         for fmt in DEFAULT_FORMATS:
             if (
                 fmt in self.evaluators.formats
@@ -136,10 +144,12 @@ class Verifier:
         fmt, where = inputs.evaluator.fmt, _where(inputs.evaluator)
         if (function := found.rewrite.on(inputs.evaluator)) is None:
             found.rejection = f"it raises, or returns another type, in {fmt.name}{where}"
+            found.failures.append(inputs.some(slice(1)))  # so that the search drops its like
             return
         if where and not batch_size((inputs := where_changed(inputs, function)).batch):
             return
-        evaluation = self.sampler.evaluate(inputs, [function])
+        judged = replace(inputs, evaluator=self._judge(found, inputs.evaluator))
+        evaluation = self.sampler.evaluate(judged, [function])
         before = worst(found.before, {} if where else levels(evaluation, ORIGINAL))
         self._known = worst(self._known, before)
         if evaluation.of(FIXED).keys() != evaluation.of(ORIGINAL).keys():
@@ -155,11 +165,21 @@ class Verifier:
                 found.failing[place] += count_failing(evaluation, place)
             merge_into(found.stats.setdefault(fmt, {}), collect(evaluation))
 
+    def _judge(self, found: Verification, evaluator: Evaluator) -> Evaluator:
+        """Where the original's truth holds a rounded constant, the rewrite's is the exact one."""
+        function = found.rewrite.on(evaluator)
+        if function is None or found.rewrite.function not in self.equivalence.unrounding:
+            return evaluator
+        if evaluator not in found.judges:
+            reference = TracedReference(evaluator.space, function)
+            found.judges[evaluator] = replace(evaluator, reference=reference)
+        return found.judges[evaluator]
+
     def rows(self, found: Verification, place: int) -> list[Row]:
         """The result's rows for the original or for the fix."""
 
         def evaluator_of(fmt: Format, case: WorstCase) -> Evaluator:
-            evaluator = self.evaluators.of_case(fmt, case)
+            evaluator = self._judge(found, self.evaluators.of_case(fmt, case))
             return beside(evaluator, [*filter(None, [found.rewrite.on(evaluator)])])
 
         return [

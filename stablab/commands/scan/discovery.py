@@ -10,8 +10,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from stablab.commands.scan import syntax
+from stablab.commands.scripts import MAX_BYTES, parse, top_level, why_not_import
 from stablab.errors import StablabError, suggestion
-from stablab.imports import absolute_name, import_roots, is_own, module_of
+from stablab.imports import absolute_name, import_roots, module_of
 from stablab.ops import CATALOGUE
 from stablab.storage import short_path
 
@@ -131,10 +132,10 @@ def _exported(
 ) -> Iterator[tuple[Path, set[str]]]:
     """The public names that a module only imports from the rest of its package, where they are."""
     try:
-        tree = syntax.parse(file)
+        tree = parse(file)
     except (OSError, SyntaxError, ValueError):
         return
-    statements = list(syntax.top_level(tree.body))
+    statements = list(top_level(tree.body))
     is_front = file.name == "__init__.py" or not syntax.definitions(tree)
     for node in (x for x in statements if isinstance(x, ast.ImportFrom) and (is_front or wanted)):
         own = module if file.name == "__init__.py" else module.rpartition(".")[0]
@@ -151,7 +152,7 @@ def _exported(
 def _in_file(file: Path, names: set[str] | None) -> Iterable[Found]:
     place = _place_of(file)
     try:
-        tree = syntax.parse(file)
+        tree = parse(file)
     except (OSError, SyntaxError, ValueError) as error:
         return [Found(str(short_path(file)), "", file, why_skip=f"it cannot be read: {error}")]
     script = why_not_import(file, tree)
@@ -161,15 +162,6 @@ def _in_file(file: Path, names: set[str] | None) -> Iterable[Found]:
         for x in {own.name: own for own in syntax.definitions(tree)}.values()
         if names is None or "*" in names or x.name.partition(".")[0] in names
     ]
-
-
-def why_not_import(file: Path, tree: ast.Module) -> str | None:
-    """An installed module is made to be imported. One of the user's may be a script."""
-    if not is_own(str(file)) or file.name == "__init__.py":
-        return None
-    if (line := syntax.script_line(tree, file.with_name("__init__.py").exists())) is None:
-        return None
-    return f"{file.name} is a script with no main guard: importing it would run line {line}"
 
 
 def _place_of(file: Path) -> str:
@@ -187,4 +179,4 @@ def _place_of(file: Path) -> str:
 
 
 def _imports_relatively(file: Path) -> bool:
-    return b"from ." in file.read_bytes()[: syntax.MAX_BYTES] if os.access(file, os.R_OK) else False
+    return b"from ." in file.read_bytes()[:MAX_BYTES] if os.access(file, os.R_OK) else False

@@ -3,12 +3,11 @@
 import ast
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-MAX_BYTES = 2**22
+from stablab.commands.scripts import called, top_level
+
 _LIBRARIES = {"numpy", "scipy", "torch", "jax", "math", "flax", "equinox", "einops", "optax"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.MatMult)
 _METHODS = re.compile(
@@ -22,16 +21,9 @@ _PLUMBING = re.compile(
     r"|flatten|ravel|device|dtype|[fi]info|no_grad|load\w*|manual_seed|seed|[A-Z]\w*"
 )
 _NOT_NUMBERS = re.compile(r"(Optional\[)?(str|bytes|bool|(\w+\.)?Path\w*)(\]| \| None)?")
-# What modules call as they are imported, to set themselves up.
-_SETTING_UP = re.compile(
-    r"_*(register\w*|def[jv]\w*|\w*filter\w*|warn|update|extend|append|insert|add\w*|set\w*|use"
-    r"|basicConfig|\w*seed\w*|enable\w*|disable\w*|globals|locals|vars|getattr|hasattr|range|zip"
-    r"|enumerate|items|keys|values|len|isinstance|get|pop|remove|sort\w*|suppress|catch_\w+)"
-)
 _CONVERTING = re.compile(r"as(any|contiguous|fortran)?array|check_array")
 _ARRAY_LIKE = re.compile(r"^\w+ : .*array[-_]like", re.MULTILINE)
 _RULE = re.compile(r"def(jvp|vjp)")
-_RUNNING = re.compile(r"main|train\w*|run\w*|fit|parse_(known_)?args|input")
 
 Function = ast.FunctionDef
 
@@ -43,65 +35,6 @@ class Definition:
     name: str
     calls: frozenset[str]  # the last names of what it calls
     saves: bool  # it calls `torch.save`, which writes from compiled code
-
-
-def parse(file: Path) -> ast.Module:
-    """Raises OSError, SyntaxError or ValueError."""
-    if file.stat().st_size > MAX_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(file.read_bytes(), file.name)
-    except (RecursionError, MemoryError) as error:
-        raise ValueError("it is nested too deeply") from error
-
-
-def top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements that run on import, also those inside `if`, `try` and `with`."""
-    for statement in body:
-        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-            yield from top_level(statement.orelse)
-        elif isinstance(statement, ast.If | ast.Try | ast.With):
-            for part in (statement, *getattr(statement, "handlers", ())):
-                for block in ("body", "orelse", "finalbody"):
-                    yield from top_level(getattr(part, block, []))
-        else:
-            yield statement
-
-
-def script_line(tree: ast.Module, in_package: bool = False) -> int | None:
-    """The first line at which importing the file would do a program's work, if there is one.
-
-    A package's modules are mostly made to be imported, so only clearer signs count there.
-    """
-    own = {x.name for x in tree.body if isinstance(x, Function) and not x.name.startswith("_")}
-
-    def is_work(call: ast.Call) -> bool:
-        is_own = (name := _called(call)) in own and not isinstance(call.func, ast.Attribute)
-        is_clear = name in ("print", "backward", "step", "sleep") or _RUNNING.fullmatch(name)
-        return bool(is_own or is_clear or not in_package) and not _SETTING_UP.fullmatch(name)
-
-    for statement in top_level(tree.body):
-        calls = [x for x in ast.walk(statement) if isinstance(x, ast.Call)]
-        match statement:
-            case ast.While():
-                return statement.lineno
-            case ast.For() if any(map(is_work, calls)):
-                return statement.lineno
-            case ast.Expr(ast.Call() as call) if is_work(call):
-                return statement.lineno
-            case ast.Assign(value=ast.Lambda()):
-                continue
-            case ast.Assign() | ast.AnnAssign() if any(
-                _RUNNING.fullmatch(_called(x)) for x in calls
-            ):
-                return statement.lineno
-    return None
-
-
-def _called(call: ast.Call) -> str:
-    inner = _called(call.func) if isinstance(call.func, ast.Call) else ""
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", inner)
 
 
 def definitions(tree: ast.Module) -> list[Definition]:
@@ -129,7 +62,7 @@ def definitions(tree: ast.Module) -> list[Definition]:
 def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
     """Its functions and methods, but for custom derivatives, which their owners run."""
     calls = [x.value for x in top_level(tree.body) if isinstance(x, ast.Expr)]
-    defining = [x for x in calls if isinstance(x, ast.Call) and _RULE.search(_called(x))]
+    defining = [x for x in calls if isinstance(x, ast.Call) and _RULE.search(called(x))]
     rules = {ast.unparse(rule) for call in defining for rule in call.args}
     for statement in top_level(tree.body):
         if isinstance(statement, Function):
@@ -146,7 +79,7 @@ def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
 
 
 def _calls(function: Function) -> frozenset[str]:
-    return frozenset(_called(x) for x in ast.walk(function) if isinstance(x, ast.Call))
+    return frozenset(called(x) for x in ast.walk(function) if isinstance(x, ast.Call))
 
 
 def _inputs(function: Function) -> list[ast.arg]:
@@ -166,7 +99,7 @@ def _shows_arrays(function: Function) -> bool:
     for node in ast.walk(function):
         match node:
             case ast.Call(args=[ast.Name(name), *_]) if name in names:
-                if _CONVERTING.fullmatch(_called(node)):
+                if _CONVERTING.fullmatch(called(node)):
                     return True
     return bool(_ARRAY_LIKE.search(ast.get_docstring(function) or ""))
 
@@ -226,7 +159,7 @@ class _Source:
                     if isinstance(operator, _ARITHMETIC) and is_likely and not is_text:
                         return True
                 case ast.Call(callee):
-                    name, root = _called(node), ast.unparse(callee).partition(".")[0]
+                    name, root = called(node), ast.unparse(callee).partition(".")[0]
                     is_helper = takes_arrays and (root in self.imported or root == "self")
                     if (
                         _METHODS.fullmatch(name)

@@ -12,8 +12,7 @@ from typing import Any
 from stablab.commands.check.baseline import Recorded, Update
 from stablab.commands.check.gate import check_here
 from stablab.commands.record.keeper import MOST_WEIGHTS
-from stablab.commands.scan import syntax
-from stablab.commands.scan.discovery import why_not_import
+from stablab.commands.scripts import parse, why_not_import
 from stablab.commands.skipping import in_accepted_formats
 from stablab.errors import StablabError, TraceError
 from stablab.evaluation import instances
@@ -140,7 +139,7 @@ def _watch_files() -> None:
 @cache
 def _tree(file: str) -> ast.Module | None:
     with suppress(OSError, SyntaxError, ValueError):
-        return syntax.parse(Path(file))
+        return parse(Path(file))
     return None
 
 

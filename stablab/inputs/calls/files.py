@@ -89,6 +89,12 @@ def read(folder: Path, file: str, qualified_name: str) -> list[Call]:
     return sorted(own or calls, key=lambda call: -call.description.largest)
 
 
+def descriptions(folder: Path) -> list[Description]:
+    """One call of each function."""
+    firsts = {path.name.rsplit("-", 2)[0]: path for path in sorted(folder.glob(f"*{_SUFFIX}"))}
+    return [read_file(path).description for path in firsts.values()]
+
+
 def read_file(path: Path) -> Call:
     from safetensors import SafetensorError, safe_open
 
