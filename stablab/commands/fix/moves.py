@@ -160,7 +160,8 @@ class _Folder:
             return False
         if (n := bound.get("n")) is None:
             return True
-        return n.is_scalar and value_of(n).is_integer() and not self.reading.has_setting(n)
+        numbers = (self.reading.scope.numbers.get(x.name) for x in toposort([n]) if x.op == "name")
+        return n.is_scalar and value_of(n).is_integer() and all(type(x) is int for x in numbers)
 
     def _match(self, rule: Rule, bound: Bindings, site: Site, view: View) -> _Match:
         make, (part, whole) = self.make, view
