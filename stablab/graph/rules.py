@@ -405,17 +405,17 @@ _NORMS = [
     Rule(
         "normalise first",
         "sum(a * b) / (norm(a) * norm(b))",
-        "first = direction(a); second = direction(b); sum(first * second)",
+        "unit_a = direction(a); unit_b = direction(b); sum(unit_a * unit_b)",
     ),
     *(
         Rule("angle by atan2", f"acos({cosine})", after)
         for ratio in ("sum(a * b) / (norm(a) * norm(b))", "sum(a / norm(a) * (b / norm(b)))")
         for cosine in (ratio, f"clip({ratio}, -1, 1)")
         for after in (
-            """first = a / kept(norm(a)); second = b / kept(norm(b));
-            2 * atan2(norm(first - second), norm(first + second))""",
-            """first = direction(a); second = direction(b); apart = length(first - second);
-            2 * atan2(apart, norm(first + second))""",
+            """unit_a = a / kept(norm(a)); unit_b = b / kept(norm(b));
+            2 * atan2(norm(unit_a - unit_b), norm(unit_a + unit_b))""",
+            """unit_a = direction(a); unit_b = direction(b); apart = length(unit_a - unit_b);
+            2 * atan2(apart, norm(unit_a + unit_b))""",
         )
     ),
     Rule(
@@ -577,7 +577,8 @@ _ORDER = [
     Rule("reorder", "sqrt(square(a))", "abs(a)", use=BOTH),
 ]
 
-_CENTRED = "centred = a - mean(a); other = b - mean(b); matmul(transpose(centred), other)"
+_CENTRED = """centred_a = a - mean(a); centred_b = b - mean(b);
+    matmul(transpose(centred_a), centred_b)"""
 _GRAM = "matmul(transpose(a), a)"
 _MASKED = "masked = where(nonzero(m), a, -inf)"
 

@@ -1,6 +1,6 @@
 """How each operation is written in NumPy, PyTorch, JAX and plain `math`, to read and to print."""
 
-from stablab.graph.rules import PEAK, SCALABLE, SHIFT
+from stablab.graph.rules import SCALABLE, SHIFT
 
 LIBRARIES = ("numpy", "scipy", "torch", "jax", "math", "builtins")
 
@@ -271,7 +271,7 @@ NEEDS_AXIS = {"softmax", "log_softmax", "logsumexp"}  # in PyTorch
 
 # For where a library has no such function. F.softplus is none: above 20 it is another function.
 DEFINITIONS = {
-    "direction": f"{PEAK}; unit = a / peak; unit / kept(norm(unit))",
+    "direction": "scaled_a = a / detach(kept(largest_size(a))); scaled_a / kept(norm(scaled_a))",
     "length": f"{SCALABLE}; fit(peak) * norm(where(scalable, a / where(scalable, peak, 1), 1))",
     "largest_size": "max(abs(a))",
     "softplus": "-log_sigmoid(-a)",

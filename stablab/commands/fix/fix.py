@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from stablab.commands import rows
 from stablab.commands.assumed import assumed
@@ -91,7 +92,8 @@ def fix(
         study = study.replace(grad=False)
         evaluators = Evaluators(replace(problem, study=problem.study.replace(grad=False)))
     sampler = Sampler(evaluators, math.inf if "samples" in study.given else budget * _SWEEP_SHARE)
-    return _Fixer(sampler, study, budget, progress or (lambda done, what: None)).run(write)
+    with np.errstate(all="ignore"):  # infinities are among the inputs
+        return _Fixer(sampler, study, budget, progress or (lambda done, what: None)).run(write)
 
 
 class _Fixer:
@@ -262,8 +264,9 @@ class _Fixer:
         def works(plain: str) -> bool:
             return {*callers.broken(search.loaded(plain)[1].function)} <= {*broken}
 
-        if candidate.widened and (text := plainer(text, search.root.text, works)) != candidate.text:
+        if candidate.widened and (text := plainer(text, search.root.text, works)) != tidy:
             broken = callers.broken((rewrite := search.loaded(text)[1]).function)
+        unconverted = set(text.split("\n"))
         for name in reversed(self.evaluator.space.wrt):  # each line goes above the last
             with suppress(DoesNotApply):
                 for converted in conversions(
@@ -280,7 +283,10 @@ class _Fixer:
                 for name in reversed(self.evaluator.space.wrt):
                     *_, converted = conversions(search.source.entry(converted), name, [name])
                 if not callers.broken((new := search.loaded(converted)[1]).function):
-                    return converted, new
+                    text, rewrite, broken = converted, new, []
+        if candidate.widened and (added := set(text.split("\n")) - unconverted):
+            text = plainer(text, "\n".join([search.root.text, *added]), works)  # it has floats now
+            rewrite = search.loaded(text)[1]
         return text, rewrite
 
     def _to_hunt(self, **changes: Any) -> Study:

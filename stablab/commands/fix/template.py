@@ -4,6 +4,8 @@ cancel(x)    x expanded, if something in it cancels; otherwise the rule does not
 kept(r)      the reduction r with its axis kept, so that it broadcasts
 fit(x)       x without the kept axis, if the matched reduction dropped it
 total(x)     the sum of x along its last axis, whatever axis was matched
+
+A temporary such as `unit_a` is printed with the name of what `a` matched.
 """
 
 import math
@@ -54,5 +56,14 @@ def build(template: str, bound: Bindings, make: Terms, names: dict[Term, str]) -
     for name, pattern in _steps(template):
         result = bound[name] = instantiate(pattern, bound, make.number, operation)
         if name:
-            names.setdefault(result, name)
+            names.setdefault(result, _named_after(name, bound))
     return result
+
+
+def _named_after(name: str, bound: Bindings) -> str:
+    """`unit_a` as `unit_x`, if `a` is the user's `x`; and as `unit` if it has no name."""
+    stem, _, letter = name.rpartition("_")
+    if not stem or len(letter) > 1:
+        return name
+    own = bound[letter].name.rpartition(".")[2]
+    return f"{stem}_{own}" if own else stem

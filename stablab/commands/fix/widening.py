@@ -21,6 +21,7 @@ from stablab.graph.node import toposort
 _MOST_PARTS = 12
 _WIDER = re.compile(r"float(32|64)\)?$|else None$|^wide$")
 _PROMOTES = {"add", "sub", "mul", "div", "pow", "maximum", "minimum", "where"}
+_TYPE, _AXIS = r"wide|\w+\.float64|\w+\.promote_types\([^()]*\)", r"[\w=-]+"
 # The casts are printed to take integers, lists and Python numbers too. These need float arrays.
 _PLAINER = {
     r"promote_types\((\w+)\.dtype, \w+\.result_type\((\w+), 1\.0\)\)": r"result_type(\2, 1.0 * \1)",
@@ -30,6 +31,9 @@ _PLAINER = {
     r"\w+\.as\w*array\((\w+), (?=wide|'float32'|\w+\.(?:float64|promote_types))": r"\1.astype(",
     r"\w+\.as_tensor\((\w+), dtype=\w+\.float64\)": r"\1.double()",
     r"\w+\.as_tensor\((\w+), dtype=(?=wide|\w+\.promote_types)": r"\1.to(",
+    # A reduction that accumulates in the wide format makes no wide copy.
+    rf"(\.(?:sum|mean|cumsum)\(\w+)\.astype\(({_TYPE})\)((?:, {_AXIS})*)\)": r"\1\3, dtype=\2)",
+    rf"\.to\(({_TYPE})\)(\.(?:sum|mean|cumsum)\({_AXIS}(?:, {_AXIS})*)\)": r"\2, dtype=\1)",
 }
 _ABOUT_TYPES = {"result_type", "promote_types", "finfo", "dtype", "device"}
 _MOST_IN_A_LINE = 3
