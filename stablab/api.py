@@ -183,13 +183,18 @@ def keep_in_float32(
     """Follow an audit's advice: cast a float32 model to `dtype` in place, but for `keep`.
 
     Those modules round their outputs to `dtype`, unless they are in `wide`. With `autocast`,
-    nothing is cast, and they turn autocast off while they run. Returns the model.
+    nothing is cast, and they turn autocast off while they run. With a storage format, such as
+    float8, they are only marked, so that an audit leaves them wide. Returns the model.
     """
     with naming_the_extra():
+        from stablab.formats import FLOAT32
+        from stablab.recipes import Recipe
         from stablab.tracing.torch.watch.precision import convert
 
     keep, wide = ([names] if isinstance(names, str) else names for names in (keep, wide))
-    convert(model, parsers.formats("dtype", dtype)[0], autocast, keep, wide)
+    fmt = parsers.formats("dtype", dtype, stored=True)[0]
+    is_stored = isinstance(fmt, Recipe)
+    convert(model, FLOAT32 if is_stored else fmt, autocast or is_stored, keep, wide)
     return model
 
 

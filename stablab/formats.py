@@ -4,6 +4,7 @@ Numbers travel as float64 arrays, which hold every value of every format exactly
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -164,13 +165,13 @@ _FLOAT8 = (
 FLOAT8 = {fmt.name: fmt for fmt in _FLOAT8}
 
 
-def format_named(name: str) -> Format:
+def format_named(name: str, suggested: Sequence[str] = (*FORMATS,)) -> Format:
     """The format with this name or alias. A prefix, as in "torch.float16", is ignored."""
     key = name.strip().lower().rpartition(".")[2]
     for fmt in FORMATS.values():
         if key in (fmt.name, *fmt.aliases):
             return fmt
-    raise unknown("dtype", name, FORMATS)
+    raise unknown("dtype", name, suggested)
 
 
 def format_of(dtype: DTypeLike) -> Format | None:

@@ -26,9 +26,6 @@ _control = partial(Option, control=True)
 class CommonOptions(TypedDict, total=False):
     """The options of every command that runs a target."""
 
-    dtype: Annotated[
-        Any, _many(p.formats, "FORMATS", "Formats.", "float16,bfloat16,float32,float64")
-    ]
     device: Annotated[
         str | None, Option(p.text, "DEVICE", "Where the target runs: cpu or cuda.", "cpu")
     ]
@@ -38,6 +35,9 @@ class CommonOptions(TypedDict, total=False):
 class EvalOptions(CommonOptions, total=False):
     """What a function is called with, and what it is compared against."""
 
+    dtype: Annotated[
+        Any, _many(p.formats, "FORMATS", "Formats.", "float16,bfloat16,float32,float64")
+    ]
     at: Annotated[
         ByName, _many(p.fixed, "NAME=VALUE", "Fix an argument: x=12, x=[1,2.5] or x=@x.npy.", {})
     ]
@@ -223,6 +223,15 @@ class FixOptions(SearchOptions, total=False):
 
 
 class AuditOptions(CommonOptions, TimeoutOptions, OutputOptions, total=False):
+    dtype: Annotated[
+        Any,
+        _many(
+            partial(p.formats, stored=True),
+            "FORMATS",
+            "Formats; also float8_e4m3fn, float8_e5m2, mxfp8, mxfp4, nvfp4 and tf32.",
+            "float16,bfloat16",
+        ),
+    ]
     mode: Annotated[
         Sequence[str] | None,
         _many(p.modes, "MODES", "cast (the whole model) or autocast.", "cast,autocast"),
@@ -254,7 +263,7 @@ _set_of = partial(OptionSet, elsewhere=_TAKEN_BY)
 
 EVAL, STUDY, SWEEP = _set_of(EvaluateOptions), _set_of(StudyOptions), _set_of(SweepOptions)
 SEARCH, FIX = _set_of(SearchOptions, samples=1024), _set_of(FixOptions, samples=2048, budget=30)
-AUDIT = _set_of(AuditOptions, dtype="float16,bfloat16")
+AUDIT = _set_of(AuditOptions)
 GATE, ASSERT = _set_of(GateOptions), _set_of(AssertOptions)
 _OF_ONE_FUNCTION = "at shape integer domain assume set libraries cotangent range data"
 _OF_ONE_FUNCTION += " inputs vary steps exhaustive fail_if_worse"

@@ -144,14 +144,20 @@ def conditions(key: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text.strip() for text in texts))
 
 
-def formats(key: str, value: Any) -> tuple[Any, ...]:
-    """Formats, from their names or from the dtypes of any library."""
-    from stablab.formats import format_named
+def formats(key: str, value: Any, stored: bool = False) -> tuple[Any, ...]:
+    """Formats, from their names or from the dtypes of any library; if `stored`, recipes too."""
+    from stablab.formats import FORMATS, format_named
+    from stablab.recipes import RECIPES
+
+    def named(name: str) -> Any:
+        if (recipe := RECIPES.get(name.strip().lower().rpartition(".")[2])) and not stored:
+            raise StablabError(f"{recipe.name} is a storage format, which only `audit` takes")
+        return recipe or format_named(name, [*FORMATS, *(RECIPES if stored else ())])
 
     spelled = [getattr(x, "name", None) or getattr(x, "__name__", x) for x in _items(value)]
     if not spelled:
         raise StablabError("dtype lists no format")
-    return tuple(dict.fromkeys(format_named(str(name)) for name in spelled))
+    return tuple(dict.fromkeys(named(str(name)) for name in spelled))
 
 
 def _float(value: Any) -> float:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from stablab.formats import FORMATS, Format
+from stablab.recipes import RECIPES, Recipe
 from stablab.report import witness_files
 from stablab.report.ownership import FileKind
 from stablab.results.audit import Audit
@@ -44,7 +45,7 @@ def load_any(file: Path) -> Result | Audit:
     return load(file)
 
 
-def check_folder(folder: Path, formats: Iterable[Format], plot: bool) -> None:
+def check_folder(folder: Path, formats: Iterable[Format | Recipe], plot: bool) -> None:
     """Raise a StablabError, before a study runs, if a user's file is where it would write."""
     RESULT.check(folder / RESULT_FILE)
     for fmt in formats if plot else ():
@@ -75,7 +76,7 @@ def save(
         witness_files.remove_others(result, folder)
     if plot:
         written += save_pictures(result, folder)
-    for picture in (x for dtype in FORMATS for x in _pictures_of(folder, dtype)):
+    for picture in (x for dtype in (*FORMATS, *RECIPES) for x in _pictures_of(folder, dtype)):
         if replaces and picture not in written:  # it shows the earlier result
             PLOT.remove(picture)
     return written

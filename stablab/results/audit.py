@@ -8,8 +8,16 @@ from stablab.results.document import Document
 from stablab.results.gate import Gate
 from stablab.results.rows import Blame, Number, Verdict, require_format
 
-Mode: TypeAlias = Literal["cast", "autocast"]
-MODES: tuple[Mode, ...] = ("cast", "autocast")
+Mode: TypeAlias = Literal["cast", "autocast", "quantised"]
+MODES: tuple[Mode, ...] = ("cast", "autocast")  # of the formats that are computed in
+
+
+class OutlierChannels(Struct):
+    """The channels of an operand that are far larger than the rest, and so set its scale."""
+
+    operand: str  # "input", "weight's input" or "weight's output"
+    channels: list[int]  # the largest first
+    ratio: Number  # of that one's largest size to the median channel's
 
 
 class ModuleRow(Struct, kw_only=True):
@@ -20,21 +28,30 @@ class ModuleRow(Struct, kw_only=True):
     dtype: str
     mode: Mode
     verdict: Verdict
-    max_abs: Number | None  # of the result that is nearest to overflow, in either pass
-    headroom: Number | None  # in that result's own format, which may be wider than `dtype`
+    max_abs: Number | None = None  # of the result that is nearest to overflow, in either pass
+    headroom: Number | None = None  # in that result's own format, which may be wider than `dtype`
     nonfinite: int  # elements born here
     local_error: Number | None
-    max_value: float | None  # these six are of results held in `dtype`
-    max_gradient: float | None
-    median_value: float | None
-    median_gradient: float | None
-    value_underflow: float | None
-    gradient_underflow: float | None
-    loss_scale: float | None  # that would save this module's gradients
+    max_value: float | None = None  # these six are of results held in `dtype`
+    max_gradient: float | None = None
+    median_value: float | None = None
+    median_gradient: float | None = None
+    value_underflow: float | None = None
+    gradient_underflow: float | None = None
+    loss_scale: float | None = None  # that would save this module's gradients
     kinds: list[str] = []
     quantity: Literal["value", "gradient"] | None = None  # that goes wrong
     explanation: str | None = None
     blame: list[Blame] = []
+    # These are of a storage format, and the first three are in decibels.
+    sqnr: Number | UnsetType = UNSET  # of its output, on the same inputs
+    product_sqnr: Number | UnsetType = (
+        UNSET  # of its own worst product, or that one's median channel
+    )
+    gradient_sqnr: Number | UnsetType | None = UNSET  # of the worst in its backward pass
+    saturated: float | UnsetType = UNSET  # these two are shares of its forward operands
+    flushed: float | UnsetType = UNSET
+    outliers: OutlierChannels | UnsetType = UNSET
 
 
 class Advice(Struct, kw_only=True):
@@ -61,10 +78,13 @@ class Run(Struct, kw_only=True):
     loss_scale: float | None
     scaled_underflow: float | None  # the share that is still lost at that scale
     advice: Advice | None = None
+    recipe: str | UnsetType = UNSET  # these two are of a storage format
+    expected_sqnr: float | UnsetType = UNSET  # of a product of normal matrices
     results: list[ModuleRow]
 
     def __post_init__(self) -> None:
-        require_format(self.dtype)
+        if self.mode != "quantised":
+            require_format(self.dtype)
 
 
 class Suspect(Struct, kw_only=True):

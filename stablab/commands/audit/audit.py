@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from stablab.commands.audit.advice import advise
+from stablab.commands.audit.quantised import quantised_run
 from stablab.commands.audit.rows import AuditedRun, audit_run, merged
 from stablab.commands.audit.suspects import save_suspect
 from stablab.errors import StablabError
 from stablab.evaluation.targets import label_of, load_function
 from stablab.formats import Format
 from stablab.options.option import Values
+from stablab.recipes import Recipe
 from stablab.results.audit import MODES, Audit
 from stablab.tracing.torch.watch import model as watching
 from stablab.tracing.torch.watch.model import Model
@@ -20,7 +22,10 @@ from stablab.version import VERSION
 
 def audit(target: Any, inputs: Any, asked: Values) -> Audit:
     """Audit a factory's model, or a model with its inputs, with the options of `AUDIT`."""
-    ways, out = _ways(asked.dtype, asked.mode), asked.out
+    recipes = [x for x in asked.dtype if isinstance(x, Recipe)]
+    formats = [x for x in asked.dtype if x not in recipes]
+    ways, out = _ways(formats, asked.mode), asked.out
+    total = len(ways) + len(recipes)
     progress = asked.progress or (lambda done, what: None)
     name, module, inputs = _model_of(target, inputs, asked.seed)
     model = Model(module, inputs, asked.device, asked.seed)
@@ -28,11 +33,11 @@ def audit(target: Any, inputs: Any, asked: Values) -> Audit:
     runs: list[AuditedRun] = []
     for done, setting in enumerate(settings):
         what = f"{setting.format.name}, {MODES[setting.autocast]}"
-        progress(done / len(settings), what)
+        progress(done / total, what)
         runs.append(audit_run(model, setting))
-        progress((done + 0.5) / len(settings), f"{what}: verifying")
+        progress((done + 0.5) / total, f"{what}: verifying")
         runs[-1].run.advice = advise(model, runs[-1])
-    by_format = [[r for r in runs if r.setting.format is fmt] for fmt in asked.dtype]
+    by_format = [[r for r in runs if r.setting.format is fmt] for fmt in formats]
     result = Audit(
         name=name,
         environment={"stablab": VERSION, "numpy": np.__version__, "torch": watching.VERSION},
@@ -40,6 +45,14 @@ def audit(target: Any, inputs: Any, asked: Values) -> Audit:
         runs=[audited.run for audited in runs],
         notes=list(_notes(model, runs)),
     )
+    for done, recipe in enumerate(recipes, len(ways)):
+        progress(done / total, recipe.name)
+        result.runs.append(run := quantised_run(model, recipe))
+        result.results += run.results
+        if not (run.results or model.kept):
+            result.notes.append(
+                f"the model runs no matrix product, so {recipe.name} changes nothing"
+            )
     for own in by_format:
         suspicious = [audited for audited in own if audited.suspects]
         if out is None or not suspicious:
@@ -94,7 +107,7 @@ def _model_of(target: Any, inputs: Any, seed: int) -> tuple[str, Any, Any]:
 def _notes(model: Model, runs: Sequence[AuditedRun]) -> Iterator[str]:
     if model.no_backward:
         yield f"the backward pass was not watched: {model.no_backward}"
-    elif not model.has_loss:
+    elif runs and not model.has_loss:
         yield (
             "the model returns no loss, so gradients start from a random direction of length 1. "
             "Return the loss for a loss scale that fits your training"

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from stablab.formats import FORMATS
 from stablab.report import wording
-from stablab.report.audit import words
+from stablab.report.audit import quantised, words
 from stablab.report.ownership import PLOT_SOFTWARE
 from stablab.report.plots import STYLE
 from stablab.report.scale import Scale
@@ -29,9 +29,9 @@ def pictures(audit: Audit) -> Iterator[tuple[str, bytes]]:
     """Each format's name, and its PNG."""
     for answer in words.answers(audit):
         if answer.rows:
-            file = io.BytesIO()
+            file, draw = io.BytesIO(), quantised.figure if answer.is_quantised else _figure
             with matplotlib.rc_context(STYLE):
-                canvas = FigureCanvasAgg(_figure(audit.name, answer))
+                canvas = FigureCanvasAgg(draw(audit.name, answer))
                 canvas.print_png(file, metadata={"Software": PLOT_SOFTWARE})
             yield answer.dtype, file.getvalue()
 

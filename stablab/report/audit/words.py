@@ -5,15 +5,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import UNSET, UnsetType
+
 from stablab.results.audit import Audit, ModuleRow, Run
 from stablab.results.rows import VERDICTS, Number
 
-NOT_CERTIFIED = "The reference is float64, which is not certified truth."
 _HEADLINES = {
     "unstable": "first failure in",
     "undecided": "this device cannot run",
     "inaccurate": "no failure, but a warning in",
 }
+
+
+def reference(audit: Audit) -> str:
+    kinds = ("the float32 model" if x.mode == "quantised" else "float64" for x in audit.runs)
+    return f"The reference is {' or '.join(dict.fromkeys(kinds))}, which is not certified truth."
 
 
 def name(row: ModuleRow) -> str:
@@ -54,6 +60,17 @@ def scale(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}" if value < 1e5 else f"2^{math.log2(value):.0f}"
 
 
+def decibels(value: Number | UnsetType | None) -> str:
+    return "-" if value is None or value is UNSET else f"{float(value):.1f}"
+
+
+def outliers(row: ModuleRow) -> str:
+    """Such as "input 447, 138 (212×)"; empty if there are none."""
+    if not (found := row.outliers):
+        return ""
+    return f"{found.operand} {', '.join(map(str, found.channels))} ({times(found.ratio)})"
+
+
 def folded(modules: Sequence[str]) -> list[str]:
     """Names that differ in one index, as one: h.{0,1,2}.mlp."""
     groups: dict[tuple[str, str], list[str]] = {}
@@ -92,6 +109,29 @@ class Answer:
     command: str | None
 
     @property
+    def is_quantised(self) -> bool:
+        return self.runs[0].mode == "quantised"
+
+    @property
+    def recipe(self) -> str:
+        run = self.runs[0]
+        return (
+            f"Every matrix product's operands, forward and backward, are in {run.recipe}; sums are "
+            f"in float32. Normal data gives {run.expected_sqnr} dB."
+        )
+
+    @property
+    def explanation(self) -> str:
+        """What is wrong with its chief row."""
+        row = self.chief
+        assert row is not None
+        words = f"{row.type}: {row.explanation}"
+        if found := row.outliers:
+            channel = f"{found.operand} channel {found.channels[0]}"
+            words += f". Its {channel} is {times(found.ratio)} as large as the median one"
+        return words
+
+    @property
     def chief(self) -> ModuleRow | None:
         """The first failure; or else the first overflow, what moves the outputs, or a warning."""
 
@@ -106,6 +146,9 @@ class Answer:
     def headline(self) -> str:
         if (row := self.chief) is None:
             return "no failure"
+        if self.is_quantised:
+            what = "failure" if row.verdict == "unstable" else "warning"
+            return f"the worst {what} is in {_where(row)}"
         modes = [
             run.mode
             for run in self.runs
@@ -138,6 +181,12 @@ class Answer:
 def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
     advice, modes = runs[0].advice, " and ".join(run.mode for run in runs)
     assert advice is not None
+    is_quantised = runs[0].mode == "quantised"
+    if advice.keep == [""] and is_quantised:
+        return (
+            "The model's own forward has that product. Move it into a submodule to keep it.",
+            None,
+        )
     if advice.keep == [""]:
         if not advice.verified:
             return f"It goes wrong in float32 too ({modes}). Change the code.", None
@@ -168,9 +217,11 @@ def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
     error = max(float(run.advice.output_error or 0) for run in runs if run.advice)
     wide = f", wide={advice.wide!r}" if advice.wide else ""
     autocast = ", autocast=True" * (runs[0].mode == "autocast")
+    lead = "Keep wide" if is_quantised else f"Keep in float32 ({modes})"
+    outcome = "every other layer passes" if is_quantised else "nothing fails or overflows"
     return (
-        f"Keep in float32 ({modes}): {kept}. Verified: run that way, nothing fails or "
-        f"overflows, and the output error is {number(error)}.",
+        f"{lead}: {kept}. Verified: run that way, {outcome}, and the output error is "
+        f"{number(error)}.",
         f"stablab.keep_in_float32(model, {advice.keep!r}, {runs[0].dtype!r}{wide}{autocast})",
     )
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from stablab.errors import StablabError
 from stablab.formats import FLOAT32, FLOAT64, Format
+from stablab.recipes import Recipe
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.torch.adapter import compiler_is_loaded, device_named, uncompiled
 from stablab.tracing.torch.tensors import is_plain
@@ -35,6 +36,7 @@ from stablab.tracing.torch.watch.comparison import Results
 from stablab.tracing.torch.watch.ending import NoReferenceError, ending_of
 from stablab.tracing.torch.watch.ledger import NUDGE, Ledger
 from stablab.tracing.torch.watch.observer import Observer
+from stablab.tracing.torch.watch.quantising import Layer, Noise, Quantiser, unfused
 from stablab.tracing.torch.watch.recording import MaskedValues, RunRecord, hook_boundaries
 from stablab.tracing.torch.watch.records import Activity, Call, Watched
 from stablab.tracing.torch.watch.reference import Guidance, ReferenceRun
@@ -94,6 +96,33 @@ class Model:
         """What the user has kept in float32 stays so."""
         kept = precision.kept_in(self.module)
         return Setting(fmt, autocast, tuple(kept), tuple(n for n in kept if kept[n].wide))
+
+    @property
+    def kept(self) -> list[str]:
+        return list(precision.kept_in(self.module))
+
+    def quantise(self, recipe: Recipe, keep: Sequence[str]) -> tuple[dict[str, Layer], Noise, bool]:
+        """Run in float32 with quantised products, but for those of the modules in `keep`.
+
+        Returns the layers, the outputs against a plain run's, and whether the gradients are finite.
+        """
+        setting, noise = Setting(FLOAT32), Noise()
+        module, arguments, leaves = self._prepare(setting)
+        try:
+            with self._running(), unfused(), torch.no_grad():
+                exact = floats_in(self._forward(module, copied(arguments, torch.clone), setting))
+            quantiser = Quantiser(module, recipe, keep)
+            with self._running(), unfused():
+                with quantiser:
+                    returned = self._forward(module, arguments, setting)
+                gradients = self._backward(returned, leaves, quantiser)
+        except USER_EXCEPTIONS as error:
+            raise StablabError(f"in {recipe.name}, the model raised {describe(error)}") from error
+        for found, right in zip(floats_in(returned), exact, strict=False):
+            if found.shape == right.shape:
+                noise.add(found, right)
+        is_finite = all(x.sum().isfinite() for x in gradients if x is not None)
+        return quantiser.layers, noise, is_finite
 
     def _rehearse(self) -> None:
         """Run in float32, to tell a model that a format breaks from one that never runs."""
@@ -184,7 +213,7 @@ class Model:
         self,
         returned: Any,
         leaves: Sequence[torch.Tensor],
-        mode: Observer | ReferenceRun | None = None,
+        mode: Observer | ReferenceRun | Quantiser | None = None,
     ) -> list[torch.Tensor | None]:
         """Run backward from the loss, or else from a random unit direction in each output."""
         loss = loss_in(returned)
