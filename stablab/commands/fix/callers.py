@@ -47,8 +47,9 @@ class Kind:
     is_python: bool = False
 
 
-_KINDS = (
-    Kind("an integer array", np.int64),
+INTEGERS = Kind("an integer array", np.int64)
+KINDS = (
+    INTEGERS,
     Kind("an unsigned integer array", np.uint8),
     Kind("a Python float", is_number=True, is_python=True),
     Kind("a Python int", np.int64, is_number=True, is_python=True),
@@ -73,8 +74,9 @@ class CallerKind:
 class Callers:
     """The other kinds of call that the original accepts, and what it returns for them."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, kinds: Collection[Kind] = KINDS) -> None:
         self.evaluator, self.original = evaluator, evaluator.functions[0]
+        self._kinds = () if evaluator.problem.samples else kinds  # recorded calls say what comes
 
     def broken(self, function: Callable[..., Any]) -> list[CallerKind]:
         """The calls that gave a result before, and now raise or give another."""
@@ -180,7 +182,7 @@ class Callers:
         names, found = self._passed, {}
         parameters = Signature(self.original.target).named
         typed = {k for k, x in parameters.items() if _AN_ARRAY.search(str(x.annotation))}
-        for kind in () if self.evaluator.problem.samples else _KINDS:  # recorded calls say
+        for kind in self._kinds:
             own = [x for x in names if not (kind.is_python and root_of(x) in typed)]
             own = [
                 x for x in own if not (kind.is_number and self._examples[x].ndim > 2)

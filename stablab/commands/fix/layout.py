@@ -127,6 +127,16 @@ def _split(
                 for x in node.args
             ]
         return node.with_changes(whitespace_before_args=_newline(level + 1), args=args)
+    if isinstance(node, cst.BinaryOperation) and isinstance(node.right, cst.Call):
+        head = _code(node.left) + _code(node.right.func)
+        if not node.lpar and node.right.args and len(head) < room / 2:
+            return node.with_changes(right=_split(node.right, level, room, is_enclosed))
+    if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and not node.lpar:
+        owner = node.func.value
+        if owner.lpar or isinstance(owner, cst.Call):  # the last of a chain of methods
+            return node.with_changes(func=node.func.with_changes(value=_split(owner, level, room)))
+    if isinstance(node, cst.UnaryOperation) and isinstance(node.expression, cst.Call):
+        return node.with_changes(expression=_split(node.expression, level, room, is_enclosed))
     if not is_enclosed or node.lpar:
         inner = _fitted(node.with_changes(lpar=[], rpar=[]), level + 1, room)
         return inner.with_changes(

@@ -14,12 +14,14 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
-from stablab.commands.fix.comparison import Rewritten
+from stablab.commands.fix.callers import INTEGERS, Callers
+from stablab.commands.fix.comparison import ORIGINAL, Rewritten, levels
 from stablab.commands.fix.copying import Reachable
 from stablab.commands.fix.files import Definition
 from stablab.commands.fix.observing import Place, is_array
 from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.source import Source
+from stablab.commands.fix.unbounded import UnboundedEvaluator
 from stablab.commands.fix.verify import Verifier
 from stablab.commands.scripts import parse, why_not_import
 from stablab.errors import StablabError
@@ -27,6 +29,7 @@ from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.replay import Inputs
 from stablab.evaluation.resolve import resolve
 from stablab.evaluation.targets import find_targets
+from stablab.evaluation.verdict import UNSTABLE
 from stablab.imports import split_target
 from stablab.inputs.calls import files
 from stablab.options.study import Study
@@ -87,6 +90,10 @@ class OtherCallers:
             ]
             function = sampler.evaluators.problem.targets[0].function
             verifier = Verifier(sampler, lambda _: ())
+            is_private = name.rpartition(".")[2].startswith("_")
+            verifier.callers = Callers(
+                verifier.equivalence.evaluator, [] if is_private else [INTEGERS]
+            )
             yield _Caller(name, Reachable(function, self.source.project.has), verifier, inputs)
 
     def _own(self, own: Definition) -> Iterator[_Caller]:
@@ -136,6 +143,8 @@ class OtherCallers:
                 ):
                     count += 1
                     for caller in self._caller(split_target(spec)[1], spec, calls=self.study.calls):
+                        if place != own.place:
+                            caller.inputs = _where_stable(caller.inputs)
                         yield place, caller
 
     @cached_property
@@ -143,3 +152,15 @@ class OtherCallers:
         """Each recorded function as a target, with its file."""
         found = files.descriptions(self.study.calls) if self.study.calls else []
         return {x.function: Path(x.file) for x in found if "<" not in x.function}
+
+
+def _where_stable(inputs: list[Inputs]) -> list[Inputs]:
+    """Those of the formats in which a caller is not unstable already.
+
+    In the others, a helper's wrong result can hide one of the caller's own faults.
+    """
+    studied = (x for x in inputs if not isinstance(x.evaluator, UnboundedEvaluator))
+    unstable = {
+        x.evaluator.fmt for x in studied if UNSTABLE in levels(x.evaluate(), ORIGINAL).values()
+    }
+    return [x for x in inputs if x.evaluator.fmt not in unstable]

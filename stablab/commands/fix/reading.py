@@ -238,6 +238,7 @@ class Reading:
             method = isinstance(tree.func, ast.Attribute) and not self.library_name(tree.func)
             parts = [*([tree.func.value] if method else []), *tree.args]  # type: ignore[attr-defined]
             parts += [keyword.value for keyword in tree.keywords]
+            parts += [tree.func] * isinstance(tree.func, ast.Lambda | ast.Call)  # as in vmap(f)(x)
         elif not isinstance(tree, ast.JoinedStr):
             parts = list(ast.iter_child_nodes(tree))
         args = [self._read(part) for part in parts if isinstance(part, ast.expr)]

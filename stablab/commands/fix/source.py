@@ -238,18 +238,26 @@ class Source:
                 closure = {k: call[k] for k in entry.closure if k in call}
                 if _is_function(self.target):
                     module.add_names(entry.file, free_names(parsed(own)) - {entry.name}, closure)
-                    return module.text(own)
+                    alias = self._spec_name not in (None, entry.name)
+                    return module.text(own, *[f"{self._spec_name} = {entry.name}\n"] * alias)
         module = Standalone(edited, self.project.has)
         for file, name in self._roots(self.changed(text)):
             with suppress(NoSource):
                 module.add_names(file, {name})
         return module.text()
 
+    @property
+    def _spec_name(self) -> str | None:
+        """The global by which the user named the target."""
+        if not isinstance(spec := self.target.spec, str):
+            return None
+        return split_target(spec)[1].partition("(")[0].partition(".")[0]
+
     def _roots(self, changed: Collection[Definition]) -> Iterator[tuple[File, str]]:
         """The globals that a module must define: the target's own, and the edited ones."""
         entry = self.definitions[0]
-        if isinstance(spec := self.target.spec, str):
-            yield entry.file, split_target(spec)[1].partition("(")[0].partition(".")[0]
+        if self._spec_name:
+            yield entry.file, self._spec_name
         owner = type(getattr(self.target.function, "__self__", self.target.function))
         if entry.file.namespace.get(owner.__name__) is owner:
             yield entry.file, owner.__name__

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from stablab.commands.fix.editing import Text, put
@@ -30,6 +30,38 @@ def tidied(old: str, new: str, is_unchanged: Callable[[str], bool]) -> str:
         place += 1
     while shorter := next(_without_a_temporary(old, new), ""):
         new = shorter
+    while shorter := next(_with_a_cast_apart(old, new), ""):
+        new = shorter
+    return _unnumbered(old, new)
+
+
+def _with_a_cast_apart(old: str, new: str) -> Iterator[str]:
+    """Where a cast has made a line too long, its result or else its operand gets a name."""
+    lines, trees = lines_of(new), list(ast.walk(parsed(new)))
+    enclosed = {y for x in trees if isinstance(x, (*_REPEATING, ast.IfExp)) for y in ast.walk(x)}
+    for statement in (x for x in trees if isinstance(x, ast.Assign | ast.Return)):
+        if len(lines[statement.lineno - 1]) <= _LINE + 1 or not _has_its_line(new, statement):
+            continue
+        for cast, operand in reversed(_added_casts(old, new)):
+            if cast.lineno != statement.lineno or cast in enclosed:
+                continue
+            if isinstance(operand, ast.Name):
+                part, name = cast, f"wide_{operand.id}"
+            else:
+                part, name = operand, "result" if cast is statement.value else ""
+            if name and part is not statement.value and not re.search(rf"\b{name}\b", new):
+                text = Text(new)
+                line = f"{name} = {ast.get_source_segment(new, part)}"
+                start, _, inserted = text.insertion(statement, [line])
+                shorter = put(new, *text.span(part), name)
+                yield shorter[:start] + inserted + shorter[start:]
+
+
+def _unnumbered(old: str, new: str) -> str:
+    """The text with `size` for an added `size2`, if nothing else has that name any more."""
+    for name, plain in dict.fromkeys(re.findall(r"(?m)^\s*(([a-z_]+)\d+) = ", new)):
+        if not (re.search(rf"\b{name}\b", old) or re.search(rf"(?<![.\w]){plain}\b", new)):
+            new = re.sub(rf"(?<![.\w]){name}\b", plain, new)
     return new
 
 
@@ -58,13 +90,28 @@ def _without_a_temporary(old: str, new: str) -> Iterator[str]:
                         name not in own or dotted(value) == name
                     ) and (block[1:] and _has_its_line(new, statement)):
                         uses = [x for x in names if x.id == name and x not in statement.targets]
+                        later = block[number + 1 :]
                         with suppress(DoesNotApply):
-                            yield _inlined(new, statement, uses, block[number + 1 :])
+                            yield _reused(new, statement, uses, later)
+                        with suppress(DoesNotApply):
+                            yield _inlined(new, statement, uses, later)
 
 
 def _has_its_line(text: str, statement: ast.stmt) -> bool:
     line = lines_of(text)[statement.lineno - 1]
     return line.strip() == ast.get_source_segment(text, statement)
+
+
+def _reused(text: str, statement: ast.Assign, uses: list[ast.Name], later: list[ast.stmt]) -> str:
+    """The text with a temporary's name where its value is computed again."""
+    value, trees = statement.value, (x for part in later for x in ast.walk(part))
+    again = (x for x in trees if type(x) is type(value) and ast.dump(x) == ast.dump(value))
+    is_set_once = all(isinstance(x.ctx, ast.Load) for x in uses)
+    if isinstance(value, ast.Call | ast.BinOp) and is_set_once:
+        for tree in again:
+            if isinstance(tree, ast.expr) and _holds_until(value, [tree], later):
+                return put(text, *Text(text).span(tree), ast.unparse(statement.targets[0]))
+    raise DoesNotApply
 
 
 def _inlined(text: str, statement: ast.Assign, uses: list[ast.Name], later: list[ast.stmt]) -> str:
@@ -86,10 +133,10 @@ def _inlined(text: str, statement: ast.Assign, uses: list[ast.Name], later: list
     return "".join([*lines[: statement.lineno - 1], *lines[statement.lineno :]])
 
 
-def _holds_until(value: ast.expr, uses: list[ast.Name], later: list[ast.stmt]) -> bool:
+def _holds_until(value: ast.expr, uses: Sequence[ast.expr], later: list[ast.stmt]) -> bool:
     """Whether the value is the same at each use, and is not computed over and over there."""
     read = {x.id for x in ast.walk(value) if isinstance(x, ast.Name)}
-    left = {x for x in uses if isinstance(x.ctx, ast.Load)}
+    left = {x for x in uses if not isinstance(getattr(x, "ctx", None), ast.Store)}
     if len(left) < len(uses):
         return False
     for statement in later:
