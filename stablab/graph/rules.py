@@ -322,6 +322,7 @@ _SIGMOIDS = [
     Rule("softplus less its argument", "softplus(a) - a", "softplus(-a)"),
     Rule("tanh", "2 * sigmoid(a) - 1", "tanh(a / 2)", use=BOTH),
     Rule("tanh", "sigmoid(a) - 0.5", "tanh(a / 2) / 2"),
+    Rule("tanh", "expm1(a) / (exp(a) + 1)", "tanh(a / 2)"),
     Rule("tanh", "expm1(a) * sigmoid(-a)", "tanh(a / 2)"),
     Rule("tanh", "(exp(a) - exp(-a)) / (exp(a) + exp(-a))", "tanh(a)"),
     Rule("tanh", "sinh(a) / cosh(a)", "tanh(a)"),
@@ -579,6 +580,7 @@ _ORDER = [
 
 _CENTRED = """centred_a = a - mean(a); centred_b = b - mean(b);
     matmul(transpose(centred_a), centred_b)"""
+_DECAYED = "total(tril(exp(gaps) * row(b)))"
 _GRAM = "matmul(transpose(a), a)"
 _MASKED = "masked = where(nonzero(m), a, -inf)"
 
@@ -624,12 +626,20 @@ ON_ARRAYS = [
     # Each pair of steps gets its own decay, which takes memory for the square of the length.
     *(
         Rule(
-            "differences of exponents",
+            "differences of exponents, in quadratic memory",
             before,
-            """gaps = column(a) - row(a); decays = tril(exp(tril(gaps)));
-            total(decays * row(b))""",
+            f"gaps = tril(column(a) - row(a)); {_DECAYED}",
         )
         for before in ("exp(a) * cumsum(b * exp(-a))", "exp(a) * cumsum(b / exp(a))")
+    ),
+    # Summing each segment afresh loses nothing to the difference of two long sums.
+    *(
+        Rule(
+            "differences of exponents, in quadratic memory",
+            f"exp(cumsum(a)) * cumsum({scaled})",
+            f"steps = a; gaps = segment_sums(steps); {_DECAYED}",
+        )
+        for scaled in ("b * exp(-cumsum(a))", "b / exp(cumsum(a))")
     ),
     Rule("differences of exponents", "outer(exp(a), exp(b))", "exp(column(a) + b)"),
     Rule("mask first", "tril(exp(a))", "tril(exp(tril(a)))"),

@@ -149,6 +149,8 @@ def _array_library(module: str, array: str) -> dict[str, str]:
         "nearest_zero": f"{module}.clip(A.min(AXIS), 0, A.max(AXIS))",
         "nearest_zero_or_empty": f"{module}.clip({module}.min(A, AXIS, initial={module}.inf), 0, "
         f"{module}.max(A, AXIS, initial=-{module}.inf))",
+        "segment_sums": f"{module}.tril(A[..., None].repeat(A.shape[-1], -1), -1).cumsum(-2)",
+        "stack": f"{module}.stack(A)",
         "nonzero": "A",
         **_limits(module),
         "dtype": "A.dtype",
@@ -210,6 +212,8 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "reversed": "A.flip(-2, -1)",
         "identity": "torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)",
         "nearest_zero": "A.amin(AXIS).clamp_min(0) + A.amax(AXIS).clamp_max(0)",
+        "segment_sums": "A[..., None].expand(*A.shape, A.shape[-1]).tril(-1).cumsum(-2)",
+        "stack": "torch.stack(A)",
         "nonzero": "A.bool()",
         **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
         **{op: f"torch.{op}(A, AXIS)" for op in ("softmax", "log_softmax")},

@@ -348,6 +348,8 @@ class _Printer:
             self._uses[args[0]] += 2
         letters = re.findall(r"\b[ABC]\b", template)
         operands = {k: self._tree(x) for k, x in zip("ABC", args, strict=False) if k in letters}
+        if op == "stack" and isinstance(items := operands["A"], ast.GeneratorExp):
+            operands["A"] = ast.ListComp(items.elt, items.generators)
 
         def fill(tree: ast.AST) -> ast.AST | None:
             if isinstance(tree, ast.Attribute) and (own := self._imported(tree)):

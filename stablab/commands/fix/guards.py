@@ -8,7 +8,7 @@ from stablab.commands.fix import masks, matrices, series
 from stablab.commands.fix.editing import Edit
 from stablab.commands.fix.reading import Reading, Site
 from stablab.commands.fix.template import DoesNotApply, build
-from stablab.commands.fix.terms import Term, Terms, sole_variables, value_of
+from stablab.commands.fix.terms import AxisArguments, Term, Terms, sole_variables, value_of
 from stablab.graph.node import toposort
 from stablab.graph.patterns import matches, parse
 
@@ -139,6 +139,21 @@ def picked_logit(reading: Reading, site: Site) -> Iterator[Edit]:
             yield edit
 
 
+def norm_of_norms(reading: Reading, site: Site) -> Iterator[Edit]:
+    """The root of a sum of squares over a list of arrays, as the norm of their norms."""
+    make, whole = reading.make, AxisArguments()
+    total = site.term.args[0]
+    if (site.term.op, total.op) != ("sqrt", "sum"):
+        return
+    items = reading.first_site.get(total.args[0])
+    if items and isinstance(items.tree, ast.GeneratorExp | ast.ListComp):
+        body = reading.at[items.tree.elt]
+        for bound in matches(parse("sum(square(a))"), body.term, {"axis": whole}):
+            new = make("norm", stacked := make("stack", items.term), axis=whole)
+            names = {stacked: "norms"}
+            yield Edit({site: new}, names, within={body: make("norm", bound["a"], axis=whole)})
+
+
 def _indexed(reading: Reading, term: Term) -> Site | None:
     """The array from which a term picks elements."""
     picked = reading.first_site.get(term)
@@ -163,6 +178,7 @@ PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
     "saturate": saturate,
     "log before indexing": log_first,
     "log-softmax": picked_logit,
+    "norm of norms": norm_of_norms,
     "mask first": masks.mask_first,
     "finite shift": masks.finite_shift,
     "filling that fits": masks.filling_that_fits,

@@ -77,6 +77,8 @@ class Terms:
                 return self.number(0) if op == "log" else a
             if op in ("square", "abs") and a.op == "neg":
                 return self(op, a.args[0])
+            if op == "tril" and a.op in ("tril", "segment_sums"):
+                return a
             if op == "abs" and a.op == "const":
                 return self.number(abs(a.exact))
             if op == "abs" and _is_nonnegative(a):
@@ -99,10 +101,21 @@ class Terms:
             return b if left == 1 else self("neg", b)
         if op in ("mul", "div") and right in (1, -1):
             return a if right == 1 else self("neg", a)
+        if op == "div" and right == 2 and a.args and (half := self._halved(a)):
+            return half
         if op == "pow" and right in (2, 0.5):
             return self("square" if right == 2 else "sqrt", a)
         if op == "pow" and right in (-1, -0.5):
             return self("div", self.number(1), a if right == -1 else self("sqrt", a))
+        return None
+
+    def _halved(self, term: Term) -> Term | None:
+        """Half of a product that has an even constant among its factors."""
+        if term.op == "const":
+            return None if term.exact % 2 else self.number(term.exact / 2)
+        for place in range({"mul": 2, "div": 1, "neg": 1}.get(term.op, 0)):
+            if half := self._halved(term.args[place]):
+                return self(term.op, *term.args[:place], half, *term.args[place + 1 :])
         return None
 
     def rebuilt(self, term: Term, args: tuple[Term, ...]) -> Term:

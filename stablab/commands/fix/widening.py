@@ -36,7 +36,8 @@ _PLAINER = {
     rf"\.to\(({_TYPE})\)(\.(?:sum|mean|cumsum)\({_AXIS}(?:, {_AXIS})*)\)": r"\2, dtype=\1)",
 }
 _ABOUT_TYPES = {"result_type", "promote_types", "finfo", "dtype", "device"}
-_MOST_IN_A_LINE = 3
+_MOST_IN_A_LINE = 3  # arrays
+_LONG = 50  # characters
 _COMMON = {"float32": "at_least_float32", "float64": "float64"}  # for several arrays at once
 _BACK = re.compile(r"(dtype|result_type\(.*, 1\.0\)+)$")
 
@@ -193,7 +194,6 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
         narrow = last.term
     uses = Counter(x.term for x in entries)
     entries = _unpromoted(reading, entries, part, uses)
-    inner = [x for x in entries if _within(x, last)]
     widened = {x.term: make(f"to_{wide}", x.term) for x in entries}
     if floats[1:] and wide in _COMMON:
         common = make(_COMMON[wide], dtype)
@@ -203,15 +203,27 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     names = {
         widened[x.term]: f"wide_{x.tree.id}" if isinstance(x.tree, ast.Name) else "wide"
         for x in entries
-        if uses[x.term] > 1
     }
     if floats[1:]:
         names[dtype] = "dtype"
         names |= {make(_COMMON["float32"], dtype): "wide"} if len(widened) > 1 else {}
-    changes = {x: widened[x.term] for x in entries if x not in inner}
-    return apply(
-        reading, Edit({**changes, last: narrow}, names, within={x: widened[x.term] for x in inner})
-    )
+    names |= _long_results([last])
+    new = {}
+    for site in entries:
+        step = site.parent or site
+        if site.term in reading.elements and step.term.op == "square" and step is not last:
+            new[step] = make("square", widened[site.term])  # a comprehension has no temporaries
+        else:
+            new[site] = widened[site.term]
+    within = {site: x for site, x in new.items() if _within(site, last)}
+    changes = {site: x for site, x in new.items() if site not in within}
+    return apply(reading, Edit({**changes, last: narrow}, names, within=within))
+
+
+def _long_results(sites: list[Site]) -> dict[Term, str]:
+    """A name for what is returned, where it leaves no room on its line for a cast."""
+    returned = (x for x in sites if x.parent is None and isinstance(x.statement, ast.Return))
+    return {x.term: "result" for x in returned if len(ast.unparse(x.tree)) > _LONG}
 
 
 def _unpromoted(
@@ -277,4 +289,4 @@ def _whole(reading: Reading, wide: str) -> str:
     dtype = make.raw("name", key=object(), name=name, scalar=False)
     casts = _casts(reading)  # one that ends the function is replaced
     changes = {site: make("cast", casts.get(site, site).term, dtype) for site in reading.returns}
-    return apply(reading, Edit(changes, preamble=lines))
+    return apply(reading, Edit(changes, _long_results(reading.returns), lines))

@@ -108,11 +108,18 @@ KINDS = [
         [0, 0.5],
     ),
     (
-        "differences of exponents",
+        "differences of exponents, in quadratic memory",
         "x, d",
         "return np.exp(d) * np.cumsum(x * np.exp(-d), axis=-1)",
         [[1.0, 2], [-1000.0, -1001]],
         [1, 2 + 1 / math.e],
+    ),
+    (
+        "tanh",
+        "x",
+        "e = np.exp(2 * x / 30); return 30 * (e - 1) / (e + 1)",
+        [[1e5, 3e-20]],
+        [30, 3e-20],
     ),
     (
         "distance by differences",
@@ -172,6 +179,14 @@ def test_a_kind_of_fault_has_a_rewrite_that_is_right_where_it_failed(
 
     assert not is_right(read("numpy", parameters, body).text)
     assert any(map(is_right, rewrites("numpy", parameters, body, rule)))
+
+
+def test_a_norm_over_a_list_is_the_norm_of_the_norms():
+    torch = pytest.importorskip("torch")
+    body = "total = sum((g * g).sum() for g in grads); return torch.sqrt(total)"
+    (text,) = rewrites("torch", "grads", body, "norm of norms")
+    grads = [torch.tensor([300.0, 400]).half(), torch.tensor([[1200.0]]).half()]
+    assert defined("torch", text)(grads) == 1300
 
 
 def test_an_untaken_branch_gets_a_harmless_divisor_that_the_test_does_not_mention():
