@@ -784,7 +784,7 @@ _SMALL_STEPS = [
     _step("angle addition", "tan(a + b)", "(tan(a) + tan(b)) / (1 - tan(a) * tan(b))"),
     _step("tangent", "tan(a)", "sin(a) / cos(a)"),
     _step("tangent", "sin(a) / cos(a)", "tan(a)"),
-    _step("Pythagoras", "square(sin(a)) + square(cos(a))", "1"),
+    _step("Pythagoras", "square(cos(a))", "1 - square(sin(a))"),
     _step("double angle", "square(cos(a)) - square(sin(a))", "cos(2 * a)"),
 ]
 

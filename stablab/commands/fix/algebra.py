@@ -88,10 +88,23 @@ def cancel(term: Term, make: Terms) -> Term | None:
 
 
 def _sum(parts: list[Signed], make: Terms) -> Term:
-    signed = [x if sign > 0 else make("neg", x) for sign, x in parts[:1]]
+    signed = [x if sign > 0 else _negated(x, make) for sign, x in parts[:1]]
     if not signed:
         return make.number(0)
     return reduce(lambda a, b: make("add" if b[0] > 0 else "sub", a, b[1]), parts[1:], signed[0])
+
+
+def _negated(term: Term, make: Terms) -> Term:
+    """The term's negative, by turning a difference round where it has one."""
+    if term.op == "sub":
+        return make("sub", *term.args[::-1])
+    if term.op in ("mul", "div") and term.args[0].op in ("sub", "neg"):
+        return make(term.op, _negated(term.args[0], make), term.args[1])
+    if term.op == "where":
+        branches = [_negated(x, make) for x in term.args[1:]]
+        if all(x.op != "neg" for x in branches):
+            return make("where", term.args[0], *branches)
+    return make("neg", term)
 
 
 def _product(parts: list[Signed], make: Terms) -> Term:
@@ -174,7 +187,8 @@ class _Product:
     def factors(self, make: Terms) -> list[Signed]:
         """Each factor, as often as it occurs; but not the sign."""
         size = abs(self.weight)
-        number = (-1, make.number(1 / size)) if size.numerator == 1 else (1, make.number(size))
+        is_divisor = size.numerator == 1 and any(n > 0 for n in self.powers.values())
+        number = (-1, make.number(1 / size)) if is_divisor else (1, make.number(size))
         own = [(1 if n > 0 else -1, x) for x, n in self.powers.items() for _ in range(abs(n))]
         return sorted([number] * (size != 1) + own, key=lambda x: -x[0])
 

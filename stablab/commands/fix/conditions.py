@@ -1,7 +1,7 @@
 """A rule's conditions: proved, assumed of a setting, or tested by the printed code."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 
 from stablab.commands.fix.reading import Site
@@ -67,14 +67,24 @@ def harmless_inputs(
     taken: bool,
     make: Terms,
     names: dict[Term, str],
+    kept: Collection[Term] = (),
 ) -> Term:
-    """A branch that gets harmless numbers wherever the test is not as it is when `taken`."""
+    """A branch that gets harmless numbers wherever the test is not as it is when `taken`.
+
+    Nothing changes inside the terms that are `kept`.
+    """
     harmless = make.number(_harmless(branch, inputs))
     safe = {x: make("where", test, *(x, harmless)[:: 1 if taken else -1]) for x in inputs}
-    names |= {make.substitute(term, safe): name for term, name in names.items()}
+    changes = {**{x: x for x in kept}, **safe}
+    names |= {make.substitute(term, changes): name for term, name in names.items()}
     prefix = "safe" if taken else "other"
     names |= {y: f"{prefix}_{x.name}" if x.op == "name" else prefix for x, y in safe.items()}
-    return make.substitute(branch, safe)
+    return make.substitute(branch, changes)
+
+
+def is_guarded(text: str) -> bool:
+    """Whether a function's text tests the condition of a rule."""
+    return f" {_GUARD} = " in text
 
 
 def is_fallback(site: Site) -> bool:

@@ -6,7 +6,7 @@ operands that a formula has in the function come from the function's traced grap
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Self
 
@@ -21,9 +21,10 @@ from stablab.evaluation.allowances import (
     half_the_digits,
 )
 from stablab.formats import FLOAT64, Array, Format
+from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import REAL, Node, apply, argument, constant, toposort
 from stablab.graph.patterns import Pattern, matches
-from stablab.graph.primitives import PRIMITIVES, Form
+from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN
 from stablab.truth.ladder import Goal, enclose
 from stablab.truth.program import Program
@@ -137,6 +138,7 @@ class Points:
     given: Mapping[Term, Array]
     exact: Array  # infinite beyond the format's range
     weight: Array
+    slope: Callable[[Term], Term | None] | None = None  # to be judged in place of a term's value
 
     def __post_init__(self) -> None:
         self.emulate, self.has_value = Emulator(self.fmt, self.given), np.isfinite(self.exact)
@@ -150,6 +152,15 @@ class Points:
         given = {term: x[kept] for term, x in given.items()}
         return cls(formula, fmt, given, exact[kept], (weight * (state == KNOWN))[kept])
 
+    def of_slope(self, slope: Callable[[Term], Term | None], worth: float) -> Self | None:
+        """These points for one derivative, which `formula` then is."""
+        own = slope(self.formula)
+        if own is None or own.is_scalar:
+            return None
+        given = {term: x[self.has_value] for term, x in self.given.items()}
+        found = self.of(own, self.fmt, given, self.weight[self.has_value] * worth)
+        return replace(found, slope=slope)
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         first = parts[0]
@@ -162,7 +173,7 @@ class Points:
     @cached_property
     def before(self) -> Array:
         """The grades of the formula as it is written."""
-        return self.grades(self.formula)
+        return self._grades(self.values(self.formula), *self._limits)
 
     @cached_property
     def _limits(self) -> tuple[Array, Array]:
@@ -175,11 +186,15 @@ class Points:
         return np.broadcast_to(self.emulate(term), len(self))
 
     def grades(self, term: Term) -> Array:
-        return self._grades(self.values(term), *self._limits)
+        return self._grades(self._judged(term), *self._limits)
 
     def harm(self, term: Term) -> Array:
         """Where the term is clearly worse than the formula as it was written."""
-        return self._grades(self.values(term), *self._lenient) > self.before
+        return self._grades(self._judged(term), *self._lenient) > self.before
+
+    def _judged(self, term: Term) -> Array:
+        own = self.slope(term) if self.slope else term
+        return self.exact if own is None else self.values(own)  # running it will tell
 
     @cached_property
     def _lenient(self) -> tuple[Array, Array]:
@@ -218,12 +233,46 @@ class Points:
         return rough, np.maximum(wrong, half_the_digits(fmt, size)).clip(rough, FLOAT64.max / 4)
 
 
-def _truth(formula: Term, fmt: Format, given: Mapping[Term, Array]) -> tuple[Array, Array]:
-    nodes = {term: argument(str(n), (), REAL) for n, term in enumerate(given)}
-    for step in operations(formula):
-        args = [nodes[x] if x in nodes else constant(value_of(x), REAL) for x in step.args]
+def _as_graph(term: Term, inputs: Sequence[Term]) -> tuple[Node, list[Node]]:
+    """A term of primitives as a graph, and its arguments, which are named by their places."""
+    nodes = {x: argument(str(n), (), REAL) for n, x in enumerate(inputs)}
+    for step in toposort([term], stop=lambda x: x in inputs or is_constant(x)):
+        args = (nodes[x] if x in nodes else constant(value_of(x), REAL) for x in step.args)
         nodes[step] = apply(step.op, *args)
+    root = nodes[term] if term in nodes else constant(value_of(term), REAL)
+    return root, [nodes[x] for x in inputs]
+
+
+def _truth(formula: Term, fmt: Format, given: Mapping[Term, Array]) -> tuple[Array, Array]:
     batch = {str(n): x for n, x in enumerate(given.values())}
     goal = Goal(fmt, tolerance=1, max_bits=_MOST_BITS)
-    (exact,) = enclose(Program([nodes[formula]]), batch, goal).outputs
+    (exact,) = enclose(Program([_as_graph(formula, [*given])[0]]), batch, goal).outputs
     return exact.near, exact.state
+
+
+class Slopes:
+    """The derivatives of terms for each of their operands, as PyTorch's rules compute them."""
+
+    def __init__(self, inputs: Sequence[Term], make: Terms) -> None:
+        self.inputs, self.make = inputs, make
+        self._known: dict[Term, list[Term | None]] = {}
+
+    def __call__(self, term: Term, wrt: Term) -> Term | None:
+        """None if it is a series, or has a rule that is no plain formula."""
+        if term not in self._known:
+            self._known[term] = self._of(term)
+        return self._known[term][self.inputs.index(wrt)]
+
+    def _of(self, term: Term) -> list[Term | None]:
+        steps = toposort([term], stop=lambda x: x in self.inputs or is_constant(x))
+        if not all(map(is_operation, steps)):
+            return [None] * len(self.inputs)
+        root, arguments = _as_graph(term, self.inputs)
+        slopes = differentiate([root], [constant(1.0, REAL)], arguments, AUTOGRAD)
+        terms = dict(zip(arguments, self.inputs, strict=True))
+        for node in toposort(slopes, stop=terms.__contains__):
+            if node.op in ("const", "nothing") and math.isfinite(number := node.number or 0):
+                terms[node] = self.make.number(number)
+            elif node.form in ELEMENTWISE and not node.params and {*node.args} <= terms.keys():
+                terms[node] = self.make(node.op, *(terms[x] for x in node.args))
+        return [terms.get(x) for x in slopes]

@@ -4,20 +4,23 @@ Each elementwise formula of a function is taken alone, at the operands that the 
 `rewriting.py` finds equal terms, `regimes.py` joins the best, and the few results become moves.
 """
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
+from itertools import product
+from typing import TypeAlias
 
 import numpy as np
 
 from stablab.commands.fix.comparison import Rewritten
 from stablab.commands.fix.conditions import is_fallback
-from stablab.commands.fix.editing import Edit, apply
+from stablab.commands.fix.editing import NOUNS, Edit, apply
 from stablab.commands.fix.emulation import (
     PASSES,
     Points,
+    Slopes,
     is_operation,
     located,
     operands,
@@ -25,7 +28,7 @@ from stablab.commands.fix.emulation import (
 )
 from stablab.commands.fix.moves import Move
 from stablab.commands.fix.reading import Reading
-from stablab.commands.fix.regimes import Piecewise, Regimes, shortlist
+from stablab.commands.fix.regimes import REGIMES, Piecewise, Regimes, shortlist
 from stablab.commands.fix.rewriting import Rewriter
 from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.template import DoesNotApply
@@ -39,19 +42,25 @@ from stablab.graph.emulate import emulate
 from stablab.graph.node import toposort
 from stablab.truth.ladder import batch_size
 
+_EFFORT, _TESTS = 1200, 2  # for each formula at first: terms judged, and tests that join them
+_MOST_EFFORT = 32 * _EFFORT  # which takes more than the default budget, and bounds the memory
 _SHARE = 1 / 4  # of the samples, for each kind of input
 _MOST_POINTS, _SCREENED = 768, 96  # numbers of one batch, to emulate and to run
 _HUNTED_WEIGHT = 0.1  # since a hunt finds a rare failure as often as a common one
+_ROLES = ("numerator", "denominator")
+_CROWDED_WEIGHT = 0.25  # of the usual draws in a whole range, since they crowd at its ends
 _FAR_WEIGHT = 0.05  # of an extreme input beside a plausible one, unless the study asks for those
 
+_Weighted: TypeAlias = Sequence[tuple[Inputs, float]]  # with what mending one of them is worth
 
-def formulas(reading: Reading) -> list[Term]:
-    """A function's largest elementwise terms, of more than one step."""
-    terms = [
-        x for x, site in reading.first_site.items() if is_operation(x) and not is_fallback(site)
-    ]
+
+def formulas(reading: Reading, settled: Collection[str] = ()) -> list[Term]:
+    """A function's largest elementwise terms of several steps, but for those on `settled` lines."""
+    sites, lines = reading.first_site, reading.text.split("\n")
+    terms = [x for x, site in sites.items() if is_operation(x) and not is_fallback(site)]
     inner = {arg for x in terms for arg in x.args}
-    return [x for x in terms if x not in inner and operands(x) and len(operations(x)) > 1]
+    largest = (x for x in terms if x not in inner and operands(x) and len(operations(x)) > 1)
+    return [x for x in largest if lines[sites[x].tree.lineno - 1] not in settled]
 
 
 class GeneralSearch:
@@ -62,37 +71,48 @@ class GeneralSearch:
         self._known: list[Inputs] = []  # the first failures and ordinary inputs
         self._learned: list[Inputs] = []  # where rewrites have failed since
         self._searches: dict[tuple[str, int], list[_FormulaSearch]] = {}
-        self._has_screen = True
+        self._regimes: set[str] = set()  # the lines written for those, which stay as they are
+        self._has_screen, self._effort = True, _EFFORT
 
     def learn(self, inputs: Sequence[Inputs]) -> None:
         (self._learned if self._known else self._known).extend(merged(inputs))
 
-    @property
-    def can_go_on(self) -> bool:
-        """Whether more effort would try more terms."""
-        searches = (x for own in self._searches.values() for x in own)
-        return any(x.rewriter and not x.rewriter.is_exhausted for x in searches)
+    def deepen(self) -> bool:
+        """Judge twice as many terms from now on, and allow a test more. False if none are left."""
+        is_first, self._effort = self._effort == _EFFORT, 2 * self._effort
+        rewriters = (x.rewriter for own in self._searches.values() for x in own)
+        has_more = any(x and (is_first or not x.is_exhausted) for x in rewriters)
+        return has_more and self._effort <= _MOST_EFFORT
 
     def moves(
-        self, readings: Sequence[Reading], rewrite: Rewritten | None, effort: int, least: float
+        self, readings: Sequence[Reading], rewrite: Rewritten | None, least: float
     ) -> Iterator[list[Move]]:
-        """The best rewrites among `effort` terms for each formula, each as the moves of its rules.
+        """The best rewrites of each formula, each as the moves of its rules.
 
         The function is `rewrite`, or else the original. A formula is left alone unless it fails on
         more than the share `least` of the inputs.
         """
         for place, reading in enumerate(readings):
             if (key := (reading.text, place)) not in self._searches:
-                own = (_FormulaSearch(x, reading, rewrite, self.sampler) for x in formulas(reading))
+                own = (
+                    _FormulaSearch(x, reading, rewrite, self.sampler)
+                    for x in formulas(reading, self._regimes)
+                )
                 self._searches[key] = [*own]
             for search in self._searches[key]:
                 if self.in_time() and search.fails(self._guides, least):
-                    search.explore(self._guides, effort, self.in_time)
-                    yield from search.moves(self._beyond, self._learned)
+                    search.explore(self._guides, self._effort, self.in_time)
+                    checks = [(x, _HUNTED_WEIGHT) for x in (*self._beyond, *self._learned)]
+                    for steps in search.moves(checks, _TESTS + (self._effort > _EFFORT)):
+                        if any(step.rule == REGIMES for step in steps):
+                            self._regimes |= {*steps[0].text.split("\n")} - {
+                                *reading.text.split("\n")
+                            }
+                        yield steps
 
     def take_screen(self) -> list[Inputs]:
         """Some unbiased inputs, which tell a rewrite that seldom fails from others; only once."""
-        drawn, self._has_screen = self._drawn * self._has_screen, False
+        drawn, self._has_screen = [*self._drawn, *self._even] * self._has_screen, False
         return [
             x.some(spread(batch_size(x.batch), _SCREENED // x.evaluator.space.size)) for x in drawn
         ]
@@ -103,13 +123,17 @@ class GeneralSearch:
         known, drawn = {x.evaluator for x in self._known}, []
         for fmt in (x for x in self.sampler.evaluators.formats if x in {y.fmt for y in known}):
             drawn += merged([x for x in self.sampler.fresh(fmt, _SHARE) if x.evaluator in known])
-        if self.sampler.reach == EXTREME:
-            drawn += map(self.sampler.of_any_size, [*drawn])
         return drawn
 
     @cached_property
-    def _guides(self) -> list[Inputs]:
-        return [*self._known, *self._drawn]
+    def _even(self) -> list[Inputs]:
+        """Where every reach counts, inputs that are spread evenly over all sizes."""
+        return [*map(self.sampler.of_any_size, self._drawn * (self.sampler.reach == EXTREME))]
+
+    @cached_property
+    def _guides(self) -> _Weighted:
+        usual = _CROWDED_WEIGHT if self._even else 1
+        return [*((x, usual) for x in (*self._known, *self._drawn)), *((x, 1) for x in self._even)]
 
     @cached_property
     def _beyond(self) -> list[Inputs]:
@@ -119,7 +143,8 @@ class GeneralSearch:
             if not evaluators.problem.why_skip(fmt):
                 with suppress(StablabError):  # the original does not run in it
                     found.append(self.sampler.beyond(fmt, _SHARE))
-        return found
+        studied = [x for x in found if x.evaluator.fmt in evaluators.formats]
+        return [*found, *map(self.sampler.at_extremes, studied)]
 
 
 class _FormulaSearch:
@@ -131,43 +156,62 @@ class _FormulaSearch:
         self.formula, self.reading, self.rewrite, self.sampler = formula, reading, rewrite, sampler
         self.rewriter: Rewriter | None = None
         self._points: dict[int, list[Points]] = {}  # by the id of their inputs, which are kept
-        self._proposed: object = None
+        self._state: object = None  # what `_best` was chosen from
+        self._best: list[Piecewise] = []
+        self._offered: set[Term] = set()
 
-    def fails(self, inputs: Sequence[Inputs], least: float) -> bool:
+    def fails(self, inputs: _Weighted, least: float) -> bool:
         points = self._at(inputs)
         failing = sum(x.weight[x.before > PASSES].sum() for x in points)
         return bool(failing > least * sum(x.weight.sum() for x in points))
 
-    def explore(self, inputs: Sequence[Inputs], effort: int, in_time: Callable[[], bool]) -> None:
+    def explore(self, inputs: _Weighted, effort: int, in_time: Callable[[], bool]) -> None:
         if self.rewriter is None:
             failing = [x for x in _by_format(self._at(inputs)) if x.before @ x.weight]
             self.rewriter = Rewriter(self.formula, self.reading.make, failing)
         self.rewriter.run(effort, in_time)
 
-    def moves(self, beyond: Sequence[Inputs], learned: Sequence[Inputs]) -> Iterator[list[Move]]:
-        """The best of the terms so far. None, if neither they nor the inputs have changed."""
+    def moves(self, checks: _Weighted, most_tests: int) -> Iterator[list[Move]]:
+        """The best term that does no harm and has not been offered yet; and the boldest one."""
         assert self.rewriter is not None
-        own, alternatives = self.rewriter.points, self.rewriter.alternatives
-        if self._proposed == (state := (len(alternatives), len(learned))):
-            return
-        self._proposed = state
-        hunted = [replace(x, weight=x.weight * _HUNTED_WEIGHT) for x in self._at(learned)]
-        points = _by_format([*own, *self._at(beyond), *hunted])
-        evaluators = self.sampler.evaluators
-        gradients = evaluators.main(evaluators.formats[0]).with_gradients
-        regimes = Regimes(self.formula, self.reading.make, points, gradients)
-        for found in regimes.best(shortlist(alternatives, np.concatenate([x.weight for x in own]))):
-            with suppress(DoesNotApply):
-                text = apply(self.reading, self._edit(found))
-                yield [Move(rule, text) for rule in dict.fromkeys(found.rules)]
+        if self._state != (state := (self.rewriter.judged, len(checks), most_tests)):
+            self._state, self._best = state, self._joined(self.rewriter, checks, most_tests)
+        new = [x for x in self._best if x.term not in self._offered]
+        bold = [x for x in new if x.harm.any() and not x.tests]
+        for found in [*bold, *([x for x in new if not x.harm.any()] or new)[-1:]]:
+            self._offered.add(found.term)
+            for term in self._with_every_operand(found.term):
+                with suppress(DoesNotApply):
+                    text = apply(self.reading, self._edit(term, found.names))
+                    text = _commented(self.reading.text, text, found.comment)
+                    yield [Move(rule, text) for rule in dict.fromkeys(found.rules)]
+
+    def _joined(self, rewriter: Rewriter, checks: _Weighted, most_tests: int) -> list[Piecewise]:
+        evaluators, own = self.sampler.evaluators, rewriter.points
+        points = _by_format([*own, *self._at(checks)])
+        if gradients := evaluators.main(evaluators.formats[0]).with_gradients:
+            slopes = Slopes(inputs := operands(self.formula), self.reading.make)
+            pairs = [*product(points[: len(own)], (x for x in inputs if not x.is_scalar))]
+            found = (x.of_slope(partial(slopes, wrt=wrt), 1 / len(inputs)) for x, wrt in pairs)
+            points += filter(None, found)
+        chosen = shortlist(rewriter.alternatives, np.concatenate([x.weight for x in own]))
+        return Regimes(self.formula, self.reading.make, points, gradients).best(chosen, most_tests)
+
+    def _with_every_operand(self, term: Term) -> Iterator[Term]:
+        """The term; and with the shape and format of operands that have cancelled out of it."""
+        make, kept = self.reading.make, toposort([term])
+        if not term.is_scalar:
+            yield term
+        if lost := [x for x in operands(self.formula) if x not in kept and not x.is_scalar]:
+            yield reduce(lambda a, b: make("add", a, make("zeros_like", b)), lost, term)
 
     @cached_property
     def _uses(self) -> Counter[Term]:
         return Counter(x for term in toposort(self.reading.first_site) for x in term.args)
 
-    def _edit(self, found: Piecewise) -> Edit:
+    def _edit(self, new: Term, names: Mapping[Term, str]) -> Edit:
         """The edit of the smallest expression that holds all the changes."""
-        old, new = self.formula, found.term
+        old = self.formula
         while old.op == new.op:
             changed = [(x, y) for x, y in zip(old.args, new.args, strict=True) if x is not y]
             if len(changed) != 1:
@@ -178,15 +222,15 @@ class _FormulaSearch:
             if not (is_own and is_operation(part) and arrays <= {*toposort([part])}):
                 break
             old, new = part, replacement
-        return Edit({self.reading.first_site[old]: new}, dict(found.names))
+        return Edit({self.reading.first_site[old]: new}, _shared(new, self.formula) | dict(names))
 
-    def _at(self, inputs: Sequence[Inputs]) -> list[Points]:
-        for x in inputs:
+    def _at(self, inputs: _Weighted) -> list[Points]:
+        for x, weight in inputs:
             if id(x) not in self._points:
-                self._points[id(x)] = [*self._points_at(x)]
-        return [points for x in inputs for points in self._points[id(x)]]
+                self._points[id(x)] = [*self._points_at(x, weight)]
+        return [points for x, _ in inputs for points in self._points[id(x)]]
 
-    def _points_at(self, inputs: Inputs) -> Iterator[Points]:
+    def _points_at(self, inputs: Inputs, worth: float) -> Iterator[Points]:
         """The formula's operands, element by element, wherever the function computes it."""
         evaluator, count = inputs.evaluator, batch_size(inputs.batch)
         function = self.rewrite.on(evaluator) if self.rewrite else evaluator.functions[0]
@@ -196,7 +240,7 @@ class _FormulaSearch:
         weight = np.zeros(count)
         if self.sampler.is_studied(evaluator):
             is_far = np.minimum(reach_of(evaluator.space, inputs.batch), inputs.reach) == EXTREME
-            weight = np.where(is_far & (self.sampler.reach < EXTREME), _FAR_WEIGHT, 1.0)
+            weight = worth * np.where(is_far & (self.sampler.reach < EXTREME), _FAR_WEIGHT, 1.0)
         batch = in_format(inputs.batch, traced.names, evaluator.fmt)
         for node, sources in (found[n] for n in spread(len(found), 2)):  # a loop has many
             if (fmt := format_of(node.dtype)) is None:
@@ -207,6 +251,29 @@ class _FormulaSearch:
                 for term, x in zip(sources, emulate([*sources.values()], batch), strict=True)
             }
             yield Points.of(self.formula, fmt, given, weight[places[0]])
+
+
+def _shared(term: Term, formula: Term) -> dict[Term, str]:
+    """A name for each step that is used more than once, by its role where it has one."""
+    given = {*operands(formula)}
+    steps = toposort([term], stop=lambda x: x in given or x.is_scalar)
+    uses = Counter(x for step in steps for x in step.args)
+    names: dict[Term, str] = {}
+    for step in (x for x in steps if is_operation(x) and uses[x] > 1 and x.op != "neg"):
+        roles = (_ROLES[x.args.index(step)] for x in steps if x.op == "div" and step in x.args)
+        choices = [NOUNS.get(step.op, "value"), *roles, "term", "part"]
+        names[step] = next((x for x in choices if x not in names.values()), choices[0])
+    return names
+
+
+def _commented(old: str, new: str, comment: str) -> str:
+    """The new text, with a comment above the last line that makes a new choice."""
+    lines, known = new.splitlines(keepends=True), {*old.splitlines(keepends=True)}
+    places = [n for n, x in enumerate(lines) if x not in known and re.search(r"where\(| else ", x)]
+    for place in places[-1:] if comment else ():
+        indent = lines[place].removesuffix(lines[place].lstrip())
+        lines.insert(place, f"{indent}# {comment}\n")
+    return "".join(lines)
 
 
 def _some_elements(count: int, size: int) -> tuple[Array, Array]:

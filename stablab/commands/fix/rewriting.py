@@ -13,7 +13,7 @@ from stablab.commands.fix import algebra, series
 from stablab.commands.fix.conditions import unproved
 from stablab.commands.fix.emulation import PASSES, Points, is_operation, operands, operations
 from stablab.commands.fix.template import DoesNotApply, build
-from stablab.commands.fix.terms import Term, Terms
+from stablab.commands.fix.terms import Term, Terms, sole_variables
 from stablab.formats import Array
 from stablab.graph.node import toposort
 from stablab.graph.patterns import Rule, matches
@@ -30,7 +30,7 @@ _PROCEDURES = {
     "distribute": algebra.distributions,
     "common denominator": algebra.over_one_divisor,
 }
-_MOST_STEPS = 6
+_MOST_STEPS, _WITH_SERIES = 6, 2
 _GROWTH = 8  # operations that a rewrite may add
 _PER_OPERATION, _PER_STEP = 0.03, 0.05  # what they cost, as shares of the formula's own loss
 _MOST_LOCATED = 64  # failing points at which the error is located
@@ -65,6 +65,7 @@ class Rewriter:
         self._weight = np.concatenate([x.weight for x in points])
         self._given = set(points[0].given)
         self._steps: dict[Term, list[tuple[str, Term]]] = {}
+        self._series: dict[Term, list[tuple[str, Term, Term]]] = {}
         self._seen: set[Term] = set()
         self._by_values: dict[int, Alternative] = {}
         # The most promising, the nearest, and those that were the first to mend some point.
@@ -74,11 +75,21 @@ class Rewriter:
         self._loss, self._unmended = float(before @ self._weight), before * self._weight > 0
         self.original = Alternative(formula, (), before, size_of(formula))
         self._add(formula, ())
-        self._series = [*self._expansions(formula)]
 
     @property
     def alternatives(self) -> list[Alternative]:
-        return [*self._by_values.values(), *self._series]
+        """Every term so far; and the original and the best few, with a series for a step."""
+        found = [*self._by_values.values()]
+        best = heapq.nsmallest(_WITH_SERIES, found, key=self._promise)
+        return [*found, *(x for parent in (self.original, *best) for x in self._expansions(parent))]
+
+    def _promise(self, x: Alternative) -> float:
+        share = float(x.grades @ self._weight) / self._loss
+        return share + _PER_OPERATION * x.size + _PER_STEP * len(x.rules)
+
+    @property
+    def judged(self) -> int:
+        return len(self._seen)
 
     @property
     def is_exhausted(self) -> bool:
@@ -86,7 +97,7 @@ class Rewriter:
 
     def run(self, most: int, in_time: Callable[[], bool]) -> None:
         """Go on until `most` terms have been judged."""
-        while not self.is_exhausted and len(self._seen) < most and in_time():
+        while not self.is_exhausted and self.judged < most and in_time():
             for queue in self._queues:
                 while queue and queue[0][2].expanded:
                     heapq.heappop(queue)
@@ -97,14 +108,18 @@ class Rewriter:
         parent.expanded = True
         for part in self._suspects(parent):
             for name, new in self._steps_from(part):
-                self._add(self.make.substitute(parent.term, {part: new}), (*parent.rules, name))
+                self._add(self._replaced(parent.term, part, new), (*parent.rules, name))
+
+    def _replaced(self, term: Term, part: Term, new: Term) -> Term:
+        """The term with another part; but not inside its operands, whose values are given."""
+        return self.make.substitute(term, {**{x: x for x in self._given}, part: new})
 
     def _add(self, term: Term, rules: tuple[str, ...]) -> None:
         if term in self._seen:
             return
         self._seen.add(term)
         size = size_of(term)
-        if size > self.original.size + _GROWTH or term.is_scalar:
+        if size > self.original.size + _GROWTH:
             return
         # Terms that give the same bits everywhere are one, such as `a * b` and `b * a`.
         key = hash(b"".join(x.values(term).tobytes() for x in self.points))
@@ -113,8 +128,7 @@ class Rewriter:
         new = self._by_values[key] = Alternative(term, rules, self._grades(term), size)
         if len(rules) < _MOST_STEPS:
             cost = _PER_OPERATION * size + _PER_STEP * len(rules)
-            share = float(new.grades @ self._weight) / self._loss
-            priorities = [share + cost, cost + _PER_STEP * len(rules)]
+            priorities = [self._promise(new), cost + _PER_STEP * len(rules)]
             if (mended := self._unmended & (new.grades == PASSES)).any():
                 self._unmended &= ~mended
                 priorities.append(cost - float(mended @ self._weight) / self._loss)
@@ -159,13 +173,17 @@ class Rewriter:
                         if not any(x.is_scalar for x in unproved(rule.when, bound, make)):
                             yield rule.name, whole(build(rule.after, bound, make, {}))
 
-    def _expansions(self, formula: Term) -> Iterator[Alternative]:
-        """The formula with a step replaced by its series, at zero or at infinity."""
-        for step in self._suspects(self.original):
-            for name, polynomial, test in series.expansions(step, self.make):
-                term = self.make.substitute(formula, {step: polynomial})
-                size = self.original.size - size_of(step) + size_of(polynomial)
-                yield Alternative(term, (name,), self._grades(term), size, test)
+    def _expansions(self, parent: Alternative) -> Iterator[Alternative]:
+        """A term that still fails, with a step replaced by its series at zero or at infinity."""
+        for step in self._suspects(parent) if parent.grades @ self._weight else ():
+            if step not in self._series:
+                own = {*operands(step), *operations(step)}
+                inner = next((x for x in sole_variables(step) if x in own), None)
+                self._series[step] = [*series.expansions(step, inner, self.make)] if inner else []
+            for name, polynomial, test in self._series[step]:
+                term = self._replaced(parent.term, step, polynomial)
+                rules = (*parent.rules, name)
+                yield Alternative(term, rules, self._grades(term), size_of(term), test)
 
 
 _ONE = Terms().number(1)

@@ -17,8 +17,10 @@ from stablab.commands.fix.comparison import (
     levels,
     worst,
 )
+from stablab.commands.fix.conditions import is_guarded
 from stablab.commands.fix.general import GeneralSearch
 from stablab.commands.fix.moves import Move, moves
+from stablab.commands.fix.regimes import REGIMES
 from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.source import Source
 from stablab.commands.fix.widening import Widening, widenings
@@ -33,10 +35,10 @@ from stablab.truth.ladder import batch_size
 _BEAM, _DEPTH, _PATIENCE = 3, 8, 2
 _MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
 _SHORT, _STEP = 5, 12  # lines that a short fix adds; characters that a step counts for
+_SHORT_GUARD = 3  # lines; a rule's guard that adds more may be bettered by a regime
 _GLANCE = 24  # inputs on which a long list of candidates is cut short
 _ROUNDING = 0.02  # of the failing share; differences below this are luck, and brevity decides
 _PARTIAL = 1 / 2  # of the failures; a fix that changes no verdict may leave no more
-_EFFORT = 1200  # terms that the general search judges at first, for each formula
 _WARNINGS = 0.02  # the share of inputs that must be inaccurate, for it to mend mere warnings
 
 
@@ -77,7 +79,7 @@ class Rank(NamedTuple):
     """How good a fix is, in the order in which a reviewer asks. Lower is better."""
 
     faults: int  # rows that keep the worst verdict, at the nearest reach that has it
-    widening: int  # 0 for none, and 2 for the last resort
+    means: int  # algebra, then widening, then long regimes, then the last resort
     warnings: int  # rows that fail at all, at that reach
     is_long: bool  # which mending a further reach does not justify
     far_faults: int
@@ -122,15 +124,31 @@ class Search:
         near = faults(levels, self.level, self.reach)
         return Rank(
             near,
-            candidate.widened + any(step.is_last_resort for step in candidate.steps),
+            self._means(candidate),
             faults(levels, INACCURATE, self.reach),
-            not (near or self._is_short(candidate)),
+            not near and (self._has_long_guard(candidate) or not self._is_short(candidate)),
             faults(levels, self.level),
             faults(levels, INACCURATE),
         )
 
+    def _means(self, candidate: Candidate) -> int:
+        if any(step.is_last_resort for step in candidate.steps):
+            return 3
+        if self._has_long_regimes(candidate):
+            widened = (x for x in self._pool if x.widened and not (x.rejected or x.new_failures))
+            if any(not faults(x.levels, self.level, self.reach) for x in widened):
+                return 2
+        return int(candidate.widened)
+
+    def _has_long_regimes(self, candidate: Candidate) -> bool:
+        is_piecewise = any(step.rule == REGIMES for step in candidate.steps)
+        return is_piecewise and not self._is_short(candidate)
+
+    def _has_long_guard(self, candidate: Candidate) -> bool:
+        return is_guarded(candidate.text) and not self._is_short(candidate, _SHORT_GUARD)
+
     def improves(self, levels: Levels | None, left: float) -> bool:
-        """Whether a rewrite is a fix, if it has these verdicts and leaves this share of failures."""
+        """Whether a rewrite with these verdicts, that leaves this share of failures, is a fix."""
         return levels is not None and (
             left <= _PARTIAL
             or any(
@@ -155,8 +173,8 @@ class Search:
 
         return sorted((x for x in good if not x.rejected), key=order)
 
-    def _is_short(self, candidate: Candidate) -> bool:
-        return candidate.text.count("\n") <= self.root.text.count("\n") + _SHORT
+    def _is_short(self, candidate: Candidate, lines: int = _SHORT) -> bool:
+        return candidate.text.count("\n") <= self.root.text.count("\n") + lines
 
     def learn(self, inputs: Sequence[Inputs]) -> None:
         """Add inputs to the screen. Only the best candidates are kept, and judged again."""
@@ -192,8 +210,7 @@ class Search:
                 self._idle = 0 if self._least_badness() < best / 2 else _PATIENCE
             else:
                 self._idle = 0 if self._least_badness() < best * 0.9 else self._idle + 1
-        if not self._is_fixed(INACCURATE, self.reach):
-            self._search_in_general(_EFFORT)
+        self._search_in_general()
         if not self._is_fixed(self.level, self.reach):
             self._widen()
             for _ in range(_PATIENCE):  # a NaN gradient at zero, say, outlasts widening
@@ -202,26 +219,35 @@ class Search:
                 )
                 if widened and faults(widened[0].levels, self.level) and self.in_time():
                     self._expand(widened[0])
-        effort = _EFFORT
-        while not self.finalists() and self._general.can_go_on and self.in_time():
-            self._search_in_general(effort := 2 * effort)
+        while not self.finalists() and self.in_time() and self._general.deepen():
+            self._search_in_general()
 
-    def _search_in_general(self, effort: int) -> None:
+    def _search_in_general(self) -> None:
         """Rewrite the formulas of the original, and of the best that algebra has made of it."""
         least = _WARNINGS if self._is_fixed(self.level, self.reach) else 0
         tried: list[Candidate] = []
-        while len(tried) < _BEAM and self.in_time() and not self._is_fixed(INACCURATE, self.reach):
+        while len(tried) < _BEAM and self.in_time() and not self._is_fixed_plainly():
             algebra = (x for x in self._pool if not (x.widened or x.new_failures or x.rejected))
             best = min([self.root, *algebra], key=_promise)
-            if (parent := best if tried or least else self.root) in tried:
+            if (parent := best if tried else self.root) in tried:
                 break
             tried.append(parent)
             readings = self.source.readings(parent.text)
-            found = self._general.moves(readings, parent.rewrite, effort, least)
+            found = self._general.moves(readings, parent.rewrite, least)
             if new := [x for steps in found if (x := self._child(parent, steps))]:
                 if inputs := self._general.take_screen():
                     self._extend_screen(inputs)
+                for candidate in new:
+                    candidate.expanded = True  # a rule would only undo its tests, or double them
                 self._screen(new)
+
+    def _is_fixed_plainly(self) -> bool:
+        """Whether algebra has mended all that is asked, and not by a rule with a long guard."""
+        return any(
+            not (faults(x.levels, INACCURATE, self.reach) or x.new_failures or x.widened)
+            and not self._has_long_guard(x)
+            for x in self.finalists()
+        )
 
     def _expand(self, parent: Candidate) -> None:
         if not parent.expanded:
@@ -235,6 +261,7 @@ class Search:
     def _is_fixed(self, level: int, reach: int = EXTREME) -> bool:
         return any(
             not (faults(x.levels, level, reach) or x.new_failures or x.widened)
+            and not self._has_long_regimes(x)
             for x in self.finalists()
         )
 

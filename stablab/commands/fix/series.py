@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, reduce
 from math import comb, factorial, isqrt
 
 from stablab.commands.fix.template import DoesNotApply, build
-from stablab.commands.fix.terms import Term, Terms, sole_variables
+from stablab.commands.fix.terms import Term, Terms
 
 ORDER = 40
-_RADII, _MOST_COEFFICIENTS = (2.0**-30, 0.125, 0.5), 24
+_RADII, _MOST_COEFFICIENTS = (2.0**-30, 0.125, 0.25, 0.5), 24
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
@@ -202,16 +202,15 @@ _LIMITS = [
 ]
 
 
-def expansions(term: Term, make: Terms) -> Iterator[tuple[str, Term, Term]]:
-    """Polynomials for a term of one variable that cancels, each with the test of where it holds."""
-    for inner in sole_variables(term)[:1]:
-        for limits in _LIMITS:
-            for limit in limits:
-                with suppress(DoesNotApply):
-                    own = PowerSeries(limit.power, (Fraction(limit.sign), *[_ZERO] * ORDER))
-                    if (found := expand(term, {inner: own}, limit.one_sided)).lossy:
-                        yield from _polynomials(found, inner, limit, make)
-                    break
+def expansions(term: Term, inner: Term, make: Terms) -> Iterator[tuple[str, Term, Term]]:
+    """Polynomials for a function of `inner` that cancels, each with the test of where it holds."""
+    for limits in _LIMITS:
+        for limit in limits:
+            with suppress(DoesNotApply):
+                own = PowerSeries(limit.power, (Fraction(limit.sign), *[_ZERO] * ORDER))
+                if (found := expand(term, {inner: own}, limit.one_sided)).lossy:
+                    yield from _polynomials(found, inner, limit, make)
+                break
 
 
 def _polynomials(
@@ -227,9 +226,7 @@ def _polynomials(
         if len(numbers) > 2:
             polynomial = make("horner", x, *numbers)
         else:
-            polynomial = (
-                make("add", numbers[0], make("mul", *numbers[1:], x)) if numbers[1:] else numbers[0]
-            )
+            polynomial = reduce(lambda a, b: make("add", a, make("mul", b, x)), numbers)
         for _ in range(abs(found.lowest)):  # one at a time, since a power may leave the range
             polynomial = make("mul" if found.lowest > 0 else "div", polynomial, t)
         bound = {"a": inner, "b": make.number(radius**limit.power)}

@@ -297,6 +297,7 @@ def test_verification_refuses_a_planted_bad_rule(monkeypatch, after, objection):
     monkeypatch.setattr(moves, "_BY_OP", moves.defaultdict(list, planted))
     monkeypatch.setattr(moves.guards, "PROCEDURES", {})
     monkeypatch.setattr("stablab.commands.fix.search.widenings", lambda *_: [])
+    monkeypatch.setattr("stablab.commands.fix.general.formulas", lambda *_: [])
     monkeypatch.setattr(moves, "guarded", lambda tests, new, *_: new)  # a guard would mend it
     result = stablab.fix(gap, dtype="float32", range={"x": (-1, 1)}, **QUICK)
     assert result.fix is None
@@ -462,6 +463,7 @@ def test_a_stable_function_is_left_alone(file, capsys):
 
 def test_with_no_fix_it_exits_1_and_gives_the_safe_range(file, capsys):
     study = [f"{file}:near_a_pole", "--dtype", "float64", "--range", "x=1e-9:0.5"]
+    study += ["--budget", "2"]  # all of which it spends
     code, out, _ = command(capsys, *study, "--json")
     document = json.loads(out)
     assert (code, document["fix"]) == (1, None)

@@ -25,10 +25,11 @@ def fixed(function, **study):
     return space[function.__name__], fix
 
 
-def test_a_widened_function_takes_integers_and_numbers():
+def test_a_widened_function_takes_integers_and_numbers(monkeypatch):
     def cubed_over(x):
         return x**3 / (np.exp(x) + x)
 
+    monkeypatch.setattr("stablab.commands.fix.general.formulas", lambda *_: [])
     function, fix = fixed(cubed_over, dtype="float16", range={"x": (1, 100)})
     expected = [n**3 / (math.exp(n) + n) for n in (1, 2, 3, 4)]
     assert fix.widened and not fix.assumes
@@ -111,6 +112,7 @@ def test_a_rewrite_is_refused_if_no_conversion_mends_a_caller(monkeypatch):
     monkeypatch.setattr(moves.guards, "PROCEDURES", {})
     monkeypatch.setitem(dialects.AS_FLOATS, "numpy", ["np.asarray(A)"])
     monkeypatch.setattr("stablab.commands.fix.search.widenings", lambda *_: [])
+    monkeypatch.setattr("stablab.commands.fix.general.formulas", lambda *_: [])
     result = stablab.fix(gap, dtype="float32", range={"x": (-1, 1)}, **QUICK)
     assert result.fix is None
     assert "no longer works where x is an integer array" in result.notes[0]

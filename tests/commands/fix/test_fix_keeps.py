@@ -34,6 +34,7 @@ def plant(monkeypatch, before, after):
     monkeypatch.setattr(moves.guards, "PROCEDURES", {})
     monkeypatch.setattr(moves, "guarded", lambda tests, new, *_: new)
     monkeypatch.setattr("stablab.commands.fix.search.widenings", lambda *_: [])
+    monkeypatch.setattr("stablab.commands.fix.general.formulas", lambda *_: [])
 
 
 def test_a_conjugate_keeps_the_other_sign():

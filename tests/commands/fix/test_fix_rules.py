@@ -22,7 +22,7 @@ from stablab.commands.fix.reading import Reading, Scope
 from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import AxisArguments, Terms
 from stablab.graph.patterns import Rule
-from stablab.graph.rules import REWRITES
+from stablab.graph.rules import REWRITES, STEPS
 
 ARRAYS, SHAPE = "abpq", (2, 3)
 EDGES = [0, 0, 1, -1, 0.5, 1e-9, -1e-9, 0.3, -0.8, 2, 7, -20, 150, 260]
@@ -188,7 +188,7 @@ def counterexample(rule, condition=None):
     return None
 
 
-@pytest.mark.parametrize("rule", REWRITES, ids=lambda rule: rule.before)
+@pytest.mark.parametrize("rule", REWRITES + STEPS, ids=lambda rule: rule.before)
 def test_a_rule_is_an_identity_wherever_its_condition_holds(rule):
     assert counterexample(rule) is None
 
