@@ -182,9 +182,10 @@ def keep_in_float32(
 ) -> Any:
     """Follow an audit's advice: cast a float32 model to `dtype` in place, but for `keep`.
 
-    Those modules round their outputs to `dtype`, unless they are in `wide`. With `autocast`,
-    nothing is cast, and they turn autocast off while they run. With a storage format, such as
-    float8, they are only marked, so that an audit leaves them wide. Returns the model.
+    A name such as `*.wo` stands for all that end so. Those modules round their outputs to `dtype`,
+    unless they are in `wide`. With `autocast`, nothing is cast, and they turn autocast off while
+    they run. With a storage format, such as float8, they are only marked, so that an audit leaves
+    them wide. Returns the model.
     """
     with naming_the_extra():
         from stablab.formats import FLOAT32

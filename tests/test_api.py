@@ -32,12 +32,12 @@ def test_the_public_names():
 
 def test_the_commands_and_their_flags():
     function = "dtype at integer assume set reference framework device grad cotangent seed json"
-    function += " domain calls timeout"
+    function += " domain calls timeout mode"
     search = f"{function} range shape data inputs samples reach budget"
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
     sweep += " reach steps"
     scan = "dtype device seed samples reach calls framework grad jobs cluster out save json"
-    scan += " reference"
+    scan += " reference mode"
     gate = "timeout fail_on max_ulp max_ratio junit markdown"
     released = {
         "scan": f"places {scan} {gate} baseline update_baseline",

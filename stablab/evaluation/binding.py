@@ -98,7 +98,8 @@ class Binder:
         on_device = is_studied and not (study.libraries and target.framework == "numpy")
         failures: list[StablabError] = []
         for framework in [known] if known else frameworks_for(space.problem, target):
-            adapter = adapter_for(framework, study.device if on_device else "cpu")
+            device = study.device if on_device else "cpu"
+            adapter = adapter_for(framework, device, is_studied and study.mode == "autocast")
             function = bound_in(space, target, adapter, fmt, batch)
             try:
                 self._call_once(function, space)

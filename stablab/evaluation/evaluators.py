@@ -22,7 +22,7 @@ from stablab.evaluation.traced_reference import TracedReference
 from stablab.formats import Format, Shape
 from stablab.inputs.argument import DEFAULT_LENGTH
 from stablab.tracing.calling import AlwaysRaises
-from stablab.tracing.frameworks import EXTRAS
+from stablab.tracing.frameworks import EXTRAS, device_settings
 from stablab.truth.ladder import MOST_IN_DOUBLE_DOUBLE, batch_size
 from stablab.version import VERSION
 
@@ -52,6 +52,7 @@ class Evaluators:
         if isinstance(first.reference, Float64Reference):
             with naming(problem.reference.label):
                 fixed_precision.check(first.reference.run)
+        self._note_autocast()
         self.notes += samples.notes(problem.study.data, first.space.wrt, self.formats)
         single = not whole and shapes.takes_single_numbers(first, partial(self.get, first.fmt))
         if problem.has_users_code:
@@ -113,7 +114,15 @@ class Evaluators:
         used = (*_LIBRARIES, *(name for name in EXTRAS if name in self.frameworks.values()))
         versions = {k: str(sys.modules[k].__version__) for k in used if k in sys.modules}
         python, device = ".".join(map(str, sys.version_info[:3])), self.problem.study.device
-        return {"stablab": VERSION, "python": python, **versions, "device": device}
+        settings = device_settings(used, device)
+        return {"stablab": VERSION, "python": python, **versions, "device": device, **settings}
+
+    def _note_autocast(self) -> None:
+        study = self.problem.study
+        if study.mode == "autocast" and "torch" in self.frameworks.values():
+            self.notes.append("float16 and bfloat16 ran under autocast, by CUDA's rules")
+        elif study.mode == "autocast" and not study.budget.is_brief:
+            raise StablabError("--mode autocast needs a PyTorch target")
 
     def _usable_formats(self) -> list[Format]:
         """The study's formats that can hold its values, and that some target runs in."""

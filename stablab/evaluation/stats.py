@@ -288,8 +288,11 @@ def _bin_diagnostic(result: Stats, evaluation: Evaluation, key: Key, axes: Seque
         return
     pairs = zip(evaluation.computed[key[0]].values, evaluator.reference.shapes, strict=True)
     outputs = [y.astype(np.float64).reshape(-1, *shape) for y, shape in pairs]
+    inputs = {own: evaluation.called[name] for own, name in evaluator.problem.op_names.items()}
     with np.errstate(all="ignore"):
-        measured = op.diagnostic.measure(outputs, {**op.settings, **evaluator.space.settings})
+        measured = op.diagnostic.measure(
+            outputs, inputs, {**op.settings, **evaluator.space.settings}
+        )
     for axis in axes:
         x = row.signed_size[axis.points] if axis.values is None else axis.values
         kept = row.comparison.judged[axis.points].any(axis=1) & np.isfinite(x)

@@ -115,6 +115,8 @@ def command(
         problem.study.framework or function.adapter.name != candidates(target.function)[0]
     ):
         words += ["--framework", function.adapter.name]
+    if problem.study.mode:
+        words += ["--mode", problem.study.mode]
     if problem.study.device != "cpu":
         words += ["--device", problem.study.device]
     if weights:

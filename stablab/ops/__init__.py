@@ -16,6 +16,7 @@ from stablab.ops import (
     monotonic,
     norms,
     projections,
+    quantisation,
     scans,
     schedules,
     sigmoids,
@@ -44,6 +45,7 @@ CATALOGUE: dict[str, Op] = {
         schedules,
         metrics,
         complexes,
+        quantisation,
     )
     for op in family.OPS
 }

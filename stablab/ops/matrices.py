@@ -93,7 +93,9 @@ def stable_orthogonal_gradient(g: Array, a: Array, gain: float = 1) -> Array:
     return (gain * _upright(exact_q_gradient, g, a)).astype(a.dtype)
 
 
-def loss_of_orthogonality(outputs: list[Array], settings: Mapping[str, Any]) -> Array:
+def loss_of_orthogonality(
+    outputs: list[Array], inputs: Arguments, settings: Mapping[str, Any]
+) -> Array:
     """The Frobenius norm of QᵀQ − I, without the gain."""
     q = outputs[0] / settings["gain"]
     q = q if q.shape[-2] >= q.shape[-1] else transposed(q)

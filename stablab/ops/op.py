@@ -75,11 +75,12 @@ class Sweep:
 class Diagnostic:
     """A measure of the computed outputs that is plotted along each sweep, and judges nothing.
 
-    `measure(outputs, settings)` gets float64 arrays, batch axis first, and gives a number for each.
+    `measure(outputs, inputs, settings)` gets float64 arrays, batch axis first, and gives a number
+    for each point.
     """
 
     label: str
-    measure: Callable[[list[Array], Mapping[str, Any]], Array]
+    measure: Callable[[list[Array], Arguments, Mapping[str, Any]], Array]
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,12 @@ class EvalOptions(CommonOptions, total=False):
     framework: Annotated[
         str | None, Option(p.framework, "NAME", "numpy, torch or jax. Default: detected.")
     ]
+    mode: Annotated[
+        str | None,
+        Option(
+            p.mode, "MODE", "autocast, by CUDA's rules; or cast. Default: as recorded, or cast."
+        ),
+    ]
     grad: Annotated[
         bool | None,
         _switch(

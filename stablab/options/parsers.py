@@ -113,10 +113,12 @@ def reach(key: str, value: Any) -> str:
     return _choice(key, value, "typical", "plausible", "extreme")
 
 
+def mode(key: str, value: Any) -> str:
+    return _choice(key, value, "cast", "autocast")
+
+
 def modes(key: str, value: Any) -> tuple[str, ...]:
-    return tuple(
-        _choice(key, mode, "cast", "autocast") for mode in _items(value or "cast,autocast")
-    )
+    return tuple(mode(key, x) for x in _items(value or "cast,autocast"))
 
 
 def cotangent(key: str, value: Any) -> Any:

@@ -62,6 +62,7 @@ class Advice(Struct, kw_only=True):
     verified: bool  # a run with them had no failure and no overflow
     output_error: Number | None  # of that run
     still_failing: list[str] = []
+    groups: dict[str, list[str]] = {}  # patterns such as "*.wo", with the modules that they match
 
 
 class Run(Struct, kw_only=True):

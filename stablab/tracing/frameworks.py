@@ -4,7 +4,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from types import FunctionType, ModuleType
@@ -23,9 +23,11 @@ _ARRAY_TYPES = (("torch", "Tensor"), ("numpy", "ndarray"), ("jax", "Array"))
 
 
 @cache
-def adapter_for(framework: str, device: str = "cpu") -> Adapter:
+def adapter_for(framework: str, device: str = "cpu", autocast: bool = False) -> Adapter:
     with naming_the_extra():
         package = importlib.import_module(f"stablab.tracing.{framework}")
+    if autocast and framework == "torch":
+        return importlib.import_module(f"{package.__name__}.under_autocast").AutocastAdapter(device)
     if device == "cpu":
         return package.ADAPTER
     if framework == "numpy":
@@ -33,6 +35,15 @@ def adapter_for(framework: str, device: str = "cpu") -> Adapter:
             f"--device {device} needs a PyTorch or JAX target; NumPy runs on the CPU"
         )
     return type(package.ADAPTER)(device)
+
+
+def device_settings(frameworks: Collection[str], device: str) -> dict[str, str]:
+    """The switches of an accelerator that change its results."""
+    if "torch" not in frameworks or device == "cpu":
+        return {}
+    from stablab.tracing.torch.devices import precision_settings
+
+    return precision_settings(device)
 
 
 class NotInstalled(StablabError):

@@ -15,6 +15,7 @@ from stablab.formats import Format
 from stablab.options.option import Values
 from stablab.recipes import Recipe
 from stablab.results.audit import MODES, Audit
+from stablab.tracing.torch.devices import precision_settings
 from stablab.tracing.torch.watch import model as watching
 from stablab.tracing.torch.watch.model import Model
 from stablab.version import VERSION
@@ -40,7 +41,8 @@ def audit(target: Any, inputs: Any, asked: Values) -> Audit:
     by_format = [[r for r in runs if r.setting.format is fmt] for fmt in formats]
     result = Audit(
         name=name,
-        environment={"stablab": VERSION, "numpy": np.__version__, "torch": watching.VERSION},
+        environment={"stablab": VERSION, "numpy": np.__version__, "torch": watching.VERSION}
+        | precision_settings(asked.device),
         results=[row for own in by_format for row in merged(own)],
         runs=[audited.run for audited in runs],
         notes=list(_notes(model, runs)),
@@ -112,11 +114,10 @@ def _notes(model: Model, runs: Sequence[AuditedRun]) -> Iterator[str]:
             "the model returns no loss, so gradients start from a random direction of length 1. "
             "Return the loss for a loss scale that fits your training"
         )
-    if model.device.type == "cpu" and any(r.setting.autocast and r.suspects for r in runs):
-        yield (
-            "autocast ran by the CPU's rules. CUDA's keep more operations in float32, "
-            "among them pow, exp, sum and softmax"
-        )
+    if any(audited.setting.autocast for audited in runs):
+        yield "autocast ran by CUDA's rules"
+    if model.device.type != "cpu" and runs:
+        yield "attention ran as plain matrix products, since a fused kernel has no float64"
     if unchecked := sorted({name for audited in runs for name in audited.unchecked}):
         yield f"these did not run in float64, so their error is unknown: {', '.join(unchecked)}"
     if raised := [r.run for r in runs if any("error" in row.kinds for row in r.run.results)]:

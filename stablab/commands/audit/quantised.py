@@ -1,5 +1,6 @@
 """An audit in a storage format: each layer's noise, beside that of well-behaved data."""
 
+import gc
 import math
 from functools import cache
 
@@ -33,6 +34,7 @@ def quantised_run(model: Model, recipe: Recipe) -> Run:
     for _ in range(_MOST_RUNS):
         if not (failing := _failing(last)):
             break
+        gc.collect()  # its hooks keep the last copy of the model alive
         last = _run(model, recipe, keep := outermost([*keep, *failing]))
     if last is not first:
         left = _failing(last)

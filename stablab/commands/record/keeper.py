@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 import os
+import sys
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -84,6 +85,7 @@ class Keeper:
                 arguments={},
                 largest=max((x for x in peaks if x is not None and x < math.inf), default=0.0),
                 constructor=constructor,
+                autocast=any(_is_under_autocast(x) for x in floats[:1]),
             )
             if not function.kept:
                 self._remove_earlier(description)
@@ -209,6 +211,11 @@ def _concrete(x: Any) -> Any:
     """An array's values, or a complex one's sizes; None if it has only a shape."""
     values = adapter_for(framework_of_array(x)).concrete(x)
     return abs(values) if values is not None and dtype_of(x) in COMPLEX else values
+
+
+def _is_under_autocast(x: Any) -> bool:
+    is_torchs = framework_of_array(x) == "torch" and x.device.type in ("cpu", "cuda")
+    return is_torchs and sys.modules["torch"].is_autocast_enabled(x.device.type)
 
 
 def _peak(x: Any) -> float | None:

@@ -39,6 +39,8 @@ def infer(bare: Problem, subject: Target) -> Problem:
         and recorded.framework != frameworks_for(bare, subject)[0]
     ):
         bare = replace(bare, study=bare.study.replace(framework=recorded.framework))
+    if recorded and recorded.autocast and not bare.study.mode:
+        bare = replace(bare, study=bare.study.replace(mode="autocast"))
     pinned = bare.study.pinned  # which has no weights if it is from before those were judged
     has_weights = pinned is None or any(x.shape_from == "module" for x in pinned.values())
     weights = _weights(bare, signature) if has_weights else {}

@@ -34,6 +34,7 @@ class _Call:
     stored: Mapping[str, Stored]
     arrays: Mapping[str, Array]  # empty if only the shapes are known
     settings: Mapping[str, Any]
+    autocast: bool = False
 
     @property
     def structure(self) -> list[tuple[str, int, bool]]:
@@ -65,7 +66,8 @@ def _restored(call: files.Call, parameters: Sequence[str] | None) -> _Call:
         settings = {name: x for name, x in settings.items() if name not in numbers}
         return _Call({name: trees.Leaf(name) for name in numbers}, stored, numbers, settings)
     arrays = {k: values for k, x in stored.items() if (values := decoder.numbers(x)) is not None}
-    return _Call(templates, stored, arrays if len(arrays) == len(stored) else {}, settings)
+    arrays = arrays if len(arrays) == len(stored) else {}
+    return _Call(templates, stored, arrays, settings, call.description.autocast)
 
 
 class Recorded:
@@ -100,6 +102,11 @@ class Recorded:
         ):
             raise CannotRestore(why)
         return cls(calls)
+
+    @property
+    def autocast(self) -> bool:
+        """Whether all its calls ran under it. If one did not, it must also work without."""
+        return all(call.autocast for call in self.calls)
 
     @property
     def framework(self) -> str:

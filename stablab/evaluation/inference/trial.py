@@ -150,7 +150,13 @@ def bound(problem: Problem, target: Target, framework: str, fmt: Format) -> Boun
     space = InputSpace.of(problem, fmt, DEFAULT_LENGTH, problem.study.set)
     if fmt not in (drawn := _examples.setdefault(problem, {})):
         drawn[fmt] = examples(space)
-    return bound_in(space, target, adapter_for(framework), fmt, drawn[fmt])
+    return bound_in(
+        space,
+        target,
+        adapter_for(framework, "cpu", problem.study.mode == "autocast"),
+        fmt,
+        drawn[fmt],
+    )
 
 
 def _raised(function: BoundFunction, thorough: bool) -> Raised | None:

@@ -31,6 +31,7 @@ class Description(Struct, kw_only=True, omit_defaults=True):
     largest: float = 0.0  # the largest finite size among its arguments
     instance: Value = None  # a method's `self`
     constructor: str | None = None  # the arguments that made it, if they are literals
+    autocast: bool = False
 
 
 class _Version(Struct):

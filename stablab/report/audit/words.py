@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec import UNSET, UnsetType
@@ -178,6 +178,12 @@ class Answer:
         )
 
 
+def _grouped(names: list[str], groups: Mapping[str, list[str]]) -> list[str]:
+    """The names, with a pattern in place of each group that is wholly among them."""
+    whole = {x: pattern for pattern, own in groups.items() if {*own} <= {*names} for x in own}
+    return list(dict.fromkeys(whole.get(name, name) for name in names))
+
+
 def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
     advice, modes = runs[0].advice, " and ".join(run.mode for run in runs)
     assert advice is not None
@@ -204,7 +210,8 @@ def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
             "step into a submodule. Then audit again.",
             None,
         )
-    kept = ", ".join(folded(advice.keep))
+    keep, wide = (_grouped(names, advice.groups) for names in (advice.keep, advice.wide))
+    kept = ", ".join(folded(keep))
     if kept[:1].isdigit():  # a Sequential's, which would read as a count
         kept = f"module{'s' * (len(advice.keep) > 1)} {kept}"
     if not advice.verified:
@@ -215,14 +222,14 @@ def _advice(runs: Sequence[Run]) -> tuple[str, str | None]:
             None,
         )
     error = max(float(run.advice.output_error or 0) for run in runs if run.advice)
-    wide = f", wide={advice.wide!r}" if advice.wide else ""
+    also = f", wide={wide!r}" if wide else ""
     autocast = ", autocast=True" * (runs[0].mode == "autocast")
     lead = "Keep wide" if is_quantised else f"Keep in float32 ({modes})"
     outcome = "every other layer passes" if is_quantised else "nothing fails or overflows"
     return (
         f"{lead}: {kept}. Verified: run that way, {outcome}, and the output error is "
         f"{number(error)}.",
-        f"stablab.keep_in_float32(model, {advice.keep!r}, {runs[0].dtype!r}{wide}{autocast})",
+        f"stablab.keep_in_float32(model, {keep!r}, {runs[0].dtype!r}{also}{autocast})",
     )
 
 

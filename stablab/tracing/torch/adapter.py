@@ -29,6 +29,7 @@ from stablab.tracing.calling import (
 from stablab.tracing.loops import loops_limited
 from stablab.tracing.numpy.values import Traced
 from stablab.tracing.torch.calls import Calls, defining_helpers
+from stablab.tracing.torch.devices import plain_attention, tensors_follow
 from stablab.tracing.torch.dispatch import Operations
 from stablab.tracing.torch.escapes import Outside
 from stablab.tracing.torch.recording import TorchRecorder
@@ -164,7 +165,7 @@ class TorchAdapter:
             return [_result(leaf) for leaf in leaves(returned)], {}
 
         largest = max((values.size // count for values in batch.values()), default=0)
-        with _threads_for(largest), torch.enable_grad():
+        with _threads_for(largest), torch.enable_grad(), tensors_follow(self.device):
             if cotangents is None:
                 return run_each(call, count)
             backward = _Backward(function, columns, cotangents)
@@ -228,6 +229,8 @@ class TorchAdapter:
             with (
                 uncompiled(),
                 defining_helpers(),
+                plain_attention(self.device),
+                tensors_follow(self.device),
                 torch.enable_grad(),
                 outside.following(function) if outside else nullcontext(),
                 Calls(recording, outside),

@@ -18,6 +18,7 @@ from rich.console import Console
 
 import stablab
 from stablab.cli import main
+from stablab.report.audit import words
 from stablab.report.audit.terminal import show
 from stablab.report.index import write_index
 from stablab.results.audit import Suspect
@@ -33,6 +34,7 @@ PLANTED = {
     "attention": ("overflow", "x @ x.mT"),
     "backward_only": ("overflow", "torch.exp(inner)"),
 }
+CURED_BY_AUTOCAST = {"rmsnorm", "backward_only"}  # CUDA's runs pow and exp in float32
 
 
 @cache
@@ -72,7 +74,8 @@ def test_the_planted_module_alone_fails_and_its_expression_is_blamed(name):
     assert [row.module for row in result.results if row.nonfinite] == ["suspect"]
     blame = rows(result)["suspect"].blame[0]
     assert (blame.kind, blame.source[slice(*blame.columns)]) == PLANTED[name]
-    assert [run.first_failure for run in result.runs] == ["suspect", "suspect", None, None]
+    under_autocast = None if name in CURED_BY_AUTOCAST else "suspect"
+    assert [run.first_failure for run in result.runs] == ["suspect", under_autocast, None, None]
 
 
 @pytest.mark.parametrize("name", PLANTED)
@@ -81,8 +84,10 @@ def test_corrected_twins_pass(name):
     assert result.verdict == "stable"
 
 
-@pytest.mark.parametrize("name", PLANTED)
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("name", "autocast"),
+    [*((x, False) for x in PLANTED), *((x, True) for x in PLANTED if x not in CURED_BY_AUTOCAST)],
+)
 def test_the_advice_works_when_a_user_follows_it(name, autocast):
     advice = planted(name).runs[autocast].advice
     assert advice.verified and "suspect" in advice.keep and "last" not in advice.keep
@@ -97,6 +102,31 @@ def test_the_advice_works_when_a_user_follows_it(name, autocast):
     assert all(p.grad.isfinite().all() for p in model.parameters())
     again = stablab.audit(model, x, dtype="float16", mode="autocast" if autocast else "cast")
     assert not failing(again)
+
+
+def test_a_residual_stream_that_overflows_needs_only_its_projections_kept():
+    class Block(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.wi, self.wo = nn.Linear(16, 16), nn.Linear(16, 16)
+            self.wi.weight.data *= 1000
+            self.wo.weight.data *= gain
+
+        def forward(self, x):
+            normed = nn.functional.rms_norm(x.float(), [16]).to(self.wi.weight.dtype)
+            return x + self.wo(self.wi(normed))
+
+    def build():
+        norm = Apply(lambda x: nn.functional.rms_norm(x.float(), [16]))
+        return nn.Sequential(*map(Block, (1, 400, 400)), norm), noise(4, 16)
+
+    result = half(build)
+    advice, layers = result.runs[0].advice, ["0.wo", "1.wo", "2.wo"]
+    assert advice.verified and sorted(advice.keep) == sorted(advice.wide) == layers
+    ((_, code),) = words.answers(result)[0].advice
+    model, x = build()
+    eval(code, {"stablab": stablab, "model": model})
+    assert "['*.wo']" in code and model(x.half()).isfinite().all()
 
 
 def test_a_fault_in_the_model_itself_is_named_by_its_class():

@@ -18,6 +18,8 @@ from stablab.formats import FLOAT32, FLOAT64, Format
 from stablab.recipes import Recipe
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.torch.adapter import compiler_is_loaded, device_named, uncompiled
+from stablab.tracing.torch.autocast import autocast, cudas_rules
+from stablab.tracing.torch.devices import plain_attention, tensors_follow
 from stablab.tracing.torch.tensors import is_plain
 from stablab.tracing.torch.watch import precision
 from stablab.tracing.torch.watch.arguments import (
@@ -201,12 +203,16 @@ class Model:
             torch.autocast(self.device.type, enabled=False),
             torch.jit.optimized_execution(False),  # copies share graphs made for another format
             uncompiled(),
+            plain_attention(self.device),
+            tensors_follow(self.device),
         ):
             yield
 
     def _forward(self, module: torch.nn.Module, arguments: Arguments, setting: Setting) -> Any:
         dtype = getattr(torch, setting.format.name)
-        with torch.autocast(self.device.type, dtype) if setting.autocast else nullcontext():
+        if not setting.autocast:
+            return module(*arguments[0], **arguments[1])
+        with cudas_rules(), autocast(self.device, dtype):
             return module(*arguments[0], **arguments[1])
 
     def _backward(

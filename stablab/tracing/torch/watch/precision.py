@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial, update_wrapper
-from itertools import chain
 from typing import Any
 
 import torch
@@ -26,6 +25,17 @@ def is_within(name: str, outer: str) -> bool:
 
 def outermost(names: Collection[str]) -> list[str]:
     return [n for n in names if not any(n != other and is_within(n, other) for other in names)]
+
+
+def matching(model: torch.nn.Module, patterns: Iterable[str]) -> list[str]:
+    """The modules with these names. One that starts with `*` stands for all that end alike."""
+    names, found = [name for name, _ in model.named_modules(remove_duplicate=False)], list[str]()
+    for pattern in patterns:
+        own = [x for x in names if x == pattern or (pattern[:1] == "*" and x.endswith(pattern[1:]))]
+        if not own:
+            raise unknown("module", pattern, names)
+        found += own
+    return list(dict.fromkeys(found))
 
 
 def with_tied(model: torch.nn.Module, names: Iterable[str]) -> list[str]:
@@ -54,10 +64,8 @@ def convert(
     model: torch.nn.Module, fmt: Format, autocast: bool, keep: Iterable[str], wide: Collection[str]
 ) -> None:
     """Cast a model in place. Kept modules round their outputs again, except those in `wide`."""
-    modules, names = dict(model.named_modules(remove_duplicate=False)), list(keep)
-    for name in chain(names, wide):
-        if name not in modules:
-            raise unknown("module", name, modules)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names, wide = matching(model, keep), matching(model, wide)
     for name, earlier in kept_in(model).items():  # this call replaces an earlier one
         modules[name].forward = earlier.args[0]
     dtype = getattr(torch, fmt.name)
