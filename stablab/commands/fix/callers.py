@@ -122,9 +122,10 @@ class Callers:
 
     @cached_property
     def _reshaped(self) -> list[tuple[CallerKind, Batch, list[Array]]]:
-        """Calls with other shapes or mixed formats, each with what the original returns."""
+        """Calls with other shapes or mixed formats, with what the original returns, unless NaN."""
         calls = [*self._empty(), *self._mixed(), *self._array_settings()]
-        return [(call, x, old) for call, x in calls if (old := self._of_original(x))]
+        found = [(call, x, old) for call, x in calls if (old := self._of_original(x))]
+        return [entry for entry in found if not all(y.size and (y != y).all() for y in entry[2])]
 
     def _empty(self) -> Iterator[tuple[CallerKind, Batch]]:
         """Each length in turn as 0; alone, and as a batch of two."""

@@ -152,6 +152,8 @@ def _comparable(evaluation: Evaluation) -> Array:
     """The points at which no infinite input makes a NaN of one of the original's results."""
     has_infinity = np.isinf(evaluation.evaluator.space.float_inputs(evaluation.batch)).any(axis=1)
     values = (y.reshape(len(y), -1) for y in evaluation.computed[ORIGINAL].values)
+    if getattr(evaluation.evaluator.reference, "matrices", None):  # no factorisation takes them
+        return ~has_infinity
     return ~(has_infinity & np.any([(y != y).any(axis=1) for y in values], axis=0))
 
 
@@ -167,7 +169,8 @@ def _lost_infinities(evaluation: Evaluation, place: int, quantity: Quantity, amo
     right = np.isin(truth.state, (INFINITE, BEYOND_RANGE)) & (old == sign * np.inf)
     # Just beyond the format's range, its largest numbers are as good an answer.
     least = np.where(truth.state == INFINITE, np.inf, evaluation.evaluator.fmt.max / 2)
-    return np.flatnonzero((right & ~(new * sign >= least)).any(axis=1) & among)
+    is_lost = (right & ~(new * sign >= least)).any(axis=1)
+    return np.flatnonzero(is_lost & among & ~np.isnan(old).any(axis=1))  # a NaN spoils it already
 
 
 def results(inputs: Inputs, function: BoundFunction) -> tuple[Array, Array]:

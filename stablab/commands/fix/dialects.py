@@ -151,6 +151,7 @@ def _array_library(module: str, array: str) -> dict[str, str]:
         f"{module}.max(A, AXIS, initial=-{module}.inf))",
         "segment_sums": f"{module}.tril(A[..., None].repeat(A.shape[-1], -1), -1).cumsum(-2)",
         "stack": f"{module}.stack(A)",
+        "identity_of_rows": f"{module}.eye(len(A), dtype=A.dtype)",
         "nonzero": "A",
         **_limits(module),
         "dtype": "A.dtype",
@@ -214,6 +215,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "nearest_zero": "A.amin(AXIS).clamp_min(0) + A.amax(AXIS).clamp_max(0)",
         "segment_sums": "A[..., None].expand(*A.shape, A.shape[-1]).tril(-1).cumsum(-2)",
         "stack": "torch.stack(A)",
+        "identity_of_rows": "torch.eye(A.shape[-2], dtype=A.dtype, device=A.device)",
         "nonzero": "A.bool()",
         **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
         **{op: f"torch.{op}(A, AXIS)" for op in ("softmax", "log_softmax")},
@@ -261,7 +263,10 @@ TEMPLATES: dict[str, dict[str, str]] = {
 # Ways to make A an array of floats, the shortest first. `np.result_type` takes no list, and PyTorch
 # rounds a number to float32 unless it has the format of another argument, B. The last takes all.
 AS_FLOATS = {
-    "numpy": [f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "np.asarray(A)")],
+    "numpy": [
+        "np.asanyarray(A)",
+        *(f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "np.asarray(A)")),
+    ],
     "jax": ["jnp.asarray(A, jnp.result_type(A, 1.0))"],
     "torch": [
         *(f"torch.as_tensor(A, dtype=torch.result_type(A, {x}))" for x in ("1.0", "B * 1.0")),

@@ -325,6 +325,10 @@ class _Printer:
 
     def _spelled(self, term: Term) -> ast.expr:
         if term.op == "const":
+            site = self.reading.first_site.get(term)
+            written = site and ast.get_source_segment(self.reading.text, site.tree)
+            if written and re.fullmatch(r"-?[\d.]+e\d+", written):  # 1e9, and not ten digits
+                return ast.parse(repr(term.value), mode="eval").body
             return ast.parse(_number(term.exact), mode="eval").body
         if term.op == "index":
             return ast.Name("k")
@@ -452,6 +456,8 @@ class _Printer:
 
 
 def _number(value: Fraction) -> str:
+    if abs(value) >= 10**6 and float(short := f"{float(value):.0e}") == value:
+        return re.sub(r"e\+0?", "e", short)
     if value.denominator == 1 and abs(value) < 2**53:
         return str(value.numerator)
     decimal, ratio = repr(float(value)), f"{value.numerator} / {value.denominator}"

@@ -16,7 +16,6 @@ from stablab.commands.fix.constants import ExactFormula, computed_constants
 from stablab.commands.fix.reading import Reading
 from stablab.commands.fix.unbounded import structured, with_structure
 from stablab.errors import StablabError
-from stablab.evaluation.evaluator import Evaluator
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.formula import Formula
 from stablab.evaluation.signature import Signature
@@ -89,9 +88,9 @@ class Equivalence:
 
     def __init__(self, evaluators: Evaluators, readings: Sequence[Reading] = ()) -> None:
         self._readings = readings  # of the original's source
-        self.evaluator: Evaluator = evaluators.main(
-            max(evaluators.formats, key=lambda f: f.precision)
-        )
+        self.evaluator = evaluators.main(max(evaluators.formats, key=lambda f: f.precision))
+        if (reference := self.evaluator.reference.function).target is evaluators.problem.targets[0]:
+            self.evaluator = evaluators.main(reference.fmt)  # wider, if it always raises here
         self.original = self.evaluator.functions[0]
         self._rng = np.random.default_rng([evaluators.problem.study.seed, len(evaluators.formats)])
         self.unrounding: list[Callable[..., Any]] = []  # rewrites that drop a rounded constant

@@ -55,6 +55,7 @@ _FIRST_SHARE = 1 / 2  # of the samples, to find the faults
 _FAILURES, _ORDINARY = 16, 48  # inputs for screening, of each kind
 _HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for each candidate
 _MOST_VERIFIED, _MOST_REJECTED = 6, 24
+_FEWEST_VERIFIED = 2  # of those found, before it gives up for lack of time
 _SWEEP_SHARE = 1 / 3  # of the budget, for the fresh inputs of one verification
 _OVERTIME = 1.5  # budgets, after which a refused candidate is the last
 _FEWEST_HUNT_SAMPLES = 256
@@ -189,8 +190,8 @@ class _Fixer:
         """Search, verify the leader, and let what it got wrong guide the next search."""
         best: tuple[tuple[Rank, float], Candidate, Verification] | None = None
         verified: list[Candidate] = []
-        while len(verified) < _MOST_VERIFIED and (self.in_time() or not (best or verified[1:])):
-            if verified and not self.in_time(_OVERTIME):
+        while len(verified) < _MOST_VERIFIED:
+            if not self.in_time() and (best or len(verified) >= _FEWEST_VERIFIED):
                 break
             if (leader := self._leader(search, verified)) is None:
                 break
@@ -363,7 +364,7 @@ class _Fixer:
         assumes = list(self._assumptions(search, candidate, found))
         notes = [*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)]
         if others := self.others.names(text):
-            notes.append(f"it is the same function, and no worse, in {', '.join(others)} too")
+            notes.append(f"it is verified in {', '.join(others)} too")
         written = source.write(text) if write else []
         return Result(
             command="fix",

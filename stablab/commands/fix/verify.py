@@ -111,7 +111,8 @@ class Verifier:
     def finish(self, found: Verification) -> None:
         """Where it need only be no worse: beyond the study, and in other formats. Then a hunt."""
         for fmt in self.evaluators.formats:
-            self._compare(found, self.sampler.beyond(fmt, _BEYOND_SHARE))
+            if self.evaluators.main(fmt).functions[ORIGINAL].traces():  # else it always raises
+                self._compare(found, self.sampler.beyond(fmt, _BEYOND_SHARE))
         counts = self.callers.counts(found.rewrite.function)
         for inputs in [] if found.rejection else self.sampler.with_array_settings(_SPOT_SHARE):
             if getattr(inputs.evaluator, "setting", None) not in counts:

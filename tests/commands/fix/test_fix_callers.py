@@ -110,6 +110,7 @@ def test_a_rewrite_is_refused_if_no_conversion_mends_a_caller(monkeypatch):
     planted = {"sub": [Rule("planted", "exp(a) - 1", "cast(expm1(a), dtype(a))")]}
     monkeypatch.setattr(moves, "_BY_OP", moves.defaultdict(list, planted))
     monkeypatch.setattr(moves.guards, "PROCEDURES", {})
+    monkeypatch.setattr("stablab.commands.fix.fix.tidied", lambda old, new, _: new)
     monkeypatch.setitem(dialects.AS_FLOATS, "numpy", ["np.asarray(A)"])
     monkeypatch.setattr("stablab.commands.fix.search.widenings", lambda *_: [])
     monkeypatch.setattr("stablab.commands.fix.general.formulas", lambda *_: [])
