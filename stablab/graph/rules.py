@@ -52,8 +52,11 @@ _BUILT_INS = [
     Rule("log1p", "log2(a)", "log1p(cancel(a - 1)) / log(2)", near=_NEAR_ONE),
     Rule("log1p", "log10(a)", "log1p(cancel(a - 1)) / log(10)", near=_NEAR_ONE),
     Rule("log1p", "a ** b", "exp(b * log1p(cancel(a - 1)))", "0 < a", _NEAR_ONE),
+    # PyTorch and JAX add 1 to expm1 for its gradient, which cancels far below zero.
+    Rule("expm1", "exp(a) - 1", "exponent = a; where(a < -1, exp(a) - 1, expm1(a))"),
     Rule("expm1", "a ** b - 1", "expm1(b * log(a))", "0 < a"),
     Rule("expm1", "a ** b - 1", "expm1(b * log1p(cancel(a - 1)))", "0 < a"),
+    Rule("expm1", "a ** b / (a ** b - 1)", "-1 / expm1(-b * log1p(cancel(a - 1)))", "0 < a"),
     Rule("expm1", "sqrt(a) - 1", "expm1(log1p(cancel(a - 1)) / 2)", "0 < a"),
     Rule("expm1", "exp(a) - exp(b)", "exp(b) * expm1(cancel(a - b))"),
     Rule("hypot", "sqrt(square(a) + square(b))", "hypot(a, b)"),
@@ -473,6 +476,12 @@ _MOMENTS = [
             "sum(square(a)) - 2 * sum(a * b) + sum(square(b))",
         )
     ),
+    Rule(
+        "project first",
+        "sum(square(a)) * sum(square(b)) - square(sum(a * b))",
+        """size = kept(sum(square(a))); share = kept(sum(a * b)) / where(size == 0, 1, size);
+        fit(size) * sum(square(b - share * a))""",
+    ),
     Rule("subtract first", "sum(a) - sum(b)", "sum(a - b)"),
     Rule("subtract first", "mean(a) - mean(b)", "mean(a - b)"),
 ]
@@ -480,6 +489,7 @@ _MOMENTS = [
 _DIFFERENCES = [
     Rule("cancel by hand", "a - b", "cancel(a - b)"),
     Rule("conjugate", "sqrt(a) - sqrt(b)", "cancel(a - b) / (sqrt(a) + sqrt(b))", _UNEQUAL),
+    Rule("conjugate", "1 / sqrt(a) - 1", "root = sqrt(a); cancel(1 - a) / (root * (1 + root))"),
     Rule("conjugate", "sqrt(a) - b", "cancel(a - square(b)) / (sqrt(a) + b)", "0 < b"),
     Rule(
         "conjugate, by sign",
@@ -648,7 +658,7 @@ ON_ARRAYS = [
     Rule("mask first", "log(sum(m * exp(a)))", f"{_MASKED}; logsumexp(masked)"),
 ]
 # Right sides whose left sides are too varied for a pattern.
-JOSEPH = """rest = identity(p) - matmul(gain, h);
+JOSEPH = """rest = identity_of_rows(gain) - matmul(gain, h);
     matmul(matmul(rest, p), transpose(rest)) + matmul(matmul(gain, r), transpose(gain))"""
 PAIRWISE = "differences = row(a) - matrix(b)"
 

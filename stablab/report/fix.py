@@ -119,7 +119,7 @@ def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableT
         if row.witness:
             at = (f"{k} = {wording.values(x, row.dtype)}" for k, x in row.witness.inputs.items())
             reach = f" ({row.reach})" if row.reach else ""
-            still = f"{row.dtype} {wording.quantity(row, before)}{reach}, at {', '.join(at)}"
+            still = f"{row.dtype} {wording.quantity(row, before)}, at {', '.join(at)}{reach}"
             facts.add_row(text((row.verdict.capitalize(), "bold red")), text(still))
     if left:
         when = "" if fix.written else "with this change made, "

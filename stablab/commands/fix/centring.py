@@ -14,6 +14,7 @@ from stablab.commands.fix.reading import Reading
 from stablab.commands.fix.terms import AxisArguments, Term
 from stablab.graph.node import toposort
 
+MOVED_ORIGIN = "move the origin"
 _PRODUCTS = {"mul", "square", "matmul", "outer"}
 _ON_ROWS = {"sum", "mean", "matmul", "opaque"}
 # The point of the data's bounding box that is nearest to zero makes no coordinate larger.

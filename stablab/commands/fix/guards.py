@@ -28,6 +28,8 @@ def near_zero(reading: Reading, site: Site) -> Iterator[Edit]:
         return
     formula = _away_from_zero(site.term, make)
     for variable in reversed(sole_variables(formula)):
+        if variable.op == "where" and variable.args[1].number in _RADII:
+            return  # it is what a series has left
         try:
             found = series.expand(formula, {variable: series.variable()})
         except DoesNotApply:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from stablab.commands.fix import guards, matrices
 from stablab.commands.fix.algebra import View, regroupings
-from stablab.commands.fix.centring import centrings
+from stablab.commands.fix.centring import MOVED_ORIGIN, centrings
 from stablab.commands.fix.conditions import guarded, is_fallback, unproved, variables
 from stablab.commands.fix.editing import Edit, apply, as_source
 from stablab.commands.fix.masks import is_mask
@@ -36,6 +36,11 @@ class Move:
     narrower: Callable[[], Iterator["Move"]] = lambda: iter(())  # the same, on fewer inputs
     widens: Literal["part", "function"] | None = None
     is_last_resort: bool = False  # float64 in PyTorch, which is slow or missing on accelerators
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether it is no identity, but keeps only some functions as they are."""
+        return self.rule in (MOVED_ORIGIN, "Joseph's form")
 
 
 @dataclass
@@ -71,7 +76,7 @@ def moves(reading: Reading, blamed: Collection[str]) -> Iterator[Move]:
             found += [(distance[site], name, edit, (), []) for edit in procedure(reading, site)]
     found += [(0, key[0], x, (), []) for key, x in everywhere.items() if len(x.changes) > 1]
     with suppress(DoesNotApply):
-        found += [(_NEARBY, "move the origin", edit, (), []) for edit in centrings(reading)]
+        found += [(_NEARBY, MOVED_ORIGIN, edit, (), []) for edit in centrings(reading)]
 
     def printed(
         name: str, edit: Edit, assumes: tuple[str, ...], narrower: Sequence[Edit] = ()

@@ -29,6 +29,7 @@ from stablab.truth.ladder import Goal, batch_size
 # exponent may be.
 _LIMITS = ((1e-12, 80), (1e-7, 40), (1e-4, 20), (1e-2, 5))
 _MOST_SITES, _SHARE = 4, 1 / 8
+_ILL_CONDITIONED = 1 / 4  # the share of the failures that may stay inaccurate
 _CHANGED = 2.0**-40  # of a result; a smaller difference is the rounding of constants
 
 
@@ -44,7 +45,8 @@ def offer(
             seen.add(text)
             rewrite = Rewritten(f"{source.name} (clamped)", source.load(text))
             with suppress(StablabError):
-                if all(_is_finite(x, rewrite) for x in failures):
+                is_finite = all(_is_finite(x, rewrite) for x in failures)
+                if is_finite and all(_is_accurate(x, rewrite) for x in failures):
                     text = source.laid_out(text)
                     bias, changed, largest = _differences(sampler, rewrite, failures)
                     return Offer(
@@ -69,6 +71,16 @@ def _nonfinite_failures(sampler: Sampler, inputs: Inputs) -> Inputs:
 def _is_finite(inputs: Inputs, rewrite: Rewritten) -> bool:
     function = rewrite.on(inputs.evaluator)
     return function is not None and bool(np.isfinite(np.hstack(results(inputs, function))).all())
+
+
+def _is_accurate(inputs: Inputs, rewrite: Rewritten) -> bool:
+    """Whether most values are near their own exact ones, or the clamp only hides a cancellation."""
+    function, fmt = rewrite.on(inputs.evaluator), inputs.evaluator.fmt
+    assert function is not None
+    (_, exact), (computed, _) = _exact_values(inputs, rewrite), results(inputs, function)
+    size = np.nan_to_num(np.abs(exact)).max(axis=1, keepdims=True)
+    is_off = np.abs(computed - exact) > fmt.eps**0.5 * size + fmt.smallest_normal
+    return bool(is_off.any(axis=1).mean() <= _ILL_CONDITIONED)
 
 
 def _clamped(source: Source, blamed: Collection[str]) -> Iterator[tuple[str, str]]:

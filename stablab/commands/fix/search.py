@@ -37,6 +37,7 @@ _MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
 _SHORT, _STEP = 5, 12  # lines that a short fix adds; characters that a step counts for
 _SHORT_GUARD = 3  # lines; a rule's guard that adds more may be bettered by a regime
 _GLANCE = 24  # inputs on which a long list of candidates is cut short
+_ALGEBRA_SHARE = 1 / 2  # of the budget, before half formats are widened
 _ROUNDING = 0.02  # of the failing share; differences below this are luck, and brevity decides
 _PARTIAL = 1 / 2  # of the failures; a fix that changes no verdict may leave no more
 _WARNINGS = 0.02  # the share of inputs that must be inaccurate, for it to mend mere warnings
@@ -94,7 +95,7 @@ class Search:
         sampler: Sampler,
         source: Source,
         blamed: Collection[str],
-        in_time: Callable[[], bool],
+        in_time: Callable[..., bool],
     ) -> None:
         self.sampler, self.source, self.in_time = sampler, source, in_time
         self.root = Candidate(source.text)
@@ -171,6 +172,9 @@ class Search:
             rank = self.rank(x)
             return rank[:3], x.new_failures > 0, rank, *_promise(x)
 
+        others = (x for x in self.candidates.values() if "another function" in x.rejected)
+        wrong = {step.rule for x in others for step in x.steps if step.is_guess}
+        good = (x for x in good if wrong.isdisjoint(step.rule for step in x.steps))
         return sorted((x for x in good if not x.rejected), key=order)
 
     def _is_short(self, candidate: Candidate, lines: int = _SHORT) -> bool:
@@ -198,19 +202,22 @@ class Search:
         while self._idle < _PATIENCE and not self._is_done():
             if self.root.expanded and not self.in_time():  # single steps are always tried
                 break
+            if self._should_widen_now():
+                break
             best = self._least_badness()
             open_ = [x for x in self._pool if not x.expanded and not x.widened]
             open_ = [x for x in open_ if len(x.steps) < _DEPTH and x.badness]
             beam = _best_few(open_, _BEAM) if self.root.expanded else [self.root]
             for parent in beam:
                 self._expand(parent)
-                if self._is_done():
+                if self._is_done() or self._should_widen_now():
                     break
             if self._is_fixed(self.level):  # only warnings are left, which must earn their code
                 self._idle = 0 if self._least_badness() < best / 2 else _PATIENCE
             else:
                 self._idle = 0 if self._least_badness() < best * 0.9 else self._idle + 1
-        self._search_in_general()
+        if not self._should_widen_now():
+            self._search_in_general()
         if not self._is_fixed(self.level, self.reach):
             self._widen()
             for _ in range(_PATIENCE):  # a NaN gradient at zero, say, outlasts widening
@@ -221,6 +228,13 @@ class Search:
                     self._expand(widened[0])
         while not self.finalists() and self.in_time() and self._general.deepen():
             self._search_in_general()
+
+    def _should_widen_now(self) -> bool:
+        """Whether half formats still fail, and algebra has had its share of the time."""
+        if self._widened or not self.root.expanded or self.in_time(_ALGEBRA_SHARE):
+            return False
+        is_narrow = any(fmt.is_narrow and x >= self.level for (fmt, *_), x in self.known.items())
+        return is_narrow and not self._is_fixed(self.level, self.reach)
 
     def _search_in_general(self) -> None:
         """Rewrite the formulas of the original, and of the best that algebra has made of it."""

@@ -49,6 +49,8 @@ def build(template: str, bound: Bindings, make: Terms, names: dict[Term, str]) -
                 raise DoesNotApply
             dropped = axis.along is not None and axis.keep is None
             return make("squeeze", *args, axis=axis) if dropped else args[0]
+        if op in ("xlogy", "xlog1py") and args[0].is_scalar:  # it has no zeros to guard
+            raise DoesNotApply
         if op == "total":
             return make("sum", *args, axis=AxisArguments("-1"))
         return make(op, *args, axis=axis) if op in _ALONG else make(op, *args)
