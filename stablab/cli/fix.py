@@ -23,6 +23,7 @@ def fix(target: Target, *, json: bool, **options: Any) -> None:
     Examples:
       stablab fix softplus:naive
       stablab fix losses.py:focal --range logits=-50:50 --write
+      stablab fix 'layers.py:RMSNorm(64)' --calls stablab-calls
     """
     result = answer(stablab.fix, target, options, json)
     if result.fix is None and any(r.verdict in ("inaccurate", "unstable") for r in result.results):

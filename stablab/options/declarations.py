@@ -225,7 +225,7 @@ class SearchOptions(InputOptions, TimeoutOptions, total=False):
 
 
 class FixOptions(SearchOptions, total=False):
-    write: Annotated[bool, _switch("Edit the function in its file.")]
+    write: Annotated[bool, _switch("Edit the files that the diff shows.")]
 
 
 class AuditOptions(CommonOptions, TimeoutOptions, OutputOptions, total=False):

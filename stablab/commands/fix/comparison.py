@@ -150,7 +150,8 @@ def _beyond_luck(
 
 def _comparable(evaluation: Evaluation) -> Array:
     """The points at which no infinite input makes a NaN of one of the original's results."""
-    has_infinity = np.isinf(evaluation.evaluator.space.float_inputs(evaluation.batch)).any(axis=1)
+    inputs = evaluation.evaluator.space.float_inputs(evaluation.batch)
+    has_infinity = np.asarray(np.isinf(inputs).any(axis=1))
     values = (y.reshape(len(y), -1) for y in evaluation.computed[ORIGINAL].values)
     if getattr(evaluation.evaluator.reference, "matrices", None):  # no factorisation takes them
         return ~has_infinity

@@ -27,6 +27,7 @@ NOUNS = {
     "div": "ratio",
     "sqrt": "root",
 }
+_TYPES = ("dtype", "float_type", "promote")
 _FLIPPED = {"lt": "gt", "le": "ge"}
 
 
@@ -79,10 +80,16 @@ def _operands(reading: Reading, call: ast.Call) -> dict[ast.expr, Term]:
 def _stays_inside(reading: Reading, site: Site, new: Term) -> bool:
     """Whether a helper's new result only does something else with the same operands."""
     assert isinstance(site.tree, ast.Call)
-    parts = {*toposort([new])}
-    if any(_unified(site.term, x, _operands(reading, site.tree).values()) for x in parts):
-        return False
-    return parts.issuperset(_operands(reading, site.tree).values())
+    operands = _operands(reading, site.tree).values()
+
+    def is_outside(term: Term) -> bool:
+        """The call itself, with any operands; or a dtype, which needs none of their values."""
+        return term.op in _TYPES or _unified(site.term, term, operands) is not None
+
+    if not operands:
+        return site.term not in toposort([new])
+    parts = toposort([new], stop=is_outside)
+    return {arg for x in parts if not is_outside(x) for arg in x.args}.issuperset(operands)
 
 
 def _unified(old: Term, new: Term, operands: Collection[Term]) -> dict[Term, Term] | None:

@@ -1,6 +1,7 @@
 """Whether two functions are the same in exact arithmetic, by the certified truth of both."""
 
 import ast
+import copy
 import inspect
 import itertools
 import math
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -73,8 +75,21 @@ def _other_values(value: Any, words: list[str]) -> list[Any]:
     return []
 
 
+def _owner(function: Callable[..., Any]) -> Any:
+    return function.__self__ if inspect.ismethod(function) else function
+
+
+def _with_attribute(function: Callable[..., Any], name: str, value: Any) -> Callable[..., Any]:
+    """A module or a method, on a copy of its instance that has another value."""
+    if isinstance(owner := _owner(function), type) or inspect.isfunction(owner):
+        return function
+    vars(owner := copy.copy(owner))[name] = value
+    return MethodType(function.__func__, owner) if inspect.ismethod(function) else owner
+
+
 @dataclass
 class _Sample:
+    original: Callable[..., Any]
     settings: Mapping[str, Any]
     examples: Batch
     batch: Batch
@@ -143,26 +158,47 @@ class Equivalence:
         shape = (n if n in kept or not (n > 1 or single) else min(n, 9) + 1 for n in domain.shape)
         return replace(domain, shape=tuple(shape))
 
-    def settings_that_matter(self, function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+    def settings_that_matter(
+        self, function: Callable[..., Any], set_too: bool = False
+    ) -> Iterator[tuple[str, Any]]:
         """Each setting with another value of which it is another function, and that value.
 
-        A setting that the user gave is not tried at other values.
+        A setting that the user gave is not tried at other values, unless `set_too`.
         """
         evaluator, target = self.evaluator, self.original.target
         code = getattr(inspect.unwrap(body_of(target.function)), "__code__", None)
         words = (
             [x for x in code.co_consts if isinstance(x, str) and x.isidentifier()] if code else []
         )
-        for name, value in Signature(target).defaults.items():
+        own = evaluator.space.settings if set_too else {}
+        for name, value in {**Signature(target).defaults, **own}.items():
             stated = (*map(root_of, evaluator.space.domains), *evaluator.problem.passing.settings)
             is_stated = name in stated or name in evaluator.space.settings
-            for other in [] if is_stated else _other_values(value, words):
+            for other in [] if is_stated and name not in own else _other_values(value, words):
                 settings = {**evaluator.space.settings, name: other}
                 sample = self._sample(
                     f"{name}={other!r}", evaluator.space.domains, settings=settings
                 )
                 if not self._agrees(function, sample):
                     yield name, other
+                    break
+
+    def attributes_that_matter(self, function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+        """The same, for the numbers that the target's instance holds."""
+        original, domains = self.original.target.function, self.evaluator.space.domains
+        named = {
+            x.removeprefix("self.")
+            for own in self._readings
+            for x in own.scope.settings
+            if "." in x
+        }
+        for name, value in getattr(_owner(original), "__dict__", {}).items():
+            for other in _other_values(value, []) if name in named else ():
+                old, new = (_with_attribute(x, name, other) for x in (original, function))
+                if not self._agrees(
+                    new, self._sample(f"self.{name}={other!r}", domains, original=old)
+                ):
+                    yield f"self.{name}", other
                     break
 
     def _other_shapes(self) -> Iterator[tuple[str, dict[str, Domain]]]:
@@ -218,12 +254,14 @@ class Equivalence:
         known: Batch | None = None,
         settings: Mapping[str, Any] | None = None,
         is_structured: bool = True,
+        original: Callable[..., Any] | None = None,
     ) -> _Sample | None:
         """The original's exact values in these domains; None if it does not take them."""
         if name not in self._samples:
             self._samples[name] = None
             evaluator, size = self.evaluator, sum(math.prod(d.shape) for d in domains.values())
             settings = settings or evaluator.space.settings
+            original = self.original.target.function if original is None else original
             count = max(_EXTREME_ELEMENTS // size, _FEWEST_POINTS)
             parts: list[Batch] = [
                 families.benign(evaluator.fmt, domains, _BENIGN_POINTS),
@@ -240,13 +278,13 @@ class Equivalence:
             try:
                 if not batch_size(examples := self._examples(domains, settings)):
                     return None
-                formula = self._formula(self.original.target.function, examples, settings)
+                formula = self._formula(original, examples, settings)
                 moved = {k: x if domains[k].integer else x * (1 - _NUDGE) for k, x in batch.items()}
                 truth, nudged = formula.values(batch, _GOAL), formula.values(moved, _GOAL)
             except StablabError:
                 return None
             if any((y.state == KNOWN).any() for y in truth):
-                self._samples[name] = _Sample(settings, examples, batch, truth, nudged)
+                self._samples[name] = _Sample(original, settings, examples, batch, truth, nudged)
         return self._samples[name]
 
     def _agrees(self, function: Callable[..., Any], sample: _Sample | None) -> bool:
@@ -275,7 +313,7 @@ class Equivalence:
             return formula.values(sample.batch, _GOAL)
 
         try:
-            sample.unrounded = sample.unrounded or values(self.original.target.function)
+            sample.unrounded = sample.unrounded or values(sample.original)
             differs = disagree(sample.unrounded, sample.unrounded, values(function))
         except StablabError:
             return False

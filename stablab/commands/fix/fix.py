@@ -339,7 +339,11 @@ class _Fixer:
         yield from dict.fromkeys(x for step in candidate.steps for x in step.assumes)
         for name in {**self.evaluators.problem.passing.settings, **self.study.set}:
             yield f"{name} keeps the value that was set, since no other was tried"
-        for name, value in equivalence.settings_that_matter(function):
+        for name, value in (
+            *equivalence.settings_that_matter(function),
+            *equivalence.attributes_that_matter(function),
+            *self.others.settings_that_matter(found.text),
+        ):
             yield f"{name} keeps its value: with {name}={value!r} the fix is another function"
         yield from (
             f"{x} stays a Python int" for x in sorted(self.verifier.callers.counts(function))

@@ -46,6 +46,7 @@ class _Caller:
     reachable: Reachable
     verifier: Verifier
     inputs: list[Inputs]
+    is_edited: bool = True  # else it only calls a function that is
 
 
 class OtherCallers:
@@ -57,6 +58,13 @@ class OtherCallers:
 
     def names(self, text: str) -> list[str]:
         return [caller.name for caller in self._of(text)]
+
+    def settings_that_matter(self, text: str) -> Iterator[tuple[str, Any]]:
+        """The helpers' own settings with another value of which this text is another function."""
+        for caller in (x for x in self._of(text) if x.is_edited):
+            function = self.source.load(text, caller.reachable)
+            for name, value in caller.verifier.equivalence.settings_that_matter(function, True):
+                yield f"{caller.name}'s {name}", value
 
     def objection(self, text: str) -> str:
         """Why a caller cannot have this text; empty if all can."""
@@ -94,6 +102,9 @@ class OtherCallers:
             verifier.callers = Callers(
                 verifier.equivalence.evaluator, [] if is_private else [INTEGERS]
             )
+            examples = verifier.equivalence.evaluator.reference.function.examples
+            if verifier.equivalence.difference(function, examples):  # no exact value is known
+                return
             yield _Caller(name, Reachable(function, self.source.project.has), verifier, inputs)
 
     def _own(self, own: Definition) -> Iterator[_Caller]:
@@ -144,7 +155,7 @@ class OtherCallers:
                     count += 1
                     for caller in self._caller(split_target(spec)[1], spec, calls=self.study.calls):
                         if place != own.place:
-                            caller.inputs = _where_stable(caller.inputs)
+                            caller.inputs, caller.is_edited = _where_stable(caller.inputs), False
                         yield place, caller
 
     @cached_property

@@ -30,7 +30,16 @@ def scope_of(
     values = {k: x for k, x in outer.items() if k in named} | given
     arrays = {k for k in given if seen.is_array(k)}
     objects = {k for k, x in values.items() if k not in arrays and _is_object(x)}
-    attributes = dict(_attributes(tree, {k: values[k] for k in objects - libraries.keys()}))
+    attributes = dict(
+        _attributes(
+            tree,
+            {
+                k: values[k]
+                for k in objects
+                if libraries.get(k, "").partition(".")[0] not in LIBRARIES
+            },
+        )
+    )
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     numbers = {k: x for k, x in (values | attributes).items() if isinstance(x, int | float)}
     held = {k: x for k, x in (given | attributes).items() if is_array(x)}

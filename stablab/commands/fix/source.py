@@ -6,6 +6,7 @@ and not indented. A candidate is another such text.
 
 import difflib
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -241,9 +242,11 @@ class Source:
                     alias = self._spec_name not in (None, entry.name)
                     return module.text(own, *[f"{self._spec_name} = {entry.name}\n"] * alias)
         module = Standalone(edited, self.project.has)
-        for file, name in self._roots(self.changed(text)):
-            with suppress(NoSource):
+        try:
+            for file, name in self._roots(self.changed(text)):
                 module.add_names(file, {name})
+        except NoSource:  # something that it needs has no statement of its own
+            return edited.get(entry.file.path) or next(iter(edited.values()))
         return module.text()
 
     @property
@@ -261,6 +264,8 @@ class Source:
         owner = type(getattr(self.target.function, "__self__", self.target.function))
         if entry.file.namespace.get(owner.__name__) is owner:
             yield entry.file, owner.__name__
+        elif self._reachable.is_module(home := sys.modules.get(owner.__module__)):  # it inherits
+            yield File(vars(home)["__file__"], vars(home)), owner.__name__
         for own in (entry, *changed):
             yield own.file, own.name if own.is_lambda else own.place.name.partition(".")[0]
 

@@ -173,13 +173,16 @@ def test_an_instance_keeps_its_weights_and_its_attributes_are_settings(project):
             def forward(self, x):
                 return self.weight * torch.log(torch.exp(x) + self.floor)"""
     )
-    _, source = studied("lib.main:Floor(2.0)", grad=False)
+    evaluators, source = studied("lib.main:Floor(2.0)", grad=False)
     step = next(x for x in moves(source.entry(source.text), ()) if x.rule == "logaddexp")
     assert step.assumes == ("self.floor > 0",)
     original, x = source.target.function, torch.tensor([0.0, 500.0])
     expected = [original.weight.item() * y for y in (math.log(3), 500)]
     assert source.load(step.text)(x).tolist() == pytest.approx(expected)
     assert original(x)[1] == math.inf
+    equivalence = Equivalence(evaluators, source.readings(source.text))
+    special = source.load(source.text.replace("+ self.floor", "+ 2"))
+    assert [*equivalence.attributes_that_matter(special)] == [("self.floor", 0.0)]
 
 
 def test_a_helper_is_read_through_and_its_call_is_kept(project):
@@ -203,12 +206,20 @@ def test_a_helper_in_another_file_is_fixed_there(project):
     assert result.notes[-1].endswith("in gap too")
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_an_edit_that_suits_only_the_target_is_refused(project):
     project(main="def size(x):\n    return np.abs(x)\ndef f(x):\n    return size(x * x)")
     evaluators, source = studied("lib.main:f")
     others = OtherCallers(source, evaluators)
     assert others.objection(source.text.replace("np.abs(x)", "x * 1")).startswith("in size, it")
     assert not others.objection(source.text.replace("np.abs(x)", "np.maximum(x, -x)"))
+
+
+def test_a_helpers_setting_that_the_edit_fixes_is_named(project):
+    project(main="def power(x, n):\n    return x**n\ndef f(x):\n    return power(x, 2)")
+    evaluators, source = studied("lib.main:f")
+    found = OtherCallers(source, evaluators).settings_that_matter(source.text.replace("**n", "**2"))
+    assert [*found] == [("power's n", 0)]
 
 
 def test_a_recorded_caller_is_asked_too(project, tmp_path):
