@@ -4,7 +4,10 @@ Each step may be within half an ulp, and yet the state may never move.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from stablab.evaluation.formula import in_format
 from stablab.evaluation.function import BoundFunction
 from stablab.formats import FLOAT64, Array
 from stablab.tracing import finfo
-from stablab.tracing.calling import AlwaysRaises
+from stablab.tracing.calling import AlwaysRaises, leaves
 from stablab.truth.ladder import Batch, batch_size
 from stablab.truth.trajectories import Trajectory
 
@@ -150,15 +153,21 @@ def _repeated(
     function: BoundFunction, states: Mapping[str, int], start: Batch, marks: Array
 ) -> dict[str, Array]:
     """The real states at the marks. Each keeps the type that comes back, as in a real loop."""
-    arguments = in_format(start, function.names, function.fmt)
+    places = {function.names.index(name): n for name, n in states.items()}
+
+    def repeat(count: int, *arrays: Any) -> dict[int, Any]:
+        current = list(arrays)
+        for _ in range(count):
+            outputs = leaves(function.callable(*current))
+            for place, n in places.items():
+                current[place] = outputs[n]
+        return {place: current[place] for place in places}
+
     found = {name: np.full((len(marks), *start[name].shape), np.nan) for name in states}
-    for place, count in enumerate(np.diff(marks, prepend=0)):
-        try:
-            for _ in range(count):
-                values = function.adapter.run(function.callable, arguments).values
-                arguments |= {k: values[n].reshape(start[k].shape) for k, n in states.items()}
-        except AlwaysRaises:
-            break
-        for name, x in found.items():
-            x[place] = arguments[name]
+    arguments = in_format(start, function.names, function.fmt)
+    with suppress(AlwaysRaises):
+        for mark, count in enumerate(np.diff(marks, prepend=0)):
+            values = function.adapter.run_plainly(partial(repeat, count), arguments).values
+            for name, x in zip(states, values, strict=True):
+                arguments[name] = found[name][mark] = x.reshape(start[name].shape)
     return found

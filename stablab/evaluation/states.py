@@ -13,7 +13,7 @@ from stablab.formats import Array
 
 _NEAR = 0.5  # of an argument's norm: an output that is nearer to it looks like its next value
 _AFFIXES = re.compile(r"^(new|next|updated)_|_(new|next|updated|out)$")
-_UPDATING = re.compile(r"update|step|ema|decay|momentum|averag|polyak|lerp|accumulat", re.I)
+_UPDATING = re.compile(r"(update|step|ema|decay|momentum|average|polyak|lerp|accumulate)s?", re.I)
 
 
 def states_of(function: BoundFunction) -> dict[str, int]:
@@ -21,9 +21,11 @@ def states_of(function: BoundFunction) -> dict[str, int]:
 
     That is the argument which is changed in place; or has the returned name; or is near the output.
     """
+    names = [
+        k for k in function.wrt if k not in {*function.passing.weights, *function.passing.complex}
+    ]
     if changed := function.passing.changed:
-        return {name: n for n, name in enumerate(changed) if name in function.wrt}
-    names = [k for k in function.wrt if k not in function.passing.weights]
+        return {name: n for n, name in enumerate(changed) if name in names}
     distances = {
         (place, name): _distance(y, function.examples[name])
         for place, y in enumerate(function.on_examples.values)
@@ -44,7 +46,7 @@ def states_of(function: BoundFunction) -> dict[str, int]:
 def looks_like_an_update(function: BoundFunction) -> bool:
     """Whether it changes its arguments or is named as an update is. A residual block is not one."""
     words = re.split(r"_|\W|(?=[A-Z][a-z])", function.target.label.rpartition(":")[2])
-    is_named = any(_UPDATING.match(word) for word in words)
+    is_named = any(_UPDATING.fullmatch(word) for word in words)
     return (is_named or bool(function.passing.changed)) and bool(states_of(function))
 
 

@@ -64,7 +64,7 @@ class Finding:
 
     @property
     def command(self) -> str:
-        flags = ["--dtype", self.row.dtype, *self._calls]
+        flags = ["--dtype", self.row.dtype, *self._context]
         if self.row.witness and (steps := self.row.witness.steps):
             return shlex.join(["stablab", "sweep", self.row.target, *flags, "--steps", str(steps)])
         if self.row.certified:
@@ -83,12 +83,13 @@ class Finding:
         formats = [name for name in FORMATS if name in near]
         is_default = near == {x.name for x in DEFAULT_FORMATS}
         flags = [] if is_default else ["--dtype", ",".join(formats)]
-        return shlex.join(["stablab", "fix", self.row.target, *flags, *self._calls])
+        return shlex.join(["stablab", "fix", self.row.target, *flags, *self._context])
 
     @property
-    def _calls(self) -> list[str]:
+    def _context(self) -> list[str]:
         words = shlex.split(self.row.reproduce or "")
-        return words[words.index("--calls") :][:2] if "--calls" in words else []
+        kept = (n for n, word in enumerate(words) if word in ("--calls", "--mode"))
+        return [word for n in kept for word in words[n : n + 2]]
 
 
 def _place(row: Row) -> str:

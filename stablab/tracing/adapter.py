@@ -131,6 +131,10 @@ class Adapter(Protocol):
         """
         ...
 
+    def run_plainly(self, function: Callable[..., Any], batch: Mapping[str, Array]) -> Computed:
+        """As `run` without gradients, but never looking into the function, which may be long."""
+        ...
+
     def trace(
         self,
         function: Callable[..., Any],

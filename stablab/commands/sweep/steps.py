@@ -24,13 +24,17 @@ from stablab.results.result import Movement, Result
 from stablab.results.rows import LOST_UPDATE, Blame, Row, Witness, jsonable, percent
 from stablab.truth.ladder import Batch, batch_size
 
+_MOST_WORK_UNASKED = 2**13  # of one step
+
 
 def repeat(evaluators: Evaluators, result: Result) -> dict[int, Row]:
     """Add the states' movements to a result. Returns the rows that then change, by their places."""
     study = evaluators.problem.study
     if study.steps:
         return dict(_failures(evaluators, result, study.steps))
-    if study.budget.steps and looks_like_an_update(_evaluator(evaluators, 0).reference.function):
+    reference = evaluators.main(evaluators.formats[0]).reference
+    is_cheap = study.budget.steps and reference.work <= _MOST_WORK_UNASKED
+    if is_cheap and looks_like_an_update(reference.function):
         with suppress(StablabError):  # nobody asked for it
             return dict(_failures(evaluators, result, study.budget.steps))
     return {}

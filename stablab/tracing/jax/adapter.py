@@ -87,6 +87,11 @@ class JaxAdapter:
             return running.run(function, batch, cotangents)
 
     @users_mode()
+    def run_plainly(self, function: Callable[..., Any], batch: Mapping[str, Array]) -> Computed:
+        with self._session(batch), reusing_programs():
+            return running.run_plainly(function, batch)
+
+    @users_mode()
     def trace(
         self,
         function: Callable[..., Any],

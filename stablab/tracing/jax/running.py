@@ -59,6 +59,12 @@ def run(
     return replace(computed, complex_outputs=frozenset(complex_outputs))
 
 
+def run_plainly(function: Callable[..., Any], batch: Mapping[str, Array]) -> Computed:
+    return _run_each(
+        lambda arguments, _: (outputs_of(function(*arguments))[0], {}), [*batch.values()], []
+    )
+
+
 def _run_real(
     function: Callable[..., Any], batch: Mapping[str, Array], cotangents: Sequence[Array] | None
 ) -> Computed:

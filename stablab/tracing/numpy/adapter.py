@@ -140,6 +140,9 @@ class NumpyAdapter:
         with _quietly():
             return run_each(call, len(columns[0]) if columns else 1)
 
+    def run_plainly(self, function: Callable[..., Any], batch: Mapping[str, Array]) -> Computed:
+        return self.run(function, batch)
+
     @users_mode()
     def trace(
         self,

@@ -177,6 +177,9 @@ class TorchAdapter:
             computed.gradients = {}
         return computed
 
+    def run_plainly(self, function: Callable[..., Any], batch: Mapping[str, Array]) -> Computed:
+        return self.run(function, batch)
+
     @torch.inference_mode(False)
     @users_mode()
     def trace(

@@ -11,8 +11,11 @@ from checks import ROOT, row_of
 from gate_runs import runner
 
 import stablab
+from stablab.commands.sweep.sweep import sweep
 from stablab.errors import StablabError
 from stablab.formats import FLOAT64
+from stablab.options.budget import SCAN_BUDGET
+from stablab.options.study import Study
 from stablab.tracing.frameworks import adapter_for
 from stablab.truth.trajectories import Trajectory
 
@@ -116,3 +119,16 @@ def test_the_gate_the_baseline_and_the_plot(tmp_path, monkeypatch, capfd):
     assert "lost-update" in run(f"sweep {study} bfloat16 --out out")[1]
     assert json.loads(Path("out/result.json").read_text())["curves"]["movements"]
     assert Path("out/drift.png").exists()
+
+
+def test_jax_is_repeated_too():
+    jnp = pytest.importorskip("jax.numpy")
+    row = row_of(repeated(lambda x: x + jnp.sin(x) / 1024, x=1))
+    assert (row.kinds, row.witness.computed) == (["lost-update"], [1])
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("decay", ["lost-update"]), ("block", [])])
+def test_a_scans_budget_repeats_only_what_is_named_as_an_update(name, kinds, tmp_path):
+    (tmp_path / "f.py").write_text(f"def {name}(x):\n    return (x - x / 1024).astype(x.dtype)\n")
+    study = Study.of(f"{tmp_path}/f.py:{name}", dtype="bfloat16", grad=False, reach="typical")
+    assert row_of(sweep(study.replace(budget=SCAN_BUDGET), "scan")).kinds == kinds
