@@ -228,13 +228,12 @@ def reorderings(term: Term, make: Terms) -> Iterator[Term]:
     elif term.op in ("mul", "div"):
         product = _Product.of(term)
         factors = product.factors(make)
-        if 1 < len(factors) <= _MOST_ORDERED:
+        orders = [_product(factors, make)]
+        if len(factors) > _MOST_ORDERED:
+            yield from (whole(pair) for pair, whole in regroupings(term, make))
+        elif factors:
             orders = [_product([x], make) for x in _trees(factors, make)]
-        else:
-            orders = [_product(factors, make), *(put(x) for x, put in regroupings(term, make))]
-        for n, x in enumerate(orders):
-            is_signed = n and len(factors) > _MOST_ORDERED
-            yield make("neg", x) if product.weight < 0 and not is_signed else x
+        yield from (make("neg", x) if product.weight < 0 else x for x in orders)
 
 
 def _trees(factors: Sequence[Signed], make: Terms) -> list[Signed]:
@@ -302,3 +301,38 @@ def over_one_divisor(term: Term, make: Terms) -> Iterator[Term]:
         divisor = _Product(Fraction(1), dict(powers))
         above = _joined([(x * divisor).signed(make) for x in parts], make)
         yield make("div", cancel(above, make) or above, divisor.signed(make)[1])
+
+
+def divided_through(term: Term, make: Terms) -> Iterator[Term]:
+    """A quotient by a sum, with both sides divided by a factor of one of that sum's terms.
+
+    The sum's other factors then appear as ratios to that one, as in Smith's complex division.
+    """
+    if term.op != "div" or term.args[1].op not in ("add", "sub"):
+        return
+    above, below = _Product.of(term.args[0]), term.args[1]
+    powers = [x for _, part in _summands(below) for x in _Product.of(part).powers.items()]
+    scales = dict.fromkeys(x for x, n in powers if n > 0 and not x.is_scalar)
+
+    def over(total: Term, scale: Term, times: int) -> Term:
+        parts = []
+        for sign, part in _summands(total):
+            product = _Product.of(part) * _Product(Fraction(sign), {})
+            for _ in range(times):
+                own = [x for x in (scale, *scales) if product.powers.get(x, 0) > 0] or [scale]
+                ratio = {} if own[0] is scale else {make("div", own[0], scale): 1}
+                product *= _Product(Fraction(1), {own[0]: -1, **ratio})
+            parts.append(product.signed(make))
+        return _joined(parts, make)
+
+    for scale, times in dict.fromkeys(
+        (x, k) for x, n in powers if x in scales and n > 0 for k in (1, n)
+    ):
+        sums = [x for n, x in above.factors(make) if n > 0 and x.op in ("add", "sub")]
+        top = over(term.args[0], scale, times)
+        if len(sums) >= times:  # each of the numerator's sums takes one division
+            product = above
+            for x in sums[:times]:
+                product *= _Product(Fraction(1), {x: -1}) * _Product.of(over(x, scale, 1))
+            top = _sum([product.signed(make)], make)
+        yield make("div", top, over(below, scale, times))

@@ -254,7 +254,7 @@ class _FormulaSearch:
 
 
 def _shared(term: Term, formula: Term) -> dict[Term, str]:
-    """A name for each step that is used more than once, by its role where it has one."""
+    """A name for each step that is used more than once, and for the variable of a series."""
     given = {*operands(formula)}
     steps = toposort([term], stop=lambda x: x in given or x.is_scalar)
     uses = Counter(x for step in steps for x in step.args)
@@ -263,7 +263,8 @@ def _shared(term: Term, formula: Term) -> dict[Term, str]:
         roles = (_ROLES[x.args.index(step)] for x in steps if x.op == "div" and step in x.args)
         choices = [NOUNS.get(step.op, "value"), *roles, "term", "part"]
         names[step] = next((x for x in choices if x not in names.values()), choices[0])
-    return names
+    variables = (x.args[0] for x in steps if x.op == "horner" and is_operation(x.args[0]))
+    return dict.fromkeys(variables, "power") | names
 
 
 def _commented(old: str, new: str, comment: str) -> str:

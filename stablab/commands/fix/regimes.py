@@ -33,6 +33,7 @@ _SUMS = ("add", "sub")
 _BRANCHES = {
     "conjugate": "conjugate",
     "scaled root": "scaled",
+    "divide through": "scaled",
     "factor out": "factored",
     "distribute": "distributed",
     "reorder": "reordered",
@@ -62,7 +63,7 @@ _CANCELS = _Test("cancels", "abs(a) < abs(b) / 2", 4, "Use an equal form where t
 _ZERO, _SMALL = _Test("zero", "a == 0", 2), _Test("small", "abs(a) < 1", 4)
 _SIGNS = [_Test("negative", "a < 0", 2), _Test("positive", "0 < a", 2)]
 _SMALLER = _Test("smaller", "abs(a) < abs(b)", 5)
-_NEAR = _Test("near", "", 2, "The formula cancels there, but its series does not.")
+_NEAR = _Test("in_series", "", 2, "Use a series where the formula loses its digits.")
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ _PROCEDURES = {
     "reorder": algebra.reorderings,
     "factor out": algebra.factorings,
     "distribute": algebra.distributions,
+    "divide through": algebra.divided_through,
     "common denominator": algebra.over_one_divisor,
 }
 _MOST_STEPS, _WITH_SERIES = 6, 2

@@ -11,7 +11,7 @@ from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import Term, Terms
 
 ORDER = 40
-_RADII, _MOST_COEFFICIENTS = (2.0**-30, 0.125, 0.25, 0.5), 24
+_RADII, _MOST_COEFFICIENTS = [Fraction(1, n) for n in (10**9, 8, 4, 2)], 24
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
@@ -218,7 +218,7 @@ def _polynomials(
 ) -> Iterator[tuple[str, Term, Term]]:
     t = build(limit.t, {"a": inner}, make, {})
     for radius in _RADII:
-        weights = truncated(found, radius) or []
+        weights = truncated(found, float(radius)) or []
         step = 1 if any(weights[1::2]) else 2
         if not 0 < len(numbers := [*map(make.number, weights[::step])]) <= _MOST_COEFFICIENTS:
             continue

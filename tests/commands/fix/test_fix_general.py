@@ -59,6 +59,7 @@ def test_reordering_factoring_and_distributing_keep_the_exact_value(formula):
     except ZeroDivisionError:
         return
     steps = algebra.reorderings, algebra.factorings, algebra.distributions, algebra.over_one_divisor
+    steps += (algebra.divided_through,)
     assert {rational(x, point) for step in steps for x in step(term, make)} <= {expected}
 
 
@@ -70,6 +71,7 @@ def test_reordering_factoring_and_distributing_keep_the_exact_value(formula):
         (algebra.reorderings, "a * b - b * b + b * b", "a * b"),
         (algebra.factorings, "1 - a + a * exp(b)", "1 + a * (exp(b) - 1)"),
         (algebra.distributions, "(a - b) / (a * b)", "1 / b - 1 / a"),
+        (algebra.divided_through, "a / (a * a + b * b)", "1 / (a + b * (b / a))"),
         (algebra.over_one_divisor, "1 / a - 1 / (a + 1)", "1 / (a * (a + 1))"),
     ],
 )
