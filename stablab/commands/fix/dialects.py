@@ -92,6 +92,7 @@ _EVERYWHERE = {
     "inf": "math.inf",
     "q_of": "A.Q",
     "r_of": "A.R",
+    "flatten": "A.flatten()",
     "rows": "len(A)",
     "column": "A[..., None]",
     "row": "A[..., None, :]",
@@ -150,7 +151,7 @@ def _array_library(module: str, array: str) -> dict[str, str]:
         "nearest_zero_or_empty": f"{module}.clip({module}.min(A, AXIS, initial={module}.inf), 0, "
         f"{module}.max(A, AXIS, initial=-{module}.inf))",
         "segment_sums": f"{module}.tril(A[..., None].repeat(A.shape[-1], -1), -1).cumsum(-2)",
-        "stack": f"{module}.stack(A)",
+        **{op: f"{module}.{op}(A)" for op in ("stack", "concatenate")},
         "identity_of_rows": f"{module}.eye(len(A), dtype=A.dtype)",
         "nonzero": "A",
         **_limits(module),
@@ -215,6 +216,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "nearest_zero": "A.amin(AXIS).clamp_min(0) + A.amax(AXIS).clamp_max(0)",
         "segment_sums": "A[..., None].expand(*A.shape, A.shape[-1]).tril(-1).cumsum(-2)",
         "stack": "torch.stack(A)",
+        "concatenate": "torch.cat(A)",
         "identity_of_rows": "torch.eye(A.shape[-2], dtype=A.dtype, device=A.device)",
         "nonzero": "A.bool()",
         **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
@@ -266,6 +268,9 @@ AS_FLOATS = {
     "numpy": [
         "np.asanyarray(A)",
         *(f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "np.asarray(A)")),
+        # As an array, a Python number would make float32 results float64.
+        "A if np.isscalar(A) else np.asanyarray(A)",
+        "A if np.isscalar(A) else np.asanyarray(A, np.result_type(np.asarray(A), 1.0))",
     ],
     "jax": ["jnp.asarray(A, jnp.result_type(A, 1.0))"],
     "torch": [
@@ -276,6 +281,7 @@ AS_FLOATS = {
 AXIS_KEYWORDS = {"torch": ("dim", "keepdim")}  # elsewhere, axis and keepdims
 TENSORS_ONLY = {"maximum", "minimum", "logaddexp", "hypot", "atan2"}  # in PyTorch
 TAKES_ANY_NUMBER = {*_EVERYWHERE, "abs"}  # spelled alike for a Python number and for an array
+TAKES_A_LIST = {"stack", "concatenate"}  # and no generator
 NEEDS_AXIS = {"softmax", "log_softmax", "logsumexp"}  # in PyTorch
 
 # For where a library has no such function. F.softplus is none: above 20 it is another function.

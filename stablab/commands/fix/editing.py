@@ -359,7 +359,7 @@ class _Printer:
             self._uses[args[0]] += 2
         letters = re.findall(r"\b[ABC]\b", template)
         operands = {k: self._tree(x) for k, x in zip("ABC", args, strict=False) if k in letters}
-        if op == "stack" and isinstance(items := operands["A"], ast.GeneratorExp):
+        if op in dialects.TAKES_A_LIST and isinstance(items := operands["A"], ast.GeneratorExp):
             operands["A"] = ast.ListComp(items.elt, items.generators)
 
         def fill(tree: ast.AST) -> ast.AST | None:
@@ -444,7 +444,7 @@ class _Printer:
     def _horner(self, term: Term) -> ast.expr:
         """A polynomial, from its variable and its coefficients, lowest first."""
         variable = ast.unparse(self._tree(term.args[0]))
-        last, *others = (_number(x.exact) for x in reversed(term.args[1:]))
+        last, *others = _coefficients([x.exact for x in reversed(term.args[1:])])
         name, weight = self.fresh("series"), self.fresh("coefficient")
         self._line(f"{name} = {last}")
         if len(head := f"for {weight} in [{', '.join(others)}]:") <= _LINE:
@@ -460,6 +460,13 @@ class _Printer:
         self._line(f"    {name} = {name} * {variable} + {weight}")
         self._written[term] = name, self.site.statement
         return ast.Name(name)
+
+
+def _coefficients(values: Sequence[Fraction]) -> list[str]:
+    """All as ratios, which a reader can check against a table, or else all as decimals."""
+    if all(max(abs(x.numerator), x.denominator) < 2**53 for x in values):
+        return [str(x).replace("/", " / ") for x in values]
+    return [repr(float(x)) for x in values]
 
 
 def _number(value: Fraction) -> str:

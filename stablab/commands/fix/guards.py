@@ -141,8 +141,8 @@ def picked_logit(reading: Reading, site: Site) -> Iterator[Edit]:
             yield edit
 
 
-def norm_of_norms(reading: Reading, site: Site) -> Iterator[Edit]:
-    """The root of a sum of squares over a list of arrays, as the norm of their norms."""
+def norm_of_list(reading: Reading, site: Site) -> Iterator[Edit]:
+    """The root of a sum of squares over a list of arrays, as a norm of their norms or of all."""
     make, whole = reading.make, AxisArguments()
     total = site.term.args[0]
     if (site.term.op, total.op) != ("sqrt", "sum"):
@@ -151,9 +151,13 @@ def norm_of_norms(reading: Reading, site: Site) -> Iterator[Edit]:
     if items and isinstance(items.tree, ast.GeneratorExp | ast.ListComp):
         body = reading.at[items.tree.elt]
         for bound in matches(parse("sum(square(a))"), body.term, {"axis": whole}):
-            new = make("norm", stacked := make("stack", items.term), axis=whole)
-            names = {stacked: "norms"}
-            yield Edit({site: new}, names, within={body: make("norm", bound["a"], axis=whole)})
+            # The second keeps the gradient of an array whose own norm underflows.
+            for name, join, each in [
+                ("norms", "stack", make("norm", bound["a"], axis=whole)),
+                ("flat", "concatenate", make("flatten", bound["a"])),
+            ]:
+                new = make("norm", joined := make(join, items.term), axis=whole)
+                yield Edit({site: new}, {joined: name}, within={body: each})
 
 
 def _indexed(reading: Reading, term: Term) -> Site | None:
@@ -180,7 +184,7 @@ PROCEDURES: dict[str, Callable[[Reading, Site], Iterator[Edit]]] = {
     "saturate": saturate,
     "log before indexing": log_first,
     "log-softmax": picked_logit,
-    "norm of norms": norm_of_norms,
+    "norm of a list": norm_of_list,
     "mask first": masks.mask_first,
     "finite shift": masks.finite_shift,
     "filling that fits": masks.filling_that_fits,

@@ -52,7 +52,7 @@ def rewrites(framework, parameters, body, rule):
 
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
 def test_the_sides_of_each_rule_on_matrices_and_masks_agree(framework):
-    a = np.float32([[2, 0.5, 0.25], [0.5, 3, -1], [0.25, -1, 1.5]])
+    a = np.float32([[2, 0.5, 0.25], [0.5, 3, 1], [0.25, 1, 1.5]]) / 4
     b, m = np.float32([[-1, 2, -3], [0.5, 4, 1], [2, 1, 0.25]]), np.tri(3, dtype=bool)
     for rule in ON_ARRAYS:
         reading = read(framework, "a, b, m, c", "return a, b, m, c")
@@ -181,12 +181,12 @@ def test_a_kind_of_fault_has_a_rewrite_that_is_right_where_it_failed(
     assert any(map(is_right, rewrites("numpy", parameters, body, rule)))
 
 
-def test_a_norm_over_a_list_is_the_norm_of_the_norms():
+def test_a_norm_over_a_list_does_not_overflow():
     torch = pytest.importorskip("torch")
     body = "total = sum((g * g).sum() for g in grads); return torch.sqrt(total)"
-    (text,) = rewrites("torch", "grads", body, "norm of norms")
+    texts = rewrites("torch", "grads", body, "norm of a list")
     grads = [torch.tensor([300.0, 400]).half(), torch.tensor([[1200.0]]).half()]
-    assert defined("torch", text)(grads) == 1300
+    assert [defined("torch", text)(grads) for text in texts] == [1300, 1300]
 
 
 def test_an_untaken_branch_gets_a_harmless_divisor_that_the_test_does_not_mention():
