@@ -89,6 +89,10 @@ class Callers:
             if new is not None or not self._is_count(call)
         ]
 
+    def promoted(self, function: Callable[..., Any]) -> list[CallerKind]:
+        """The calls with a Python number beside float32 arrays whose results change their type."""
+        return [call for call in self._accepted if not self._keeps_format(function, call)]
+
     def counts(self, function: Callable[..., Any]) -> set[str]:
         """The whole settings that a rewrite counts with, so that it raises for any other kind."""
         own = ((call, x) for call, x, _ in self._reshaped if self._is_count(call))
@@ -197,7 +201,7 @@ class Callers:
     def _holds(self, function: Callable[..., Any], call: CallerKind) -> bool:
         """Whether the rewrite agrees with the original, or with itself on the same floats."""
         old, new = self._accepted[call], self._run(function, *self._arguments(call))
-        if new is None:
+        if new is None or any(map(_is_truncated, old, new)):
             return False
         formats = (format_of(y.dtype) for y in old)
         fmt = min(filter(None, formats), key=lambda x: x.precision, default=FLOAT32)
@@ -208,6 +212,15 @@ class Callers:
             fmt = FLOAT32 if before and not _agree(before, old, fmt) else fmt
         of_floats = self._run(function, *self._arguments(call, as_floats=True))
         return of_floats is not None and _agree(of_floats, new, fmt, nan_too=True)
+
+    def _keeps_format(self, function: Callable[..., Any], call: CallerKind) -> bool:
+        if not call.kind.is_number or len(call.names) == len(self._passed):
+            return True
+        batch, plain = self._arguments(call)
+        batch = {**batch, **{k: FLOAT32.cast(batch[k]) for k in self._passed if k not in plain}}
+        old = self._of_original(batch, plain)
+        new = old and self._run(function, batch, plain)
+        return not (old and new) or [x.dtype for x in old] == [y.dtype for y in new]
 
     def _arguments(
         self, call: CallerKind, as_floats: bool = False
@@ -226,10 +239,9 @@ class Callers:
         """Small whole numbers, in the argument's range if it has any that are not huge."""
         if self.evaluator.problem.is_given(name):
             return np.nan_to_num(x, posinf=0, neginf=0).clip(-_LARGEST_START, _LARGEST_START)
-        domain, counting = (
-            self.evaluator.space.domains[name],
-            1 + np.arange(x.size).reshape(x.shape) % 4,
-        )
+        # Equal arguments would hide a truncated result: their correlation, say, is whole.
+        steps = np.arange(x.size).reshape(x.shape) + self._passed.index(name)
+        domain, counting = self.evaluator.space.domains[name], 1 + steps % 4
         low, high = math.ceil(max(domain.low, -_LARGEST_START)), domain.high
         if low > min(high, _LARGEST_START):
             return counting
@@ -270,6 +282,10 @@ def _is_like(old: list[Array], new: list[Array] | None) -> bool:
         and [x.shape for x in old] == [y.shape for y in new]
         and all(y.dtype.itemsize >= x.dtype.itemsize for x, y in zip(old, new, strict=True))
     )
+
+
+def _is_truncated(old: Array, new: Array) -> bool:
+    return format_of(old.dtype) is not None and new.dtype.kind in "iub"
 
 
 def _keeps_values(old: Array, new: Array) -> bool:

@@ -268,9 +268,6 @@ AS_FLOATS = {
     "numpy": [
         "np.asanyarray(A)",
         *(f"np.asanyarray(A, np.result_type({x}, 1.0))" for x in ("A", "np.asarray(A)")),
-        # As an array, a Python number would make float32 results float64.
-        "A if np.isscalar(A) else np.asanyarray(A)",
-        "A if np.isscalar(A) else np.asanyarray(A, np.result_type(np.asarray(A), 1.0))",
     ],
     "jax": ["jnp.asarray(A, jnp.result_type(A, 1.0))"],
     "torch": [

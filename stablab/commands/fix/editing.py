@@ -16,7 +16,7 @@ from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import TESTS, AxisArguments, Term
 from stablab.graph.node import toposort
 
-_LINE = 88  # characters
+_LINE, _LONGEST_RATIO = 88, 40  # characters
 NOUNS = {
     "abs": "size",
     "exp": "weights",
@@ -444,7 +444,7 @@ class _Printer:
     def _horner(self, term: Term) -> ast.expr:
         """A polynomial, from its variable and its coefficients, lowest first."""
         variable = ast.unparse(self._tree(term.args[0]))
-        last, *others = _coefficients([x.exact for x in reversed(term.args[1:])])
+        last, *others = (_coefficient(x.exact) for x in reversed(term.args[1:]))
         name, weight = self.fresh("series"), self.fresh("coefficient")
         self._line(f"{name} = {last}")
         if len(head := f"for {weight} in [{', '.join(others)}]:") <= _LINE:
@@ -462,11 +462,10 @@ class _Printer:
         return ast.Name(name)
 
 
-def _coefficients(values: Sequence[Fraction]) -> list[str]:
-    """All as ratios, which a reader can check against a table, or else all as decimals."""
-    if all(max(abs(x.numerator), x.denominator) < 2**53 for x in values):
-        return [str(x).replace("/", " / ") for x in values]
-    return [repr(float(x)) for x in values]
+def _coefficient(value: Fraction) -> str:
+    """As a ratio, which a reader can check against a table, unless that is far longer."""
+    ratio = str(value).replace("/", " / ")
+    return ratio if len(ratio) <= _LONGEST_RATIO else repr(float(value))
 
 
 def _number(value: Fraction) -> str:

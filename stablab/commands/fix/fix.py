@@ -23,6 +23,7 @@ from stablab.commands.fix.comparison import (
     is_identical,
     levels,
 )
+from stablab.commands.fix.explaining import explained
 from stablab.commands.fix.files import NoSource
 from stablab.commands.fix.offers import offer
 from stablab.commands.fix.others import OtherCallers
@@ -363,10 +364,13 @@ class _Fixer:
         after = [
             msgspec.structs.replace(row, reproduce=None) for row in self.verifier.rows(found, FIXED)
         ]
-        text = source.laid_out(found.text)
+        rules = list(dict.fromkeys(step.rule for step in candidate.steps))
+        text = source.laid_out(explained(search.root.text, found.text, rules))
         diff, module = source.diff(text), source.module(text)
         assumes = list(self._assumptions(search, candidate, found))
         notes = [*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)]
+        if promoted := self.verifier.callers.promoted(found.rewrite.function):
+            notes.append(f"where {promoted[0]}, float32 arrays now give results of another type")
         if others := self.others.names(text):
             notes.append(f"it is verified in {', '.join(others)} too")
         written = source.write(text) if write else []
@@ -379,7 +383,7 @@ class _Fixer:
             fix=Fix(
                 source=module,
                 diff=diff,
-                rules=list(dict.fromkeys(step.rule for step in candidate.steps)),
+                rules=rules,
                 widened=candidate.widened,
                 assumes=assumes,
                 results=after,

@@ -4,7 +4,6 @@ Each elementwise formula of a function is taken alone, at the operands that the 
 `rewriting.py` finds equal terms, `regimes.py` joins the best, and the few results become moves.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +25,7 @@ from stablab.commands.fix.emulation import (
     operands,
     operations,
 )
+from stablab.commands.fix.explaining import commented
 from stablab.commands.fix.moves import Move
 from stablab.commands.fix.reading import Reading
 from stablab.commands.fix.regimes import REGIMES, Piecewise, Regimes, shortlist
@@ -47,6 +47,7 @@ _MOST_EFFORT = 32 * _EFFORT  # which takes more than the default budget, and bou
 _SHARE = 1 / 4  # of the samples, for each kind of input
 _MOST_POINTS, _SCREENED = 768, 96  # numbers of one batch, to emulate and to run
 _HUNTED_WEIGHT = 0.1  # since a hunt finds a rare failure as often as a common one
+_CHOICE = r"where\(| else "
 _ROLES = ("numerator", "denominator")
 _CROWDED_WEIGHT = 0.25  # of the usual draws in a whole range, since they crowd at its ends
 _FAR_WEIGHT = 0.05  # of an extreme input beside a plausible one, unless the study asks for those
@@ -183,7 +184,7 @@ class _FormulaSearch:
             for term in self._with_every_operand(found.term):
                 with suppress(DoesNotApply):
                     text = apply(self.reading, self._edit(term, found.names))
-                    text = _commented(self.reading.text, text, found.comment)
+                    text = commented(self.reading.text, text, _CHOICE, found.comment, last=True)
                     yield [Move(rule, text) for rule in dict.fromkeys(found.rules)]
 
     def _joined(self, rewriter: Rewriter, checks: _Weighted, most_tests: int) -> list[Piecewise]:
@@ -265,16 +266,6 @@ def _shared(term: Term, formula: Term) -> dict[Term, str]:
         names[step] = next((x for x in choices if x not in names.values()), choices[0])
     variables = (x.args[0] for x in steps if x.op == "horner" and is_operation(x.args[0]))
     return dict.fromkeys(variables, "power") | names
-
-
-def _commented(old: str, new: str, comment: str) -> str:
-    """The new text, with a comment above the last line that makes a new choice."""
-    lines, known = new.splitlines(keepends=True), {*old.splitlines(keepends=True)}
-    places = [n for n, x in enumerate(lines) if x not in known and re.search(r"where\(| else ", x)]
-    for place in places[-1:] if comment else ():
-        indent = lines[place].removesuffix(lines[place].lstrip())
-        lines.insert(place, f"{indent}# {comment}\n")
-    return "".join(lines)
 
 
 def _some_elements(count: int, size: int) -> tuple[Array, Array]:

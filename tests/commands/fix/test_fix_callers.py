@@ -147,3 +147,28 @@ def test_other_shapes_and_mixed_formats_are_tried(rewrite, words):
 def test_a_function_of_integers_alone():
     result = stablab.fix("softmax:naive", dtype="float16", samples=8, budget=0.1, integer="x")
     assert result.results[0].points
+
+
+def test_a_result_that_is_cast_back_to_integers_breaks_its_callers():
+    def cosine(x, y):
+        return np.sum(x * y) / np.sqrt(np.sum(x * x) * np.sum(y * y))
+
+    def truncated(x, y):
+        return cosine(x, y).astype(np.result_type(x, y))
+
+    evaluators = Evaluators(resolve(Study.of(cosine, dtype="float32")))
+    callers = Callers(evaluators.main(FLOAT32))
+    assert "x and y are each an integer array" in map(str, callers.broken(truncated))
+    assert not callers.broken(cosine)
+
+
+def test_a_python_number_that_now_promotes_the_result_is_noted():
+    def step(x, h):
+        return np.sin(x + h) - np.sin(x)
+
+    def by_angle_addition(x, h):
+        return np.cos(x) * np.sin(h) - 2 * np.sin(x) * np.sin(h / 2) ** 2
+
+    callers = Callers(Evaluators(resolve(Study.of(step, dtype="float32"))).main(FLOAT32))
+    assert "h is a Python float" in map(str, callers.promoted(by_angle_addition))
+    assert not callers.promoted(step)
