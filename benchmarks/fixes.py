@@ -1,7 +1,7 @@
 """How often `fix` mends a faulty function, and how long it takes.
 
-    python benchmarks/fixes.py [bugs] [hamming] [unseen] [kinds] [--only NAME] [--budget SECONDS]
-                               [--show] [--diffs FOLDER]
+    python benchmarks/fixes.py [bugs] [hamming] [unseen] [kinds] [reports] [--only NAME]
+                               [--budget SECONDS] [--show] [--diffs FOLDER]
 
 A case is mended if its own row, in its own format and quantity, gets a better verdict and is no
 longer unstable. The unseen functions are also put to `hunt` and `explain`.
@@ -41,6 +41,15 @@ def bugs():
         if case["verdict"] != "stable":
             options = {"dtype": case["dtype"], "range": case["ranges"], "shape": case["shapes"]}
             yield Case(case["name"], f"{BUGS / case['name']}.py:bad", options, case["quantity"])
+
+
+def reports():
+    folder = HERE / "reports"
+    for case in json.loads((folder / "cases.json").read_text()):
+        options = {"dtype": case["dtype"], "range": case["ranges"], "shape": case["shapes"]}
+        options["domain"] = case.get("domains")
+        name, quantity = case["target"].partition(".")[0], "gradient" if case["wrt"] else "value"
+        yield Case(name, f"{folder}/{case['target']}", options, quantity)
 
 
 def hamming():
@@ -96,6 +105,7 @@ def main():
     suites = {
         "bugs": bugs,
         "hamming": hamming,
+        "reports": reports,
     }
     suites |= {name: partial(listed, f"{name}.py") for name in ("unseen", "kinds")}
     parser = argparse.ArgumentParser(description=__doc__)

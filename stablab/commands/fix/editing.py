@@ -443,7 +443,7 @@ class _Printer:
 
     def _horner(self, term: Term) -> ast.expr:
         """A polynomial, from its variable and its coefficients, lowest first."""
-        variable = ast.unparse(self._tree(term.args[0]))
+        variable = self._tree(term.args[0])
         last, *others = (_coefficient(x.exact) for x in reversed(term.args[1:]))
         name, weight = self.fresh("series"), self.fresh("coefficient")
         self._line(f"{name} = {last}")
@@ -457,7 +457,8 @@ class _Printer:
                 rows[-1] += f" {number},"
             for line in (f"for {weight} in [", *(f"   {row}" for row in rows), "]:"):
                 self._line(line)
-        self._line(f"    {name} = {name} * {variable} + {weight}")
+        product = ast.unparse(ast.BinOp(ast.Name(name), ast.Mult(), variable))
+        self._line(f"    {name} = {product} + {weight}")
         self._written[term] = name, self.site.statement
         return ast.Name(name)
 

@@ -73,6 +73,15 @@ REASONS = {
         "Subtract in log space and in the lower tail, where neither CDF rounds to 1.",
     ),
 }
+# The same, for statements that any rule may write.
+_ANYWHERE = {
+    r"^applies\d* = ": "Outside this region, the plain formula is as good or better.",
+    r"\b1e-307\b": "1e-307 is about the smallest normal float64.",
+    r"\b1e-37\b": "1e-37 is about the smallest normal float32.",
+    r"^(\w+) = (\w+\.as\w+\(\1(\)|, (dtype=)?\w+\.result_type\()|\1 \* 1\.0 if)": (
+        "Callers may pass integers, lists or Python numbers."
+    ),
+}
 
 
 def explained(old: str, new: str, rules: Iterable[str]) -> str:
@@ -80,6 +89,8 @@ def explained(old: str, new: str, rules: Iterable[str]) -> str:
     for rule in dict.fromkeys(rules):
         if rule in REASONS:
             new = commented(old, new, *REASONS[rule])
+    for mark, comment in _ANYWHERE.items():
+        new = commented(old, new, mark, comment)
     return new
 
 

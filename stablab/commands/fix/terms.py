@@ -73,6 +73,8 @@ class Terms:
                 return self.number(-a.exact)
             if op in ("neg", "transpose") and a.op == op:
                 return a.args[0]
+            if op == "neg" and a.op in ("mul", "div") and a.args[0].op == "neg":
+                return self(a.op, a.args[0].args[0], a.args[1])
             if op in ("log", "sqrt") and a.number == 1:
                 return self.number(0) if op == "log" else a
             if op in ("square", "abs") and a.op == "neg":
@@ -95,6 +97,8 @@ class Terms:
             return self("sub", b, self("neg", a))
         if op == "mul" and all(x.op == "const" and x.exact.denominator == 1 for x in (a, b)):
             return self.number(a.exact * b.exact)
+        if op in ("mul", "div") and a.op == b.op == "neg":
+            return self(op, a.args[0], b.args[0])
         if op == "mul" and a is b:
             return self("square", a)
         if op == "mul" and left in (1, -1):
