@@ -262,7 +262,9 @@ class Regimes:
     def _hazards(self, term: Term, known: Collection[Term]) -> Array:
         """Where a step that is not `known` has no finite slope; or without gradients, value."""
         found = np.zeros(len(self._weight), bool)
-        for step in (x for x in self._inner(term) if is_operation(x) and x not in known):
+        # No gradient flows through a test, and no guard changes what it computes.
+        steps = toposort([term], stop=lambda x: x in self._given or x.op in TESTS)
+        for step in (x for x in steps if is_operation(x) and x not in known):
             if step not in self._finite:
                 parts = _slope_factors(step, self.make) if self.gradients else [step]
                 tests = (self._values(self.make("isfinite", x)) for x in parts)

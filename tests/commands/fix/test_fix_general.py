@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stablab
-from stablab.commands.fix import algebra, series
+from stablab.commands.fix import algebra, editing, series
 from stablab.commands.fix.emulation import PASSES, WRONG, Emulator, Points, located
+from stablab.commands.fix.reading import Reading, Scope
 from stablab.commands.fix.regimes import Regimes, shortlist
-from stablab.commands.fix.rewriting import Rewriter
+from stablab.commands.fix.rewriting import Alternative, Rewriter
 from stablab.commands.fix.template import build
 from stablab.commands.fix.terms import Terms
 from stablab.formats import FLOAT16, FLOAT64
@@ -132,12 +133,15 @@ def test_regimes_mend_an_overflow_that_no_single_order_can():
 
 
 def test_several_small_steps_find_a_form_that_no_rule_names():
-    def second_difference(x):
-        return 1 / (x + 1) - 2 / x + 1 / (x - 1)
-
-    function, fix = fixed(second_difference, dtype="float64", range={"x": (2, 1e8)})
-    assert function(1e7) == pytest.approx(2 / (10**21 - 10**7), rel=1e-15, abs=0)
-    assert "where" not in fix.source
+    make = Terms()
+    formula, leaves = term_of("log(1 - p + p * exp(a))", make)
+    sizes = np.geomspace(1e-14, 1e-4, 32)
+    given = {leaves["p"]: np.full(32, 0.3), leaves["a"]: sizes}
+    rewriter = Rewriter(formula, make, [points := Points.of(formula, FLOAT64, given, np.ones(32))])
+    rewriter.run(400, lambda: True)
+    best = min(rewriter.alternatives, key=lambda x: (x.grades.sum(), x.size))
+    assert points.before.all()
+    assert best.term is term_of("log1p(p * expm1(a))", make)[0]
 
 
 def test_an_operand_that_cancels_out_still_gives_its_shape():
@@ -148,18 +152,25 @@ def test_an_operand_that_cancels_out_still_gives_its_shape():
     assert function(np.full(3, 1e20), 2.0).tolist() == [2, 2, 2]
 
 
-def test_a_regime_in_pytorch_keeps_the_gradient_finite_where_it_is_not_taken():
+@pytest.mark.parametrize("gradients", [True, False])
+def test_only_a_second_where_keeps_the_gradient_of_a_regime_finite(gradients):
     torch = pytest.importorskip("torch")
-
-    def gap(x):
-        return torch.sqrt(x * x + x + 1) - x - 0.5
-
-    function, fix = fixed(gap, dtype="float64", range={"x": (0, 1e9)})
-    x = torch.tensor([1e8, 0, -1], dtype=torch.float64, requires_grad=True)  # at -1, root + x is 0
-    (y := function(x)).sum().backward()
-    assert "regimes" in fix.rules and not fix.widened
-    assert y.tolist() == pytest.approx([3 / 8 / (1e8 + 0.5), 0.5, 1.5], rel=1e-14, abs=0)
-    assert x.grad[1:].tolist() == pytest.approx([-0.5, -1.5], rel=1e-14)
+    scope = Scope("torch", {"torch": "torch"}, {}, frozenset(), frozenset())
+    reading = Reading("def f(x):\n    return torch.sqrt(x * x + 1) - x\n", scope)
+    site, inputs = reading.returns[0], [1e9, 1e12, 0, -1e9, -1e12]  # the conjugate is 1/0 below 0
+    given = {reading.arguments["x"]: np.array(inputs)}
+    points = Points.of(site.term, FLOAT64, given, np.ones(len(inputs)))
+    conjugate = build("1 / (sqrt(x * x + 1) + x)", reading.arguments, reading.make, {})
+    forms = [Alternative(x, ("form",), points.grades(x), 4) for x in (site.term, conjugate)]
+    best = Regimes(site.term, reading.make, [points], gradients).best(forms, 1)[-1]
+    exec(
+        editing.apply(reading, editing.Edit({site: best.term}, best.names)),
+        space := {"torch": torch},
+    )
+    x = torch.tensor(inputs, dtype=torch.float64, requires_grad=True)
+    (y := space["f"](x)).sum().backward()
+    assert y.tolist() == pytest.approx([5e-10, 5e-13, 1, 2e9, 2e12], rel=1e-15, abs=0)
+    assert (x.grad[2:].tolist() == pytest.approx([-1, -2, -2])) == gradients
 
 
 def test_a_short_fix_of_what_is_plausible_comes_before_a_longer_one_of_everything():
