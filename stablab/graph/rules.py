@@ -594,8 +594,7 @@ _DECAYED = "total(tril(exp(gaps) * row(b)))"
 _GRAM = "matmul(transpose(a), a)"
 _MASKED = "masked = where(nonzero(m), a, -inf)"
 
-# Rules of `fix` on matrices and masks. Here `m` matches only a mask, and a condition on an array is
-# left to verification, which knows the arguments' domains.
+# Rules of `fix` on matrices and masks. Here `m` matches only a mask.
 ON_ARRAYS = [
     # `lstsq` drops small singular values, so it may be another function where QR is not.
     *(
@@ -653,13 +652,6 @@ ON_ARRAYS = [
         for scaled in ("b * exp(-cumsum(a))", "b / exp(cumsum(a))")
     ),
     Rule("differences of exponents", "outer(exp(a), exp(b))", "exp(column(a) + b)"),
-    Rule("log-space product", "1 - cumprod(1 - a)", "-expm1(cumsum(log1p(-a)))", "a < 1"),
-    Rule(
-        "log-space product",
-        "log(cumprod(1 - a) / (1 - cumprod(1 - a)))",
-        "log_product = cumsum(log1p(-a)); log_product - log(-expm1(log_product))",
-        "a < 1",
-    ),
     Rule("mask first", "tril(exp(a))", "tril(exp(tril(a)))"),
     Rule("mask first", "m * exp(a) / sum(m * exp(a))", f"{_MASKED}; softmax(masked)"),
     Rule("mask first", "m * softmax(a) / sum(m * softmax(a))", f"{_MASKED}; softmax(masked)"),
