@@ -94,7 +94,7 @@ def offered(finding, asked):
     done = run("-m", *shlex.split(finding.fix_command), *budget, "--write", "--json")
     document = json.loads(done.stdout or "{}")
     fix = document.get("fix") or {}
-    how = "; ".join(fix.get("rules") or document.get("notes") or [done.stderr.strip() or "stable"])
+    how = "; ".join(fix.get("rules") or document.get("notes") or [f"exit {done.returncode}"])
     print(f"{finding.name:22}{time.monotonic() - started:5.1f} s  {how}", flush=True)
     keep(fix.get("diff"), f"repo_{finding.name}", asked)
 
