@@ -89,6 +89,9 @@ def repo(asked):
 
 
 def offered(finding, asked):
+    if finding.fix_command is None:
+        print(f"{finding.name:22}no command is offered for {finding.kind}", flush=True)
+        return
     budget = ["--budget", str(asked.budget)] if asked.budget else []
     started = time.monotonic()
     done = run("-m", *shlex.split(finding.fix_command), *budget, "--write", "--json")
