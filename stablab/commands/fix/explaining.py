@@ -29,9 +29,15 @@ REASONS = {
         "A NaN in the branch that is not taken would still reach the gradient.",
     ),
     "zero guard": (r"^zero\d* = ", "The slope at 0 is not finite, so keep 0 out of it."),
-    "mask first": (r"where\(|masked_fill", "Mask first: an inf times a zero weight is NaN."),
+    "mask first": (
+        r"where\(|masked_fill",
+        "Mask first, or a NaN from a masked element gets through.",
+    ),
     "finite shift": (r"^shift\d* = ", "If all so far is masked, -inf - -inf would be NaN."),
-    "saturate": (r"^capped\d* = ", "The result is constant beyond this, and the power overflows."),
+    "saturate": (
+        r"^capped\d* = ",
+        "The gate saturates well before this; its power would overflow.",
+    ),
     "scaled norm": (
         r"^peak\d* = ",
         "Scale by the largest element, so that no square overflows or underflows.",
@@ -59,6 +65,7 @@ REASONS = {
         "The reversed matrix's factor gives the inverse's, without forming the inverse.",
     ),
     "Joseph's form": ("", "Joseph's form, which stays positive definite under rounding."),
+    "expm1": (r"where\(.* < -1,", "Far below 0, the gradient of expm1 cancels and exp's does not."),
     "log cosh": (r"^s(ize|mall)\d* = ", "cosh rounds to 1 near 0, and overflows far from it."),
     "log of a sum, by sign": (r"where\(", "Each form is free of cancellation on its own side."),
     "conjugate, by sign": (r"where\(", "Where the difference cancels, use its conjugate."),
@@ -79,7 +86,7 @@ _ANYWHERE = {
     r"\b1e-307\b": "1e-307 is about the smallest normal float64.",
     r"\b1e-37\b": "1e-37 is about the smallest normal float32.",
     r"^(\w+) = (\w+\.as\w+\(\1(\)|, (dtype=)?\w+\.result_type\()|\1 \* 1\.0 if)": (
-        "Callers may pass integers, lists or Python numbers."
+        "So that an argument that is not a float array works as it did."
     ),
 }
 

@@ -44,6 +44,7 @@ from stablab.evaluation.stats import Stats, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE
 from stablab.formats import Format, spread
 from stablab.graph.node import LARGE
+from stablab.options.budget import SCAN_BUDGET
 from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study
 from stablab.results.result import Fix, NoFix, Result
@@ -72,6 +73,14 @@ def fix(
         raise StablabError(
             "fix verifies a rewrite against the traced formula, so it does not take --reference "
             "float64. sweep, hunt and compare do"
+        )
+    if study.calls:  # as in the scan that offers this command; more bits can take minutes
+        study = study.replace(
+            budget=replace(
+                study.budget,
+                most_bits=SCAN_BUDGET.most_bits,
+                most_bits_in_float64=SCAN_BUDGET.most_bits_in_float64,
+            )
         )
     try:
         evaluators = Evaluators(resolve(study))
@@ -164,7 +173,7 @@ class _Fixer:
         failures, ordinary, worst_rows = [], [], []
         for fmt in self.evaluators.formats:
             stats: dict[Key, Stats] = {}
-            for inputs in self.sampler.fresh(fmt, _FIRST_SHARE):
+            for inputs in map(self.sampler.thinned, self.sampler.fresh(fmt, _FIRST_SHARE)):
                 self.in_time()
                 evaluation = self.sampler.timed(inputs)
                 share = max(self.sampler.affordable, 1 / 4)

@@ -19,15 +19,17 @@ from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.replay import Inputs, witness_of
-from stablab.formats import DEFAULT_FORMATS, Format
+from stablab.formats import DEFAULT_FORMATS, Format, spread
 from stablab.inputs.families import Numbers
 from stablab.inputs.kinds import KINDS
 from stablab.results.rows import Row
-from stablab.truth.ladder import batch_size
+from stablab.truth.ladder import Goal, batch_size
 
 _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
 _WORTH_TIMING = 256  # inputs; with fewer, fixed costs hide the cost of each
-_LEAST_SHARE = 1 / 8  # of a sweep's inputs, however slow they are to evaluate
+_LEAST_SHARE = 1 / 8  # of a sweep's inputs
+_FAR_OVER, _LEAST_OF_SLOW = 2, 1 / 64  # where the truth alone takes twice the time for a sweep
+_PROBED = 16  # inputs
 _FEWEST_BEYOND = 72
 
 
@@ -51,6 +53,27 @@ class Sampler:
             inputs.batch, inputs.reach
         )
 
+    def thinned(self, inputs: Inputs) -> Inputs:
+        """Fewer of these inputs, if a few show that timing all of them would spend the budget."""
+        evaluator, count = inputs.evaluator, batch_size(inputs.batch)
+        if count < _WORTH_TIMING or self._seconds == math.inf:
+            return inputs
+
+        def seconds(few: int) -> float:
+            started, batch = time.monotonic(), inputs.some(spread(count, few)).batch
+            evaluator.truth(batch, Goal(evaluator.fmt), evaluator.with_gradients)
+            return time.monotonic() - started
+
+        fixed_cost = seconds(1)
+        sweep = (seconds(_PROBED) - fixed_cost) / _PROBED * self._sweep_size(evaluator)
+        if sweep * self.affordable < _FAR_OVER * self._seconds:
+            return inputs
+        before, self.affordable = self.affordable, max(self._seconds / sweep / 2, _LEAST_OF_SLOW)
+        return inputs.some(spread(count, max(round(count * self.affordable / before), _PROBED)))
+
+    def _sweep_size(self, evaluator: Evaluator) -> int:
+        return sum(chunk.count for chunk in plan(evaluator, ())) * len(self.evaluators.formats)
+
     def timed(self, inputs: Inputs) -> Evaluation:
         """Evaluate the original, and let the cost set how many inputs are drawn from now on."""
         evaluator, count = inputs.evaluator, batch_size(inputs.batch)
@@ -59,16 +82,15 @@ class Sampler:
         started = time.monotonic()
         evaluation = self.evaluate(inputs)
         if evaluator.space.length == self.evaluators.length and count >= _WORTH_TIMING:
-            total = sum(chunk.count for chunk in plan(evaluator, ())) * len(self.evaluators.formats)
-            sweep = (time.monotonic() - started) / count * total
+            sweep = (time.monotonic() - started) / count * self._sweep_size(evaluator)
             if sweep * self.affordable > self._seconds:
-                self.affordable = max(self._seconds / sweep, _LEAST_SHARE)
+                self.affordable = min(max(self._seconds / sweep, _LEAST_SHARE), self.affordable)
         return evaluation
 
     def fresh(self, fmt: Format, share: float) -> list[Inputs]:
         """A share of a sweep's inputs."""
         self._rounds += 1
-        found, thinned = [], max(share * self.affordable, min(share, _LEAST_SHARE))
+        found, thinned = [], max(share * self.affordable, min(share, _LEAST_SHARE, self.affordable))
         for chunk in plan(self.evaluators.main(fmt), self.evaluators.long_rows):
             own = thinned if chunk.length == self.evaluators.length else share  # long rows are few
             parts = [(k, n if self.study.data else max(round(n * own), 1)) for k, n in chunk.parts]

@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import os
+from types import SimpleNamespace
 
 import mpmath as mp
 import numpy as np
@@ -17,6 +18,7 @@ from stablab.commands.fix import moves
 from stablab.commands.fix.comparison import Rewritten, beside, levels, regression
 from stablab.commands.fix.patching import overwrite
 from stablab.commands.fix.reading import Reading, Scope
+from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.widening import Widening, widenings
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.resolve import resolve
@@ -492,3 +494,16 @@ def test_bad_usage_exits_2_and_names_the_cause(capsys, args, cause):
     code, _, error = command(capsys, *args)
     assert code == 2
     assert cause in error
+
+
+def test_a_slow_truth_is_probed_before_a_whole_batch_is_evaluated(monkeypatch):
+    evaluators = Evaluators(resolve(Study.of(lambda x: np.exp(x) - 1, dtype="float32")))
+    clock = iter([0, 0, 0, 0, 0, 0, 0, 16])  # the second probe takes a second for each input
+    monkeypatch.setattr(
+        "stablab.commands.fix.sampler.time", SimpleNamespace(monotonic=clock.__next__)
+    )
+    sampler = Sampler(evaluators, seconds=10)
+    inputs = sampler.fresh(evaluators.formats[0], 1)[0]
+    assert sampler.thinned(inputs) is inputs and sampler.affordable == 1
+    assert len(sampler.thinned(inputs).batch["x"]) <= len(inputs.batch["x"]) / 32
+    assert sampler.affordable == 1 / 64
