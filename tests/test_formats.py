@@ -159,7 +159,7 @@ def test_a_new_format_is_one_record():
     """In a process of its own, since the lookups of formats are cached."""
     script = (
         "import stablab, stablab.formats as f\n"
-        "new = f.Format('float8_e4m3fn', 8, 4, 448.0, 2.0**-6, seed=4, has_infinity=False)\n"
+        "new = f.Format('float8_e4m3fnuz', 8, 4, 240.0, 2.0**-7, seed=4, has_infinity=False)\n"
         "f.FORMATS[new.name] = new\n"
         "square = lambda x: x * x / x\n"
         "options = dict(dtype=new.name, range={'x': (1, 99)}, exhaustive=True)\n"
@@ -167,4 +167,4 @@ def test_a_new_format_is_one_record():
         "print(row.verdict, row.witness.inputs['x'], row.witness.computed)"
     )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert printed.stdout == "unstable 22.0 ['nan']\n", printed.stderr  # 22² is above 448
+    assert printed.stdout == "unstable 16.0 ['nan']\n", printed.stderr  # 16² is above 240

@@ -247,4 +247,5 @@ def test_the_example_repository_from_its_recorded_calls(project, tmp_path):
     failed = {
         study.name.partition(":")[2] for study in result.gate.studies if study.status != "passed"
     }
-    assert failed == {"l2_normalize", "global_grad_norm"}
+    lose_updates = {"adam_step", "ema_update"}
+    assert failed == {"l2_normalize", "global_grad_norm", *lose_updates}
