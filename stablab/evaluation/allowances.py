@@ -1,7 +1,7 @@
 """Every threshold, floor and allowance of the verdict, each with its reason.
 
-`verdict.py` puts them together, and docs/verdict.md works an example by hand. In the comments, y is
-an exact value, e its error, and slack the error that rounding the inputs and the result explains.
+`verdict.py` puts them together, and docs/how-it-works.md works an example by hand. In the comments,
+y is an exact value, e its error, and slack what rounding the inputs and the result explains.
 """
 
 from collections.abc import Sequence

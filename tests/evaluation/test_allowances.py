@@ -258,7 +258,7 @@ def test_every_allowance_has_a_case():
 
 
 def test_the_example_that_the_docs_work_by_hand():
-    page = (ROOT / "docs/verdict.md").read_text()
+    page = (ROOT / "docs/how-it-works.md").read_text()
     stated = dict(re.findall(r"(?m)^\| `(\w+)` \|.*\| ([\d.e-]+) \|$", page))
     x, step = 2.0**-6, 2.0**-16
     y = 1 - np.cos(x)

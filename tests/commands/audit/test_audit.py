@@ -318,7 +318,7 @@ def test_a_higher_order_operator_is_one_operation():
 
 
 def test_the_docs_list_every_key():
-    docs = (FILE.parents[1] / "docs/audit.md").read_text()
+    docs = (FILE.parents[1] / "docs/reference.md").read_text()
     document = planted("rmsnorm").to_dict()
     run = document["runs"][0]
     keys = {*document, *run, *run["advice"], *run["results"][0], *Suspect.__struct_fields__}
