@@ -194,15 +194,16 @@ class Suspects:
             self.is_slight = ~self.nonfinite & (
                 self.error <= allowances.slight(fmt, median[:, None])
             )
+
+        def largest_input(columns: Array | bool) -> Array:
+            return largest_by_group(np.where(columns, inputs, 0), layout.inputs, labels)
+
         size_of_inputs: Array | float = 1.0
         if unit.degree:
-            size_of_inputs = largest_by_group(
-                inputs * own if unit.degree < 0 else inputs, layout.inputs, labels
-            )
+            size_of_inputs = largest_input(own if unit.degree < 0 else True)
         if least_size is not None:
             size_of_inputs = np.maximum(size_of_inputs, least_size[points, None])
-        weights = [largest_by_group(inputs * x, layout.inputs, labels) for x in factors]
-        grown = allowances.grown_unit(unit.size, weights)
+        grown = allowances.grown_unit(unit.size, [*map(largest_input, factors)])
         self.usual = allowances.usual_size(self.row, grown, size_of_inputs, unit.degree)
         if comparison.is_gradient:
             self.scale = self.usual

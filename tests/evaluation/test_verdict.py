@@ -255,3 +255,17 @@ def test_a_fast_rung_that_is_wrong_stops_the_sweep(monkeypatch):
     monkeypatch.setattr("stablab.truth.float_intervals.np", faulty)
     with pytest.raises(RuntimeError, match="two rungs of the truth disagree"):
         verdict(np.exp, range={"x": (1, 2)}, samples=64, grad=False)
+
+
+def test_a_mask_of_minus_infinity_is_judged_as_a_very_low_logit_is():
+    def mean_under_softmax(w, x):
+        weights = np.exp(x - x.max())
+        return np.sum(w * weights) / np.sum(weights)
+
+    for low in (-1e4, -math.inf):
+        at = {"w": [1, 1.001, 1.002, 5], "x": [0.1, 0.2, 0.3, low]}
+        rows = stablab.evaluate(mean_under_softmax, at=at, dtype="float32", grad=True).results
+        (row,) = (x for x in rows if x.wrt == "x")
+        assert (
+            row.max_ulp > 100 and row.verdict == "stable"
+        )  # the weights' own rounding explains it
