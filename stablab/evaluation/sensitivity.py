@@ -14,14 +14,14 @@ from stablab.evaluation.cache import Truth
 from stablab.evaluation.reference import Reference
 from stablab.formats import Array, Format, Shape
 from stablab.truth.exact import BEYOND_RANGE, Exact
-from stablab.truth.ladder import Batch, Goal, subset
+from stablab.truth.ladder import FAST_BITS, Batch, Goal, subset
 from stablab.truth.program import cotangent_name
 
 # Up to this many inputs each is moved on its own. Beyond, all move at once, each in the direction
 # that its derivative favours, which is S to first order.
 MAX_SINGLE_MOVES = 64
 QUICK_MOVES, _KINK_MOVES = 4, 16
-_MAX_BITS, _FAST_BITS = 2560, 106
+_MAX_BITS = 2560
 _ROUGH_TOLERANCES = 2.0**24, 2.0**10  # ulps
 
 
@@ -111,7 +111,7 @@ class Sensitivity:
                 full[points] = True
             return
         if count <= MAX_SINGLE_MOVES and not for_warning:
-            self._singly(np.unique(points), _FAST_BITS)
+            self._singly(np.unique(points), FAST_BITS)
         steps = np.array(
             [self._steepest(point, *pick) for point, pick in zip(points, picks, strict=True)]
         )
@@ -200,7 +200,7 @@ class Sensitivity:
         if not self.reference.matrices or goal.fmt.precision <= 24 or self.is_large:
             return measured(slice(None), goal)
         changes, left = [np.zeros(x[points].shape) for x in self.bounds], np.arange(len(points))
-        rough = (replace(goal, tolerance=x, max_bits=_FAST_BITS) for x in _ROUGH_TOLERANCES)
+        rough = (replace(goal, tolerance=x, max_bits=FAST_BITS) for x in _ROUGH_TOLERANCES)
         for aim in (*rough, goal):
             for whole, part in zip(changes, found := measured(left, aim), strict=True):
                 whole[left] = part

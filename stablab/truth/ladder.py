@@ -25,6 +25,7 @@ from stablab.truth.rung import Rung
 Batch: TypeAlias = Mapping[str, Array]  # batch axis first
 
 PRECISIONS = (128, 256, 512, 1280, 2560, 4096, 8192, 16384)
+FAST_BITS = 106  # of double-doubles; a goal of no more never reaches mpmath
 TOLERANCE = 0.01  # ulps
 _GUARD_DIGITS = 2  # enclosed beyond those that are printed
 # From this precision on, a rung that settles none of its first few points is not given more.

@@ -1,7 +1,6 @@
 """A fix from end to end: find the faults, search for rewrites, and verify the best."""
 
 import ast
-import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -44,7 +43,6 @@ from stablab.evaluation.stats import Stats, collect, merge_into
 from stablab.evaluation.verdict import INACCURATE
 from stablab.formats import Format, spread
 from stablab.graph.node import LARGE
-from stablab.options.budget import SCAN_BUDGET
 from stablab.options.declarations import SEARCH, Progress
 from stablab.options.study import Study
 from stablab.results.result import Fix, NoFix, Result
@@ -58,9 +56,8 @@ _FAILURES, _ORDINARY = 16, 48  # inputs for screening, of each kind
 _HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for each candidate
 _MOST_VERIFIED, _MOST_REJECTED = 6, 24
 _FEWEST_VERIFIED = 2  # of those found, before it gives up for lack of time
-_SWEEP_SHARE = 1 / 3  # of the budget, for the fresh inputs of one verification
 _OVERTIME = 1.5  # budgets, after which a refused candidate is the last
-_FEWEST_HUNT_SAMPLES = 256
+_HUNT_SAMPLES = 256  # for each candidate
 _OBSERVED = 8  # failing inputs on which the functions that run are noted
 _THINNED = "this function is slow to judge, so fewer inputs were drawn. Raise --budget for more"
 
@@ -73,14 +70,6 @@ def fix(
         raise StablabError(
             "fix verifies a rewrite against the traced formula, so it does not take --reference "
             "float64. sweep, hunt and compare do"
-        )
-    if study.calls:  # as in the scan that offers this command; more bits can take minutes
-        study = study.replace(
-            budget=replace(
-                study.budget,
-                most_bits=SCAN_BUDGET.most_bits,
-                most_bits_in_float64=SCAN_BUDGET.most_bits_in_float64,
-            )
         )
     try:
         evaluators = Evaluators(resolve(study))
@@ -102,8 +91,9 @@ def fix(
     if study.grad is not False and (own.gradient or (simulated and not study.grad)):
         study = study.replace(grad=False)
         evaluators = Evaluators(replace(problem, study=problem.study.replace(grad=False)))
-    sampler = Sampler(evaluators, math.inf if "samples" in study.given else budget * _SWEEP_SHARE)
     with np.errstate(all="ignore"):  # infinities are among the inputs
+        is_stated = "samples" in study.given
+        sampler = Sampler(evaluators) if is_stated else Sampler.within(evaluators, budget / 3)
         return _Fixer(sampler, study, budget, progress or (lambda done, what: None)).run(write)
 
 
@@ -173,10 +163,10 @@ class _Fixer:
         failures, ordinary, worst_rows = [], [], []
         for fmt in self.evaluators.formats:
             stats: dict[Key, Stats] = {}
-            for inputs in map(self.sampler.thinned, self.sampler.fresh(fmt, _FIRST_SHARE)):
+            for inputs in self.sampler.fresh(fmt, _FIRST_SHARE):
                 self.in_time()
                 evaluation = self.sampler.timed(inputs)
-                share = max(self.sampler.affordable, 1 / 4)
+                share = max(self.sampler.affordable, 1 / 8)
                 ordinary.append(
                     inputs.some(spread(batch_size(inputs.batch), int(_ORDINARY * share)))
                 )
@@ -308,8 +298,7 @@ class _Fixer:
         return problem.pinned_study.replace(grad=self.study.grad, **own, **changes)
 
     def _hunt_original(self, brief: bool, known: Sequence[Inputs] = ()) -> Result:
-        samples = round(SEARCH.options["samples"].default * self.sampler.affordable)
-        study = self._to_hunt(samples=max(samples, _FEWEST_HUNT_SAMPLES))
+        study = self._to_hunt(samples=self.sampler.share_of(SEARCH.options["samples"].default))
         return hunt(study, self.budget / 3, brief=brief, known=known, widen=False)
 
     def _hunt_rewrite(self, function: Callable[..., Any]) -> list[Row]:
@@ -317,7 +306,7 @@ class _Fixer:
             target=(function,),
             reference=self.study.reference or (self.target.op and self.target.op.name),
             framework=self.evaluator.functions[ORIGINAL].adapter.name,
-            samples=_FEWEST_HUNT_SAMPLES,
+            samples=self.sampler.share_of(_HUNT_SAMPLES),
         )
         return hunt(
             study, min(self.budget * _HUNT_SHARE, _LONGEST_HUNT), brief=True, widen=False

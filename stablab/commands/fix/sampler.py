@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -19,18 +20,20 @@ from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.function import BoundFunction
 from stablab.evaluation.reach import EXTREME, PLAUSIBLE
 from stablab.evaluation.replay import Inputs, witness_of
-from stablab.formats import DEFAULT_FORMATS, Format, spread
+from stablab.formats import DEFAULT_FORMATS, Format
 from stablab.inputs.families import Numbers
 from stablab.inputs.kinds import KINDS
+from stablab.options.budget import SCAN_BUDGET
 from stablab.results.rows import Row
-from stablab.truth.ladder import Goal, batch_size
+from stablab.truth.exact import UNRESOLVED
+from stablab.truth.ladder import FAST_BITS, Goal, batch_size
 
 _ROUNDS_APART = 1000  # in chunk numbers, which seed the inputs
 _WORTH_TIMING = 256  # inputs; with fewer, fixed costs hide the cost of each
 _LEAST_SHARE = 1 / 8  # of a sweep's inputs
-_FAR_OVER, _LEAST_OF_SLOW = 2, 1 / 64  # where the truth alone takes twice the time for a sweep
-_PROBED = 16  # inputs
-_FEWEST_BEYOND = 72
+_PROBED = 1 / 16  # of a sweep
+_MPMATH_STEPS_A_SECOND, _LEAST_OF_SLOW = 2**14, 1 / 64
+_FEWEST_BEYOND, _FEWEST_HUNTED = 72, 256  # inputs; a slow truth gets fewer
 
 
 class Sampler:
@@ -41,6 +44,20 @@ class Sampler:
         self.affordable = 1.0  # the share of a sweep's inputs that fits in that time
         self._rounds = 0
         self._unbounded: dict[Format, UnboundedEvaluator] = {}
+
+    @classmethod
+    def within(cls, evaluators: Evaluators, seconds: float) -> Self:
+        """A sampler whose sweeps take about this long. A slow truth gets only a scan's effort."""
+        steps = cls(evaluators)._mpmath_steps() / (_MPMATH_STEPS_A_SECOND * seconds)
+        if steps <= 1:
+            return cls(evaluators, seconds)
+        problem = evaluators.problem
+        brief = replace(SCAN_BUDGET, work=problem.study.budget.work, steps=0)
+        sampler = cls(
+            Evaluators(replace(problem, study=problem.study.replace(budget=brief))), seconds
+        )
+        sampler.affordable = max(1 / steps / 2, _LEAST_OF_SLOW)
+        return sampler
 
     def evaluate(
         self, inputs: Inputs, rewrites: Sequence[BoundFunction] = (), again: bool = False
@@ -53,23 +70,21 @@ class Sampler:
             inputs.batch, inputs.reach
         )
 
-    def thinned(self, inputs: Inputs) -> Inputs:
-        """Fewer of these inputs, if a few show that timing all of them would spend the budget."""
-        evaluator, count = inputs.evaluator, batch_size(inputs.batch)
-        if count < _WORTH_TIMING or self._seconds == math.inf:
-            return inputs
+    def _mpmath_steps(self) -> float:
+        """About how many numbers mpmath computes in a sweep, where the fast rungs fall short."""
+        total = 0.0
+        for inputs in (x for fmt in self.evaluators.formats for x in self.fresh(fmt, _PROBED)):
+            evaluator, count = inputs.evaluator, batch_size(inputs.batch)
+            goal = Goal(evaluator.fmt, max_bits=FAST_BITS)
+            truth = evaluator.truth(inputs.batch, goal, evaluator.with_gradients)
+            is_open = [(y.state == UNRESOLVED).reshape(count, -1).any(axis=1) for y in truth]
+            total += np.any(is_open, axis=0).sum() * sum(evaluator.reference.step_sizes)
+        return total / _PROBED
 
-        def seconds(few: int) -> float:
-            started, batch = time.monotonic(), inputs.some(spread(count, few)).batch
-            evaluator.truth(batch, Goal(evaluator.fmt), evaluator.with_gradients)
-            return time.monotonic() - started
-
-        fixed_cost = seconds(1)
-        sweep = (seconds(_PROBED) - fixed_cost) / _PROBED * self._sweep_size(evaluator)
-        if sweep * self.affordable < _FAR_OVER * self._seconds:
-            return inputs
-        before, self.affordable = self.affordable, max(self._seconds / sweep / 2, _LEAST_OF_SLOW)
-        return inputs.some(spread(count, max(round(count * self.affordable / before), _PROBED)))
+    def share_of(self, samples: int) -> int:
+        """As many of a hunt's samples as are affordable."""
+        fewest = _FEWEST_HUNTED // (8 if self.study.budget.is_brief else 1)
+        return max(round(samples * self.affordable), fewest)
 
     def _sweep_size(self, evaluator: Evaluator) -> int:
         return sum(chunk.count for chunk in plan(evaluator, ())) * len(self.evaluators.formats)
@@ -109,9 +124,7 @@ class Sampler:
 
     def of_any_size(self, inputs: Inputs) -> Inputs:
         """As many inputs, with each free number uniform among the floats of its range."""
-        self._rounds += 1
-        space, batch = inputs.evaluator.space, dict(inputs.batch)
-        rng = np.random.default_rng([self.study.seed, self._rounds])
+        space, batch, rng = inputs.evaluator.space, dict(inputs.batch), self._new_rng()
         for name, domain in space.drawn.items():
             if not domain.integer and not KINDS[domain.kind].axes:
                 numbers = Numbers(rng, space.fmt, domain)
@@ -120,9 +133,7 @@ class Sampler:
 
     def at_extremes(self, inputs: Inputs) -> Inputs:
         """As many inputs, in which zeros, ones and the format's ends meet in every combination."""
-        self._rounds += 1
-        fmt, batch = inputs.evaluator.fmt, dict(inputs.batch)
-        rng = np.random.default_rng([self.study.seed, self._rounds])
+        fmt, batch, rng = inputs.evaluator.fmt, dict(inputs.batch), self._new_rng()
         ends = np.array([fmt.smallest_subnormal * 16, fmt.smallest_normal, fmt.max])
         for name, domain in inputs.evaluator.space.drawn.items():
             if not domain.integer and not KINDS[domain.kind].axes:
@@ -168,11 +179,14 @@ class Sampler:
         return list(filter(None, found))
 
     def _drawn(self, evaluator: UnboundedEvaluator, share: float) -> Inputs:
-        self._rounds += 1
         per_call = evaluator.reference.elementwise_size or 1
         count = round(self.study.samples * share * self.affordable / per_call)
-        rng = np.random.default_rng([self.study.seed, self._rounds])
-        return Inputs(evaluator, evaluator.draw(rng, max(count, _FEWEST_BEYOND)))
+        fewest = _FEWEST_BEYOND // (2 if self.study.budget.is_brief else 1)
+        return Inputs(evaluator, evaluator.draw(self._new_rng(), max(count, fewest)))
+
+    def _new_rng(self) -> np.random.Generator:
+        self._rounds += 1
+        return np.random.default_rng([self.study.seed, self._rounds])
 
     def is_studied(self, evaluator: Evaluator) -> bool:
         """Whether an evaluator's verdicts count. On the others a rewrite need only be no worse."""

@@ -5,7 +5,6 @@ import inspect
 import json
 import math
 import os
-from types import SimpleNamespace
 
 import mpmath as mp
 import numpy as np
@@ -496,14 +495,13 @@ def test_bad_usage_exits_2_and_names_the_cause(capsys, args, cause):
     assert cause in error
 
 
-def test_a_slow_truth_is_probed_before_a_whole_batch_is_evaluated(monkeypatch):
-    evaluators = Evaluators(resolve(Study.of(lambda x: np.exp(x) - 1, dtype="float32")))
-    clock = iter([0, 0, 0, 0, 0, 0, 0, 16])  # the second probe takes a second for each input
-    monkeypatch.setattr(
-        "stablab.commands.fix.sampler.time", SimpleNamespace(monotonic=clock.__next__)
-    )
-    sampler = Sampler(evaluators, seconds=10)
-    inputs = sampler.fresh(evaluators.formats[0], 1)[0]
-    assert sampler.thinned(inputs) is inputs and sampler.affordable == 1
-    assert len(sampler.thinned(inputs).batch["x"]) <= len(inputs.batch["x"]) / 32
-    assert sampler.affordable == 1 / 64
+@pytest.mark.parametrize("rate, is_slow", [((0, 1), False), ((1000, 2000), True)])
+def test_a_truth_that_needs_mpmath_gets_fewer_inputs_and_bits(rate, is_slow):
+    def discounted(x, rate):
+        total = np.cumsum(rate)
+        return np.exp(-total) * np.cumsum(x * np.exp(total))
+
+    study = Study.of(discounted, dtype="float32", range={"rate": rate}, grad=False, samples=2048)
+    with np.errstate(all="ignore"):
+        sampler = Sampler.within(Evaluators(resolve(study)), seconds=2)
+    assert (sampler.affordable < 1) == (sampler.study.budget.most_bits < 2**14) == is_slow
