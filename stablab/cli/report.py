@@ -18,7 +18,10 @@ Results = Annotated[
 
 @flags.takes(out="For index.html; or a FILE.html. Default: beside the first result.")
 def report(results: Results = None, *, out: Path | None) -> None:
-    """One self-contained HTML page from result files or folders.
+    """What should I act on first?
+
+    Writes one self-contained HTML page of saved results, with each finding's source, input,
+    picture and fix.
 
     \b
     Example:
@@ -26,8 +29,6 @@ def report(results: Results = None, *, out: Path | None) -> None:
     """
     from stablab.parallel.pool import forks_allowed
     from stablab.report import files, page
-    from stablab.results.audit import Audit
-    from stablab.results.result import split_studies
 
     results = results or [RESULTS]
     paths: dict[Path, None] = {}
@@ -42,12 +43,7 @@ def report(results: Results = None, *, out: Path | None) -> None:
     target = place if place.suffix == ".html" and not place.is_dir() else place / "index.html"
     page.PAGE.check(target)
     documents = [files.load_any(path) for path in paths]
-    audits = [found for found in documents if isinstance(found, Audit)]
-    loaded = [
-        p for found in documents if not isinstance(found, Audit) for p in split_studies(found)
-    ]
-    scans = [x for x in documents if not isinstance(x, Audit) and x.command == "scan"]
     with forks_allowed(), working() as progress:
-        html = page.render(loaded, progress, audits, scans)
+        html = page.render(documents, progress)
     page.PAGE.write(target, html.encode())
     wrote(target)

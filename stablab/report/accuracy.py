@@ -1,4 +1,4 @@
-"""The errors of whole arrays on typical inputs, as a table for the terminal."""
+"""The errors of whole arrays on typical inputs, and which target is the most accurate."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,6 +9,8 @@ from stablab.report import wording
 from stablab.report.text import text
 from stablab.results.rows import Number, Row
 
+LEGEND = "Errors are relative, in the 2-norm; rtol and atol would pass allclose."
+RATIO_LEGEND = "The ratio is to the first target's error, taken as at least eps/2."
 _WIDTHS = 9, 7, 10, 9, 9
 
 
@@ -29,9 +31,46 @@ def figure(value: Number | None, sign: str = "") -> str:
     return f"{float(value):{sign if value else ''}.2g}".replace("e-0", "e-").replace("e+0", "e")
 
 
+def ranking(rows: Sequence[Row], names: Mapping[str, str]) -> str:
+    """The most accurate target in each format, such as "stable, in every format"."""
+    winners: dict[str, list[str]] = {}
+    for dtype in dict.fromkeys(row.dtype for row in rows):
+        scores = {
+            target: sorted(
+                (wording.severity(r) for r in rows if (r.target, r.dtype) == (target, dtype)),
+                reverse=True,
+            )
+            for target in dict.fromkeys(row.target for row in rows if row.dtype == dtype)
+        }
+        best = [names[target] for target, score in scores.items() if score == min(scores.values())]
+        winners.setdefault(
+            "a tie" if len(best) == len(scores) > 1 else " = ".join(best), []
+        ).append(dtype)
+    phrases = [f"{who} in {', '.join(dtypes)}" for who, dtypes in winners.items()]
+    if len(winners) == 1 and len(next(iter(winners.values()))) > 1:
+        phrases = [f"{next(iter(winners))}, in every format"]
+    return "; ".join(phrases)
+
+
+def is_measured(row: Row) -> bool:
+    return isinstance(row.relative_error, float | str)
+
+
+def cells(row: Row, rows: Sequence[Row]) -> list[str]:
+    """A row's error, ratio, bias, rtol and atol."""
+    times = ratio(row, rows)
+    passing = (row.allclose.rtol, row.allclose.atol) if row.allclose else (None, None)
+    return [
+        figure(row.relative_error if isinstance(row.relative_error, float | str) else None),
+        "" if times is None else f"{wording.ulps(times)}×",
+        figure(row.bias if isinstance(row.bias, float) else None, "+"),
+        *map(figure, passing),
+    ]
+
+
 def table(rows: Sequence[Row], names: Mapping[str, str]) -> Iterator[RenderableType]:
-    """That of the narrowest format, where kernels differ most."""
-    if not (measured := [row for row in rows if isinstance(row.relative_error, float | str)]):
+    """For the terminal, that of the narrowest format, where kernels differ most."""
+    if not (measured := [*filter(is_measured, rows)]):
         return
     dtype = min((row.dtype for row in measured), key=lambda name: FORMATS[name].precision)
     own = [row for row in rows if row.dtype == dtype]
@@ -47,19 +86,8 @@ def table(rows: Sequence[Row], names: Mapping[str, str]) -> Iterator[RenderableT
     for place, (row, label) in enumerate(zip(own, labels, strict=True)):
         if len(names) > 1 and (not place or own[place - 1].target != row.target):
             yield text(f" {names[row.target]}")
-        times = ratio(row, own)
-        passing = (row.allclose.rtol, row.allclose.atol) if row.allclose else (None, None)
-        yield text(
-            line(
-                label,
-                figure(row.relative_error if row in measured else None),  # type: ignore[arg-type]
-                "" if times is None else f"{wording.ulps(times)}×",
-                figure(row.bias if isinstance(row.bias, float) else None, "+"),
-                *map(figure, passing),
-            )
-        )
-    legend = "Errors are relative, in the 2-norm; rtol and atol would pass allclose."
-    yield text((legend, "dim"))
+        yield text(line(label, *cells(row, own)))
+    yield text((LEGEND, "dim"))
     if len(names) > 1:
-        yield text(("The ratio is to the first target's error, taken as at least eps/2.", "dim"))
+        yield text((RATIO_LEGEND, "dim"))
     yield ""

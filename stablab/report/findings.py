@@ -1,17 +1,19 @@
-"""A scan's failures, as one finding for each culprit line, the most pressing first."""
+"""Failures as findings: one for each culprit line, the most pressing first."""
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stablab.formats import DEFAULT_FORMATS, FORMATS
 from stablab.imports import split_target
+from stablab.ops import CATALOGUE
+from stablab.ops.op import Op
 from stablab.report import wording
 from stablab.results.result import Result, Skipped
-from stablab.results.rows import REACHES, VERDICTS, Row, Verdict
+from stablab.results.rows import REACHES, VERDICTS, Row, Verdict, is_stored
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Finding:
     """The failing rows that blame one line. The first is the one to show."""
 
     rows: Sequence[Row]
+    flags: Sequence[str] = ()  # that state its study's inputs again, for the commands
 
     @property
     def row(self) -> Row:
@@ -51,12 +54,13 @@ class Finding:
     def symptom(self) -> str:
         """A phrase such as "gradient nan, exact 0.25, at 3× your largest x"."""
         row, witness = self.row, self.row.witness
-        assert witness is not None
+        if witness is None:
+            return "; ".join(row.where)
         quantity = f"gradient of {row.wrt}" if row.wrt else "value"
         computed = float(witness.computed[witness.index])
         true = wording.exact(witness.exact[witness.index], 4)
         outcome = f"{quantity} {computed:.4g}, {wording.truth_name(row)} {true}"
-        if witness.steps:
+        if witness.steps and row.where:
             return row.where[0]
         if row.beside_calls:
             return f"{outcome}, {'on' if row.reach == 'typical' else 'at'} {row.beside_calls}"
@@ -89,7 +93,12 @@ class Finding:
     def _context(self) -> list[str]:
         words = shlex.split(self.row.reproduce or "")
         kept = (n for n, word in enumerate(words) if word in ("--calls", "--mode"))
-        return [word for n in kept for word in words[n : n + 2]]
+        return [word for n in kept for word in words[n : n + 2]] + [*self.flags]
+
+
+def op_of(row: Row) -> Op | None:
+    """The catalogue's op, if the row is of one of its implementations or built-ins."""
+    return CATALOGUE.get(row.target.partition(":")[0])
 
 
 def _place(row: Row) -> str:
@@ -99,8 +108,11 @@ def _place(row: Row) -> str:
 def _sizes(row: Row) -> str:
     """The witness in a few words: its single numbers, and how large its arrays are."""
     assert row.witness is not None
-    phrases = []
+    stored = [name for name, values in row.witness.inputs.items() if is_stored(values)]
+    phrases = [f"the saved {', '.join(stored)}"] if stored else []
     for name, values in row.witness.inputs.items():
+        if name in stored or not np.size(values):
+            continue
         x = np.array(values, complex)
         x = x if x.imag.any() else x.real
         if np.ptp(np.nan_to_num(x)) == 0:
@@ -113,10 +125,26 @@ def _sizes(row: Row) -> str:
 
 
 def findings(result: Result, mildest: Verdict = "unstable") -> list[Finding]:
-    by_line: dict[str, list[Row]] = {}
-    for row in result.results:
-        if row.verdict in ("unstable", mildest) and row.witness and not row.simulated:
-            by_line.setdefault(_place(row), []).append(row)
+    return by_line(row for row in result.results if fails(row, mildest))
+
+
+def fails(row: Row, mildest: Verdict = "unstable") -> bool:
+    """Whether a real run of it has this verdict, or is unstable."""
+    return row.verdict in ("unstable", mildest) and bool(row.witness) and not row.simulated
+
+
+def line_of(row: Row) -> tuple[str, str]:
+    """What the rows of one finding share. The catalogue's have one for each implementation."""
+    if op_of(row) or not row.blame:
+        return row.target, ""
+    return _place(row), row.blame[0].source  # results may be of different versions of a file
+
+
+def by_line(failing: Iterable[Row]) -> list[Finding]:
+    """The findings that these rows make, which may come from several results."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in failing:
+        groups.setdefault(line_of(row), []).append(row)
 
     def nearness(row: Row) -> tuple[int, int]:
         return REACHES.index(row.reach or "extreme"), -VERDICTS.index(row.verdict)
@@ -132,7 +160,7 @@ def findings(result: Result, mildest: Verdict = "unstable") -> list[Finding]:
             len(row.target),
         )
 
-    found = [Finding(sorted(rows, key=order)) for rows in by_line.values()]
+    found = [Finding(sorted(rows, key=order)) for rows in groups.values()]
     return sorted(found, key=lambda x: (*nearness(x.row), -max(FORMATS[k].bits for k in x.formats)))
 
 
@@ -159,6 +187,12 @@ def tally(result: Result) -> str:
 def uncertified(result: Result) -> list[str]:
     """The functions that were judged against their own runs in float64."""
     return [*dict.fromkeys(row.target for row in result.results if not row.certified)]
+
+
+def general_notes(result: Result) -> list[str]:
+    """The notes on a whole scan, without those on one function."""
+    studies = tuple({f"{row.study}: " for row in result.results})
+    return [note for note in result.notes if not note.startswith(studies)]
 
 
 def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[Skipped]]:

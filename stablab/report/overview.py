@@ -1,7 +1,5 @@
 """Many results as one grid of study × target × format, for the page and the index."""
 
-import linecache
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,17 +8,30 @@ from stablab.report import wording
 from stablab.results.result import Result
 from stablab.results.rows import Row, percent
 
+MARKS = {"stable": "✓", "inaccurate": "~", "undecided": "?", "unstable": "✗"}
+
 
 @dataclass(frozen=True)
 class Cell:
     """One target in one format."""
 
-    anchor: str
     rows: list[Row]
 
     def worst(self, quantity: str | None = None) -> Row | None:
         rows = [row for row in self.rows if quantity in (None, row.quantity)]
         return max(rows, key=wording.urgency, default=None)
+
+    @property
+    def shown(self) -> list[Row]:
+        """The worst of its values, then of its gradients."""
+        return [row for quantity in ("value", "gradient") if (row := self.worst(quantity))]
+
+    @property
+    def remarks(self) -> list[str]:
+        """A failure's kind, and the undefined share."""
+        worst = self.worst()
+        kinds = worst.kinds[:1] if worst and worst.verdict == "unstable" else []
+        return [*kinds, *filter(None, [self.undefined])]
 
     @property
     def undefined(self) -> str:
@@ -38,19 +49,14 @@ class Section:
     result: Result
     formats: list[str]
     cells: dict[str, dict[str, Cell]]  # by the target's short name, then by format
+    names: dict[str, str]  # each target's short name
 
     @property
-    def outdated(self) -> bool:
-        """Whether a blamed line is gone from its file, where that can be found from here."""
-        blamed = {(entry.file, entry.source) for row in self.result.results for entry in row.blame}
-        return any(_is_gone(source, file) for file, source in blamed)
+    def is_comparison(self) -> bool:
+        return self.result.command == "compare" or bool(self.result.curves.maps)
 
-
-def _is_gone(source: str, file: str) -> bool:
-    if not (file.endswith(".py") and os.path.isfile(file)):
-        return False
-    linecache.checkcache(file)
-    return source not in map(str.strip, linecache.getlines(file) or [source])
+    def rows_in(self, dtype: str) -> list[Row]:
+        return [row for row in self.result.results if row.dtype == dtype]
 
 
 def sections(results: Sequence[Result]) -> list[Section]:
@@ -59,10 +65,9 @@ def sections(results: Sequence[Result]) -> list[Section]:
         title, names = wording.short_names(row.target for row in result.results)
         cells: dict[str, dict[str, Cell]] = {name: {} for name in names.values()}
         for row in result.results:
-            anchor = f"s{number}-{list(names).index(row.target)}-{row.dtype}"
-            cells[names[row.target]].setdefault(row.dtype, Cell(anchor, [])).rows.append(row)
+            cells[names[row.target]].setdefault(row.dtype, Cell([])).rows.append(row)
         formats = [name for name in FORMATS if any(name in own for own in cells.values())]
-        found.append(Section(f"s{number}", result.name or title, result, formats, cells))
+        found.append(Section(f"s{number}", result.name or title, result, formats, cells, names))
     return found
 
 

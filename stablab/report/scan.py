@@ -8,7 +8,14 @@ from rich.text import Text
 
 from stablab.imports import split_target
 from stablab.report import terminal, wording
-from stablab.report.findings import Finding, findings, skipped_by_reason, tally, uncertified
+from stablab.report.findings import (
+    Finding,
+    findings,
+    general_notes,
+    skipped_by_reason,
+    tally,
+    uncertified,
+)
 from stablab.report.text import text
 from stablab.results.result import Result
 from stablab.results.rows import Verdict
@@ -52,9 +59,7 @@ def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator
         yield _cut(text(f"  {len(entries)} {reason}: ", (names, "dim")), width)
     if rest := sum(map(len, list(groups.values())[_MOST_REASONS:])):
         yield text(f"  {rest} for other reasons")
-    studies = {f"{row.study}: " for row in result.results}
-    general = (note for note in result.notes if not note.startswith(tuple(studies)))
-    yield from (terminal.labelled("note", "cyan", note) for note in general)
+    yield from (terminal.labelled("note", "cyan", note) for note in general_notes(result))
 
 
 def _title(finding: Finding) -> Text:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stablab.options.studyfile import SavedStudy
 from stablab.report import files, page, studies
-from stablab.results.result import Result, split_studies
+from stablab.results.result import Result
 
 _PAGE_FILE = "index.html"
 
@@ -26,8 +26,7 @@ def save(
     written = []
     if folder:
         files.save(result, folder, plot=False)
-        html = page.render(split_studies(result), lambda done, what: None, scans=[result])
-        page.PAGE.write(folder / _PAGE_FILE, html.encode(errors="replace"))
+        page.PAGE.write(folder / _PAGE_FILE, page.render([result]).encode())
         written.append(folder / _PAGE_FILE)
     if study_file and judged:
         studies.write(study_file, judged)

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from bs4 import BeautifulSoup
 from checks import TESTS
 
 from stablab.cli import main
@@ -30,21 +31,29 @@ no_plot = true
 KERNEL = (
     "import numpy as np\ndef f(x):\n    return np.log(np.exp(x))  # <img src=x onerror=alert(1)>\n"
 )
-# Uses the page as a person would, then leaves what it saw in the title.
-VISIT = """<script>addEventListener("load", async () => {
-  const seen = {title: document.title, chips: document.querySelectorAll("#grid .chip").length};
-  const moved = new Promise(done => addEventListener("hashchange", done));
-  document.querySelector("a.cell").click();
+# Uses the page in a frame as wide as a phone, then leaves what it saw in the title.
+VISIT = """<iframe width="375" height="700" src="PAGE"></iframe>
+<script>addEventListener("load", async () => {
+  const frame = frames[0], page = frame.document, all = (what) => [...page.querySelectorAll(what)];
+  const shown = (what) => all(what).filter((part) => part.checkVisibility());
+  const seen = {title: page.title, first: page.querySelector(".finding").innerText};
+  seen.findings = [shown(".finding").length];
+  const moved = new Promise((done) => frame.addEventListener("hashchange", done));
+  page.querySelector("nav .textbook").click();
   await moved;
-  const card = document.querySelector(":target"), plot = card.parentNode.querySelector("img");
-  plot.loading = "eager";
-  await new Promise(done => plot.complete ? done() : plot.onload = done);
-  Object.assign(seen, {card: card.innerText, plotWidth: plot.naturalWidth});
-  seen.strayImages = document.querySelectorAll("img:not([src^=data])").length;
-  const filter = document.getElementById("filter");
-  filter.value = "kernel";
+  seen.findings.push(shown(".finding").length);
+  all("details").forEach((part) => part.open = true);
+  await Promise.all(all("img").map((plot) => {
+    plot.loading = "eager";
+    return new Promise((done) => plot.complete ? done() : plot.onload = plot.onerror = done);
+  }));
+  seen.narrowestPlot = Math.min(...all("img").map((plot) => plot.naturalWidth));
+  seen.strayImages = all("img:not([src^=data])").length;
+  seen.sideways = page.documentElement.scrollWidth - page.documentElement.clientWidth;
+  const filter = page.getElementById("filter");
+  filter.value = "kernel.py:f overflow";
   filter.dispatchEvent(new Event("input"));
-  seen.visible = document.querySelectorAll("section:not([hidden])").length;
+  seen.findings.push(shown(".finding").length);
   document.title = JSON.stringify(seen);
 })</script>"""
 
@@ -69,22 +78,28 @@ def results(tmp_path_factory):
 def test_the_page_is_self_contained_and_keeps_users_text_as_text(results):
     page = (results / "index.html").read_text()
     assert set(re.findall(r'<[^>]* (?:src|href)="(#|data:|[^"]*)', page)) == {"#", "data:"}
-    assert page.count("data:image/png") == 3
+    assert all(
+        x.select(".picture img") for x in BeautifulSoup(page, "html.parser").select(".finding")
+    )
     assert "log(1 + eˣ)" in page
     assert "<img src=x" not in page
     assert "&lt;img src=x" in page
 
 
-def test_a_cell_leads_to_the_plot_the_worst_input_and_the_command(results, tmp_path):
+def test_on_a_phone_the_first_finding_is_open_and_nothing_scrolls_sideways(results, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if browser is None:
         pytest.skip("there is no chromium")
     page = tmp_path / "visit.html"
-    page.write_text((results / "index.html").read_text().replace("</body>", f"{VISIT}</body>"))
+    stored = TESTS / "released/e7c34a7/results"
+    others = [stored / name for name in ("audit", "explain", "fix")]  # tables, steps and a diff
+    assert stablab("report", results, *others, "--out", tmp_path) == 0
+    page.write_text(VISIT.replace("PAGE", "index.html"))
     quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
     flags = [
         "headless",
         "dump-dom",
+        "allow-file-access-from-files",
         "virtual-time-budget=9000",
         "disable-component-update",
         *quiet.split(),
@@ -93,11 +108,10 @@ def test_a_cell_leads_to_the_plot_the_worst_input_and_the_command(results, tmp_p
     command = [browser, *(f"--{flag}" for flag in flags), page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
-    assert (seen["title"], seen["chips"], seen["strayImages"]) == ("stablab report", 14, 0)
-    assert seen["plotWidth"] > 500
-    assert seen["visible"] == 1
-    assert "stablab eval" in seen["card"]
-    assert "computed inf" in seen["card"]
+    assert (seen["title"], seen["strayImages"], seen["sideways"]) == ("stablab report", 0, 0)
+    assert seen["narrowestPlot"] > 500
+    assert seen["findings"] == [3, 5, 1]  # at first, with the textbook forms, and filtered
+    assert "x * x" in seen["first"] and "keep_in_float32" in seen["first"]
 
 
 def test_the_index_links_results_and_plots(results):
@@ -105,8 +119,13 @@ def test_the_index_links_results_and_plots(results):
     assert "| naive | **✗** **✗** overflow | **✗** **✗** overflow |" in index
     assert "| stable | ✓ ✓ | ✓ ✓ |" in index
     assert r"## \<script\>document.title = 'owned'\</script\> \| \*x\*" in index
+    lead = index.partition("\n## ")[0]
+    assert "**1 finding to act on.**" in lead and "textbook forms: 2." in lead
+    assert re.search(
+        r"\| plausible \| \[f\].*kernel.py\\:3 \| overflow in float16.*stablab fix", lead
+    )
     links = re.findall(r"\]\((.*?)\)", index)
-    assert len(links) == 4
+    assert len(links) == 5
     assert all((results / link).is_file() for link in links)
 
 
@@ -127,8 +146,8 @@ def test_a_target_that_is_skipped_in_one_format_leaves_a_gap(tmp_path):
     options = "--dtype", "f16,f32", "--samples", 8, "--no-grad", "--out", tmp_path
     assert stablab("compare", *targets, *options) == 0
     assert stablab("report", tmp_path) == 0
-    page = (tmp_path / "index.html").read_text()
-    assert (page.count('class="cell"'), page.count("data:image/png")) == (3, 2)
+    page = BeautifulSoup((tmp_path / "index.html").read_text(), "html.parser")
+    assert [bool(cell.text) for cell in page.select(".cell")] == [True, True, False, True]
 
 
 def test_a_result_of_schema_1_still_opens_whole(tmp_path):

@@ -58,7 +58,7 @@ def test_the_advice_is_verified_and_can_be_followed(tmp_path):
     stablab.keep_in_float32(model, advice.keep, "float8_e4m3fn")
     assert stablab.audit(model, x, dtype="float8_e4m3fn").verdict == "stable"
     stored = files.load_any(tmp_path / "result.json")
-    assert "input channel 5" in page.render([], lambda *_: None, [stored])
+    assert "input channel 5" in page.render([stored])
     assert (tmp_path / "float8_e4m3fn.png").exists()
 
 

@@ -1,0 +1,162 @@
+"""What the page leads with, and what it puts together. The results are stored ones, changed."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from bs4 import BeautifulSoup
+from checks import TESTS
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from stablab.ops import CATALOGUE
+from stablab.report import files, page
+from stablab.report.findings import findings
+from stablab.report.stable_form import StableForm
+from stablab.results.gate import CheckResult, Gate, GatedStudy
+from stablab.results.result import ArgumentInfo, NoFix, Offer, Skipped
+
+RELEASED = TESTS / "released/e7c34a7"
+HUNT, FIX, CHECK = (files.load(RELEASED / "results" / name) for name in ("hunt", "fix", "check"))
+OVERFLOW = HUNT.results[0]  # of kernels.py:softplus in float16, on line 5
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def row(target="kernels.py:softplus", line=5, **changes):
+    blame = [replace(OVERFLOW.blame[0], line=line)]
+    own = {"target": target, "blame": blame, "reach": "plausible", "safe_range": UNSET}
+    return replace(OVERFLOW, **own | changes)
+
+
+def result(*rows, **changes):
+    return replace(HUNT, **{"command": "sweep", "results": list(rows), **changes})
+
+
+def read(*results):
+    return BeautifulSoup(page.render(results), "html.parser")
+
+
+def groups(seen):
+    return {x["id"]: [name.text for name in x.select(".title b")] for x in seen.select(".group")}
+
+
+def test_findings_come_by_reach_and_the_rest_is_folded_away():
+    seen = read(
+        result(row("softplus:naive", reach="typical"), row("a.py:far", 1, reach="extreme")),
+        result(row("a.py:drifts", 2), row("a.py:near", 3, reach="typical")),
+        result(row("softplus:torch"), row("a.py:digits", 4, verdict="inaccurate")),
+        result(row("a.py:simulated", 6, simulated=True)),
+    )
+    assert list(groups(seen).items()) == [
+        ("typical", ["near"]),
+        ("plausible", ["drifts", "softplus:torch"]),
+        ("extreme", ["far"]),
+        ("warning", ["simulated", "digits"]),
+        ("textbook", ["softplus:naive"]),
+    ]
+    assert seen.h1.text == "3 findings to act on"
+    assert [x["id"] for x in seen.select(".group[open]")] == ["typical", "plausible"]
+    assert "use softplus:stable" in seen.select_one("#textbook").text
+
+
+def test_the_page_and_the_terminal_have_the_same_findings():
+    scan = result(row("a:f", 1), row("a:caller", 1), row("a:f", 2, dtype="float32"), command="scan")
+    shown = [x.text for x in read(scan).select(".finding .place")]
+    assert shown == [x.place for x in findings(scan)] == ["kernels.py:2", "kernels.py:1"]
+
+
+def test_every_commands_evidence_and_the_fix_join_one_finding():
+    explained = files.load(RELEASED / "results/explain")
+    [found] = read(HUNT, explained, FIX).select(".finding")
+    assert found.select_one(".source mark").text == "np.exp(x)"
+    assert "logaddexp" in found.select_one(".diff .added").text
+    assert all(
+        words in found.text for words in ("fix found", "x ≤ 11.086", "Each step", "Verified")
+    )
+    assert "stablab fix kernels" not in found.text
+
+
+def test_a_fix_does_not_stand_for_formats_or_settings_that_it_was_not_made_for():
+    [found] = read(result(row(), row(dtype="float32")), FIX).select(".finding")
+    assert "fix found for float16" in found.summary.text
+    assert "stablab fix kernels.py:softplus --dtype float16,float32" in found.text
+    other = row(reach="typical", witness=replace(OVERFLOW.witness, settings={"beta": 2}))
+    [found] = read(result(other), HUNT, FIX).select(".finding")
+    assert "--set beta=2" in found.text and "Safe range" not in found.text
+
+
+def test_the_fix_command_states_the_sweeps_inputs_again():
+    stated = {
+        "x": ArgumentInfo([4, 8], "real", (-50, 50), "float", "flag", "flag"),
+        "p": ArgumentInfo([8], "probability", (0, 1), "float", "trial", "flag"),
+        "y": ArgumentInfo([8], "real", (-1e4, 1e4), "float", "default", "default"),
+    }
+    seen = read(result(row(), arguments={"kernels.py:softplus": stated}))
+    assert seen.select_one(".remedy .command").text == (
+        "stablab fix kernels.py:softplus --dtype float16 "
+        "--shape x=4,8 --range x=-50:50 --domain p=probability"
+    )
+
+
+def test_what_a_fix_leaves_or_assumes_and_a_clamp_are_labelled():
+    partial = replace(FIX.fix, assumes=["x > 0"], results=[row(reach="typical")])
+    [found] = read(replace(FIX, fix=partial)).select(".finding")
+    assert all(words in found.text for words in ("partly fixed", "x > 0", "float16 value, at x"))
+    figures = {"failures": 7, "bias": None, "changed": 0.25, "largest_change": 3.0}
+    offer = Offer(change="clamps x", source="", diff="+ <b>clip</b>\n", **figures)
+    [found] = read(replace(FIX, fix=None, no_fix=NoFix("why", False), offer=offer)).select(
+        ".finding"
+    )
+    assert "no verified fix" in found.summary.text
+    assert all(
+        x in found.select_one(".offer").text for x in ("changes the function", "<b>clip</b>")
+    )
+
+
+def test_a_finding_recedes_once_its_fix_is_in_the_file():
+    shutil.copy(RELEASED / "kernels.py", ".")
+    widening = replace(FIX, fix=replace(FIX.fix, diff="+    x = widened(x)\n"))
+    assert list(groups(read(result(row()), widening))) == ["plausible"]
+    lines = Path("kernels.py").read_text().split("\n")
+    Path("kernels.py").write_text("\n".join([*lines[:4], "    x = widened(x)", *lines[4:]]))
+    assert list(groups(read(result(row()), widening))) == ["outdated"]
+    assert groups(read(result(row(line=6)), widening))["plausible"] == ["softplus"]  # seen since
+
+
+def test_a_kernel_that_fails_its_gate_leads_though_it_is_stable():
+    stored = replace(OVERFLOW.witness, inputs={"q": "@witness.npz:q"})
+    plain = {"verdict": "stable", "kinds": [], "reach": None, "blame": []}
+    first = row("k.py:reference", relative_error=0.001, **plain)
+    kernel = row("k.py:fused", relative_error=0.004, **plain)
+    ruling = CheckResult("failed", "over the limit", kernel)
+    gate = Gate("failed", [GatedStudy("both", "failed", [ruling])])
+    seen = read(result(row(witness=stored)), result(first, kernel, command="compare", gate=gate))
+    assert groups(seen) == {"gate": ["fused"], "plausible": ["softplus"]}
+    assert "The gate failed" in seen.header.text and "at the saved q" in seen.text
+    assert "worse than reference in float16" in seen.select_one("#gate .title").text
+    assert [x.text for x in seen.select("#gate tr.fault td")][1:3] == ["0.004", "4.0×"]
+
+
+def test_a_gate_that_passes_still_shows_what_it_knows_of():
+    seen = read(CHECK)
+    assert "The gate passed" in seen.header.text
+    assert [x.text for x in seen.select(".finding .tag")] == ["known to the gate"] * 2
+
+
+def test_what_was_not_judged_is_never_called_clear():
+    unknown = row(verdict="undecided", where=["no truth"], witness=None)
+    sound = row("a.py:g", verdict="stable")
+    assert read(result(sound)).h1.text == "Nothing to act on"
+    assert read(result(unknown)).h1.text == "Nothing could be judged"
+    skipped = [Skipped("a:h\x1b\udc80", "it is private")]
+    seen = read(result(sound, unknown, errors={"broken": "no file"}, skipped=skipped))
+    assert seen.h1.text == "Nothing to act on, but not all could be judged"
+    assert all(x in seen.select_one("#gaps").text for x in ("no truth", "no file", r"a:h\x1b\x80"))
+
+
+def test_every_op_has_a_stable_form_to_show():
+    assert all(StableForm(op).source.startswith("def ") for op in CATALOGUE.values())
