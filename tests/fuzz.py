@@ -1,4 +1,4 @@
-"""Feeds the command line damaged flags and files. A traceback or a hang is a fault.
+"""Feeds stablab damaged flags, files and source. A traceback or a hang is a fault.
 
     python tests/fuzz.py flags --seconds 600
 
@@ -8,34 +8,66 @@ a scratch folder, and no case names a cluster or a path outside it.
 
 import argparse
 import contextlib
+import inspect
 import io
 import itertools
 import json
 import os
 import random
+import resource
+import runpy
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import safetensors.numpy
+from fuzz_text import (
+    ANNOTATIONS,
+    CONDITIONS,
+    EXAMPLES,
+    LITERALS,
+    NUMBERS,
+    ODD,
+    PROSE,
+    STATEMENTS,
+    at_times_damaged,
+    damaged,
+    grown,
+)
 
+import stablab
 from stablab.cli import main
+from stablab.cli.app import app
+from stablab.commands.scan.discovery import discover
 from stablab.crashes import TRACEBACK_VARIABLE
+from stablab.evaluation.assumptions import Assumption
+from stablab.evaluation.inference.choices import hints_of
+from stablab.evaluation.resolve import resolve
+from stablab.evaluation.signature import Signature
+from stablab.evaluation.targets import find_targets
+from stablab.formats import FLOAT16
+from stablab.inputs.argument import Argument
+from stablab.inputs.kinds import KINDS
 from stablab.options import declarations
 from stablab.options.declarations import AUDIT, COMMAND_LINE, FIX
+from stablab.options.study import Study
 from stablab.options.studyfile import CONTROL_KEYS
 from stablab.parallel.isolation import Isolation
 
 FLAGS = COMMAND_LINE.options | FIX.options | AUDIT.options
+CALLBACKS = {command.name: command.callback for command in app.registered_commands}
 
-HANG_SECONDS = 60
+HANG_SECONDS, MOST_BYTES = 20, 6 * 2**30
 QUICK = "--dtype float16 --samples 8"
 KERNELS = """import numpy as np
 def f(x, eps=1e-3):
@@ -44,6 +76,13 @@ def g(x, y):
     return np.sum(x * y) / np.sum(x)
 def pick(x, label):
     return np.exp(x)[label]
+def tree(x, y, mask=None, scale=2.0):
+    return sum(np.sum(item) for item in x.values()) * np.exp(y[0] * scale)
+class Scale:
+    def __init__(self, size, gain=1.0):
+        self.w = np.full(min(size, 9), gain)
+    def __call__(self, x):
+        return np.exp(x) * self.w.astype(x.dtype)[0]
 def draw(rng):
     return {"x": rng.normal(size=3)}
 """
@@ -51,13 +90,9 @@ MODEL = """import torch
 def build():
     return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Softmax(1)), torch.ones(1, 2) * 1e5
 """
-# Numbers are small, or over every limit: a large one is a fair request for a long run.
-NUMBERS = ["0", "1", "2", "3", "-1", "-0.0", "0.5", "1e-400", "1e30", "1e400", "-1e30", "inf"]
-NUMBERS += ["-inf", "nan", "1_0", "0x1", "1j", "٣", "½", str(2**63), "9" * 5000]
-ODD = ["", " ", "\n", "\0", "\x1b[2J", "\udcff", "é", "[/b]", "$x^{$", "%s{0}", "'", '"', "\\"]
-ODD += [*"=:,@*~#[](){}", "[]", "[[]]", "[" * 300, "none", "true", "a" * 300, "__class__"]
 NAMES = ["x", "x", "x", "y", "eps", "label", "axis", "length", "lo", "exclusive"]
 TARGETS = ["k.py:f", "k.py:f", "k.py:g", "k.py:pick", "exp", "numpy:exp"]
+TARGETS += ["k.py:Scale(2)", "k.py:Scale", "k.py:tree"]
 TARGETS += ["softmax:naive", "softplus:naive", "clip:min_max", "cumprod:direct"]
 WORDS = {
     "dtype": ["float16", "bf16", "f32", "float64", "half,float32", "int8"],
@@ -69,8 +104,14 @@ WORDS = {
     "inputs": ["k.py:draw", "k.py:f"],
     "set": ["eps=0", "axis=0", "axis=5", "lo=1", "exclusive=true", "y=2", "eps=[1,2]", "x=1"],
     "assume": ["x > 0", "0 < x < 1", "sum(x) == 1", "x[0] > x[1]", "not x", "x ** x > lo", "np.e"],
+    "domain": [f"x={kind}" for kind in KINDS] + ["y=simplex", "label=label", "eps=positive"],
+    "calls": ["calls", "calls", ".", "k.py"],
+    "reach": ["typical", "plausible", "extreme"],
+    "mode": ["cast", "autocast"],
+    "steps": ["1", "3"],
+    "max_ratio": ["1", "2.5", "inf"],
     "vary": ["eps=1,2", "length=2,3", "axis=0,1", "lo=-1,50"],
-    "reference": TARGETS,
+    "reference": [*TARGETS, "float64", "float64", "f32"],
     "framework": ["numpy"],
     "device": ["cpu", "cuda", "cuda:9"],
     "cotangent": ["ones", "random", "[1,2]", "1", "[[1],[2]]", "[nan,inf]"],
@@ -110,16 +151,6 @@ TABLES = [
 ]
 
 
-def damaged(rng, text, pieces=(*NUMBERS, *ODD)):
-    """With a few stretches replaced, dropped or repeated."""
-    for _ in range(rng.choice([1, 1, 2, 4])):
-        start = rng.randint(0, len(text))
-        end = start + rng.choice([0, 1, 1, 3, len(text)])
-        middle = rng.choice([rng.choice(pieces), rng.choice(pieces), text[:0], text[start:end] * 2])
-        text = text[:start] + middle + text[end:]
-    return text
-
-
 def word(rng, key):
     """A flag's value: sound, nearly so, or neither."""
     sound = rng.choice(WORDS.get(key, TARGETS))
@@ -129,7 +160,7 @@ def word(rng, key):
     named = f"{sound.partition('=')[0]}={odd}" if "=" in sound else odd
     if key in WRITTEN:
         return f"out{odd}"
-    if key in ("samples", "jobs", "budget"):
+    if key in ("samples", "jobs", "budget", "steps"):
         return odd
     return rng.choice([odd, named, named, damaged(rng, sound)])
 
@@ -178,11 +209,29 @@ def write(name, text):
     Path(name).write_bytes(text.encode(errors="surrogateescape"))
 
 
+class Parsing(list):
+    """A command's words, of which only the part that `parse` does is run."""
+
+    def __init__(self, words, parse):
+        super().__init__(words)
+        self.parse = parse
+
+    def outcome(self):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.parse()
+        except stablab.StablabError:
+            return 2
+        except (Exception, Hang):
+            return traceback.format_exc()
+        return 0
+
+
 def of_flags(rng):
     template = rng.choice(COMMANDS)
     words = [word(rng, "target") if part == "{}" else part for part in template.split()]
-    taken = run([words[0], "--help"])[1]
-    keys = [k for k in FLAGS if f"--{k.replace('_', '-')} " in taken and k != "cluster"]
+    taken = inspect.signature(CALLBACKS[words[0]]).parameters
+    keys = [k for k in FLAGS if k in taken and k != "cluster"]
     for key in rng.choices(keys, k=rng.randint(1, 3)):
         if key not in WORDS:
             words.append(rng.choice((FLAGS[key].flag or f"--{key.replace('_', '-')}").split("/")))
@@ -261,7 +310,100 @@ def of_arrays(rng):
     return f"eval exp:direct --dtype float16 --no-grad --at x=@fuzzed-{name}".split()
 
 
-READERS = {
+def mostly(rng, words, parse):
+    """A whole command takes as long as a hundred parsers, so most cases stop after parsing."""
+    return words if rng.random() < 0.03 else Parsing(words, parse)
+
+
+def of_assumptions(rng):
+    text = rng.choice(["{} > {}", "{} <= {}", "{} == {}", "{}"])
+    text = at_times_damaged(
+        rng, text.format(*(grown(rng, CONDITIONS, rng.randrange(4)) for _ in "ab"))
+    )
+
+    def parse():
+        batch = {"x": np.array([[1.0, -2, 0], [6e4, 1e-7, 3]]), "y": np.ones((2, 3))}
+        assumption = Assumption(text, dict.fromkeys(batch, Argument()), ["eps", "n"])
+        assumption.holds(batch, FLOAT16, {"eps": 1e-3, "n": 9})
+
+    return mostly(rng, [*f"sweep k.py:g {QUICK} --no-plot --assume".split(), text], parse)
+
+
+def of_instances(rng):
+    forms = ["Scale($)", "Scale(2, $)", "Scale(2, gain=$)", "Scale($).__call__"] * 4
+    forms += [
+        "Scale(*$)",
+        "Scale(**$)",
+        "Scale(2)($)",
+        "f($)",
+        "Scale(2).w($)",
+        "Scale($, size=$).f",
+    ]
+    first, *rest = rng.choice(forms).split("$")
+    text = first + "".join(grown(rng, LITERALS, rng.randrange(3)) + part for part in rest)
+    target = f"k.py:{at_times_damaged(rng, text)}"
+    words = ["sweep", target, *QUICK.split(), "--no-plot"]
+    return mostly(rng, words, partial(find_targets, target))
+
+
+def of_literals(rng):
+    key = rng.choice(["at", "at", "set", "vary", "range", "shape", "cotangent", "domain", "steps"])
+    name = rng.choice(["x", "x", "x", "x[0]", "x[a][1]", "length", "eps", "x[", "x[]", "x[-1]"])
+    text = at_times_damaged(rng, grown(rng, LITERALS, rng.randrange(4)))
+    value, flag = (
+        (text, text) if key in ("cotangent", "steps") else ({name: text}, f"{name}={text}")
+    )
+    words = [*f"sweep k.py:f {QUICK} --no-plot".split(), f"--{key}={flag}"]
+    return mostly(rng, words, lambda: resolve(Study.of("k.py:f", dtype="float16", **{key: value})))
+
+
+def of_calls(rng):
+    name = rng.choice(["f", "pick", "tree", "Scale"])
+    own = rng.choice(sorted(Path("calls").glob(f"k.{name}.*")))
+    shutil.rmtree("fuzzed", ignore_errors=True)
+    (file := Path("fuzzed", own.name)).parent.mkdir()
+    with safetensors.safe_open(own, "numpy") as stored:
+        description = stored.metadata()["stablab"]
+    arrays = safetensors.numpy.load_file(own)
+    if rng.random() < 0.75:
+        description = edited(rng, description)
+    else:
+        like = arrays[key := rng.choice(sorted(arrays))]
+        values = rng.choice([np.nan, np.inf, -1e308, 5e-324, 0, -1, 2**62])
+        with np.errstate(all="ignore"):
+            filled = np.full(rng.choice([like.shape] * 4 + [(), (0,)]), values)
+            arrays[key] = filled.astype(rng.choice([like.dtype, "f8", "f2", "u8", "?"]))
+    raw = safetensors.numpy.save(arrays, {"stablab": description.encode(errors="replace").decode()})
+    file.write_bytes(damaged(rng, raw, [b"\xff", b"{", b"9"]) if rng.random() < 0.05 else raw)
+    words = f"sweep k.py:{name} {QUICK} --no-plot --calls fuzzed".split()
+    return mostly(rng, words, lambda: resolve(Study.of(words[1], dtype="f16", calls="fuzzed")))
+
+
+def of_hints(rng):
+    """A function's annotations, docstring and example, as `scan` and the inference read them."""
+    types = [at_times_damaged(rng, grown(rng, ANNOTATIONS, 2)) for _ in "xy"]
+    prose = [" ".join(grown(rng, PROSE, 2) for _ in range(3)) for _ in "xy"]
+    layout = rng.choice(
+        ["Args:\n  x: {}\n  y ({}): a", "x : {}\ny, x : a\n  {}", ":param x: {}; Y: {}"]
+    )
+    example = "\n\n>>> a = {}\n>>> f(a, {})".format(*(grown(rng, EXAMPLES) for _ in "xy"))
+    text = at_times_damaged(rng, layout.format(*prose) + example * rng.randrange(2))
+    lines = [f"def f(x: {types[0]!r}, y: {types[1]!r}):", f"    {text!r}"]
+    lines += [f"    if False: {at_times_damaged(rng, rng.choice(STATEMENTS), 0.1)}"]
+    source = "\n".join(["import numpy as np", *lines, "    return np.exp(x) + y\n"])
+    write(file := f"hinted{rng.randrange(10**9)}.py", source)
+
+    def parse():
+        (target,) = find_targets(f"{file}:f")
+        hints_of(Signature(target))
+        discover([file])
+        if rng.random() < 0.2:
+            resolve(Study.of(target.label, dtype="float16"))
+
+    return mostly(rng, f"sweep {file}:f {QUICK} --no-plot".split(), parse)
+
+
+COMMAND_READERS = {
     "flags": of_flags,
     "studies": of_studies,
     "results": of_results,
@@ -269,6 +411,14 @@ READERS = {
     "csv": of_tables,
     "arrays": of_arrays,
 }
+PARSERS = {
+    "assumptions": of_assumptions,
+    "instances": of_instances,
+    "literals": of_literals,
+    "calls": of_calls,
+    "hints": of_hints,
+}
+READERS = COMMAND_READERS | PARSERS
 
 
 class Hang(KeyboardInterrupt):
@@ -303,6 +453,10 @@ def prepare():
     np.savez_compressed("x.npz", x=x)
     header = json.dumps({"x": {"dtype": "F64", "shape": [2, 3], "data_offsets": [0, 48]}}).encode()
     Path("x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + x.tobytes())
+    own = runpy.run_path(str(Path("k.py").resolve()))
+    with stablab.record(out="calls"):
+        own["f"](x, eps=0.5), own["pick"](x[0], np.array([1])), own["Scale"](2, gain=3.0)(x)
+        own["tree"]({"a": x, "b": x[0]}, [x], x > 1, scale=0.5)
     assert run(["check", "s.toml", "--baseline", "base.json", "--update-baseline"])[0] == 0
 
 
@@ -321,7 +475,7 @@ def outcomes(reader, numbers):
         kept = {path: path.read_bytes() for path in map(Path, ("k.py", "base.json"))}
         for number in numbers:
             words = READERS[reader](random.Random(number))
-            yield number, words, run(words)[0]
+            yield number, words, words.outcome() if isinstance(words, Parsing) else run(words)[0]
             for path, content in kept.items():
                 path.write_bytes(content)
 
@@ -329,29 +483,32 @@ def outcomes(reader, numbers):
 def fuzz():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reader", choices=READERS)
-    parser.add_argument("--seconds", type=float, default=600, help="of CPU time")
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--hang", type=float, default=HANG_SECONDS, help="CPU seconds for a case")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cases", type=int)
     asked = parser.parse_args()
 
     def stop(*_):
-        traceback.print_stack(file=sys.__stdout__, limit=12)
+        traceback.print_stack(file=sys.__stdout__, limit=6)
         raise Hang
 
     signal.signal(signal.SIGPROF, stop)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     numbers = itertools.islice(itertools.count(asked.first), asked.cases)
-    codes, faults = Counter(), set()
+    codes, faults, started = Counter(), set(), time.monotonic()
     for number, words, code in outcomes(asked.reader, numbers):
-        signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, asked.hang)
         codes[code if code in range(4) else "fault"] += 1
         places = [line for line in str(code).splitlines() if "/stablab/" in line]
         if code not in range(4) and (place := places[-1] if places else number) not in faults:
             faults.add(place)
             print(f"case {number}: {ascii(words)[:300]}", *places[-3:], sep="\n")
             print(ascii(str(code).splitlines()[-1])[:300], end="\n\n", flush=True)
-        if time.process_time() > asked.seconds:
+        if time.monotonic() - started > asked.seconds:
             break
-    print(f"{asked.reader}: {codes.total():,} cases; exit codes {dict(codes)}")
+    took = f"{time.monotonic() - started:.0f} s, {time.process_time():.0f} s of CPU"
+    print(f"{asked.reader}: {codes.total():,} cases in {took}; exit codes {dict(codes)}")
     return bool(faults)
 
 

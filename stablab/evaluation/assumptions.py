@@ -1,7 +1,7 @@
 """Preconditions from --assume, such as "b*b >= 4*a*c", decided in exact arithmetic."""
 
 import ast
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -20,7 +20,7 @@ from stablab.truth.ladder import Batch, Goal, batch_size, enclose
 from stablab.truth.program import Program
 
 _MAX_BITS = 2560
-_MAX_CHARACTERS = 10_000
+_MAX_CHARACTERS = _MAX_ITEMS = 10_000
 _NUMPY_NAMES = """abs all any sum prod mean std var sqrt square exp expm1 log log1p log2 log10 sin
 cos tan tanh floor ceil round sign hypot dot diff cumsum sort isfinite isinf isnan maximum minimum
 count_nonzero real imag conj angle pi inf"""
@@ -65,8 +65,11 @@ class Assumption:
             if isinstance(node, ast.Constant) and isinstance(node.value, float | int)
             if abs(node.value) < 1e308
         ]
-        tree = ast.fix_missing_locations(_ForArrays().visit(tree))
-        self._code = compile(tree, "<assume>", "eval")
+        try:
+            tree = ast.fix_missing_locations(_ForArrays().visit(tree))
+            self._code = compile(tree, "<assume>", "eval")
+        except (RecursionError, SyntaxError) as error:
+            raise self._error(f"Python cannot compile it: {describe(error)}") from error
         self._programs: dict[str, Program] = {}
 
     def _error(self, problem: str) -> StablabError:
@@ -110,7 +113,8 @@ class Assumption:
             leaves = dict(zip(self.arguments, arrays, strict=True))
             leaves |= {k: adapter_for("numpy").to_complex(leaves[k]) for k in self._complex}
             given = trees.fill(trees.templates_of(leaves), leaves)
-            return eval(self._code, {"__builtins__": {}, **_NAMES, **settings, **given})
+            own = {"__builtins__": {}, **{x.__name__: x for x in _BOUNDED.values()}}
+            return eval(self._code, {**own, **_NAMES, **settings, **given})
 
         return evaluate
 
@@ -132,8 +136,47 @@ class Assumption:
         )
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int):
+        _check_bits((abs(base) - 1).bit_length() * exponent)
+    return base**exponent
+
+
+def _shifted(number: Any, places: Any) -> Any:
+    if isinstance(places, int):
+        _check_bits(places)
+    return number << places
+
+
+def _product(left: Any, right: Any) -> Any:
+    for items, times in ((left, right), (right, left)):
+        is_repeat = isinstance(items, Sequence) and isinstance(times, int | np.integer)
+        if is_repeat and len(items) * int(times) > _MAX_ITEMS:
+            raise OverflowError(f"a list is over the limit of {_MAX_ITEMS:,} items")
+    return left * right
+
+
+def _check_bits(bits: int) -> None:
+    if bits > _MAX_BITS:
+        raise OverflowError(f"an integer is over the limit of {_MAX_BITS:,} bits")
+
+
+# With these operators, a few characters can ask Python for a value of any size.
+_BOUNDED: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Pow: _power,
+    ast.LShift: _shifted,
+    ast.Mult: _product,
+}
+
+
 class _ForArrays(ast.NodeTransformer):
     """Rewrites `and`, `or`, `not` and `a < x < b`, which Python cannot apply to arrays."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        left, right = self.visit(node.left), self.visit(node.right)
+        if bounded := _BOUNDED.get(type(node.op)):
+            return ast.Call(ast.Name(bounded.__name__, ast.Load()), [left, right], [])
+        return ast.BinOp(left, node.op, right)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         operator = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()

@@ -91,12 +91,13 @@ def create(
 
 
 def _call(maker: Any, text: str) -> Any:
-    call = ast.parse(f"f({text})", mode="eval").body
-    assert isinstance(call, ast.Call)
     try:
+        call = ast.parse(f"f({text})", mode="eval").body
+        if not isinstance(call, ast.Call):
+            raise ValueError(text)
         args = [literals.parse(ast.unparse(x)) for x in call.args]
         keywords = {str(x.arg): literals.parse(ast.unparse(x.value)) for x in call.keywords}
-    except ValueError:
+    except (ValueError, SyntaxError, RecursionError):
         raise StablabError(
             f"the arguments of an instance must be Python literals, unlike ({text}). "
             "Create it in a file, and name it there"

@@ -67,12 +67,14 @@ def _of_arrays(text: str, name: str, body: Body) -> Hint:
 
 def _axis(word: str) -> int | str:
     word = word.rpartition("=")[2].lstrip("#?")
-    return int(word) if word.isdecimal() else ANY_AXES if word[:1] in ("*", ".") else word
+    if word.isdecimal() and len(word) < 10:
+        return int(word)
+    return ANY_AXES if word[:1] in ("*", ".") else word
 
 
 def _setting(text: str, name: str) -> Hint | None:
     if choices := re.search(r"Literal(\[.*?\])", text):
-        with suppress(ValueError, SyntaxError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return Hint(_SOURCE, values=tuple(ast.literal_eval(choices[1])))
     words = re.findall(r"\w+", text)
     if words == ["complex"]:

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from stablab.hints.hint import LABEL, REAL, Hint
+from stablab.inputs.argument import MAX_AXES
 from stablab.tracing.source import is_users
 
 _SIDE = 4
@@ -21,7 +22,7 @@ class Body:
         self._globals = getattr(inspect.unwrap(function), "__globals__", {})
         try:
             self._nodes = [*ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))]
-        except (OSError, TypeError, SyntaxError):
+        except (OSError, TypeError, SyntaxError, RecursionError):
             self._nodes = []
 
     def keys_used(self, parameter: str) -> tuple[str, ...]:
@@ -63,7 +64,8 @@ class Body:
 
     def asserted(self) -> dict[str, Hint]:
         """The ranks and the integers that Chex's assertions ask for."""
-        ranks = {k: x for k, x in self._expected("assert_rank").items() if isinstance(x, int)}
+        expected = self._expected("assert_rank").items()
+        ranks = {k: x for k, x in expected if isinstance(x, int) and x <= MAX_AXES}
         integers = [k for k, x in self._expected("assert_type").items() if x == "int"]
         # A rank does not say which axes go together, so all have one size.
         side = "n" if max(ranks.values(), default=0) < 2 else _SIDE

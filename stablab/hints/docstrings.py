@@ -12,6 +12,7 @@ from stablab.hints.names import IMAGE
 from stablab.inputs.argument import Argument, Plausible
 
 _SOURCE = "docstring"
+_LONGEST = 1000  # characters read of a line or a description: some patterns are quadratic
 _of = Argument.of_kind
 _AXIS = r"(?:\.\.\.|…|\*\w*|[A-Za-z_]\w*|[1-9]\d*)"
 _SIDE = r"(?:\.\.\.|[A-Z]|[1-9]\d*)"
@@ -88,6 +89,7 @@ def _descriptions(text: str, parameters: Sequence[str]) -> dict[str, str]:
     """What follows each `name:`, up to the next one or to a line that is indented no further."""
     name = "|".join(map(re.escape, parameters)) or "(?!)"
     head = rf"(?:^[ \-*`]*|:param (?:\w+ )?|[,;] +)((?:{name})(?:, *(?:{name}))*)`* *(\(.*?\))? *:"
+    text = "\n".join(line[:_LONGEST] for line in text.split("\n"))
     text = re.sub(r"(?m)^ *(>>>|\.\.\. ).*|:math:|:class:", "", text)
     heads, found = [*re.finditer(head, text, re.MULTILINE | re.IGNORECASE)], dict[str, str]()
     for own, following in pairwise([*heads, None]):
@@ -102,7 +104,7 @@ def _descriptions(text: str, parameters: Sequence[str]) -> dict[str, str]:
                 for k in (written, *parameters)
                 if k in parameters and k.lower() == written.lower()
             )
-            found[key] = f"{found.get(key, '')} {own[2] or ''} {words}".strip()
+            found[key] = f"{found.get(key, '')} {own[2] or ''} {words}".strip()[:_LONGEST]
     return found
 
 

@@ -46,7 +46,7 @@ def _statements(documented: Any) -> list[ast.stmt]:
     statements = []
     with suppress(ValueError):  # its indentation is not doctest's
         for example in doctest.DocTestParser().get_examples(str(documented.__doc__)):
-            with suppress(SyntaxError):
+            with suppress(SyntaxError, RecursionError, MemoryError):
                 statements += ast.parse(example.source).body
     return statements
 
@@ -106,13 +106,15 @@ def _array(call: ast.Call, variables: dict[str, Any]) -> _Array:
     if name in _FILLED or name == "randint":
         return _Array(tuple(map(int.__index__, sizes)), kind or "f")
     if name == "eye":
-        return _Array((args[0], args[0]))
+        return _Array((int.__index__(args[0]),) * 2)
     own: _Array = _value(call.func.value, variables)  # type: ignore[attr-defined]
     if name in ("view", "reshape", "expand") and min(sizes) > 0:
-        return _Array(sizes, own.kind)
+        return _Array(tuple(map(int.__index__, sizes)), own.kind)
     if name == "unsqueeze":
         return _Array(np.expand_dims(np.broadcast_to(0, own.shape), args[0]).shape, own.kind)
     if name == "repeat":
         padded = (1,) * (len(sizes) - len(own.shape)) + own.shape
-        return _Array(tuple(a * b for a, b in zip(padded, sizes, strict=True)), own.kind)
+        return _Array(
+            tuple(a * int.__index__(b) for a, b in zip(padded, sizes, strict=True)), own.kind
+        )
     return _Array(own.shape, kind or ("f" if name in ("float", "double") else own.kind))

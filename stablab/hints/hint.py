@@ -1,9 +1,10 @@
 """A hint: what one source says of one parameter."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
-from stablab.inputs.argument import Argument
+from stablab.inputs.argument import MAX_AXES, MAX_ELEMENTS, Argument
 
 ANY_AXES = "..."
 
@@ -31,3 +32,9 @@ class Hint:
     items: tuple[str, ...] = ()  # the keys or places, if it is a container of arrays
     values: tuple[Any, ...] = ()  # if it is a setting
     is_array: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether its shape, if it has one, is small enough to try."""
+        sizes = [x if isinstance(x, int) else 3 for x in self.axes or ()]  # names get 3 or more
+        return len(sizes) <= MAX_AXES and min(sizes, default=1) > 0 and prod(sizes) <= MAX_ELEMENTS

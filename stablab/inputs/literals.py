@@ -18,7 +18,7 @@ _NAMES = {
     "none": None,
     "null": None,
 }
-_MAX_REPEATED = 10**7
+_MAX_REPEATED = 2 * 10**7
 _SHORTEST_RUN = 6
 
 
@@ -27,16 +27,20 @@ def parse(text: str) -> Any:
 
     Raises ValueError for anything else. Nothing is executed.
     """
+    count = 0  # of the numbers and lists so far, with their repeats
 
     def read(tree: ast.expr) -> Any:
+        nonlocal count
+        before, count = count, count + 1
         match tree:
             case ast.Constant(value) if isinstance(value, int | float | complex | str | None):
                 return value
             case ast.Name(name) if name.lower() in _NAMES:
                 return _NAMES[name.lower()]
             case ast.Call(ast.Name("complex"), [left, right], []):
-                if all(type(x) in (int, float) for x in (read(left), read(right))):
-                    return complex(read(left), read(right))
+                parts = [read(left), read(right)]
+                if all(type(x) in (int, float) for x in parts):
+                    return complex(*parts)
             case ast.List(items):
                 return [read(item) for item in items]
             case ast.Tuple(items):
@@ -53,8 +57,12 @@ def parse(text: str) -> Any:
                     case int(real) | float(real), ast.Add() | ast.Sub(), complex(real=0, imag=imag):
                         return complex(real, imag if isinstance(operator, ast.Add) else -imag)
                     case list(first), ast.Add(), list(second):
-                        return first + second
-                    case list(part), ast.Mult(), int(n) if np.size(part) * n <= _MAX_REPEATED:
+                        first += second
+                        return first
+                    case list(part), ast.Mult(), int(n):
+                        each = count - before - 3  # less the product, its list and its factor
+                        if (count := count + each * max(n - 1, 0)) > _MAX_REPEATED:
+                            raise ValueError(f"it is over the limit of {_MAX_REPEATED:,} items")
                         return part * n
         raise ValueError(f"{text!r} is not a number or a list of numbers")
 

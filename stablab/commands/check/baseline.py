@@ -70,7 +70,7 @@ class Entry(Struct, omit_defaults=True):
     kinds: list[str] = []
     fails_if_repeated: bool = False  # the rest of the entry is about a single step
     max_ulp: Number | None = None  # only where it is over the study's limit
-    relative_error: Annotated[float, Meta(gt=0)] | None = None  # a bound, and at least eps/2
+    relative_error: Annotated[float, Meta(ge=1e-100)] | None = None  # a bound, and at least eps/2
     undefined: Literal["deliberate", "unstated", "stated"] | None = None
     precision: str | None = None  # the format that judged it, where that is not its own
     witnesses: list[dict[str, str]] = []

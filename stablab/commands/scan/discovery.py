@@ -17,6 +17,7 @@ from stablab.ops import CATALOGUE
 from stablab.storage import short_path
 
 MOST_FILES = 20_000
+_UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError)
 _OTHER_FOLDERS = {"build", "dist", "node_modules", "site-packages", "test", "tests", "__pycache__"}
 _OTHER_FILES = {"setup.py", "conftest.py", "__main__.py"}
 
@@ -132,11 +133,10 @@ def _exported(
 ) -> Iterator[tuple[Path, set[str]]]:
     """The public names that a module only imports from the rest of its package, where they are."""
     try:
-        tree = parse(file)
-    except (OSError, SyntaxError, ValueError):
+        statements = list(top_level((tree := parse(file)).body))
+        is_front = file.name == "__init__.py" or not syntax.definitions(tree)
+    except _UNREADABLE:
         return
-    statements = list(top_level(tree.body))
-    is_front = file.name == "__init__.py" or not syntax.definitions(tree)
     for node in (x for x in statements if isinstance(x, ast.ImportFrom) and (is_front or wanted)):
         own = module if file.name == "__init__.py" else module.rpartition(".")[0]
         source = absolute_name(node.module, node.level, own)
@@ -152,14 +152,14 @@ def _exported(
 def _in_file(file: Path, names: set[str] | None) -> Iterable[Found]:
     place = _place_of(file)
     try:
-        tree = parse(file)
-    except (OSError, SyntaxError, ValueError) as error:
+        definitions = syntax.definitions(tree := parse(file))
+        script = why_not_import(file, tree)
+    except _UNREADABLE as error:
         return [Found(str(short_path(file)), "", file, why_skip=f"it cannot be read: {error}")]
-    script = why_not_import(file, tree)
     saves = "it writes a file, with torch.save"
     return [
         Found(place, x.name, file, x.calls, script or (saves if x.saves else None))
-        for x in {own.name: own for own in syntax.definitions(tree)}.values()
+        for x in {own.name: own for own in definitions}.values()
         if names is None or "*" in names or x.name.partition(".")[0] in names
     ]
 

@@ -49,11 +49,8 @@ def definitions(tree: ast.Module) -> list[Definition]:
         if _calls(function) & {own.rpartition(".")[2] for own in numerical}
     }:
         numerical |= callers
-    saving = {
-        k for k, x in functions.items() if re.search(r"torch\.(jit\.)?save\(", ast.unparse(x))
-    }
     return [
-        Definition(re.sub(r"\.(forward|__call__)$", "", name), _calls(function), name in saving)
+        Definition(re.sub(r"\.(forward|__call__)$", "", name), _calls(function), _saves(function))
         for name, function in functions.items()
         if name in numerical
     ]
@@ -80,6 +77,11 @@ def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
 
 def _calls(function: Function) -> frozenset[str]:
     return frozenset(called(x) for x in ast.walk(function) if isinstance(x, ast.Call))
+
+
+def _saves(function: Function) -> bool:
+    saving = (x for x in ast.walk(function) if isinstance(x, ast.Call) and called(x) == "save")
+    return any(re.search(r"torch\.(jit\.)?save$", ast.unparse(x.func)) for x in saving)
 
 
 def _inputs(function: Function) -> list[ast.arg]:

@@ -1,6 +1,7 @@
 """Gathering what flags, baselines, recorded calls and hints say of each parameter, by trust."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,10 @@ def hints_of(signature: Signature) -> dict[str, list[Hint]]:
         source.asserted(),
         names.hints(parameters),
     ]
-    return {name: [found[name] for found in sources if name in found] for name in parameters}
+    hints = {name: [found[name] for found in sources if name in found] for name in parameters}
+    return {
+        k: [x if x.is_usable else replace(x, axes=None) for x in own] for k, own in hints.items()
+    }
 
 
 class Evidence:

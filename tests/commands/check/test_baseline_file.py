@@ -1,6 +1,7 @@
 """The baseline file: its formats, its updates, and what a release stored."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -228,3 +229,11 @@ def test_rows_that_are_gone_are_named(run):
     assert (code, json.loads(out)["gate"]["unchecked"]) == (0, gone)
     for text in (err, Path("j.xml").read_text(), Path("m.md").read_text().replace("\\", "")):
         assert all(rows[0] in " ".join(text.split()) for rows in gone.values())
+
+
+def test_a_relative_error_that_no_format_has_is_refused(check):
+    check("good", "--update-baseline")
+    damaged = re.sub(r'(?<="relative_error": )[^,]+', "5e-324", Path("b.json").read_text())
+    Path("b.json").write_text(damaged)
+    code, _, error = check("good")
+    assert code == 2 and "relative_error" in error
