@@ -1,4 +1,21 @@
-"""What the array libraries give at the edges: NaN, infinities and the ends of an integer type."""
+"""What the array libraries give at the edges: NaN, infinities and the ends of an integer type.
+
+Traces follow these conventions, here and in each framework's rules:
+
+    a float cast to an integer  is truncated. JAX holds it at the type's ends and makes NaN 0;
+                                NumPy has no result beyond the ends, so that counts as an error
+    a narrowing integer cast    wraps round, which integer arithmetic does not
+    NaN as a mask               `isnan`, `x != x`, `fmax`, `sort` and the `nan…` reductions take it
+                                as the libraries do; other comparisons and `argmax` are undefined
+    `searchsorted`, `interp`    are undefined where the knots around the point are out of order
+    `partition`                 puts each `kth` element in its place, and the others in any order
+    `vectorize`                 casts every result to the type of the first, as does
+                                `apply_along_axis`
+    `cholesky`, `eigh`          read the library's triangle, and have a symmetric matrix's gradient
+    `pinv`, `lstsq`             use the library's cutoff for small singular values
+    a window of NumPy's         is its float64 values
+    `lax.reduce_precision`      is a cast to that format and back; other widths are refused
+"""
 
 import math
 from functools import partial, reduce
