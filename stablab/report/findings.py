@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,7 +92,9 @@ class Finding:
 
     @property
     def _context(self) -> list[str]:
-        words = shlex.split(self.row.reproduce or "")
+        words = []
+        with suppress(ValueError):  # a damaged result's command
+            words = shlex.split(self.row.reproduce or "")
         kept = (n for n, word in enumerate(words) if word in ("--calls", "--mode"))
         return [word for n in kept for word in words[n : n + 2]] + [*self.flags]
 
@@ -111,9 +114,12 @@ def _sizes(row: Row) -> str:
     stored = [name for name, values in row.witness.inputs.items() if is_stored(values)]
     phrases = [f"the saved {', '.join(stored)}"] if stored else []
     for name, values in row.witness.inputs.items():
-        if name in stored or not np.size(values):
+        try:
+            x = np.array(values, complex)
+        except (ValueError, OverflowError):  # it is stored, or damaged
             continue
-        x = np.array(values, complex)
+        if not x.size:
+            continue
         x = x if x.imag.any() else x.real
         if np.ptp(np.nan_to_num(x)) == 0:
             phrases.append(f"{name} = {x.flat[0]:.4g}")

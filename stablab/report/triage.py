@@ -180,8 +180,10 @@ class AuditEntry:
     @property
     def group(self) -> Group:
         """An audit runs on the model's own example inputs, which are typical."""
-        is_unstable = self.answer.chief and self.answer.chief.verdict == "unstable"
-        return Group.TYPICAL if is_unstable else Group.WARNING
+        verdict, gate = self.answer.chief and self.answer.chief.verdict, self.audit.gate
+        if gate and gate.status == "failed" and verdict == self.audit.verdict:
+            return Group.GATE
+        return Group.TYPICAL if verdict == "unstable" else Group.WARNING
 
 
 Groups: TypeAlias = dict[Group, list[Entry | AuditEntry]]
@@ -212,7 +214,9 @@ def headline(groups: Groups, documents: Sequence[Result | Audit]) -> str:
         return "Nothing could be judged"
     if Group.OUTDATED in groups:
         return "The code has changed: measure it again"
-    if "undecided" in verdicts or any(isinstance(x, Result) and x.errors for x in documents):
+    has_errors = any(isinstance(x, Result) and x.errors for x in documents)
+    is_open = any(x.gate and x.gate.status != "passed" for x in documents)
+    if "undecided" in verdicts or has_errors or is_open:
         return "Nothing to act on, but not all could be judged"
     if Group.EXTREME in groups:
         return "Nothing to act on, short of extreme inputs"
@@ -235,9 +239,9 @@ def _entries(results: Sequence[Result]) -> Iterator[Entry]:
         return (ruling := rulings[id(row)]) is not None and ruling.status == "failed"
 
     def order(row: Row) -> tuple[bool, bool, bool]:
-        """A gate's failures first. A kernel's value says more than its worst element does."""
-        failed = has_failed(row)
-        return not failed, row.simulated, failed and row.is_large and bool(row.wrt)
+        """A gate's failures first. In a comparison, the value says more than a gradient."""
+        is_compared = has_failed(row) and origins[id(row)].command == "compare"
+        return not has_failed(row), row.simulated, is_compared and bool(row.wrt)
 
     failing = [row for row in rows if findings.fails(row) or has_failed(row)]
     reported = {row.target for row in failing}, {line_of(row) for row in failing}

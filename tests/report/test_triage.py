@@ -158,5 +158,19 @@ def test_what_was_not_judged_is_never_called_clear():
     assert all(x in seen.select_one("#gaps").text for x in ("no truth", "no file", r"a:h\x1b\x80"))
 
 
+def test_an_audit_that_fails_its_gate_on_a_warning_leads_with_it():
+    audit = files.load_any(RELEASED / "results/audit/result.json")
+    warned = [replace(x, verdict="inaccurate") for x in audit.results if x.verdict == "unstable"]
+    audit = replace(audit, results=warned)
+    assert groups(read(audit)) == {"warning": ["float16"]}
+    assert groups(read(replace(audit, gate=Gate("failed")))) == {"gate": ["float16"]}
+
+
+def test_a_damaged_input_or_command_loses_only_itself():
+    witness = replace(OVERFLOW.witness, inputs={"a": [[1], [1, 2]], "b": 10**400, "x": 12.0})
+    seen = read(result(row(witness=witness, reproduce="stablab eval '")))
+    assert seen.select_one(".symptom").text == "value inf, exact 12, at x = 12"
+
+
 def test_every_op_has_a_stable_form_to_show():
     assert all(StableForm(op).source.startswith("def ") for op in CATALOGUE.values())
