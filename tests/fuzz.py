@@ -108,6 +108,7 @@ WORDS = {
     "calls": ["calls", "calls", ".", "k.py"],
     "reach": ["typical", "plausible", "extreme"],
     "mode": ["cast", "autocast"],
+    "plot_format": ["png", "svg"],
     "steps": ["1", "3"],
     "max_ratio": ["1", "2.5", "inf"],
     "vary": ["eps=1,2", "length=2,3", "axis=0,1", "lo=-1,50"],
@@ -331,14 +332,7 @@ def of_assumptions(rng):
 
 def of_instances(rng):
     forms = ["Scale($)", "Scale(2, $)", "Scale(2, gain=$)", "Scale($).__call__"] * 4
-    forms += [
-        "Scale(*$)",
-        "Scale(**$)",
-        "Scale(2)($)",
-        "f($)",
-        "Scale(2).w($)",
-        "Scale($, size=$).f",
-    ]
+    forms += ["Scale(*$)", "Scale(**$)", "Scale(2)($)", "f($)", "Scale(2).w($)", "Scale($, size=$)"]
     first, *rest = rng.choice(forms).split("$")
     text = first + "".join(grown(rng, LITERALS, rng.randrange(3)) + part for part in rest)
     target = f"k.py:{at_times_damaged(rng, text)}"
