@@ -9,14 +9,14 @@ from typing import TypeAlias
 
 from stablab.formats import FORMATS
 from stablab.ops import libraries
-from stablab.report import findings, fix_words, hunt, wording
+from stablab.report import findings, hunt, wording
 from stablab.report.audit import words
 from stablab.report.findings import Finding, line_of, op_of
 from stablab.report.stable_form import STABLE, StableForm
 from stablab.results.audit import Audit
 from stablab.results.gate import CheckResult
 from stablab.results.result import Fix, Result
-from stablab.results.rows import Blame, Row
+from stablab.results.rows import REACHES, Blame, Row
 
 
 class Group(Enum):
@@ -96,7 +96,7 @@ class Entry:
         before, fix = self.fixes[0].results, self.fixes[0].fix
         if not isinstance(fix, Fix):
             return "no verified fix"
-        partial = "partial " * (fix_words.outcome(before, fix) == fix_words.PARTLY)
+        partial = "partial " * any(map(self._is_as_bad, fix.results))
         formats = dict.fromkeys(row.dtype for row in before)
         is_whole = formats.keys() >= {*self.finding.formats}
         return f"{partial}fix found" + ("" if is_whole else f" for {', '.join(formats)}")
@@ -152,6 +152,13 @@ class Entry:
         if not findings.fails(row):
             return Group.WARNING
         return Group[row.reach.upper()] if row.reach else Group.UNRANKED
+
+    def _is_as_bad(self, row: Row) -> bool:
+        """Whether the row has this finding's verdict or a worse one, at inputs as near."""
+        is_as_near = REACHES.index(row.reach or "typical") <= REACHES.index(
+            self.row.reach or "extreme"
+        )
+        return is_as_near and row.verdict in ("unstable", self.row.verdict) and not row.simulated
 
     def _is_like(self, row: Row) -> bool:
         """Whether the row failed in the same function, with the same settings."""
@@ -262,7 +269,7 @@ def _entries(results: Sequence[Result]) -> Iterator[Entry]:
             replace(found, rows=own, flags=_stated(sources[0], own[0])),
             sources,
             [ruling for row in own if (ruling := rulings[id(row)])],
-            [result for result in fixes if _is_for(result, own[0])],
+            [result for result in fixes if _is_for(result, own)],
         )
 
 
@@ -281,13 +288,17 @@ def _judged(result: Result) -> Iterator[tuple[Row, CheckResult | None]]:
         yield ruling.row if ruling and ruling.status == "failed" else row, ruling
 
 
-def _is_for(result: Result, row: Row) -> bool:
-    """Whether a result of `fix` is of the row's line, or of its function as it then was."""
+def _is_for(result: Result, rows: Sequence[Row]) -> bool:
+    """Whether a result of `fix` is of a finding's line, or of its function and format."""
+    row = rows[0]
+    if row.witness and row.witness.steps:  # a fix is for one step
+        return False
     if line_of(row) in {line_of(own) for own in result.results if own.blame}:
         return True
     if row.blame and isinstance(result.fix, Fix) and row.blame[0].source in _added(result.fix):
-        return False
-    return result.results[0].target == row.target
+        return False  # the finding is of the fixed function
+    tried = {(own.target, own.dtype) for own in result.results}
+    return any((row.target, own.dtype) in tried for own in rows)
 
 
 def _stated(result: Result, row: Row) -> list[str]:

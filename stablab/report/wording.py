@@ -124,6 +124,10 @@ def computed(value: Number, dtype: str) -> str:
 
 
 def inputs(row: Row) -> str:
+    return ", ".join(each_input(row))
+
+
+def each_input(row: Row) -> list[str]:
     """The witness's arguments and settings."""
     assert row.witness is not None
     given = row.witness.inputs
@@ -131,7 +135,7 @@ def inputs(row: Row) -> str:
     if stored := [name for name, x in given.items() if is_stored(x)]:
         file = PurePath(given[stored[0]].rpartition(":")[0][1:]).name
         arguments.append(f"{', '.join(stored)} in {file}")
-    return ", ".join(arguments + [f"{name} = {x!r}" for name, x in row.witness.settings.items()])
+    return arguments + [f"{name} = {x!r}" for name, x in row.witness.settings.items()]
 
 
 def outcome(row: Row) -> str:

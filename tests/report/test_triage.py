@@ -117,6 +117,14 @@ def test_what_a_fix_leaves_or_assumes_and_a_clamp_are_labelled():
     )
 
 
+def test_a_fix_is_partial_for_the_finding_that_it_leaves():
+    near, further = row(reach="typical"), row(line=9, reach="plausible")
+    fixed = replace(FIX, results=[near], fix=replace(FIX.fix, results=[further]))
+    unrelated = row(line=12, dtype="float64", reach="extreme")
+    tags = [x.text for x in read(result(near, further, unrelated), fixed).select(".finding .tag")]
+    assert tags == ["fix found", "partial fix found"]
+
+
 def test_a_finding_recedes_once_its_fix_is_in_the_file():
     shutil.copy(RELEASED / "kernels.py", ".")
     widening = replace(FIX, fix=replace(FIX.fix, diff="+    x = widened(x)\n"))
