@@ -28,7 +28,16 @@ from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
 from stablab.evaluation.witness import round_ulps, witness
 from stablab.formats import Format, spread
 from stablab.graph.node import Origin
-from stablab.results.rows import REACHES, VERDICTS, Blame, Row, Tolerances, Undefined, jsonable
+from stablab.results.rows import (
+    REACHES,
+    VERDICTS,
+    Blame,
+    Region,
+    Row,
+    Tolerances,
+    Undefined,
+    jsonable,
+)
 from stablab.storage import short_path
 from stablab.truth.elements import with_decimals
 from stablab.truth.exact import KNOWN, UNDEFINED, Exact
@@ -68,6 +77,12 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         kinds = [kind for kind in kinds if kind != "ill-conditioned"]  # or it would seem the cause
     elif stats.ill_conditioned:
         kinds.append("ill-conditioned")
+    where, found = _where(stats, evaluator.reference.is_certified)
+    # Each of an op's sweeps may meet another of a row's kinds. The first region is the one shown.
+    for region in found[:1] if len({*kinds} - {"ill-conditioned"}) > 1 else ():
+        if (case := stats.aimed.get(region.axis)) and not (case.long_row or case.exact):
+            own = (x.kind for x in explain_case(evaluator_of(case), key, case))
+            region.kind = next((kind for kind in own if kind in kinds), "")
     ulps = stats.bins["ulps", ""]
     middle = np.searchsorted(np.cumsum(ulps["count"]), stats.judged / 2)
     return Row(
@@ -94,7 +109,8 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         kinds=list(dict.fromkeys(kinds)),
         witness=shown,
         reproduce=command,
-        where=_where(stats, evaluator.reference.is_certified),
+        where=where,
+        regions=found or UNSET,
         blame=_blame(explained[0]) if explained and stats.level != UNDECIDED else [],
         undefined_at=_undefined(evaluator_of(example), key, example, stats) if example else UNSET,
         exception=worst.raised.reason if worst.raised and worst.is_bug else UNSET,
@@ -243,15 +259,18 @@ def _shown(file: str) -> str:
     return path.as_posix()
 
 
-def _where(stats: Stats, is_certified: bool) -> list[str]:
+def _where(stats: Stats, is_certified: bool) -> tuple[list[str], list[Region]]:
+    """Where a row has its verdict: in words, and as regions if those explain it."""
     if stats.level == UNDECIDED and stats.unresolved and not is_certified:
         share = f"{stats.unresolved} of {stats.points} inputs" if stats.points > 1 else "this input"
-        return [f"its float64 run is NaN or too noisy at {share}"]
+        return [f"its float64 run is NaN or too noisy at {share}"], []
     if stats.level == UNDECIDED:
-        return [stats.why_undecided or ""]
+        return [stats.why_undecided or ""], []
     if stats.level not in (INACCURATE, UNSTABLE) or stats.points == 1:
-        return []
+        return [], []
     if length := stats.shortest.get(stats.level, stats.witness.long_row):
-        return [f"only on long rows: {ROW_LENGTH} ≥ {length}"]
+        region = Region(ROW_LENGTH, [(length, None)])
+        return [f"only on long rows: {region.describe()}"], [region]
     axes = {axis: bins for (use, axis), bins in stats.bins.items() if use == "error"}
-    return regions.describe(axes, VERDICTS[stats.level])
+    found = regions.find(axes, VERDICTS[stats.level])
+    return [x.describe() for x in found] or regions.share(axes, VERDICTS[stats.level]), found

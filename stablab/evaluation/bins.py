@@ -91,9 +91,13 @@ class Bins:
     def __getitem__(self, name: str) -> Array:
         return self.columns[name]
 
-    def at_most(self, count: int) -> "Bins":
-        """At most `count` bins, by merging neighbours. Zero and the two signs stay apart."""
+    def ranks(self, count: int, weights: Array | None = None) -> Array:
+        """Keys that merge neighbours into at most `count` bins, of about equal weight.
+
+        Zero and the two signs stay apart.
+        """
         if len(self.keys) <= count:
-            return self
-        rank = np.arange(len(self.keys)) * (count - 2) // len(self.keys)
-        return self.grouped(rank + np.sign(self.keys), self.columns)
+            return np.arange(len(self.keys))
+        weights = np.ones(len(self.keys)) if weights is None else weights
+        before = (np.cumsum(weights) - weights) * (count - 2) // weights.sum()
+        return before.astype(np.int64) + np.sign(self.keys) + 1

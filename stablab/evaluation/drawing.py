@@ -166,7 +166,8 @@ def _draw_parts(
         parts.append(batch)
         if chunk.varied:
             label, values, marks = chunk.varied[0], np.full(count, chunk.varied[1]), {}
-        axes.append(Axis(label, slice(start, start := start + count), values, marks))
+        points = slice(start, start := start + count)
+        axes.append(Axis(label, points, values, marks, source >= 0 and not chunk.varied))
     batch = {name: np.concatenate([part[name] for part in parts]) for name in space.domains}
     if space.samples:  # whose -inf is a mask
         return batch, axes

@@ -168,7 +168,7 @@ class Evaluation:
         self._units = reference.units  # first, while little else takes memory
         self._inputs = inputs = evaluator.space.float_inputs(called)
         self._sizes = [called[name][0].size for name in evaluator.space.wrt]
-        self.signed_size = _signed_largest(inputs)  # each point's input of largest magnitude
+        self.signed_size = signed_largest(inputs)  # each point's input of largest magnitude
         has_nan = across(np.logical_or, np.isnan(inputs)) if inputs.size else np.False_
         self.admitted = admitted & ~has_nan
         self._furthest = np.broadcast_to(reach, admitted.shape)
@@ -412,7 +412,8 @@ def _worst_failures(row: Verdicts) -> Array:
     return failing[np.argsort(~row.confirmed[failing], kind="stable")]
 
 
-def _signed_largest(inputs: Array) -> Array:
+def signed_largest(inputs: Array) -> Array:
+    """Each row's element of largest magnitude."""
     if inputs.shape[1] <= 1:
         return across(np.add, inputs) + 0.0
     return np.take_along_axis(inputs, np.fmax(np.abs(inputs), 0).argmax(axis=1)[:, None], 1)[:, 0]

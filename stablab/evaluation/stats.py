@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stablab.evaluation.allowances import UNRESOLVED_SHARE
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.grading import Verdicts, across
-from stablab.evaluation.reach import EXTREME
+from stablab.evaluation.reach import EXTREME, PLAUSIBLE, TYPICAL
 from stablab.evaluation.reference import Quantity
 from stablab.evaluation.undefined import DELIBERATE, STATED
 from stablab.evaluation.verdict import INACCURATE, STABLE, UNDECIDED, UNSTABLE
@@ -24,7 +24,8 @@ from stablab.truth.ladder import Batch
 ROW_LENGTH, LARGEST_INPUT = "row length", "largest input"  # labels of axes
 # The worst cases that stand for no symptom of a failure.
 _HARMLESS, _UNRESOLVED, UNDEFINED_AT, _CRASHED = -1, -2, -3, -4
-_MEDIAN_BITS, _CURVE_BITS, _MAGNITUDE_BITS = 7, 3, 0
+_MEDIAN_BITS, CURVE_BITS, _MAGNITUDE_BITS = 7, 3, 0
+_MOST_REACHES = 2**12  # points of a batch whose reach is worked out, for shading
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,39 @@ class Axis:
     points: slice
     values: Array | None = None  # by default, each point's largest input
     marks: Mapping[str, float] = field(default_factory=dict)
+    is_aimed: bool = False  # it is that of one of an op's own sweeps
+
+
+class Errors(NamedTuple):
+    """How one row did at each of some points."""
+
+    judged: Array
+    level: Array
+    ulps: Array  # the largest; NaN where the result is not finite
+    nonfinite: Array
+
+    @classmethod
+    def of(cls, row: Verdicts) -> "Errors":
+        c = row.comparison
+        lost = c.judged & ~np.isfinite(c.computed)
+        nonfinite, judged = (across(np.logical_or, x) for x in (lost, c.judged))
+        worst = across(np.fmax, c.ulps).clip(0, 1e300)
+        worst[nonfinite] = np.nan
+        return cls(judged, row.level, worst, nonfinite)
+
+    def at(self, points: Array | slice) -> "Errors":
+        return Errors(*(column[points] for column in self))
+
+    def along(self, axis: Array) -> Bins:
+        """The bins of the judged points, which have these places on an axis."""
+        kept = _kept(self.judged & np.isfinite(axis))
+        x, (_, level, ulps, nonfinite) = axis[kept], self.at(kept)
+        bins = Bins.of(x, CURVE_BITS, {**_curve_columns(x, ulps, nonfinite), "count": None})
+        for name, failed in (("unstable", level == UNSTABLE), ("inaccurate", level >= INACCURATE)):
+            at = x[failed]
+            ends = {f"count {name}": None, f"least {name}": at, f"greatest {name}": at}
+            bins += Bins.of(at, CURVE_BITS, ends)
+        return bins
 
 
 @dataclass(frozen=True)
@@ -117,6 +151,7 @@ class Stats:
     ill_conditioned: bool = False
     accuracy: Accuracy = field(default_factory=Accuracy)
     cases: dict[int, WorstCase] = field(default_factory=dict)  # by symptom
+    aimed: dict[str, WorstCase] = field(default_factory=dict)  # by the axis of an op's own sweep
     shortest: dict[int, int] = field(default_factory=dict)  # the `long_row` of each level's cases
     bins: dict[tuple[str, str], Bins] = field(default_factory=dict)  # by use and axis
     marks: dict[str, Mapping[str, float]] = field(default_factory=dict)  # by axis
@@ -137,6 +172,8 @@ class Stats:
             self.marks[axis] = {**self.marks.get(axis, {}), **marks}
         for symptom, case in other.cases.items():
             self.cases[symptom] = max(self.cases.get(symptom, case), case, key=lambda f: f.rank)
+        for axis, case in other.aimed.items():
+            self.aimed[axis] = max(self.aimed.get(axis, case), case, key=lambda f: f.rank)
         for level, length in other.shortest.items():
             self.shortest[level] = min(self.shortest.get(level, length), length)
         for name, bins in other.bins.items():
@@ -170,16 +207,38 @@ class Stats:
 
 def collect(evaluation: Evaluation, axes: Sequence[Axis] = ()) -> dict[Key, Stats]:
     """The statistics of each row of an evaluation, binned along these axes."""
-    stats = {}
+    stats, reaches = {}, [(axis.label, _reaches(evaluation, axis)) for axis in axes]
     for key, row in evaluation.verdicts.items():
         stats[key] = result = _count(row, evaluation.evaluator.reference.elementwise_size)
         result.cases = _worst_cases(evaluation, key)
+        result.aimed = _aimed_cases(evaluation, key, axes)
         result.accuracy = measure(evaluation, key)
         result.shortest = {case.level: case.long_row for case in result.cases.values()}
         _bin(result, row, axes)
+        for label, bins in reaches:
+            result.add_bins(("reach", label), bins)
         if key[1] == Quantity(False, 0):
             _bin_diagnostic(result, evaluation, key, axes)
     return stats
+
+
+def reach_bins(axis: Array, reach: Array) -> Bins:
+    """How far the typical and the plausible points extend along an axis, for each sign."""
+    kept = np.isfinite(axis)
+    x, reach, columns = axis[kept], reach[kept], dict[str, Array]()
+    for name, furthest in (("typical", TYPICAL), ("plausible", PLAUSIBLE)):
+        own = np.where(reach <= furthest, x, np.nan)
+        columns |= {f"least {name}": own, f"greatest {name}": own}
+    return Bins.grouped(np.sign(x).astype(np.int64), columns)
+
+
+def _reaches(evaluation: Evaluation, axis: Axis) -> Bins:
+    x = evaluation.signed_size[axis.points] if axis.values is None else axis.values
+    some = np.arange(0, len(x), len(x) // _MOST_REACHES + 1)
+    points = some + (axis.points.start or 0)
+    return reach_bins(
+        np.where(evaluation.admitted[points], x[some], np.nan), evaluation.reach(points)
+    )
 
 
 def merge_into(total: dict[Key, Stats], part: Mapping[Key, Stats]) -> None:
@@ -255,29 +314,29 @@ def _worst_cases(evaluation: Evaluation, key: Key) -> dict[int, WorstCase]:
     return cases
 
 
+def _aimed_cases(evaluation: Evaluation, key: Key, axes: Sequence[Axis]) -> dict[str, WorstCase]:
+    """The worst failure along each axis that is aimed at a weak spot, which may differ in kind."""
+    row, cases = evaluation.verdicts[key], {}
+    for axis in (x for x in axes if x.is_aimed):
+        points = np.arange(len(row.level))[axis.points]
+        levels = row.level[points] * row.confirmed[points]
+        if (level := int(levels.max())) > STABLE:
+            point = int(row.worst_first(points[levels == level])[0])
+            cases[axis.label] = WorstCase.at(evaluation, key, point, level)
+    return cases
+
+
 def _bin(result: Stats, row: Verdicts, axes: Sequence[Axis]) -> None:
-    c = row.comparison
-    finite = np.isfinite(c.computed)
-    nonfinite, judged = (across(np.logical_or, x) for x in (c.judged & ~finite, c.judged))
-    worst = across(np.fmax, c.ulps).clip(0, 1e300)
-    worst[nonfinite] = np.nan
+    c, errors = row.comparison, Errors.of(row)
     for axis in axes:
         x = row.signed_size[axis.points] if axis.values is None else axis.values
-        kept = _kept(judged[axis.points] & np.isfinite(x))
-        x, level, ulps = x[kept], row.level[axis.points][kept], worst[axis.points][kept]
-        columns = _curve_columns(x, ulps, nonfinite[axis.points][kept])
-        bins = Bins.of(x, _CURVE_BITS, {**columns, "count": None})
-        for name, failed in (("unstable", level == UNSTABLE), ("inaccurate", level >= INACCURATE)):
-            at = x[failed]
-            ends = {f"count {name}": None, f"least {name}": at, f"greatest {name}": at}
-            bins += Bins.of(at, _CURVE_BITS, ends)
-        result.add_bins(("error", axis.label), bins)
+        result.add_bins(("error", axis.label), errors.at(axis.points).along(x))
         result.marks[axis.label] = {**result.marks.get(axis.label, {}), **axis.marks}
     if row.quantity.is_gradient:
         known = c.judged & (c.exact.state == KNOWN)
         x, y = np.abs(c.exact.near[known]), np.abs(c.computed[known])
         x = np.where(x < c.fmt.smallest_subnormal / 2, 0, x)
-        columns = _curve_columns(x, np.where(finite[known], y, np.nan), ~finite[known])
+        columns = _curve_columns(x, np.where(np.isfinite(y), y, np.nan), ~np.isfinite(y))
         result.add_bins(("magnitude", "exact |gradient|"), Bins.of(x, _MAGNITUDE_BITS, columns))
 
 
@@ -298,7 +357,7 @@ def _bin_diagnostic(result: Stats, evaluation: Evaluation, key: Key, axes: Seque
         kept = row.comparison.judged[axis.points].any(axis=1) & np.isfinite(x)
         x, y = x[kept], measured[axis.points][kept]
         columns = _curve_columns(x, np.where(np.isfinite(y), y, np.nan), ~np.isfinite(y))
-        result.add_bins(("diagnostic", axis.label), Bins.of(x, _CURVE_BITS, columns))
+        result.add_bins(("diagnostic", axis.label), Bins.of(x, CURVE_BITS, columns))
 
 
 def _kept(mask: Array) -> Array | slice:

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from stablab.formats import FORMATS, Format
 from stablab.recipes import RECIPES, Recipe
 from stablab.report import witness_files
-from stablab.report.ownership import FileKind
+from stablab.report.ownership import FileKind, PlotFormat
 from stablab.results.audit import Audit
 from stablab.results.document import SCHEMA
 from stablab.results.result import Result
@@ -24,7 +26,8 @@ PLOT = FileKind(
     "plot",
     rb"\x89PNG(.{0,200}tEXtSoftware\0stablab"
     rb"|.{33}PLTE\xff{3}\xf0{3}\xe4{3}\xbe{3}\x96{3}\x64{3}\x32{3}\0{3}"
-    rb"|.{8}IHDR\0\0\x03\xf0.{17}tEXtSoftware\0Matplotlib.{0,99}pHYs\0\0\x0e\xc4)",
+    rb"|.{8}IHDR\0\0\x03\xf0.{17}tEXtSoftware\0Matplotlib.{0,99}pHYs\0\0\x0e\xc4)"
+    rb"|<\?xml.{0,999}<dc:title>stablab</dc:title>",
 )
 
 
@@ -45,20 +48,26 @@ def load_any(file: Path) -> Result | Audit:
     return load(file)
 
 
-def check_folder(folder: Path, formats: Iterable[Format | Recipe], plot: bool) -> None:
+def check_folder(
+    folder: Path, formats: Iterable[Format | Recipe], plot: bool, kind: PlotFormat = "png"
+) -> None:
     """Raise a StablabError, before a study runs, if a user's file is where it would write."""
     RESULT.check(folder / RESULT_FILE)
     for fmt in formats if plot else ():
-        for picture in _pictures_of(folder, fmt.name):
+        for picture in _pictures_of(folder, fmt.name, kind):
             PLOT.check(picture)
 
 
-def _pictures_of(folder: Path, dtype: str) -> list[Path]:
-    return [folder / f"{dtype}.png", folder / f"{dtype}-map.png", folder / "drift.png"]
+def _pictures_of(folder: Path, dtype: str, kind: PlotFormat) -> list[Path]:
+    return [folder / f"{name}.{kind}" for name in (dtype, f"{dtype}-map", "drift", "formats")]
 
 
 def save(
-    result: Result | Audit, folder: Path, plot: bool = True, study_file: Path | None = None
+    result: Result | Audit,
+    folder: Path,
+    plot: bool = True,
+    study_file: Path | None = None,
+    kind: PlotFormat = "png",
 ) -> list[Path]:
     """The result document, then a picture for each format. Returns what was written.
 
@@ -75,20 +84,19 @@ def save(
     if isinstance(result, Result) and replaces:
         witness_files.remove_others(result, folder)
     if plot:
-        written += save_pictures(result, folder)
-    for picture in (x for dtype in (*FORMATS, *RECIPES) for x in _pictures_of(folder, dtype)):
+        written += save_pictures(result, folder, kind)
+    names = product((*FORMATS, *RECIPES), get_args(PlotFormat))
+    for picture in {x for dtype, own in names for x in _pictures_of(folder, dtype, own)}:
         if replaces and picture not in written:  # it shows the earlier result
             PLOT.remove(picture)
     return written
 
 
-def save_pictures(result: Result | Audit, folder: Path) -> list[Path]:
-    from stablab.report import error_maps, movements, plots  # matplotlib is slow to import
-    from stablab.report.audit import plot as ranges
+def save_pictures(result: Result | Audit, folder: Path, kind: PlotFormat = "png") -> list[Path]:
+    from stablab.report import pictures  # matplotlib is slow to import
 
-    drawers = [ranges] if isinstance(result, Audit) else [plots, error_maps, movements]
     written = []
-    for name, png in (picture for drawer in drawers for picture in drawer.pictures(result)):
-        written.append(folder / f"{name}.png")
-        PLOT.write(written[-1], png)
+    for name, contents in pictures.of(result, kind):
+        written.append(folder / f"{name}.{kind}")
+        PLOT.write(written[-1], contents)
     return written

@@ -98,7 +98,8 @@ def _summary(result: Result) -> Iterator[RenderableType]:
     if result.command == "compare" or result.curves.maps:
         yield from accuracy.table(rows, names)
     if len(names) > 1:
-        yield from _ranking(rows, names)
+        yield text(("Most accurate: ", "bold"), accuracy.ranking(rows, names))
+        yield ""
     if failing := [row for row in rows if row.verdict != "stable"]:
         yield from _where_it_breaks(failing, rows, names)
         worst = max(failing, key=wording.urgency)
@@ -179,27 +180,6 @@ def undefined(rows: Sequence[Row], names: dict[str, str]) -> Iterator[Renderable
         yield ""
 
 
-def _ranking(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
-    winners: dict[str, list[str]] = {}
-    for dtype in dict.fromkeys(row.dtype for row in rows):
-        scores = {
-            target: sorted(
-                (wording.severity(r) for r in rows if (r.target, r.dtype) == (target, dtype)),
-                reverse=True,
-            )
-            for target in dict.fromkeys(row.target for row in rows if row.dtype == dtype)
-        }
-        best = [names[target] for target, score in scores.items() if score == min(scores.values())]
-        winners.setdefault(
-            "a tie" if len(best) == len(scores) > 1 else " = ".join(best), []
-        ).append(dtype)
-    phrases = [f"{who} in {', '.join(dtypes)}" for who, dtypes in winners.items()]
-    if len(winners) == 1 and len(next(iter(winners.values()))) > 1:
-        phrases = [f"{next(iter(winners))}, in every format"]
-    yield text(("Most accurate: ", "bold"), "; ".join(phrases))
-    yield ""
-
-
 def _where_it_breaks(
     failing: Sequence[Row], rows: Sequence[Row], names: dict[str, str]
 ) -> Iterator[RenderableType]:
@@ -220,9 +200,10 @@ def _where_it_breaks(
             shown = [row for row in shown if row.verdict != "inaccurate"] or shown[:1]
         for row in shown:
             # Separate regions may fail for separate reasons.
-            causes = [kind for kind in row.kinds[1:] if kind != "ill-conditioned"]
+            causes = [kind for kind in row.kinds_where[1:] if kind != "ill-conditioned"]
             split = row.verdict == "unstable" and any(" or " in part for part in row.where[:1])
-            kinds = ", ".join(row.kinds[:1] + causes[:2] * split) * (row.verdict != "undecided")
+            kinds = ", ".join(row.kinds_where[:1] + causes[:2] * split)
+            kinds *= row.verdict != "undecided"
             kinds = row.exception.partition(":")[0] if row.exception else kinds
             reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " * bool(row.where))
             fits = len("; ".join(row.where[:2])) + len(reason) <= 47

@@ -1,13 +1,17 @@
 """The base of every command's result document."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
 
-from stablab.results.rows import VERDICTS, Verdict
+from stablab.results.rows import VERDICTS, Row, Verdict
 from stablab.storage import as_json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SCHEMA = 1
 
@@ -27,3 +31,22 @@ class Document(Struct, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(as_json(self))
+
+    def plot(self, which: "str | Row | None" = None) -> "Figure":
+        """Return a Matplotlib figure: by default, that of the chief finding.
+
+        `which` is one of the rows, or the name of a picture: a format such as "float16",
+        "formats", "float16-map" or "drift".
+
+        Example:
+            stablab.sweep("softplus").plot("formats").savefig("softplus.pdf")
+        """
+        return _view("pictures").figure(self, which)
+
+    def _repr_html_(self) -> str:
+        return _view("notebook").table(self)
+
+
+def _view(name: str) -> Any:
+    """A module that shows documents. They are plug-ins: they import this layer, and load slowly."""
+    return import_module(f"stablab.report.{name}")

@@ -1,18 +1,23 @@
 """The result document of the commands that study functions."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
 from stablab.results.document import Document
 from stablab.results.gate import Gate
-from stablab.results.rows import Number, Row, require
+from stablab.results.rows import Number, Reach, Row, require
+
+Reaches: TypeAlias = dict[Reach, list[tuple[float, float]]]  # the spans of an axis that each covers
 
 
 class Curve(Struct, kw_only=True, omit_defaults=True):
-    """A target's values or gradients in one format, binned along one axis."""
+    """A target's values or gradients in one format, binned along one axis.
+
+    A failing row has an error curve of its own. Other curves cover all the rows of a quantity.
+    """
 
     row: int  # the place in `results` of the first row that it covers
     axis: str
@@ -20,7 +25,11 @@ class Curve(Struct, kw_only=True, omit_defaults=True):
     high: list[float | None]  # the greatest finite y in each bin
     low: list[float | None] = []  # and the least, for magnitudes
     nonfinite: list[int] = []  # the bins that have a NaN or an inf
-    marks: dict[str, float] = {}  # on the first curve of each format and axis
+    unstable: list[int] = []  # the bins whose worst verdict is that
+    inaccurate: list[int] = []
+    marks: dict[str, float] = {}  # these two: on a failing row's, and each axis's first in a format
+    reaches: Reaches = {}
+    is_driver: bool = False  # the axis was chosen for this row, from its blamed step
     label: str = ""  # what y is, for a diagnostic
 
     def __post_init__(self) -> None:
@@ -28,8 +37,25 @@ class Curve(Struct, kw_only=True, omit_defaults=True):
         require(
             0 < count == len(self.high) == len(self.low or self.x), "the lists differ in length"
         )
-        require(all(0 <= n < count for n in self.nonfinite), "`nonfinite` is outside the lists")
+        for name in ("nonfinite", "unstable", "inaccurate"):
+            is_inside = all(0 <= n < count for n in getattr(self, name))
+            require(is_inside, f"`{name}` is outside the lists")
         require(all(y >= 0 for y in (*self.high, *self.low) if y), "a size is negative")
+
+
+class Plane(Struct):
+    """Where a row fails, as a grid over two arguments that matter together."""
+
+    row: int  # its place in `results`
+    axes: tuple[str, str]  # across, then up
+    edges: tuple[list[float], list[float]]  # of the cells
+    failing: list[list[int | None]]  # the percentage of each cell's inputs; null if it has none
+    typical: list[tuple[int, int]]  # the cells that hold typical inputs, as (across, up)
+
+    def __post_init__(self) -> None:
+        across, up = (len(edges) - 1 for edges in self.edges)
+        is_whole = [*map(len, self.failing)] == [across] * up
+        require(min(across, up) > 0 and is_whole, "the lists differ in length")
 
 
 class ErrorMap(Struct):
@@ -62,6 +88,9 @@ class Movement(Struct):
         require(min(self.steps) > 0, "a number of steps is not positive")
 
 
+_OfRow = TypeVar("_OfRow", Curve, Movement, Plane)
+
+
 class Curves(Struct, omit_defaults=True):
     """What the plots are drawn from."""
 
@@ -70,6 +99,15 @@ class Curves(Struct, omit_defaults=True):
     diagnostic: list[Curve] = []  # an op's own measure of its outputs, along each sweep's axis
     maps: list[ErrorMap] = []
     movements: list[Movement] = []
+    planes: list[Plane] = []
+
+    def of_rows(self, places: Mapping[int, int]) -> "Curves":
+        """What draws the findings of some rows, which move to new places."""
+
+        def moved(items: Sequence[_OfRow]) -> list[_OfRow]:
+            return [replace(x, row=places[x.row]) for x in items if x.row in places]
+
+        return Curves(moved(self.error), movements=moved(self.movements), planes=moved(self.planes))
 
 
 class Fix(Struct, kw_only=True):
@@ -158,7 +196,8 @@ class Result(Document, kw_only=True):
 
     def __post_init__(self) -> None:
         curves = (*self.curves.error, *self.curves.magnitude, *self.curves.diagnostic)
-        places = [x.row for own in (curves, self.curves.maps, self.curves.movements) for x in own]
+        others = self.curves.maps, self.curves.movements, self.curves.planes
+        places = [x.row for own in (curves, *others) for x in own]
         require(all(0 <= n < len(self.results) for n in places), "a curve's row is missing")
         require(all(c.low for c in self.curves.magnitude), "a magnitude has no `low`")
 
@@ -169,19 +208,29 @@ class Result(Document, kw_only=True):
 def combine_studies(
     command: str, results: Sequence[Result], errors: dict[str, str], gate: Gate | UnsetType = UNSET
 ) -> Result:
-    """The rows and notes of several studies as one document, without their curves."""
+    """The rows and notes of several studies as one document, with the curves of what fails."""
+    curves, start = Curves(), 0
+    for result in results:
+        failing = (n for n, row in enumerate(result.results) if row.verdict != "stable")
+        own = result.curves.of_rows({n: start + n for n in failing})
+        shown = {(x.row, x.axis) for x in own.error if x.is_driver}
+        shown |= {(start + n, x.regions[0].axis) for n, x in enumerate(result.results) if x.regions}
+        settled = {place for place, _ in shown}
+        curves.error += [x for x in own.error if (x.row, x.axis) in shown or x.row not in settled]
+        curves.movements += own.movements
+        curves.planes += own.planes
+        start += len(result.results)
     return Result(
         command=command,
         environment={k: v for result in results for k, v in result.environment.items()},
         results=[
-            msgspec.structs.replace(row, study=result.name or UNSET)
-            for result in results
-            for row in result.results
+            replace(row, study=result.name or UNSET) for result in results for row in result.results
         ],
         arguments={k: x for result in results for k, x in (result.arguments or {}).items()},
         settings={k: x for result in results for k, x in (result.settings or {}).items()} or UNSET,
         notes=[f"{result.name}: {note}" for result in results for note in result.notes],
         errors=errors,
+        curves=curves,
         gate=gate,
     )
 
@@ -191,13 +240,14 @@ def split_studies(result: Result) -> list[Result]:
     names = dict.fromkeys(row.study for row in result.results)
     if UNSET in names or not names:
         return [result]
+    places = {k: [n for n, row in enumerate(result.results) if row.study == k] for k in names}
     return [
-        msgspec.structs.replace(
+        replace(
             result,
             name=name,
-            curves=Curves(),
+            curves=result.curves.of_rows({old: new for new, old in enumerate(places[name])}),
             skipped=UNSET,
-            results=[row for row in result.results if row.study == name],
+            results=[result.results[n] for n in places[name]],
             notes=[n.removeprefix(f"{name}: ") for n in result.notes if n.startswith(f"{name}: ")],
         )
         for name in names

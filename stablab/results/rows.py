@@ -64,6 +64,13 @@ def percent(share: float) -> str:
     return "under 1%" if share < 0.01 else f"{min(round(100 * share), 99 + (share == 1))}%"
 
 
+def edge_text(value: float) -> str:
+    """The edge of a region, as both the text and the plots write it."""
+    if 1e3 <= abs(value) < 1e5:
+        return f"{value:.0f}"
+    return f"{value + 0.0:.{3 if abs(value) < 1 else 4}g}"
+
+
 class Witness(Struct):
     """One input, with what was computed there and what is exact.
 
@@ -156,6 +163,36 @@ class Tolerances(Struct):
     atol: float
 
 
+class Region(Struct, omit_defaults=True):
+    """The spans of an axis in which a row fails. Their edges are the outermost failures tried."""
+
+    axis: str
+    spans: list[tuple[float | None, float | None]]  # null where one runs to the axis's end
+    elsewhere: int = 0  # failing inputs outside them, which are fewer than those inside
+    kind: str = ""  # of its worst failure, if the row has several kinds and that one is known
+
+    def __post_init__(self) -> None:
+        require(bool(self.spans), "a region has no span")
+
+    @property
+    def edges(self) -> list[float]:
+        return sorted({x for span in self.spans for x in span if x is not None})
+
+    def describe(self) -> str:
+        """A phrase such as "x ≤ -17.3 or ≥ 11.09"."""
+        phrases = []
+        for low, high in self.spans:
+            if low is not None and high is not None:
+                first, last = edge_text(low), edge_text(high)
+                phrases.append(f"= {first}" if first == last else f"from {first} to {last}")
+            elif low is not None:
+                phrases.append(f"≥ {edge_text(low)}")
+            elif high is not None:
+                phrases.append(f"≤ {edge_text(high)}")
+        words = f"{self.axis} {' or '.join(phrases)}" if phrases else f"any {self.axis}"
+        return f"mostly {words}" if self.elsewhere else words
+
+
 class Row(Struct, kw_only=True):
     """The verdict on one value or gradient of one target, in one format."""
 
@@ -184,6 +221,7 @@ class Row(Struct, kw_only=True):
     witness: Witness | None
     reproduce: str | None
     where: list[str] = []  # the parts of each sweep that have this verdict, or why it is undecided
+    regions: list[Region] | UnsetType = UNSET  # those parts in numbers, if an axis explains them
     blame: list[Blame] = []
     undefined_at: Undefined | UnsetType = UNSET
     exception: str | UnsetType = UNSET  # a programming error that the function raised
@@ -203,6 +241,12 @@ class Row(Struct, kw_only=True):
     def is_large(self) -> bool:
         """Whether its array is so large that only some elements were graded."""
         return bool(self.witness and self.witness.elements)
+
+    @property
+    def kinds_where(self) -> list[str]:
+        """Its kinds, with that of its first region first. The witness may lie in another."""
+        first = [region.kind for region in (self.regions or [])[:1] if region.kind in self.kinds]
+        return [*dict.fromkeys([*first, *self.kinds])]
 
     @property
     def undefined_share(self) -> float:

@@ -12,7 +12,6 @@ from gate_runs import runner
 
 import stablab
 from stablab.errors import StablabError, TraceError
-from stablab.report import plots
 
 SOURCE = """import numpy as np
 from scipy.ndimage import uniform_filter1d as mean
@@ -104,8 +103,8 @@ def test_a_sweep_is_marked_in_the_terminal_the_plot_and_the_page(run):
     _, shown, _ = run(f"sweep c.py:f {QUICK} --reference float64 --out results/f")
     assert "UNSTABLE (not certified)" in shown
     assert "exact" not in shown
-    figure = plots._figure(stablab.sweep("c.py:f", **STUDY), "float32")
-    assert figure.texts[0].get_text().endswith("float32 (not certified)")
+    figure = stablab.sweep("c.py:f", **STUDY).plot()
+    assert "in float32 (not certified)" in figure.title
     rows = json.loads(Path("results/f/result.json").read_text())["results"]
     assert [row["certified"] for row in rows] == [False]
     run("report results")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace as copy_with
 
 from stablab.commands.rows import located
@@ -66,7 +67,7 @@ def _failures(evaluators: Evaluators, result: Result, steps: int) -> Iterator[tu
                 if name in compensations:
                     note = f"{name} holds only rounding errors, which is its job"
                     result.notes += [note] * (note not in result.notes)
-                    row = copy_with(row, kinds=[], where=[], blame=[], max_ulp=None)
+                    row = copy_with(row, kinds=[], where=[], regions=UNSET, blame=[], max_ulp=None)
                     yield place, copy_with(row, verdict="stable", reach=None)
                 elif found.is_judged.any():
                     result.curves.movements.append(_movement(place, name, found, point))
@@ -75,7 +76,8 @@ def _failures(evaluators: Evaluators, result: Result, steps: int) -> Iterator[tu
                         yield place, _failing(row, evaluator, function, inputs, name, found)
                 elif evaluators.problem.study.steps and row.verdict != "unstable":
                     why = f"the exact {name} does not stay finite"
-                    yield place, copy_with(row, verdict="undecided", reach="typical", where=[why])
+                    row = copy_with(row, where=[why], regions=UNSET)
+                    yield place, copy_with(row, verdict="undecided", reach="typical")
 
 
 def _fails(found: Drift) -> Array:
@@ -132,6 +134,7 @@ def _failing(
         witness=Witness(*shown, texts, ulps, steps=steps),
         reproduce=f"{command(evaluator, function, arguments, [], settings)} --steps {steps}",
         where=[where],
+        regions=UNSET,
         blame=[*_blame(function, row, name, found, worst)] if kinds else [],
     )
 

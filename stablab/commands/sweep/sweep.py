@@ -3,25 +3,27 @@
 from functools import partial
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from stablab.commands import rows
 from stablab.commands.assumed import assumed
 from stablab.commands.skipping import in_accepted_formats
-from stablab.commands.sweep.curves import curves, maps
+from stablab.commands.sweep.curves import Measured, curves, maps
+from stablab.commands.sweep.drivers import add_drivers
+from stablab.commands.sweep.planes import add_planes
 from stablab.commands.sweep.schedule import all_totals, forks_formats
 from stablab.commands.sweep.steps import repeat
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.notes import Note, sentences
 from stablab.evaluation.resolve import resolve
-from stablab.evaluation.stats import Stats
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
 from stablab.parallel.pool import map_forked
 from stablab.results.result import Curves, Result
-from stablab.results.rows import Row
 
-# Rows, each with its target's place and its statistics; notes; and the libraries' versions.
-_Part: TypeAlias = tuple[list[tuple[int, Row, Stats]], tuple[Note, ...], dict[str, str]]
+# Rows, each with its target's place; notes; and the libraries' versions.
+_Part: TypeAlias = tuple[list[tuple[int, Measured]], tuple[Note, ...], dict[str, str]]
 
 
 def sweep(study: Study, command: str, progress: Progress | None = None) -> Result:
@@ -51,12 +53,12 @@ def result_of(sweeper: Sweeper, command: str, progress: Progress | None = None) 
     else:
         parts.append(_part(sweeper, progress))
     found = sorted((entry for entries, _, _ in parts for entry in entries), key=lambda x: x[0])
-    plotted = [] if command == "eval" else [(row, stats) for _, row, stats in found]
+    plotted = [] if command == "eval" else [x for _, x in found]
     return Result(
         command=command,
         formula=op.formula if op else None,
         environment={k: x for _, _, environment in parts for k, x in environment.items()},
-        results=[row for _, row, _ in found],
+        results=[x.row for _, x in found],
         **assumed(evaluators.problem),
         notes=[*evaluators.notes, *sentences(note for _, notes, _ in parts for note in notes)],
         curves=Curves(
@@ -64,6 +66,7 @@ def result_of(sweeper: Sweeper, command: str, progress: Progress | None = None) 
             curves(plotted, "magnitude"),
             curves(plotted, "diagnostic", op.diagnostic.label if op and op.diagnostic else ""),
             maps(plotted),
+            planes=[replace(x.plane, row=n) for n, x in enumerate(plotted) if x.plane],
         ),
     )
 
@@ -73,7 +76,13 @@ def _part(sweeper: Sweeper, progress: Progress | None) -> _Part:
     with all_totals(sweeper, progress or (lambda done, what: None)) as totals:
         evaluators.forget_branches()
         for fmt in sweeper.formats:
-            for key, stats in totals.stats[fmt.name].items():
-                row = rows.row(key, stats, partial(evaluators.of_case, fmt))
-                found.append((evaluators.place_of(fmt, key), row, stats))
+            evaluator_of = partial(evaluators.of_case, fmt)
+            measured = {
+                key: Measured(rows.row(key, stats, evaluator_of), stats)
+                for key, stats in totals.stats[fmt.name].items()
+            }
+            points = [x for x in totals.points if x.dtype == fmt.name]
+            add_drivers(measured, points, evaluator_of)
+            add_planes(measured, points, evaluator_of)
+            found += [(evaluators.place_of(fmt, key), x) for key, x in measured.items()]
     return found, totals.notes, evaluators.environment()

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from stablab.commands.sweep.plan import plan
+from stablab.commands.sweep.points import Points, strides
 from stablab.commands.sweep.totals import Totals
 from stablab.evaluation.drawing import Chunk, draw
 from stablab.evaluation.evaluator import Evaluation
@@ -34,6 +35,10 @@ class Sweeper:
         main, long_rows = self.evaluators.main, self.evaluators.long_rows
         return [chunk for fmt in self.formats for chunk in plan(main(fmt), long_rows)]
 
+    @cached_property
+    def _strides(self) -> dict[Format, int]:
+        return strides(self.evaluators, self.chunks)
+
     def totals(self, start: int, stop: int) -> Totals:
         """What these chunks find, whatever the process and whatever it evaluated before."""
         totals = Totals()
@@ -50,7 +55,10 @@ class Sweeper:
             count = _CROSS_CHECKED_ELEMENTS // sum(x[0].size for x in evaluation.batch.values())
             rng = np.random.default_rng(self.study.seed)
             evaluation.cross_check(rng.integers(chunk.count, size=max(count, 1)))
-        return Totals(1, {chunk.fmt.name: collect(evaluation, axes)}, (*notes_on(evaluation),))
+        stride = self._strides.get(chunk.fmt) if chunk.length == self.evaluators.length else None
+        points = (Points.of(evaluation, stride),) if stride else ()
+        stats = {chunk.fmt.name: collect(evaluation, axes)}
+        return Totals(1, stats, (*notes_on(evaluation),), points)
 
     def evaluation(self, chunk: Chunk) -> Evaluation:
         """A chunk's evaluation, made again unless it was kept."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stablab.commands.sweep.points import Points
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.notes import Note, first_few
 from stablab.evaluation.stats import Stats, merge_into
@@ -14,6 +15,7 @@ class Totals:
     chunks: int = 0
     stats: dict[str, dict[Key, Stats]] = field(default_factory=dict)  # by format
     notes: tuple[Note, ...] = ()
+    points: tuple[Points, ...] = ()
 
     def __add__(self, later: "Totals") -> "Totals":
         """The sum, as a new value, so that an interruption leaves totals that can be saved."""
@@ -22,4 +24,5 @@ class Totals:
             stats[name] = {}
             merge_into(stats[name], self.stats.get(name, {}))
             merge_into(stats[name], part)
-        return Totals(self.chunks + later.chunks, stats, first_few([*self.notes, *later.notes]))
+        notes = first_few([*self.notes, *later.notes])
+        return Totals(self.chunks + later.chunks, stats, notes, self.points + later.points)

@@ -1,71 +1,57 @@
 """Range by depth: each module's values and gradients, against the format's limits."""
 
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from stablab.formats import FORMATS
-from stablab.report import wording
-from stablab.report.audit import quantised, words
-from stablab.report.ownership import PLOT_SOFTWARE
-from stablab.report.plots import STYLE
+from stablab.report import titles, wording
+from stablab.report.audit import words
+from stablab.report.canvas import VERDICT_COLOURS, Picture
 from stablab.report.scale import Scale
-from stablab.results.audit import Audit, Run
+from stablab.results.audit import Run
 
-_FORWARD, _BACKWARD, _FAILS, _WARNS = "#0072B2", "#CC79A7", "#D55E00", "#E69F00"
+_FORWARD, _BACKWARD = "#0072B2", "#CC79A7"
+_FAILS, _WARNS = VERDICT_COLOURS["unstable"], VERDICT_COLOURS["inaccurate"]
 _BAND = 1.08, 1.2  # where NaN and inf are drawn, above the scale's 0 to 1
 _MOST_NAMES = 30
 _LONGEST_NAME = 26
-_INCHES = {"width": 10.5, "panel": 2.9, "gap": 0.35, "title": 0.65, "left": 0.9, "right": 1.3}
+_WIDTH, _LEFT, _RIGHT, _PANEL, _GAP = 10.5, 0.9, 1.3, 2.7, 0.35  # inches
 
 
-def pictures(audit: Audit) -> Iterator[tuple[str, bytes]]:
-    """Each format's name, and its PNG."""
-    for answer in words.answers(audit):
-        if answer.rows:
-            file, draw = io.BytesIO(), quantised.figure if answer.is_quantised else _figure
-            with matplotlib.rc_context(STYLE):
-                canvas = FigureCanvasAgg(draw(audit.name, answer))
-                canvas.print_png(file, metadata={"Software": PLOT_SOFTWARE})
-            yield answer.dtype, file.getvalue()
+def heading(name: str, answer: words.Answer) -> Picture:
+    """An empty picture under the audit's finding in one format."""
+    title = f"{titles.name(name)[-50:]} in {answer.dtype}: {answer.headline}"
+    return Picture(_WIDTH, title, f"{answer.explanation}." if answer.chief else "")
 
 
-def _figure(title: str, answer: words.Answer) -> Figure:
-    modules = [row.module for row in answer.rows]
-    named = _named(answer)
-    below = 0.45 + 0.043 * max(map(len, named.values()))
-    width, step = _INCHES["width"], _INCHES["panel"] + _INCHES["gap"]
-    height = _INCHES["title"] + step * len(answer.runs) + below
-    figure = Figure((width, height), dpi=96)
-    left, across = _INCHES["left"] / width, 1 - (_INCHES["left"] + _INCHES["right"]) / width
-    for place, run in enumerate(reversed(answer.runs)):
-        box = left, (below + step * place) / height, across, _INCHES["panel"] / height
-        ax = figure.add_axes(box)
-        _panel(ax, run, modules, _scale(answer))
-        labels = list(named.values()) if place == 0 else []
-        ax.set_xticks(
-            list(named), labels, rotation=55, ha="right", rotation_mode="anchor", size=7.5
-        )
-    figure.text(left + across / 2, 0.1 / height, "modules, in order of execution", ha="center")
-    heading = wording.printable(f"{title[-70:]} in {answer.dtype}: range by depth")
-    figure.text(left, 1 - 0.3 / height, heading, size=13, weight="bold")
+def figure(name: str, answer: words.Answer) -> Picture:
+    modules, named = [row.module for row in answer.rows], _named(answer)
+    picture = heading(name, answer)
     key = {
         "values, median to largest": Line2D([], [], color=_FORWARD, marker="o", ms=4),
         "gradients": Line2D([], [], color=_BACKWARD, marker="s", ms=4),
-        "unstable": Line2D([], [], color=_FAILS, lw=8, alpha=0.3),
-        "inaccurate": Line2D([], [], color=_WARNS, lw=8, alpha=0.3),
+        "unstable": Line2D([], [], color=_FAILS, lw=8, alpha=0.25),
+        "inaccurate": Line2D([], [], color=_WARNS, lw=8, alpha=0.25),
     }
-    anchor = left - 0.01, 1 - 0.34 / height
-    figure.legend(
-        key.values(), key, loc="upper left", bbox_to_anchor=anchor, ncols=4, frameon=False
-    )
-    return figure
+    picture.key(key)
+    for run in answer.runs:
+        ax = picture.panel(_LEFT, _GAP - 0.1, _WIDTH - _LEFT - _RIGHT, _PANEL)
+        picture.depth += _PANEL + _GAP
+        ax.set_axis_on()
+        _panel(ax, run, modules, _scale(answer))
+        labels = list(named.values()) if run is answer.runs[-1] else []
+        ax.set_xticks(
+            list(named), labels, rotation=55, ha="right", rotation_mode="anchor", size=7.5
+        )
+        for place, label in zip(named, ax.get_xticklabels(), strict=False):
+            if answer.rows[place] is answer.chief:
+                label.set(weight="bold", color=_FAILS)
+    picture.depth += 0.25 + 0.048 * max(map(len, named.values()))
+    picture.label(_WIDTH / 2, 0, "modules, in order of execution", ha="center")
+    return picture.finish()
 
 
 def _named(answer: words.Answer) -> dict[int, str]:

@@ -1,21 +1,29 @@
 """An audit in a storage format, as a picture of its layers' noise."""
 
+from itertools import pairwise
+
 import numpy as np
-from matplotlib.figure import Figure
 
 from stablab.report import wording
 from stablab.report.audit import words
-from stablab.report.plots import COLOURS
+from stablab.report.audit.plot import heading
+from stablab.report.canvas import COLOURS, VERDICT_COLOURS, Picture
 
 _MOST_LAYERS, _LONGEST_NAME = 24, 44
 _BIT = 6.02  # decibels
+_LETTER = 0.066  # inches
 
 
-def figure(title: str, answer: words.Answer) -> Figure:
+def figure(name: str, answer: words.Answer) -> Picture:
     """The worst layers, from the top down."""
     run, rows = answer.runs[0], answer.rows[:_MOST_LAYERS]
-    found = Figure((10.5, 1.9 + 0.24 * len(rows)), dpi=96, layout="constrained")
-    ax, places = found.add_subplot(), np.arange(len(rows))
+    picture, places = heading(name, answer), np.arange(len(rows))
+    names = [wording.printable(words.name(row)[-_LONGEST_NAME:]) for row in rows]
+    left = 0.35 + _LETTER * max(map(len, names))
+    right = 0.3 + _LETTER * max(len(words.outliers(row)) for row in rows)
+    height = 0.3 + 0.24 * len(rows)
+    ax = picture.panel(left, 0.1, picture.width - left - min(right, 4), height)
+    ax.set_axis_on()
     sides = (
         ("forward", "o", COLOURS[1], [row.product_sqnr for row in rows]),
         ("backward", "s", COLOURS[2], [row.gradient_sqnr for row in rows]),
@@ -25,11 +33,10 @@ def figure(title: str, answer: words.Answer) -> Figure:
         decibels = np.array([x if x else np.nan if x is None else 0 for x in values], float)
         ax.plot(decibels.clip(0, expected + 2 * _BIT), places, marker, color=colour, label=label)
     ax.axvline(expected, color="#555555", linestyle=":", label=f"normal data: {expected:.1f} dB")
-    ax.axvspan(-1, expected - 2 * _BIT, color=COLOURS[0], alpha=0.15, lw=0, label="unstable")
-    ax.axvspan(
-        expected - 2 * _BIT, expected - _BIT, color=COLOURS[3], alpha=0.15, label="inaccurate"
-    )
-    ax.set_yticks(places, [wording.printable(words.name(x)[-_LONGEST_NAME:]) for x in rows], size=8)
+    bounds = -1, expected - 2 * _BIT, expected - _BIT
+    for verdict, span in zip(("unstable", "inaccurate"), pairwise(bounds), strict=True):
+        ax.axvspan(*span, color=VERDICT_COLOURS[verdict], alpha=0.25, lw=0, label=verdict)
+    ax.set_yticks(places, names, size=8)
     ax.set(xlim=(-1, expected + 2 * _BIT + 1), ylim=(len(rows) - 0.4, -0.6))
     ax.set_xlabel("SQNR of each layer's worst product (dB)")
     ax.grid(axis="y", color="#e8e8e8")
@@ -42,8 +49,7 @@ def figure(title: str, answer: words.Answer) -> Figure:
             size=8,
             va="center",
         )
-    found.legend(loc="outside lower center", ncols=5, frameon=False)
-    found.suptitle(
-        wording.printable(f"{title[-40:]} in {run.dtype}: {answer.headline}"), weight="bold"
-    )
-    return found
+    picture.depth += height + 0.65
+    handles, labels = ax.get_legend_handles_labels()
+    picture.key(dict(zip(labels, handles, strict=True)))
+    return picture.finish()

@@ -135,7 +135,7 @@ def test_the_command_forks_for_the_catalogue_alone_and_writes_the_same_files(tmp
     one, many = (
         {x.name: x.read_bytes() for x in (tmp_path / k).iterdir()} for k in ("one", "many")
     )
-    assert len(one) == 3 and one == many
+    assert len(one) == 4 and one == many
 
 
 @pytest.mark.parametrize("jobs", [0, "many", 1.5])

@@ -1,0 +1,190 @@
+"""The driver of a fault: the quantity that best tells its failing inputs from the others.
+
+A sweep plots errors against each input's largest element, which often explains nothing. Once a row
+is blamed, the quantities of the blamed steps are tried on the same inputs. The best is its axis.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from stablab.blame import quantities
+from stablab.commands import regions
+from stablab.commands.rows import located
+from stablab.commands.sweep.curves import Measured
+from stablab.commands.sweep.points import Points, of_evaluator
+from stablab.evaluation.bins import Bins
+from stablab.evaluation.evaluator import Evaluator, Key
+from stablab.evaluation.stats import CURVE_BITS, LARGEST_INPUT, Errors, WorstCase, reach_bins
+from stablab.evaluation.verdict import INACCURATE, UNSTABLE
+from stablab.formats import Array
+from stablab.graph.node import Node, toposort
+from stablab.imports import split_target
+from stablab.results.rows import Region
+from stablab.truth.ladder import concatenate
+
+_EXPLAINS = 0.35  # the least score of a driver that is given a region
+_BY_CHANCE = 1e-5  # and the greatest chance that so many failures would fall in that anyway
+_AS_GOOD = 0.07  # a plainer quantity or region is preferred if its score is this close
+
+
+class _Fit(NamedTuple):
+    """How well a quantity tells the failures apart, if only those from `low` to `high` count."""
+
+    score: float = 0
+    is_chance: bool = True
+    low: float = -np.inf
+    high: float = np.inf
+
+
+def add_drivers(
+    measured: Mapping[Key, Measured],
+    parts: Sequence[Points],
+    evaluator_of: Callable[[WorstCase], Evaluator],
+) -> None:
+    """Give one format's failing rows their drivers: as axes, and as regions if they have any."""
+    axes: dict[str, Array] = {}
+    for key, own in measured.items():
+        is_explained = any(x.axis != LARGEST_INPUT for x in own.row.regions or ())
+        if own.stats.level not in (INACCURATE, UNSTABLE) or is_explained:
+            continue
+        evaluator = evaluator_of(own.stats.witness)
+        points = of_evaluator(parts, evaluator, key)
+        if not points or own.stats.witness.long_row:
+            continue
+        if not (found := _driver(own, key, points, evaluator)):
+            continue
+        own.driver, x, region = found
+        if not np.array_equal(axes.setdefault(own.driver, x), x, equal_nan=True):
+            # Another target has something else of that name.
+            own.driver += f" in {split_target(own.row.target)[1] or own.row.target}"
+        if region:
+            region = replace(region, axis=own.driver)
+            own.row = replace(own.row, where=[region.describe()], regions=[region])
+        for other in (k for k in points.errors if k[1] == key[1]):
+            measured[other].stats.bins["error", own.driver] = points.errors[other].along(x)
+            measured[other].stats.bins["reach", own.driver] = reach_bins(x, points.reach)
+
+
+def _driver(
+    own: Measured, key: Key, points: Points, evaluator: Evaluator
+) -> tuple[str, Array, Region | None] | None:
+    """The plainest of the best candidates, with its values and its region.
+
+    If none explains the failures, it is the best of the blamed steps' own, with no region.
+    """
+    errors = points.errors[key]
+    if not (fails := errors.judged & (errors.level >= own.stats.level)).any():
+        return None
+    of_arguments, of_steps = _candidates(own, key, points, evaluator)
+    candidates = of_arguments | of_steps
+    fits = {k: _fit(x[:-1], errors.judged, fails, x[-1]) for k, x in candidates.items()}
+    for axis in _best({k: x for k, x in fits.items() if x.score >= _EXPLAINS and not x.is_chance}):
+        x = candidates[axis][:-1]
+        if region := _region(axis, x, fits[axis], errors, fails, own.row.verdict):
+            return axis, x, region
+    for axis in () if own.row.regions else _best({k: fits[k] for k in of_steps}):
+        return axis, candidates[axis][:-1], None
+    return None
+
+
+def _best(fits: Mapping[str, _Fit]) -> list[str]:
+    best = max((fit.score for fit in fits.values()), default=0)
+    return [name for name, fit in fits.items() if fit.score >= best - _AS_GOOD]
+
+
+def _region(
+    axis: str, x: Array, fit: _Fit, errors: Errors, fails: Array, verdict: str
+) -> Region | None:
+    inside = fails & (x >= fit.low) & (x <= fit.high)
+    low, high = float(x[inside].min()), float(x[inside].max())
+    if fit.low == -np.inf and fit.high == np.inf:
+        region = regions.along(axis, errors.along(x), verdict)
+    elif low == high == 0:
+        region = Region(axis, [(0, 0)])
+    else:
+        region = Region(axis, [(low, None) if fit.high == np.inf else (None, high)])
+    if not (region and region.edges):
+        return None
+    return replace(region, elsewhere=int((fails & ~inside).sum()))
+
+
+def _candidates(
+    own: Measured, key: Key, points: Points, evaluator: Evaluator
+) -> list[dict[str, Array]]:
+    """The quantities of the arguments and of the blamed steps: at each point, then the witness."""
+    space, steps = evaluator.space, _blamed_steps(own, evaluator, key)
+    batch = concatenate([points.batch, {k: own.stats.witness.point[k] for k in points.batch}])
+    used = {x.params["name"] for x in toposort(steps) if x.op == "input"}
+    names = [k for k in space.wrt if k not in evaluator.problem.weights]
+    found = (
+        quantities.of_arguments(batch, [k for k in names if k in used] or names),
+        quantities.of_steps(steps, batch),
+    )
+    return [{name: _finite(x) for name, x in own.items() if _varies(x)} for own in found]
+
+
+def _blamed_steps(own: Measured, evaluator: Evaluator, key: Key) -> list[Node]:
+    """The nodes of the blamed expressions, on the witness's way through the function."""
+    formula = evaluator.functions[key[0]].optional_formula if own.row.blame else None
+    if not formula or formula.is_large:
+        return []
+    path, _ = next(formula.paths_as_computed(own.stats.witness.point), (formula.root, None))
+    nodes = toposort((path.trace.as_written or path.trace).outputs)
+    blamed = {(x.line, x.file, x.source, x.columns) for x in own.row.blame}
+    lines = {x.line for x in own.row.blame}
+    origins = {x.origin for x in nodes if x.origin and x.origin.line in lines}
+    origins = {x for x in origins if (x.line, *located(x)) in blamed}
+    return [x for x in nodes if x.origin in origins]
+
+
+def _varies(x: Array) -> bool:
+    finite = x[np.isfinite(x)] / 2
+    return bool(len(finite) and np.ptp(finite) > np.abs(finite).max() / 10)
+
+
+def _finite(x: Array) -> Array:
+    """The values, with each infinity at the end of the finite ones."""
+    finite = x[np.isfinite(x)]
+    return x.clip(finite.min(), finite.max()) + 0.0
+
+
+def _fit(x: Array, judged: Array, fails: Array, witness: float) -> _Fit:
+    """The better of the region of all the failures, and one side that holds most, and the witness.
+
+    The score is the correlation between failing and lying in the region: 1 if they are the same.
+    """
+    known, total, failed = judged & ~np.isnan(x), float(judged.sum()), float(fails.sum())
+    columns = {"count": None, "count failed": fails[known]}
+    bins = Bins.of(x[known], CURVE_BITS, {**columns, "least x": x[known], "greatest x": x[known]})
+    tried, hit = bins["count"], bins["count failed"]
+
+    def best(inside: Array, hits: Array, allowed: Array | bool = True) -> tuple[_Fit, int]:
+        spread = np.sqrt(inside * (total - inside) * failed * (total - failed)).clip(1)
+        scores = (hits * total - inside * failed) / spread - _AS_GOOD * (hits < failed)
+        scores = scores * (allowed & (hits > failed / 2) & (inside < tried.sum()))
+        n = int(scores.argmax())
+        ways = _log_ways(inside[n], hits[n]) + _log_ways(total - inside[n], failed - hits[n])
+        return _Fit(float(scores[n]), ways - _log_ways(total, failed) > math.log(_BY_CHANCE)), n
+
+    if not (runs := regions.runs(hit > 0)):
+        return _Fit()
+    whole, _ = best(
+        sum(tried[a : b + 1].sum() for a, b in runs) * np.ones(1), hit.sum(keepdims=True)
+    )
+    below, last = best(tried.cumsum(), hit.cumsum(), bins["greatest x"] >= witness)
+    above, first = best(tried[::-1].cumsum(), hit[::-1].cumsum(), bins["least x"][::-1] <= witness)
+    fits = [
+        whole._replace(score=whole.score - _AS_GOOD * (len(runs) - 1)),
+        below._replace(high=bins["greatest x"][last]),
+        above._replace(low=bins["least x"][::-1][first]),
+    ]
+    return max(fits, key=lambda fit: fit.score)
+
+
+def _log_ways(count: float, chosen: float) -> float:
+    """The logarithm of a binomial coefficient."""
+    return math.lgamma(count + 1) - math.lgamma(chosen + 1) - math.lgamma(count - chosen + 1)

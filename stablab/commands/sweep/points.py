@@ -1,0 +1,70 @@
+"""Some of a sweep's inputs with their errors, kept until the blame gives them an axis."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stablab.evaluation.drawing import Chunk
+from stablab.evaluation.evaluator import Evaluation, Evaluator, Key
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.stats import Errors
+from stablab.formats import Array, Format
+from stablab.truth.ladder import Batch, concatenate, subset
+
+_MOST_POINTS, _MOST_NUMBERS = 2**14, 2**20  # in each format
+
+
+@dataclass(frozen=True)
+class Points:
+    """Inputs of one format and one set of settings, and how each row did at them."""
+
+    dtype: str
+    settings: str  # as text, which is all that comparing them takes
+    batch: Batch
+    reach: Array
+    errors: Mapping[Key, Errors]
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, stride: int) -> "Points":
+        """One in every so many of an evaluation's points."""
+        space, kept = evaluation.evaluator.space, np.flatnonzero(evaluation.admitted)[::stride]
+        return cls(
+            space.fmt.name,
+            repr(space.settings),
+            subset({name: evaluation.batch[name] for name in space.domains}, kept),
+            evaluation.reach(kept) if len(kept) else kept,
+            {key: Errors.of(row).at(kept) for key, row in evaluation.verdicts.items()},
+        )
+
+
+def strides(evaluators: Evaluators, chunks: Sequence[Chunk]) -> dict[Format, int]:
+    """For each format that keeps points, one in how many.
+
+    None are kept where the axis is settled: by --vary, or since the input is a single number.
+    """
+    study, found = evaluators.problem.study, {}
+    if study.vary or study.exhaustive or evaluators.whole:
+        return {}
+    for fmt in {chunk.fmt for chunk in chunks}:
+        evaluator = evaluators.main(fmt)
+        count, size = sum(x.count for x in chunks if x.fmt == fmt), evaluator.space.size
+        if size > 1 and not evaluator.reference.is_large:
+            found[fmt] = math.ceil(count * max(1 / _MOST_POINTS, size / _MOST_NUMBERS))
+    return found
+
+
+def of_evaluator(parts: Sequence[Points], evaluator: Evaluator, key: Key) -> Points | None:
+    """The points that have this evaluator's settings and this row, joined."""
+    settings = repr(evaluator.space.settings)
+    own = [x for x in parts if x.settings == settings and key in x.errors and len(x.reach)]
+    if not own:
+        return None
+    errors = {
+        k: Errors(*map(np.concatenate, zip(*(x.errors[k] for x in own), strict=True)))
+        for k in own[0].errors
+        if all(k in x.errors for x in own)
+    }
+    batch, reach = concatenate([x.batch for x in own]), np.concatenate([x.reach for x in own])
+    return Points(own[0].dtype, settings, batch, reach, errors)
