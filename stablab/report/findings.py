@@ -88,6 +88,8 @@ class Finding:
         formats = [name for name in FORMATS if name in near]
         is_default = near == {x.name for x in DEFAULT_FORMATS}
         flags = [] if is_default else ["--dtype", ",".join(formats)]
+        if self.row.simulated:  # which `fix` leaves alone, unless it is asked
+            flags.append("--grad")
         return shlex.join(["stablab", "fix", self.row.target, *flags, *self._context])
 
     @property

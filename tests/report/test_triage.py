@@ -60,6 +60,7 @@ def test_findings_come_by_reach_and_the_rest_is_folded_away():
     ]
     assert seen.h1.text == "3 findings to act on"
     assert [x["id"] for x in seen.select(".group[open]")] == ["typical", "plausible"]
+    assert "fix a.py:simulated --dtype float16 --grad" in seen.select_one("#warning").text
     assert "use softplus:stable" in seen.select_one("#textbook").text
 
 
