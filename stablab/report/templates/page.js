@@ -19,7 +19,7 @@ filter.addEventListener("input", () => {
   }
 });
 
-for (const picture of document.querySelectorAll(".columns > .wide")) {
+for (const picture of document.querySelectorAll(".wide")) {
   const zoom = () => picture.classList.toggle("zoomed");
   picture.style.cursor = "zoom-in";
   picture.addEventListener("click", zoom);
