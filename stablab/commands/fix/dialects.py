@@ -219,6 +219,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
         "concatenate": "torch.cat(A)",
         "identity_of_rows": "torch.eye(A.shape[-2], dtype=A.dtype, device=A.device)",
         "nonzero": "A.bool()",
+        "reshape_as": "A.reshape_as(B)",
         **{op: f"A.{op}(AXIS)" for op in ("sum", "mean", "prod", "cumsum", "cumprod", "squeeze")},
         **{op: f"torch.{op}(A, AXIS)" for op in ("softmax", "log_softmax")},
         **{op: f"torch.{op}(A, AXIS)" for op in ("logsumexp", "logcumsumexp")},

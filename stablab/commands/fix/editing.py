@@ -274,8 +274,9 @@ class _Printer:
         spelled = op in dialects.TEMPLATES[self.dialect]
         on_setting = new.is_scalar and self.dialect != "math" and self.reading.has_setting(new)
         if torch and op in dialects.NEEDS_AXIS and axis == AxisArguments():
-            spelled = False
-        if on_setting and op == "sqrt":
+            flat = make(op, make("flatten", args[0]), axis=AxisArguments("0"))
+            new = make("reshape_as", flat, args[0]) if op in dialects.LANES else flat
+        elif on_setting and op == "sqrt":
             new = make.raw("pow", *args, make.number(0.5))
         elif on_setting and args and op not in dialects.TAKES_ANY_NUMBER:
             new = self._lowered(make(op, self._as_array(args[0]), *args[1:]))
@@ -291,6 +292,7 @@ class _Printer:
             else:
                 is_fixed = not self.reading.has_setting(number)
                 full = make("full_like", array, number) if is_fixed else self._as_array(number)
+                full = make("zeros_like", array) if number.number == 0 else full
                 new = make(op, *(full if x is number else x for x in args))
         if term in self.wanted:
             self.wanted.setdefault(new, self.wanted[term])

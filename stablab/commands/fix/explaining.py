@@ -28,9 +28,12 @@ REASONS = {
         r"^safe\w* = ",
         "A NaN in the branch that is not taken would still reach the gradient.",
     ),
-    "zero guard": (r"^zero\d* = ", "The slope at 0 is not finite, so keep 0 out of it."),
+    "zero guard": (
+        r"^zero\d* = |log\(\w+\.where|isneginf",
+        "Keep the singular point out of it, where the value or the gradient is NaN.",
+    ),
     "mask first": (
-        r"where\(|masked_fill",
+        r"where\(|masked_fill|tril",
         "Mask first, or a NaN from a masked element gets through.",
     ),
     "finite shift": (r"^shift\d* = ", "If all so far is masked, -inf - -inf would be NaN."),
@@ -74,6 +77,21 @@ REASONS = {
         r"^tail\d* = ",
         "The gradient of tanh cancels in the tails.",
     ),
+    "filling that fits": (r"finfo", "A larger filling does not fit in float16."),
+    "log-space product": (r"log\w*\(", "Sum the logs, since the product may leave the range."),
+    "sum to product": (r"sin\(", "The difference as a product, which does not cancel."),
+    "difference of angles": (
+        r"a(rc)?tan2\(",
+        "The difference as one angle, which does not cancel.",
+    ),
+    "conjugate": (r"/", "Multiplied by its conjugate, the difference does not cancel."),
+    "half angle": (r"sinh?\(|tan\(", "By the half angle, which does not cancel near 0."),
+    "scale first": (r"@|sqrt|\*\*", "Scale first, or the product overflows."),
+    "differences of exponents, in quadratic memory": (
+        r"^gaps\d* = ",
+        "One exponent for each pair of steps, so that no factor overflows.\n"
+        "This takes memory for the square of the length.",
+    ),
     "angle addition": (r"sin\(", "By angle addition, since the difference cancels."),
     "difference of CDFs in log space": (
         r"^flip\d* = ",
@@ -83,10 +101,16 @@ REASONS = {
 # The same, for statements that any rule may write.
 _ANYWHERE = {
     r"^applies\d* = ": "Outside this region, the plain formula is as good or better.",
+    r"promote_types\(.*float32\)|\.float\(\) if |'float32' if ": (
+        "Half precision is not enough here, so compute in float32 and round once."
+    ),
+    r"^(?!.*is_tensor).*(\.double\(\)|\.float64\))": (
+        "Narrower formats are not enough here, so compute in float64 and round once."
+    ),
     r"\b1e-307\b": "1e-307 is about the smallest normal float64.",
     r"\b1e-37\b": "1e-37 is about the smallest normal float32.",
     r"^(\w+) = (\w+\.as\w+\(\1(\)|, (dtype=)?\w+\.result_type\()|\1 \* 1\.0 if)": (
-        "So that an argument that is not a float array works as it did."
+        "Integers, lists and Python numbers work as before."
     ),
 }
 

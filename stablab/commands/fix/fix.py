@@ -143,7 +143,7 @@ class _Fixer:
         source.focus(blamed)
         self.verifier.readings = source.readings(source.text)
         self.others = OtherCallers(source, self.evaluators)
-        search = Search(self.sampler, source, blamed, self.in_time)
+        search = Search(self.sampler, source, blamed, self.in_time, self.verifier.difference)
         faulty = {inputs.evaluator for inputs in failures}
         ordinary = [x for x in ordinary if x.evaluator in faulty]
         search.learn([*failures, *ordinary, *self._working_beyond({x.fmt for x in faulty})])
@@ -229,7 +229,7 @@ class _Fixer:
             found = self.verifier.screen(text, rewrite, search.screen, search.known)
             if not found.rejection:
                 return candidate, found
-            candidate.rejected = found.rejection
+            search.reject(candidate, found.rejection)
             if candidate.new_failures:
                 search.narrow(candidate)
             rejected = sum(bool(x.rejected) for x in search.candidates.values())
@@ -320,6 +320,8 @@ class _Fixer:
             nearest = min(rejected, key=search.rank)
             rules = ", ".join(dict.fromkeys(step.rule for step in nearest.steps))
             why += f". The nearest ({rules}) was rejected: {nearest.rejected}"
+        if changed := self.evaluators.problem.passing.changed:
+            why += f". It updates {', '.join(changed)} in place: keep those in float32 or wider"
         return why
 
     def _no_fix(self, why: str, known: Sequence[Inputs], searched: bool = False) -> Result:
@@ -366,7 +368,9 @@ class _Fixer:
         text = source.laid_out(explained(search.root.text, found.text, rules))
         diff, module = source.diff(text), source.module(text)
         assumes = list(self._assumptions(search, candidate, found))
-        notes = [*self.evaluators.notes, *[_THINNED] * (self.sampler.affordable < 1)]
+        notes = [*self.evaluators.notes]
+        if self.sampler.affordable < 1:
+            notes.append(_THINNED)
         if promoted := self.verifier.callers.promoted(found.rewrite.function):
             notes.append(f"where {promoted[0]}, float32 arrays now give results of another type")
         if others := self.others.names(text):

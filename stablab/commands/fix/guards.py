@@ -132,9 +132,11 @@ def log_first(reading: Reading, site: Site) -> Iterator[Edit]:
 
 
 def picked_logit(reading: Reading, site: Site) -> Iterator[Edit]:
-    """`log(exp(s)[labels] / sum(exp(s)))` as `s[labels] - logsumexp(s)`."""
+    """`log(exp(s)[labels] / sum(exp(s)))` as `log_softmax(s)[labels]`, or by `logsumexp`."""
     for bound in matches(parse("log(p / sum(exp(a)))"), site.term, {}):
         if (array := _indexed(reading, bound["p"])) and array.term.op == "exp":
+            logs = build("kept(log_softmax(a))", bound, reading.make, {})
+            yield _with_index_of(site, bound["p"], array, logs)
             new = build("p - logsumexp(a)", bound, reading.make, {})
             edit = _with_index_of(site, new, array, logits := array.term.args[0])
             edit.names[logits] = "logits"

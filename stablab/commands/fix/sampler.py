@@ -79,7 +79,7 @@ class Sampler:
             truth = evaluator.truth(inputs.batch, goal, evaluator.with_gradients)
             is_open = [(y.state == UNRESOLVED).reshape(count, -1).any(axis=1) for y in truth]
             total += np.any(is_open, axis=0).sum() * sum(evaluator.reference.step_sizes)
-        return total / _PROBED
+        return float(total) / _PROBED
 
     def share_of(self, samples: int) -> int:
         """As many of a hunt's samples as are affordable."""

@@ -18,11 +18,13 @@ from stablab.commands.fix.comparison import (
     worst,
 )
 from stablab.commands.fix.conditions import is_guarded
+from stablab.commands.fix.equivalence import ANOTHER_FUNCTION
 from stablab.commands.fix.general import GeneralSearch
 from stablab.commands.fix.moves import Move, moves
 from stablab.commands.fix.regimes import REGIMES
 from stablab.commands.fix.sampler import Sampler
 from stablab.commands.fix.source import Source
+from stablab.commands.fix.tidying import added_operations
 from stablab.commands.fix.widening import Widening, widenings
 from stablab.errors import StablabError
 from stablab.evaluation.reach import EXTREME
@@ -35,6 +37,7 @@ from stablab.truth.ladder import batch_size
 _BEAM, _DEPTH, _PATIENCE = 3, 8, 2
 _MOST_MOVES, _SHORTLIST, _RESCREENED = 32, 5, 8
 _SHORT, _STEP = 5, 12  # lines that a short fix adds; characters that a step counts for
+_FEW_OPERATIONS = 6  # fixes that differ by fewer are as long as each other
 _SHORT_GUARD = 3  # lines; a rule's guard that adds more may be bettered by a regime
 _GLANCE = 24  # inputs on which a long list of candidates is cut short
 _ALGEBRA_SHARE = 1 / 2  # of the budget, before half formats are widened
@@ -82,7 +85,7 @@ class Rank(NamedTuple):
     faults: int  # rows that keep the worst verdict, at the nearest reach that has it
     means: int  # algebra, then widening, then long regimes, then the last resort
     warnings: int  # rows that fail at all, at that reach
-    is_long: bool  # which mending a further reach does not justify
+    length: int  # which mending a further reach does not justify
     far_faults: int
     far_warnings: int
 
@@ -96,7 +99,9 @@ class Search:
         source: Source,
         blamed: Collection[str],
         in_time: Callable[..., bool],
+        difference: Callable[[Rewritten, Sequence[Inputs]], str],
     ) -> None:
+        self._difference = difference
         self.sampler, self.source, self.in_time = sampler, source, in_time
         self.root = Candidate(source.text)
         self.candidates = {source.text: self.root}
@@ -123,11 +128,13 @@ class Search:
     def rank(self, candidate: Candidate, levels: Levels | None = None) -> Rank:
         levels = levels or candidate.levels
         near = faults(levels, self.level, self.reach)
+        # Warnings justify no longer code if they are rare, or on top of a widening.
+        is_worth_code = candidate.failing > _WARNINGS and not candidate.widened
         return Rank(
             near,
             self._means(candidate),
-            faults(levels, INACCURATE, self.reach),
-            not near and (self._has_long_guard(candidate) or not self._is_short(candidate)),
+            faults(levels, INACCURATE, self.reach) if near or is_worth_code else 0,
+            0 if near else added_operations(self.root.text, candidate.text) // _FEW_OPERATIONS,
             faults(levels, self.level),
             faults(levels, INACCURATE),
         )
@@ -172,9 +179,6 @@ class Search:
             rank = self.rank(x)
             return rank[:3], x.new_failures > 0, rank, *_promise(x)
 
-        others = (x for x in self.candidates.values() if "another function" in x.rejected)
-        wrong = {step.rule for x in others for step in x.steps if step.is_guess}
-        good = (x for x in good if wrong.isdisjoint(step.rule for step in x.steps))
         return sorted((x for x in good if not x.rejected), key=order)
 
     def _is_short(self, candidate: Candidate, lines: int = _SHORT) -> bool:
@@ -319,7 +323,9 @@ class Search:
             child.module, child.rewrite = self.loaded(child.text)
         except USER_EXCEPTIONS:
             return None
-        return child
+        if steps[-1].is_guess:  # judging a wrong function at every input is slow
+            child.rejected = self._difference(child.rewrite, self.screen)
+        return None if child.rejected else child
 
     def _add(self, parent: Candidate, steps: Iterable[Move]) -> list[Candidate]:
         """Screen the results of these steps, and return the best."""
@@ -335,6 +341,19 @@ class Search:
             if narrower := [step for x in harmful[:_BEAM] for step in x.steps[-1].narrower()]:
                 new += self._add(parent, narrower)
         return sorted((x for x in new if x in self._pool), key=_promise)
+
+    def reject(self, candidate: Candidate, why: str) -> None:
+        """Refuse it. If it is another function, so is all that follows from its wrong step."""
+        candidate.rejected = why
+        if why.startswith(ANOTHER_FUNCTION):
+            while (parent := candidate.parent) and parent.rewrite:
+                if not self._difference(parent.rewrite, self.screen):
+                    break
+                candidate, parent.rejected = parent, why
+            for other in self.candidates.values():  # parents come before their children
+                if other.parent and other.parent.rejected == why:
+                    other.rejected = why
+            self._pool = [x for x in self._pool if x.rejected != why]
 
     def narrow(self, candidate: Candidate) -> None:
         """Take each step of a refused candidate on fewer inputs, and the later ones after it."""

@@ -2,8 +2,10 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from stablab.commands.fix.editing import Text, put
 from stablab.commands.fix.patching import lines_of
@@ -12,6 +14,7 @@ from stablab.commands.fix.template import DoesNotApply
 
 _LINE, _SHORT = 88, 12  # characters of a line, and of a value that needs no name
 _MOST_CASTS = 12  # that are tried
+_OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.IfExp, ast.For)
 _REPEATING = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -33,6 +36,16 @@ def tidied(old: str, new: str, is_unchanged: Callable[[str], bool]) -> str:
     while shorter := next(_with_a_cast_apart(old, new), ""):
         new = shorter
     return _unnumbered(old, new)
+
+
+@lru_cache(maxsize=1024)
+def added_operations(old: str, new: str) -> int:
+    """How many of the new text's calls, operators and loops the old one does not have."""
+
+    def operations(text: str) -> Counter[str]:
+        return Counter(ast.dump(x) for x in ast.walk(parsed(text)) if isinstance(x, _OPERATIONS))
+
+    return (operations(new) - operations(old)).total()
 
 
 def _with_a_cast_apart(old: str, new: str) -> Iterator[str]:

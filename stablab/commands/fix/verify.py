@@ -90,16 +90,19 @@ class Verifier:
         found = Verification(text, rewrite, before=known)
         for inputs in screen:
             self._compare(found, inputs)
-        if not found.rejection:
-            own = (x.batch for x in screen if x.evaluator is self.equivalence.evaluator)
-            batch = next(own, self.equivalence.evaluator.reference.function.examples)
-            found.rejection = self.equivalence.difference(rewrite.function, batch) or ""
+        found.rejection = found.rejection or self.difference(rewrite, screen)
         if not found.rejection and (broken := self.callers.broken(rewrite.function)):
             found.rejection = f"it no longer works where {broken[0]}"
         found.failures = []
         if found.rewrite.function in self.equivalence.unrounding:  # it was judged too early
             found.after, found.stats = {}, {}
         return found
+
+    def difference(self, rewrite: Rewritten, screen: Sequence[Inputs]) -> str:
+        """Where it is another function than the original; empty if nowhere."""
+        own = (x.batch for x in screen if x.evaluator is self.equivalence.evaluator)
+        batch = next(own, self.equivalence.evaluator.reference.function.examples)
+        return self.equivalence.difference(rewrite.function, batch) or ""
 
     def sweep(self, found: Verification) -> None:
         """Compare it with the original on fresh inputs, in the study's formats."""

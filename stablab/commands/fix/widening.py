@@ -12,7 +12,7 @@ from stablab.commands.fix import dialects
 from stablab.commands.fix.editing import Edit, Text, apply, filled, pruned, put, renamed
 from stablab.commands.fix.masks import is_mask
 from stablab.commands.fix.moves import Move, distances
-from stablab.commands.fix.reading import Reading, Site
+from stablab.commands.fix.reading import Reading, Site, dotted
 from stablab.commands.fix.template import DoesNotApply
 from stablab.commands.fix.terms import TESTS, Term, Terms
 from stablab.formats import Format
@@ -200,10 +200,7 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
         for term in (x for x in widened if x in reading.arguments.values() or wide == "float32"):
             op = "convert" if term in reading.arguments.values() else "cast"
             widened[term] = make(op, term, common)
-    names = {
-        widened[x.term]: f"wide_{x.tree.id}" if isinstance(x.tree, ast.Name) else "wide"
-        for x in entries
-    }
+    names = {widened[x.term]: _wide_name(x.tree) for x in entries}
     if floats[1:]:
         names[dtype] = "dtype"
         names |= {make(_COMMON["float32"], dtype): "wide"} if len(widened) > 1 else {}
@@ -218,6 +215,12 @@ def _part(reading: Reading, last: Site, part: set[Term], wide: str) -> str:
     within = {site: x for site, x in new.items() if _within(site, last)}
     changes = {site: x for site, x in new.items() if site not in within}
     return apply(reading, Edit({**changes, last: narrow}, names, within=within))
+
+
+def _wide_name(tree: ast.expr) -> str:
+    """`wide_k` for `k`, and for `k.T` or `self.k`."""
+    names = [x for x in (dotted(tree) or "").split(".") if x not in ("", "self", "T", "mT")]
+    return "_".join(["wide", *names[-1:]])
 
 
 def _long_results(sites: list[Site]) -> dict[Term, str]:

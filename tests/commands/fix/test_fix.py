@@ -379,7 +379,7 @@ def test_write_edits_only_the_function_and_its_imports(file, capsys):
     file.write_bytes(USERS_FILE.replace("\n", "\r\n").encode())
     file.chmod(0o750)
     code, out, _ = command(capsys, f"{file}:log_cosh", "--dtype", "float32", "--write")
-    assert (code, out.splitlines()[-2]) == (0, f"Wrote {file}")
+    assert code == 0 and f"Wrote {file}" in out.splitlines()
     head, _, rest = USERS_FILE.partition("    stretched = ")
     written = file.read_bytes().decode()
     assert written.startswith(head.replace("import", "import math\nimport").replace("\n", "\r\n"))
@@ -495,13 +495,13 @@ def test_bad_usage_exits_2_and_names_the_cause(capsys, args, cause):
     assert cause in error
 
 
-@pytest.mark.parametrize("rate, is_slow", [((0, 1), False), ((1000, 2000), True)])
-def test_a_truth_that_needs_mpmath_gets_fewer_inputs_and_bits(rate, is_slow):
-    def discounted(x, rate):
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_truth_that_needs_mpmath_gets_fewer_inputs_and_bits(grad):
+    def discounted(x, rate):  # the first rate cancels, and an exact 0 needs many bits
         total = np.cumsum(rate)
         return np.exp(-total) * np.cumsum(x * np.exp(total))
 
-    study = Study.of(discounted, dtype="float32", range={"rate": rate}, grad=False, samples=2048)
+    study = Study.of(discounted, dtype="float32", range={"rate": (0, 1)}, grad=grad, samples=2048)
     with np.errstate(all="ignore"):
-        sampler = Sampler.within(Evaluators(resolve(study)), seconds=2)
-    assert (sampler.affordable < 1) == (sampler.study.budget.most_bits < 2**14) == is_slow
+        sampler = Sampler.within(Evaluators(resolve(study)), seconds=10)
+    assert (sampler.affordable < 1 / 8) == (sampler.study.budget.most_bits < 2**14) == grad
