@@ -14,12 +14,15 @@ from threading import RLock
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from stablab.tracing.numpy.proxies import BUILTINS, is_compiled, proxy
+import numpy as np
+
+from stablab.tracing.numpy.proxies import BUILTINS, TracingDtype, is_compiled, proxy
 from stablab.tracing.numpy.recording import ACTIVE, NumpyRecorder
 from stablab.tracing.numpy.values import Traced
 from stablab.tracing.source import content_of, is_library, is_users, names_in
 
 _ONE_AT_A_TIME = RLock()
+_ISDTYPE = getattr(np.isdtype, "__code__", None)
 _LONGEST_CONTAINER = 100  # longer ones hold data, not functions
 
 _Change = Callable[[dict[str, Any]], None]
@@ -149,6 +152,8 @@ class _Patches:
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         code = frame.f_code
+        if code is _ISDTYPE and type(given := frame.f_locals["dtype"]) is TracingDtype:
+            frame.f_locals["dtype"] = given.dtype  # NumPy 2.6 takes no stand-in for a dtype
         if not _is_followed(code.co_filename) or ACTIVE.get() is not self._state:
             return None
         if code.co_name == "<module>":
