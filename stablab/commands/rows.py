@@ -80,7 +80,8 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
     where, found = _where(stats, evaluator.reference.is_certified)
     # Each of an op's sweeps may meet another of a row's kinds. The first region is the one shown.
     for region in found[:1] if len({*kinds} - {"ill-conditioned"}) > 1 else ():
-        if (case := stats.aimed.get(region.axis)) and not (case.long_row or case.exact):
+        case = stats.aimed.get(region.axis)
+        if case and case.level == stats.level and not (case.long_row or case.exact):
             own = (x.kind for x in explain_case(evaluator_of(case), key, case))
             region.kind = next((kind for kind in own if kind in kinds), "")
     ulps = stats.bins["ulps", ""]

@@ -207,7 +207,8 @@ class Stats:
 
 def collect(evaluation: Evaluation, axes: Sequence[Axis] = ()) -> dict[Key, Stats]:
     """The statistics of each row of an evaluation, binned along these axes."""
-    stats, reaches = {}, [(axis.label, _reaches(evaluation, axis)) for axis in axes]
+    is_varied = evaluation.evaluator.problem.study.vary  # and a setting has no reach
+    stats, reaches = {}, [(x.label, _reaches(evaluation, x)) for x in axes if not is_varied]
     for key, row in evaluation.verdicts.items():
         stats[key] = result = _count(row, evaluation.evaluator.reference.elementwise_size)
         result.cases = _worst_cases(evaluation, key)
@@ -319,7 +320,7 @@ def _aimed_cases(evaluation: Evaluation, key: Key, axes: Sequence[Axis]) -> dict
     row, cases = evaluation.verdicts[key], {}
     for axis in (x for x in axes if x.is_aimed):
         points = np.arange(len(row.level))[axis.points]
-        levels = row.level[points] * row.confirmed[points]
+        levels = row.level[points]
         if (level := int(levels.max())) > STABLE:
             point = int(row.worst_first(points[levels == level])[0])
             cases[axis.label] = WorstCase.at(evaluation, key, point, level)

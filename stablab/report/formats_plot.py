@@ -31,7 +31,6 @@ def figure(result: Result) -> Picture:
         by_target.setdefault(row.target, {}).setdefault(row.dtype, []).append(row)
     chiefs = {k: [titles.chief(rows) for rows in own.values()] for k, own in by_target.items()}
     ranked = sorted(chiefs, key=lambda k: wording.urgency(titles.chief(chiefs[k])), reverse=True)
-    failing = [k for k in ranked if any(row.verdict != "stable" for row in chiefs[k])]
     lead, worst = ranked[0], titles.chief(chiefs[ranked[0]])
     title = f"{titles.name(lead)} is {titles.across_formats(chiefs[lead])}"
     picture = Picture(
@@ -40,7 +39,8 @@ def figure(result: Result) -> Picture:
     key = {name: Patch(color=colour) for name, colour in VERDICT_COLOURS.items()}
     reaches = {k: REACH_COLOURS[k] for curve in result.curves.error for k in curve.reaches}
     picture.key({**key, **{f"{k} inputs": Patch(color=x) for k, x in reaches.items()}})
-    drawn = failing[:_MOST_TARGETS] or [lead]
+    alike = [k for k in ranked if titles.chief(chiefs[k]).verdict == worst.verdict]
+    drawn = alike[: 1 if worst.verdict == "stable" else _MOST_TARGETS]
     for target in ranked:
         if len(ranked) > 1:
             picture.depth += 0.08

@@ -119,6 +119,8 @@ def test_a_region_has_the_kind_of_its_own_failures():
     row = row_of(result)
     assert (row.kinds[0], row.regions[0].kind) == ("overflow", "cancellation")
     assert "Cancellation in float32: mean / spread ≥" in result.plot().title
+    row = row_of(stablab.sweep("log_softmax:naive", dtype="float32", shape={"x": 8}, **QUICK))
+    assert (row.regions[0].axis, row.kinds_where[0]) == ("largest logit", "overflow")
 
 
 def test_a_maps_title_says_where_the_error_stands_out(softplus):

@@ -51,7 +51,8 @@ def curves(measured: Sequence[Measured], use: str, label: str = "") -> list[Curv
             if use == "error" and (row.verdict != "stable" or (row.dtype, axis) not in marked):
                 marked.add((row.dtype, axis))
                 curve.marks = {k: short(x, 6) for k, x in merged.marks.get(axis, {}).items()}
-                curve.reaches = _reaches(merged.bins["reach", axis])
+                if ("reach", axis) in merged.bins:
+                    curve.reaches = _reaches(merged.bins["reach", axis])
     return found
 
 
