@@ -12,7 +12,7 @@ from stablab.errors import StablabError, TraceError
 from stablab.formats import FLOAT32, FLOAT64, Array, Format, format_of
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
-from stablab.graph.node import Node, argument, is_large, toposort
+from stablab.graph.node import MAX_STEP_ELEMENTS, Node, argument, is_large, toposort
 from stablab.graph.primitives import PRIMITIVES, Trait
 from stablab.tracing.adapter import Adapter, Trace
 from stablab.tracing.calling import USER_EXCEPTIONS, AlwaysRaises, classify, describe
@@ -28,7 +28,6 @@ from stablab.truth.program import Program, cotangent_name, exact_gradients
 from stablab.truth.singularities import Limits
 
 MAX_PATHS = 5000  # inputs that need still another are unresolved
-MAX_STEP_ELEMENTS = 2**26
 MAX_EXTRA_TURNS = 40  # of a loop in exact arithmetic, beyond those of the real call
 _FEW_TURNS = 6  # as many for an input that nobody asked about
 _FORCED_CONDITIONS = 3

@@ -14,7 +14,7 @@ from stablab.graph import build as b
 from stablab.graph import complex as c
 from stablab.graph.complex import Complex, partwise
 from stablab.graph.indexing import pad
-from stablab.graph.node import REAL, Node, constant, toposort
+from stablab.graph.node import REAL, Node, check_table, constant, toposort
 
 Signal = Complex | Node
 _SIGNAL = "signal"  # the parameter of a cast that only marks a transform's operand
@@ -41,6 +41,7 @@ def _of_prime_length(z: Complex, sign: int) -> Complex:
     first, up = _part(z, slice(1)), _part(z, slice(1, n // 2 + 1))
     if n == 2:
         return partwise(b.concatenate, [first + up, first - up], -1)
+    check_table(f"a Fourier transform of the prime length {n:,}", n // 2, n // 2)
     down, counts = _part(z, slice(None, n // 2, -1)), np.arange(1, n // 2 + 1)
     cosines, sines = roots_of_unity(sign * np.outer(counts, counts), n, z.dtype).parts
     # The cosines of each row sum to -1/2, which brings in the first element.

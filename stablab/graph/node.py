@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from stablab.errors import TraceError
 from stablab.formats import FLOAT32, Shape, format_of
 from stablab.graph.primitives import PRIMITIVES, Form, Trait
 
@@ -18,7 +19,17 @@ INT = np.dtype(np.int64)
 REAL = np.dtype(np.float64)
 # An array of more elements is moved and multiplied as a whole, never through a table of places.
 LARGE = 2**15
+MAX_STEP_ELEMENTS = 2**26
 _USUAL_COST = 32  # a factorisation that costs more is large at a smaller size
+
+
+def check_table(what: str, rows: int, columns: int) -> None:
+    """Refuse a table for a step that is over the limit, before it takes up the memory."""
+    if (size := rows * columns) > MAX_STEP_ELEMENTS:
+        raise TraceError(
+            f"{what} needs a step of {size:,} elements, over the limit of {MAX_STEP_ELEMENTS:,}. "
+            "Give it a smaller --shape, or pass --reference float64"
+        )
 
 
 @dataclass(frozen=True)

@@ -315,6 +315,14 @@ def test_a_graph_that_is_too_large_is_refused(monkeypatch):
         stablab.sweep(lambda x: sum(x * n for n in range(60)), dtype="float32")
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: np.convolve(x, x), lambda x: np.fft.fft(x).real], ids=["conv", "fft"]
+)
+def test_a_quadratic_table_is_refused_before_it_is_made(function):
+    with pytest.raises(StablabError, match=r"needs a step of .* over the limit"):
+        stablab.sweep(function, shape={"x": 16411}, dtype="float32")  # a prime
+
+
 def test_a_study_does_not_keep_a_copy_of_its_data_for_each_format():
     study = Study.of("softmax:shifted", data={"x": np.ones((2**17, 8))}, dtype="fp16,fp32,fp64")
     tracemalloc.start()

@@ -11,7 +11,7 @@ from stablab.graph import build as b
 from stablab.graph import formulas as f
 from stablab.graph.indexing import pick_or
 from stablab.graph.linalg import singular_values
-from stablab.graph.node import REAL, Node, apply
+from stablab.graph.node import REAL, Node, apply, check_table
 from stablab.tracing.numpy.dispatch import Function, by_rule, handles, rule
 from stablab.tracing.numpy.ordering import rank_among
 from stablab.tracing.numpy.shapes import move_one, require_finite
@@ -171,6 +171,7 @@ def _convolve(result: Any, a: Any, v: Any, mode: str = "full") -> Node:
     x, y = (b.flatten(lift(w, result)) for w in (a, v))
     x, y = (x, y) if x.size >= y.size else (y, x)
     length = len(np.convolve(np.ones(x.size), np.ones(y.size), mode))  # type: ignore[call-overload]
+    check_table("this convolution", length, y.size)
     start = (x.size + y.size - 1 - length) // 2
     lags = np.arange(start, start + length)[:, None] - np.arange(y.size)
     places = np.where((lags >= 0) & (lags < x.size), lags, -1)
