@@ -88,6 +88,10 @@ def beside_recorded(space: InputSpace, point: Batch) -> str:
             differences.append((ratio**3, f"{ratio:.2g}× your largest {name}"))
         elif not size:
             differences.append((1000, f"{name} = 0"))
+        elif ratio < 0.1 and x.size == 1:  # one element, where recorded ones differ in size anyway
+            least = min(np.abs(y[y != 0]).min(initial=np.inf) for y in own)
+            if (share := float(least / size)) > 2:
+                differences.append((share, f"1/{share:,.0f} of your smallest {name}"))
         elif ratio < 0.1:
             differences.append((1 / ratio, f"1/{1 / ratio:,.0f} of your largest {name}"))
         if size and x.ndim > 1 and not x.any(axis=-1).all():

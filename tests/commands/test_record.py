@@ -12,7 +12,11 @@ from checks import row_of
 from safetensors.numpy import save_file
 
 import stablab
+from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.reach import beside_recorded
+from stablab.evaluation.resolve import resolve
 from stablab.inputs.calls import files
+from stablab.options.study import Study
 
 LIBRARY = """
 import numpy as np
@@ -194,3 +198,12 @@ def test_a_timeout_stops_the_program_and_keeps_its_calls(project):
     done = record(script, "--timeout", "1.5", "main.py")
     assert (done.returncode, "timeout of 1.5 s" in done.stderr) == (2, True)
     assert kept(project, "softplus")
+
+
+def test_one_small_element_is_described_beside_the_smallest_recorded_one(project):
+    record("lib.softplus(np.array([0.01, 1, 100], 'f4'))")
+    study = Study.of("lib.py:softplus", calls="stablab-calls", dtype="float32")
+    evaluators = Evaluators(resolve(study))
+    space = evaluators.main(evaluators.formats[0]).space
+    phrases = [beside_recorded(space, {"x": np.array([[x]])}) for x in (1e-4, 0.02)]
+    assert phrases == ["1/100 of your smallest x", "your recorded sizes"]
