@@ -1,6 +1,7 @@
 """The public functions. Each takes its command's flags as keywords.
 
-A target is a function, or a name such as "softmax", "softmax:naive" or "losses.py:focal".
+A result is saved only if `out` is given. A target is a function, or a name such as "softmax",
+"softmax:naive" or "losses.py:focal".
 """
 
 import warnings
@@ -36,6 +37,7 @@ from stablab.options.study import Study
 from stablab.parallel.isolation import within
 from stablab.results.audit import Audit
 from stablab.results.result import Result
+from stablab.tested import note_untested
 from stablab.tracing.frameworks import naming_the_extra
 
 _Document = TypeVar("_Document", Result, Audit)
@@ -49,16 +51,14 @@ def evaluate(target: TargetSpec, **options: Unpack[EvaluateOptions]) -> Result:
     Example:
         stablab.evaluate("softplus:naive", dtype="float16", at={"x": 12})
     """
-    given = EVAL.parse(options)
+    _check_folder(given := EVAL.parse(options))
     work = partial(run_sweep, Study.of_parsed(target, given), "eval")
-    return within(given.timeout, work, given.progress)
+    return _finished(work, given)
 
 
 @SWEEP.documents
 def sweep(target: TargetSpec, **options: Unpack[SweepOptions]) -> Result:
     """Find where values and gradients go wrong, over extreme inputs.
-
-    The result is saved only if `out` is given.
 
     Example:
         stablab.sweep(softplus, dtype="float16", range={"x": (-50, 50)})
@@ -137,6 +137,7 @@ def scan(*places: str | Path | Sequence[str | Path], **options: Unpack[ScanOptio
     ]
     scan_files.check((given := SCAN.parse(options)).out, given.save)
     found = scan([str(getattr(x, "__name__", x)) for x in listed], given)
+    note_untested(found.result.environment)
     scan_files.save(found.result, found.studies, given.out, given.save)
     return found.result
 
@@ -174,7 +175,7 @@ def audit(target: Any, example_inputs: Any = None, **options: Unpack[AuditOption
 
     _check_folder(given := AUDIT.parse(options))
     work = partial(_audit, audit, target, example_inputs, given.replace(progress=None))
-    return _saved(within(given.timeout, work, given.progress), given)
+    return _finished(work, given)
 
 
 def keep_in_float32(
@@ -200,8 +201,8 @@ def keep_in_float32(
 
 
 def _search(command: Callable[..., Result], target: TargetSpec, given: Values) -> Result:
-    work = partial(_in_accepted_formats, command, Study.of_parsed(target, given))
-    return within(given.timeout, work, given.progress)
+    _check_folder(given)
+    return _finished(partial(_in_accepted_formats, command, Study.of_parsed(target, given)), given)
 
 
 def _in_accepted_formats(command: Callable[..., Result], study: Study, progress: Any) -> Result:
@@ -218,20 +219,30 @@ def _audit(
 def _sweep(command: str, target: Any, options: SweepOptions) -> Result:
     _check_folder(given := SWEEP.parse(options))
     work = partial(run_sweep, Study.of_parsed(target, given), command)
-    return _saved(within(given.timeout, work, given.progress), given)
+    return _finished(work, given)
+
+
+def _plots(options: Values) -> dict[str, Any]:
+    """Whether the command draws plots, and of what kind."""
+    if getattr(options, "no_plot", True):
+        return {"plot": False}
+    return {"plot": True, "kind": options.plot_format}
 
 
 def _check_folder(options: Values) -> None:
     if options.out is not None:
         from stablab.report.files import check_folder
 
-        check_folder(options.out, options.dtype, plot=not options.no_plot)
+        check_folder(options.out, options.dtype, **_plots(options))
 
 
-@ieee_mode()
-def _saved(result: _Document, options: Values) -> _Document:
+def _finished(work: Callable[..., _Document], options: Values) -> _Document:
+    """The work's result, within the timeout, and saved if there is an `out`."""
+    result = within(options.timeout, work, options.progress)
+    note_untested(result.environment)
     if options.out is not None:
         from stablab.report.files import save
 
-        save(result, options.out, plot=not options.no_plot)
+        with ieee_mode():
+            save(result, options.out, **_plots(options))
     return result

@@ -15,6 +15,7 @@ from stablab.parallel.isolation import within
 from stablab.report import gate, wording
 from stablab.results.check import StudyCheck
 from stablab.results.result import Result
+from stablab.tested import note_untested
 
 # A status and a line for each call, until the pytest plugin takes them.
 summaries: deque[tuple[str, str]] = deque(maxlen=1000)
@@ -36,6 +37,7 @@ def assert_stable(
     given, started = ASSERT.parse(options), time.monotonic()
     work = partial(_check, Study.of_parsed(target, given), Rules.of(options))
     outcome = within(given.timeout, work, given.progress)
+    note_untested(outcome.result.environment if outcome.result else {})
     took = time.monotonic() - started
     summaries.append((outcome.status, f"{outcome.name}   {gate.counts(outcome)} in {took:.1f} s"))
     if faults := outcome.having("failed", "undecided"):

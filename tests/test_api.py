@@ -7,6 +7,7 @@ import pytest
 
 import stablab
 from stablab.cli.app import app
+from stablab.tested import note_untested
 
 QUICK = {"dtype": "float16", "samples": 16}
 
@@ -33,26 +34,27 @@ def test_the_public_names():
 def test_the_commands_and_their_flags():
     function = "dtype at integer assume set reference framework device grad cotangent seed json"
     function += " domain calls timeout mode"
-    search = f"{function} range shape data inputs samples reach budget"
+    search = f"{function} range shape data inputs samples reach budget out"
     sweep = f"{function} libraries range shape data inputs vary samples exhaustive jobs cluster"
     sweep += " reach steps"
     scan = "dtype device seed samples reach calls framework grad jobs cluster out save json"
     scan += " reference mode"
     gate = "timeout fail_on max_ulp max_ratio junit markdown"
+    files = "out no_plot plot_format"
     released = {
         "scan": f"places {scan} {gate} baseline update_baseline",
         "record": "program module out only timeout",
         "list": "op json",
-        "eval": f"target {function} libraries shape steps",
-        "sweep": f"target {sweep} timeout out no_plot",
-        "compare": f"targets {sweep} {gate} fail_if_worse out no_plot",
+        "eval": f"target {function} libraries shape steps out",
+        "sweep": f"target {sweep} timeout {files}",
+        "compare": f"targets {sweep} {gate} fail_if_worse {files}",
         "explain": f"target {search} libraries",
         "hunt": f"target {search} libraries",
         "fix": f"target {search} write",
-        "run": "files dtype samples seed device jobs cluster timeout out no_plot json",
-        "check": f"named {sweep} {gate} baseline update_baseline",
+        "run": f"files {sweep} timeout {files}",
+        "check": f"named {sweep} {gate} baseline update_baseline out",
         "report": "results out",
-        "audit": "factory dtype mode device seed timeout fail_on out no_plot json",
+        "audit": f"factory dtype mode device seed timeout fail_on json {files}",
     }
     found = {c.name: set(c.callback.__signature__.parameters) for c in app.registered_commands}
     assert found == {name: set(words.split()) for name, words in released.items()}
@@ -111,3 +113,15 @@ def test_a_saved_result_leaves_no_plot_of_an_earlier_one(tmp_path):
     for dtype in ("float16", "float32"):
         stablab.sweep("exp:direct", dtype=dtype, samples=16, out=tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"result.json", "float32.png"}
+
+
+def test_an_untested_library_is_noted_once(monkeypatch, caplog):
+    monkeypatch.setattr(np, "__version__", "2.40.1")
+    for _ in range(2):
+        stablab.evaluate("exp:direct", at={"x": 1}, dtype="float16")
+    assert caplog.messages == ["note: stablab is tested with numpy 2.4, and this is 2.40.1"]
+
+
+def test_a_patch_release_or_a_build_of_a_tested_library_is_tested(caplog):
+    note_untested({"numpy": "2.4.99", "torch": "2.13.0+cu130", "jax": "0.10.0", "scipy": "9.0"})
+    assert caplog.messages == []

@@ -1,35 +1,77 @@
 """A command's result: shown, and saved."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stablab.cli.output import console, print_json, working, wrote
 from stablab.options.declarations import SWEEP
+from stablab.options.option import OptionSet
 
 if TYPE_CHECKING:
     from stablab.results.audit import Audit
-    from stablab.results.gate import Gate
     from stablab.results.result import Result
 
 RESULTS = Path("stablab-results")
+OUT_HELP = "Save the result in this folder. Default: stablab-results/{}<name>."
 _VIEWS = {"explain": "explain", "hunt": "hunt", "fix": "fix", "audit": "audit.terminal"}
 
 
-def present(result: "Result | Audit", json: bool) -> None:
+@dataclass(frozen=True)
+class Destination:
+    """Where a result is saved, if anywhere, and with which plots."""
+
+    folder: Path | None
+    plot: bool = False
+    kind: Any = "png"
+
+    @classmethod
+    def take(cls, options: dict[str, Any], default: Path, of: OptionSet = SWEEP) -> "Destination":
+        """Take the flags for output out of `options`. Raises if a user's file is in the way."""
+        own = {name: options.pop(name) for name in ("out", "no_plot", "plot_format")}
+        given = of.parse({**own, "dtype": options["dtype"]})
+        return cls(given.out or default, not given.no_plot, given.plot_format).checked(given.dtype)
+
+    def checked(self, formats: Sequence[Any] = ()) -> "Destination":
+        """Raise, before the study runs, if a user's file is in the way."""
+        if self.folder:
+            from stablab.report import files
+
+            files.check_folder(self.folder, formats, self.plot, self.kind)
+        return self
+
+    def save(self, result: "Result | Audit", json: bool) -> None:
+        if self.folder:
+            from stablab.report import files
+
+            _, *plots = files.save(result, self.folder, self.plot, kind=self.kind)
+            beside = f" and {len(plots)} plot{'s' * (len(plots) > 1)}" if plots else ""
+            wrote(f"{files.RESULT_FILE}{beside} to {self.folder}", json)
+
+
+def present_and_save(result: "Result | Audit", destination: Destination, json: bool) -> None:
+    """Show the result, and only then draw its plots."""
+    if destination.folder and result.command != "audit":
+        from stablab.report import witness_files
+
+        # So that the commands shown name the files that stay.
+        witness_files.move(result, destination.folder)  # type: ignore[arg-type]
     if json:
         print_json(result)
     else:
         view = import_module(f"stablab.report.{_VIEWS.get(result.command, 'terminal')}")
         view.show(result, console())
+    destination.save(result, json)
 
 
 def answer(command: Callable[..., Any], target: str, options: dict[str, Any], json: bool) -> Any:
-    """Run a public function with a progress bar, and show its result."""
+    """Run a public function that has no plots, show its result, and save it if there is --out."""
+    destination = Destination(options.pop("out")).checked()
     with working() as progress:
         result = command(target, progress=progress, **options)
-    present(result, json)
+    present_and_save(result, destination, json)
     return result
 
 
@@ -38,34 +80,3 @@ def default_folder(targets: Sequence[str], prefix: str = "") -> Path:
 
     title = prefix + " vs ".join(Path(target).name for target in targets)
     return folders.choose(RESULTS, [folders.ResultSource(title, targets)])[0]
-
-
-def check_folder(targets: Sequence[str], out: Path | None, dtype: object, no_plot: bool) -> None:
-    """Refuse, before the study runs, a folder with a user's file in the way."""
-    from stablab.report import files
-
-    files.check_folder(
-        out or default_folder(targets), SWEEP.parse({"dtype": dtype}).dtype, plot=not no_plot
-    )
-
-
-def present_and_save(
-    result: "Result", folder: Path, no_plot: bool, json: bool, gate: "Gate | None" = None
-) -> None:
-    """Show the result, with a gate's decision if there is one, and only then draw its plots."""
-    from msgspec.structs import replace
-
-    from stablab.report import files, witness_files
-
-    shown = replace(result, gate=gate) if gate else result
-    witness_files.move(shown, folder)  # so that the commands shown name the files that stay
-    present(shown, json)
-    _, *plots = files.save(result, folder, plot=not no_plot)
-    name_files(folder, plots, json)
-
-
-def name_files(folder: Path, plots: Sequence[Path], json: bool) -> None:
-    from stablab.report.files import RESULT_FILE
-
-    beside = f" and {len(plots)} plot{'s' * (len(plots) > 1)}" if plots else ""
-    wrote(f"{RESULT_FILE}{beside} to {folder}", json)

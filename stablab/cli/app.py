@@ -12,6 +12,7 @@ from stablab.cli.compare import compare
 from stablab.cli.eval import evaluate
 from stablab.cli.explain import explain
 from stablab.cli.fix import fix
+from stablab.cli.help import GroupedCommand
 from stablab.cli.hunt import hunt
 from stablab.cli.list import list_ops
 from stablab.cli.record import record
@@ -48,7 +49,8 @@ for name, command in {
     "audit": audit,
 }.items():
     # What follows record's program belongs to that program.
-    app.command(name, context_settings={"allow_interspersed_args": name != "record"})(command)
+    settings = {"allow_interspersed_args": name != "record"}
+    app.command(name, cls=GroupedCommand, context_settings=settings)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -68,9 +70,11 @@ def _stablab(
 
     \b
     Start with:
-      stablab scan src
+      stablab scan FOLDER
       stablab sweep softmax
-      stablab sweep losses.py:focal
+      stablab sweep FILE.py:FUNCTION
+
+    `stablab COMMAND --help` has examples, which run in stablab's checkout.
     """
 
 

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stablab.cli import flags
+from stablab.cli.answers import Destination
 from stablab.cli.output import complain, console, print_json, working, wrote
 from stablab.options.declarations import GATE, STUDY, CommandLineOptions
+from stablab.tested import note_untested
 
 if TYPE_CHECKING:
     from stablab.options.studyfile import SavedStudy
@@ -21,12 +23,15 @@ Named = Annotated[
 ]
 
 
-@flags.takes(STUDY, "timeout", GATE, *CommandLineOptions.__annotations__, without=["fail_if_worse"])
+@flags.takes(
+    STUDY, "timeout", GATE, *CommandLineOptions.__annotations__, "out", without=["fail_if_worse"]
+)
 def check(
     named: Named = None,
     *,
     json: bool,
     update_baseline: bool,
+    out: Path | None,
     junit: Path | None,
     markdown: Path | None,
     **overrides: Any,
@@ -38,8 +43,8 @@ def check(
 
     \b
     Examples:
-      stablab check losses.py:focal --dtype float16
-      stablab check --baseline stablab-baseline.json --junit stability.xml
+      stablab check softplus:stable --dtype float16
+      stablab check examples/ci/stablab.toml --junit stability.xml
     """
     from stablab.cli.ci_reports import CiReports
     from stablab.commands.check.gate import GateRun
@@ -49,7 +54,7 @@ def check(
     from stablab.results.check import gate_of
     from stablab.results.result import combine_studies
 
-    reports = CiReports(junit, markdown)
+    reports, destination = CiReports(junit, markdown), Destination(out).checked()
     gate = GateRun([study.overridden(overrides) for study in _studies(named)], update_baseline)
     outcomes, screen = [], console(stderr=json)
     with Isolation() as isolation:
@@ -62,12 +67,16 @@ def check(
                     f"study {study.name!r}{f' of {study.file}' * bool(study.file)}: {outcome.error}"
                 )
     emit(report.closing(outcomes), screen)
+    results = [outcome.result for outcome in outcomes if outcome.result]
+    errors = {outcome.name: outcome.error for outcome in outcomes if outcome.error is not None}
+    combined = combine_studies("check", results, errors, gate_of(outcomes))
+    note_untested(combined.environment)
     if json:
-        results = [outcome.result for outcome in outcomes if outcome.result]
-        errors = {outcome.name: outcome.error for outcome in outcomes if outcome.error is not None}
-        print_json(combine_studies("check", results, errors, gate_of(outcomes)))
+        print_json(combined)
     for path in gate.save():
         wrote(path, json)
+    if results:
+        destination.save(combined, json)
     reports.conclude(outcomes, json)
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.answers import present
+from stablab.cli.answers import answer
 from stablab.cli.flags import Target
-from stablab.cli.output import working
 from stablab.options.declarations import EVAL
 
 
@@ -18,6 +17,4 @@ def evaluate(target: Target, *, json: bool, **options: Any) -> None:
     Example:
       stablab eval softplus:naive --dtype float16 --at x=12
     """
-    with working():
-        result = stablab.evaluate(target, **options)
-    present(result, json)
+    answer(stablab.evaluate, target, options, json)

@@ -17,7 +17,7 @@ def explain(target: Target, *, json: bool, **options: Any) -> None:
 
     \b
     Examples:
-      stablab explain losses.py:focal --dtype float16
+      stablab explain examples/losses.py:softplus --dtype float16
       stablab explain softplus:naive --dtype float16 --at x=12
     """
     answer(stablab.explain, target, options, json)

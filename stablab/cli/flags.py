@@ -15,10 +15,11 @@ from stablab.options.option import Option, OptionSet
 
 Command: TypeAlias = Callable[..., None]
 TARGET_HELP = (
-    "An op (softmax), one implementation (softmax:naive) or your function (losses.py:focal)."
+    "An op (softmax), one implementation (softmax:naive), your function (losses.py:focal) or an "
+    "instance ('layers.py:RMSNorm(8)')."
 )
+GATE_HELP = "Be a gate, and fail on this or worse: unstable or inaccurate."
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
-OUT_HELP = "Where files go. Default: stablab-results/<name>."
 
 
 def takes(

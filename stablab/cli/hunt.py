@@ -18,6 +18,6 @@ def hunt(target: Target, *, json: bool, **options: Any) -> None:
     \b
     Examples:
       stablab hunt softplus:naive
-      stablab hunt losses.py:focal --dtype float32 --range targets=0:1
+      stablab hunt examples/losses.py:softplus --dtype float32 --range x=0:100
     """
     answer(stablab.hunt, target, options, json)

@@ -25,8 +25,8 @@ def record(
 
     \b
     Examples:
-      stablab record train.py --steps 20
-      stablab record -m pytest tests
+      stablab record examples/training/train.py
+      stablab record -m pytest examples/ci
     """
     from stablab.commands.record.program import start
 

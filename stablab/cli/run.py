@@ -11,7 +11,8 @@ from stablab.cli.answers import RESULTS
 from stablab.cli.exiting import ERROR
 from stablab.cli.output import complain, console, print_json, working, wrote
 from stablab.errors import StablabError
-from stablab.options.declarations import STUDY
+from stablab.options.declarations import SWEEP
+from stablab.tested import note_untested
 
 Files = Annotated[
     list[Path] | None,
@@ -22,20 +23,16 @@ Files = Annotated[
 ]
 
 
-_OVERRIDES = ("dtype", "samples", "seed", "device", "jobs", "cluster", "timeout")
+@flags.takes(SWEEP, "json", out="Save each result in DIR/<name>. Default: stablab-results.")
+def run(files: Files = None, *, json: bool, out: Path | None, **overrides: Any) -> None:
+    """What do my saved studies find?
 
-
-@flags.takes(*_OVERRIDES, "no_plot", "json", out="Default: stablab-results.")
-def run(
-    files: Files = None, *, json: bool, out: Path | None, no_plot: bool, **overrides: Any
-) -> None:
-    """Run saved studies; write results and plots to DIR/<name>.
-
-    Flags override the files. A study file runs the code that it names.
+    Writes a result and plots for each. Flags override the files.
+    A study file runs the code that it names.
 
     \b
     Example:
-      stablab run experiments/exponentials.toml --out results
+      stablab run examples/ci/stablab.toml --dtype float16
     """
     from stablab.commands.run import run as run_study
     from stablab.options.studyfile import default_file, read_studies
@@ -53,17 +50,19 @@ def run(
     errors: dict[str, str] = {}
     with Isolation() as isolation:
         for study, folder in zip(studies, folders.choose(out or RESULTS, sources), strict=True):
-            plot = not (no_plot or study.controls.get("no_plot"))
+            own = {k: study.controls.get(k) for k in ("no_plot", "plot_format")}
             try:
-                check_folder(folder, STUDY.parse({"dtype": study.options.get("dtype")}).dtype, plot)
+                given = SWEEP.parse({**own, "dtype": study.options.get("dtype")})
+                check_folder(folder, given.dtype, not given.no_plot, given.plot_format)
                 with working() as progress:
                     work = partial(run_study, study)
                     result = isolation.call(work, study.controls.get("timeout"), progress)
-                save(result, folder, plot, study.file)
+                save(result, folder, not given.no_plot, study.file, given.plot_format)
             except StablabError as error:
                 errors[study.name] = str(error)
                 complain(f"study {study.name!r} of {study.file}: {error}")
                 continue
+            note_untested(result.environment)
             finished.append(result)
             if not json:
                 console().rule(text((study.name, "bold")), align="left")

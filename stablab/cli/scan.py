@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from stablab.cli import flags
-from stablab.cli.answers import RESULTS
+from stablab.cli.answers import OUT_HELP, RESULTS
+from stablab.cli.flags import GATE_HELP
 from stablab.cli.output import console, print_json, working, wrote
 from stablab.options.declarations import SCAN
+from stablab.tested import note_untested
 
 Places = Annotated[
     list[str], typer.Argument(metavar="FILE|FOLDER|MODULE...", help="Such as src or optax.losses.")
@@ -20,10 +22,10 @@ Places = Annotated[
     "junit",
     "markdown",
     "json",
-    out="For the result and the report. Default: stablab-results/scan-<name>.",
+    out=OUT_HELP.format("scan-"),
     samples="Inputs to draw for each format. Default: fewer for a costlier function.",
-    reference="Only float64: trace nothing. Default: that, for what cannot be traced.",
-    fail_on="Be a gate, and fail on this verdict: unstable or inaccurate.",
+    reference="With float64, trace nothing. By default, only what cannot be traced is judged so.",
+    fail_on=GATE_HELP,
     timeout="Skip a function that takes longer. Default: 120.",
 )
 def scan(
@@ -35,8 +37,8 @@ def scan(
 
     \b
     Examples:
-      stablab scan src
-      stablab scan trainlib --calls stablab-calls --fail-on unstable
+      stablab scan examples/losses.py
+      stablab scan examples/ci/kernels.py --fail-on unstable --save studies.toml
     """
     from stablab.cli.ci_reports import CiReports
     from stablab.commands.scan.scan import scan as run
@@ -55,6 +57,7 @@ def scan(
     scan_files.check(folder, given.save)
     with working() as progress:
         found = run(places, given.replace(progress=progress))
+    note_untested(found.result.environment)
     found.result.name, screen = name, console(stderr=json)
     emit(view.lines(found.result, given.fail_on, found.reused, screen.width), screen)
     if found.result.gate:

@@ -36,7 +36,10 @@ class EvalOptions(CommonOptions, total=False):
     """What a function is called with, and what it is compared against."""
 
     dtype: Annotated[
-        Any, _many(p.formats, "FORMATS", "Formats.", "float16,bfloat16,float32,float64")
+        Any,
+        _many(
+            p.formats, "FORMATS", "The floating-point formats.", "float16,bfloat16,float32,float64"
+        ),
     ]
     at: Annotated[
         ByName, _many(p.fixed, "NAME=VALUE", "Fix an argument: x=12, x=[1,2.5] or x=@x.npy.", {})
@@ -50,8 +53,9 @@ class EvalOptions(CommonOptions, total=False):
         _many(
             p.domains,
             "NAME=KIND",
-            "real, positive, probability, log-probability, simplex, one-hot, sorted, unit, "
-            "rotation, symmetric, spd, mask, padding or label. Default: inferred.",
+            "What an argument holds: real, positive, probability, log-probability, simplex, "
+            "one-hot, sorted, unit, rotation, symmetric, spd, complex, mask, padding, label or "
+            "integer. Default: inferred.",
             {},
         ),
     ]
@@ -112,7 +116,7 @@ class InputOptions(EvalOptions, total=False):
     ]
     inputs: Annotated[
         TargetSpec | None,
-        Option(p.target, "FILE.py:FUNC", "Your generator: from a NumPy Generator to arguments."),
+        Option(p.target, "FILE.py:FUNC", "Draw arguments with this function of a NumPy Generator."),
     ]
     samples: Annotated[Count, Option(p.whole(1), "N", "Inputs to draw for each format.", 4096)]
     reach: Annotated[
@@ -158,11 +162,13 @@ class TimeoutOptions(ProgressOptions, total=False):
     timeout: Annotated[Amount, _control(p.seconds, "SECONDS", "Stop a study that takes longer.")]
 
 
-class OutputOptions(TypedDict, total=False):
-    out: Annotated[
-        str | Path | None, Option(p.path, "DIR", "The folder for the result and its plots.")
-    ]
+class SaveOptions(TypedDict, total=False):
+    out: Annotated[str | Path | None, Option(p.path, "DIR", "Save the result in this folder.")]
+
+
+class OutputOptions(SaveOptions, total=False):
     no_plot: Annotated[bool, _switch("Write no plots.", control=True)]
+    plot_format: Annotated[str | None, _control(p.plot_format, "TYPE", "png or svg.", "png")]
 
 
 class GateOptions(TypedDict, total=False):
@@ -171,7 +177,7 @@ class GateOptions(TypedDict, total=False):
     fail_on: Annotated[
         str,
         _control(
-            p.fail_on, "VERDICT", "The mildest that fails: unstable or inaccurate.", "unstable"
+            p.fail_on, "VERDICT", "Fail on this or worse: unstable or inaccurate.", "unstable"
         ),
     ]
     max_ulp: Annotated[
@@ -214,11 +220,11 @@ class AssertOptions(StudyOptions, TimeoutOptions, GateOptions, total=False):
     """The options of `assert_stable`."""
 
 
-class EvaluateOptions(EvalOptions, StepOptions, TimeoutOptions, total=False):
+class EvaluateOptions(EvalOptions, StepOptions, TimeoutOptions, SaveOptions, total=False):
     """The options of `eval`."""
 
 
-class SearchOptions(InputOptions, TimeoutOptions, total=False):
+class SearchOptions(InputOptions, TimeoutOptions, SaveOptions, total=False):
     """The options of `hunt` and `explain`."""
 
     budget: Annotated[Amount, Option(p.seconds, "SECONDS", "How long to search.", 10)]
@@ -234,7 +240,8 @@ class AuditOptions(CommonOptions, TimeoutOptions, OutputOptions, total=False):
         _many(
             partial(p.formats, stored=True),
             "FORMATS",
-            "Formats; also float8_e4m3fn, float8_e5m2, mxfp8, mxfp4, nvfp4 and tf32.",
+            "The floating-point formats; also float8_e4m3fn, float8_e5m2, mxfp8, mxfp4, nvfp4 "
+            "and tf32.",
             "float16,bfloat16",
         ),
     ]
@@ -247,14 +254,18 @@ class AuditOptions(CommonOptions, TimeoutOptions, OutputOptions, total=False):
 class ScanOptions(StudyOptions, TimeoutOptions, GateOptions, BaselineOptions, total=False):
     """The options of `scan`, but for those that name one function's arguments."""
 
-    out: Annotated[str | Path | None, Option(p.path, "DIR", "For the result and the report.")]
+    out: Annotated[
+        str | Path | None, Option(p.path, "DIR", "Save the result and its report in this folder.")
+    ]
     save: Annotated[
         str | Path | None, Option(p.path, "FILE.toml", "Write the studies, for `check` to run.")
     ]
 
 
 class RecordOptions(TypedDict, total=False):
-    out: Annotated[str | Path | None, Option(p.path, "DIR", "Where calls go.", "stablab-calls")]
+    out: Annotated[
+        str | Path | None, Option(p.path, "DIR", "Save the calls in this folder.", "stablab-calls")
+    ]
     only: Annotated[
         Sequence[str],
         _many(p.names, "PACKAGE", "Record this package, not the project's files.", ()),

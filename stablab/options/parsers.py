@@ -117,6 +117,10 @@ def mode(key: str, value: Any) -> str:
     return _choice(key, value, "cast", "autocast")
 
 
+def plot_format(key: str, value: Any) -> str:
+    return _choice("plot format", value, "png", "svg")
+
+
 def modes(key: str, value: Any) -> tuple[str, ...]:
     return tuple(mode(key, x) for x in _items(value or "cast,autocast"))
 

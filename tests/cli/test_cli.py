@@ -2,16 +2,21 @@
 
 import io
 import json
+import os
+import re
 import shlex
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from checks import ROOT
 from PIL import Image
+from typer.main import get_command
 
 from stablab.cli import main
 from stablab.cli.app import app
+from stablab.evaluation.targets import find_targets
 
 KERNELS = """
 import numpy as np
@@ -112,8 +117,8 @@ def test_a_sweep_prints_the_grid_within_80_columns_and_writes_plots(run, tmp_pat
     assert max(map(len, out.splitlines())) <= 80
     folder = tmp_path / "stablab-results" / "softplus"
     assert json.loads((folder / "result.json").read_text())["command"] == "sweep"
-    pictures = [Image.open(io.BytesIO(file.read_bytes())) for file in folder.glob("*.png")]
-    assert len(pictures) == 4
+    pictures = [Image.open(io.BytesIO(file.read_bytes())) for file in folder.glob("*[0-9].png")]
+    assert len(pictures) == 4 and (folder / "formats.png").exists()
     for picture in pictures:
         assert (213, 94, 0) in {colour for _, colour in picture.convert("RGB").getcolors()}
 
@@ -163,6 +168,33 @@ def test_help_has_whole_sentences_and_each_command_an_example(run):
         out = run(f"{name} --help")[1]
         assert f"stablab {name} " in out.partition("Example")[2]
         assert max(map(len, out.splitlines())) <= 80
+        assert out.partition("Other:")[2].split()[0] == "--help"  # each flag has a heading
+
+
+def test_the_examples_in_the_help_parse_and_name_what_exists(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for name, command in get_command(app).commands.items():
+        for line in command.help.partition("Example")[2].strip().splitlines()[1:]:
+            given = command.make_context(name, shlex.split(line)[2:]).params
+            for target in filter(None, [given.get("target"), *given.get("targets", ())]):
+                assert find_targets(target)
+            assert all(map(os.path.exists, re.findall(r"examples/[\w./]+", line)))
+
+
+@pytest.mark.parametrize("command", ["eval", "explain", "hunt", "fix", "check"])
+def test_each_command_saves_the_document_that_it_prints(run, tmp_path, command):
+    words = f"{command} kernels.py:softplus --dtype float16 --at x=1 --no-grad --json"
+    document = json.loads(run(words + " --out saved" * (command != "fix"))[1])
+    (file,) = tmp_path.rglob("result.json")
+    assert file.parent.name == ("fix-kernels-softplus" if command == "fix" else "saved")
+    assert json.loads(file.read_text()) == document
+    assert document.keys() >= {"schema", "command", "environment", "results", "arguments", "notes"}
+
+
+def test_a_gates_decision_is_saved(run, tmp_path):
+    flags = "--dtype float16 --at x=12 --fail-if-worse --no-plot --out saved"
+    assert run(f"compare softplus:stable softplus:naive {flags}")[0] == 1
+    assert json.loads((tmp_path / "saved/result.json").read_text())["gate"]["status"] == "failed"
 
 
 def test_list_describes_the_catalogue(run):

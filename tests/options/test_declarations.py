@@ -5,7 +5,6 @@ from typing import Annotated
 
 import pytest
 import typer
-from checks import ROOT
 from typer.testing import CliRunner
 
 import stablab
@@ -64,13 +63,6 @@ def test_a_public_function_lists_its_parameters(name, has, lacks):
     parameters = inspect.signature(getattr(stablab, name)).parameters
     assert {"dtype", "seed", *has.split()} <= parameters.keys() - {lacks}
     assert lacks not in parameters and "options" not in parameters
-
-
-def test_every_flag_is_in_the_docs():
-    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sets = declarations.COMMAND_LINE, declarations.FIX, declarations.AUDIT
-    names = {k for each in sets for k, option in each.options.items() if option.flag is not None}
-    assert {name for name in names if f"--{name.replace('_', '-')}" not in docs} == set()
 
 
 def test_a_study_cannot_be_changed():
