@@ -171,6 +171,16 @@ def test_python_records_a_block_and_a_new_recording_replaces_only_its_own_functi
     assert [call.description.largest for call in kept(project, "softplus")] == [1]
 
 
+def test_the_calls_that_a_study_makes_are_not_recorded(project):
+    names = {}
+    exec(compile(LIBRARY, project / "lib.py", "exec"), names)
+    with stablab.record():
+        result = stablab.evaluate(names["softplus"], at={"x": 12}, dtype="float16", grad=False)
+        names["softplus"](np.ones(2))
+    assert result.verdict == "unstable"
+    assert [call.description.largest for call in kept(project, "softplus")] == [1]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"calls_format": 2}, "from a newer stablab"), ({"arguments": 3}, "is not a recorded call")],

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _FREE_SECONDS = 2.0  # spent on looking at every call, before the calls are sampled
 _SHARE = 0.04  # of the program's time that is spent on that afterwards
+_STUDYING = ("stablab.tracing.", "stablab.evaluation.")
 _RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -68,7 +69,7 @@ class Recorder:
         ):
             self._due[key] = float("inf")  # no target can name it
             return
-        if not self._lock.acquire(blocking=False):
+        if _is_studied(frame) or not self._lock.acquire(blocking=False):
             return
         try:
             self._keep(frame)
@@ -105,6 +106,13 @@ class Recorder:
             own = f"{calls} call{'s' * (calls > 1)} of {functions} function{'s' * (functions > 1)}"
             lines = [f"Recorded {own} in {self._shown}"]
         return lines + [f"warning: could not record {self.problem}"] * bool(self.problem)
+
+
+def _is_studied(frame: FrameType | None) -> bool:
+    """Whether stablab made the call, as `assert_stable` does. Its inputs are no real ones."""
+    while frame and not str(frame.f_globals.get("__name__")).startswith(_STUDYING):
+        frame = frame.f_back
+    return frame is not None
 
 
 def check_folder(folder: Path) -> None:
