@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 HEADINGS = {
     "What runs": "module only dtype mode set grad libraries reference framework device",
     "Inputs": "calls at range shape domain integer assume data inputs cotangent reach",
-    "How many inputs": "samples exhaustive vary steps seed",
+    "Sampling": "samples exhaustive vary steps seed",
     "Gate": "fail_on fail_if_worse max_ulp max_ratio baseline update_baseline",
     "Time and processes": "budget timeout jobs cluster",
     "Output": "write out save no_plot plot_format json junit markdown",

@@ -185,6 +185,7 @@ class Hunt:
         remarks = sentences(note for in_format in self.by_format for note in in_format.notes)
         return Result(
             command=command,
+            formula=op.formula if (op := evaluators.problem.op) else None,
             environment=evaluators.environment(),
             results=[row for _, row in sorted(found, key=lambda entry: entry[0])],
             **assumed(evaluators.problem),
