@@ -6,16 +6,18 @@ primitive's traits, and they are named in the words of its source.
 
 import linecache
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from stablab.formats import Array
+from stablab.formats import Array, Format
 from stablab.graph.emulate import emulate
 from stablab.graph.node import REAL, Node, toposort
 from stablab.graph.primitives import ELEMENTWISE, Form, Trait
+from stablab.inputs.families import cliffs
 from stablab.truth.ladder import Batch, batch_size, subset
 
 # A name, its values as (points, elements), and whether the largest or the smallest of those counts.
@@ -54,21 +56,37 @@ def of_steps(steps: Sequence[Node], batch: Batch) -> dict[str, Array]:
     steps, blocks = [x for x in steps if x in varying], []
     # A library's call is several steps, and its source names only the last.
     inner = {arg for node in order for arg in node.args if arg.origin == node.origin}
+    turns = Counter((x.origin, x.op) for x in steps)
+    looped = {x for step in steps if turns[step.origin, step.op] > 1 for x in (step, *step.args)}
     size = max(_BLOCK_ELEMENTS // sum(x.size for x in wanted), 1)
     for start in range(0, batch_size(batch), size):
         results = emulate([wide[x] for x in wanted], subset(batch, slice(start, start + size)))
         values = {node: x.astype(np.float64) for node, x in zip(wanted, results, strict=True)}
         with np.errstate(all="ignore"):
-            found = [x for step in steps for x in _of_operands(step, values, varying, batch)]
+            found = [
+                x for step in steps for x in _of_operands(step, values, varying, looped, batch)
+            ]
             found += [
-                x for step in steps if step not in inner for x in _of_result(step, values, batch)
+                x
+                for step in steps
+                if step not in inner
+                for x in _of_result(step, values, looped, batch)
             ]
         blocks.append(_reduced(found))
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
+def marks(steps: Sequence[Node], batch: Batch, axis: str, fmt: Format) -> dict[str, float]:
+    """The format's cliffs that lie on an axis, if that is the operand of an exponential."""
+    operands = ((x.args[0], x) for x in steps if x.traits & Trait.EXPONENTIATES)
+    names = [_name(operand, batch, step) for operand, step in operands]
+    if axis.removeprefix("largest ").removeprefix("smallest ").strip("|") not in names:
+        return {}
+    return {name: cliffs(fmt)[name] for name in ("exp overflows", "exp underflows")}
+
+
 def _of_operands(
-    step: Node, values: Mapping[Node, Array], varying: set[Node], batch: Batch
+    step: Node, values: Mapping[Node, Array], varying: set[Node], looped: set[Node], batch: Batch
 ) -> Iterator[_Quantity]:
     for operand in (x for x in step.args if x.is_float and x in varying):
         if not (name := _name(operand, batch, step)):
@@ -80,12 +98,14 @@ def _of_operands(
             running = np.cumprod(np.abs(x), step.params["axis"])
             yield f"smallest running product of {name}", running, np.fmin
             yield f"largest running product of {name}", running, np.fmax
-        yield from _sizes(name, x)
+        yield from _sizes(name, x, operand in looped)
         if step.traits & (Trait.SINGULAR_AT_1 | Trait.LOGARITHM | Trait.ADDS):
             yield f"distance of |{name}| from 1", np.abs(1 - np.abs(x)), np.fmin
 
 
-def _of_result(step: Node, values: Mapping[Node, Array], batch: Batch) -> Iterator[_Quantity]:
+def _of_result(
+    step: Node, values: Mapping[Node, Array], looped: set[Node], batch: Batch
+) -> Iterator[_Quantity]:
     if not (name := _name(step, batch)):
         return
     result = values[step]
@@ -98,12 +118,12 @@ def _of_result(step: Node, values: Mapping[Node, Array], batch: Batch) -> Iterat
         else:
             largest = terms[0].max(step.params["axis"], keepdims=True)
         yield f"largest term / |{name}|", largest / np.abs(result), np.fmax
-    yield from _sizes(name, result)
+    yield from _sizes(name, result, step in looped)
 
 
-def _sizes(name: str, x: Array) -> Iterator[_Quantity]:
+def _sizes(name: str, x: Array, is_looped: bool = False) -> Iterator[_Quantity]:
     for own, values in ((name, x), (f"|{name}|", np.abs(x))):
-        if x[0].size == 1:
+        if x[0].size == 1 and not is_looped:
             yield own, values, np.fmax
         else:
             yield f"largest {own}", values, np.fmax
@@ -147,11 +167,13 @@ def _name(node: Node, batch: Batch, user: Node | None = None) -> str | None:
     assigned = re.fullmatch(r"\s*(\w+) *= *", before)
     if assigned and assigned[1] not in batch and not after.partition("#")[0].strip():
         return assigned[1]
-    return _shortened(text)
+    return _shortened(text) or f"{node.op} on line {origin.line}"  # its source may be unreadable
 
 
 def _shortened(expression: str) -> str:
     """An expression without the contents of its deepest brackets, as far as it takes to fit."""
+    if len(expression) <= _LONGEST_NAME:
+        return expression
     depths = np.cumsum([(c in "([") - (c in ")]") for c in expression])
     outer = np.minimum(depths, np.append(0, depths[:-1]))  # a bracket is outside itself
     for depth in range(outer.max(initial=0), -1, -1):

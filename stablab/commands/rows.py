@@ -270,7 +270,7 @@ def _where(stats: Stats, is_certified: bool) -> tuple[list[str], list[Region]]:
     if stats.level not in (INACCURATE, UNSTABLE) or stats.points == 1:
         return [], []
     if length := stats.shortest.get(stats.level, stats.witness.long_row):
-        region = Region(ROW_LENGTH, [(length, None)])
+        region = Region(ROW_LENGTH, [(float(length), None)])
         return [f"only on long rows: {region.describe()}"], [region]
     axes = {axis: bins for (use, axis), bins in stats.bins.items() if use == "error"}
     found = regions.find(axes, VERDICTS[stats.level])

@@ -17,7 +17,7 @@ from stablab.graph.cones import cone
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import AUTOGRAD, differentiate
 from stablab.graph.node import REAL, Node, argument, toposort
-from stablab.graph.primitives import PRIMITIVES, Trait
+from stablab.graph.primitives import PRIMITIVES, Form, Trait
 from stablab.graph.structure import groups
 from stablab.inputs.families import cliffs
 from stablab.truth.exact import Exact
@@ -153,10 +153,19 @@ def _slopes(node: Node) -> dict[str, Node]:
 
 
 def _marks(formula: Formula, fmt: Format) -> dict[str, float]:
-    """The format's cliffs that the formula can meet, and its constants if few, for plots."""
-    traits = [PRIMITIVES[op].traits for op in formula.primitives]
-    met = [name for name, trait in _CLIFFS.items() if any(trait in own for own in traits)]
-    marks = {name: cliffs(fmt)[name] for name in (*met, "smallest normal")}
-    if len(formula.constants) <= 4:
-        marks |= {f"constant {c:g}": c for c in formula.constants if abs(c) not in (0, 0.5, 1, 2)}
-    return marks
+    """For plots along the inputs: the cliffs and the bounds of the steps that take them as is."""
+    inputs: set[Node] = set()
+    met, bounds = ["smallest normal"], set[float]()
+    for node in toposort([*formula.root.trace.outputs, *formula.root.tests]):
+        keeps = node.form is Form.MOVE or node.op == "cast" or node.traits & Trait.COPIES
+        if node.op == "input" or (keeps and inputs.issuperset(node.args) and node.args):
+            inputs.add(node)
+        elif not inputs.isdisjoint(node.args):
+            numbers = {x.number for x in node.args if x.number is not None}
+            bounds |= numbers if node.traits & Trait.COMPARES else set()
+            is_scaled = bool(numbers) and node.op == "mul"
+            met += [
+                name for name, trait in _CLIFFS.items() if node.traits & trait and not is_scaled
+            ]
+    marks = {name: cliffs(fmt)[name] for name in reversed(met)}
+    return marks | {f"constant {c:g}": c for c in sorted(bounds)[:4] if c and np.isfinite(c)}

@@ -70,6 +70,13 @@ def log_volume(sides):
     return np.log(np.prod(sides))
 
 
+def log_volume_by_turns(sides):
+    volume = sides[0]
+    for side in sides[1:]:
+        volume = volume * side
+    return np.log(volume)
+
+
 def log_cosh(guess, wanted):
     residual = guess - wanted
     return np.log(np.cosh(residual) + 1)
@@ -81,6 +88,7 @@ def log_cosh(guess, wanted):
         # A probability rounds to zero below 2⁻¹⁵⁰, and a row has 8 of them.
         (entropy, {"logits": (-200, 200)}, "range of logits", math.log(2**150 / 8), 115),
         (log_volume, {"sides": (1, 1e8)}, "largest running product of sides", 2.0**128, 1e40),
+        (log_volume_by_turns, {"sides": (1, 1e8)}, "largest volume", 2.0**128, 1e40),
         (log_cosh, {"guess": (-99, 99), "wanted": (-99, 99)}, "|residual|", 88.7, 91),
         # It loses the square of this ratio, of 2²⁴ in all.
         (variance, {"x": (-1e4, 1e4)}, "offset / spread of x", 2**3, 2**12),
@@ -98,6 +106,24 @@ def test_a_users_function_is_plotted_against_what_drives_its_fault(
     assert (region.axis, high) == (axis, None) and least < low < most
     assert result.results[0].where == [region.describe()]
     assert axis in words(result.plot(result.results[0]))
+
+
+def test_a_fault_that_nothing_explains_is_still_plotted_against_its_blamed_step():
+    def ratio(x):
+        weights = np.exp(x / 2)
+        return weights / np.sum(weights)
+
+    result = stablab.sweep(ratio, dtype="float16", range={"x": (30, 90)}, samples=64, **QUICK)
+    (curve,) = [x for x in result.curves.error if x.is_driver]
+    assert (result.results[0].where, curve.axis) == (["at 64 of 64 inputs"], "largest x / 2")
+    assert curve.marks["exp overflows"] == pytest.approx(math.log(65504), 1e-5)
+    assert not any("exp overflows" in x.marks for x in result.curves.error if not x.is_driver)
+
+
+def test_a_function_whose_source_cannot_be_read_has_a_driver_too():
+    function = eval("lambda x: np.log(np.sum(np.exp(x - x[0])))")
+    result = stablab.sweep(function, dtype="float16", samples=100, **QUICK)
+    assert result.results[0].verdict == "unstable" and result.results[0].regions
 
 
 def test_two_arguments_that_matter_together_get_a_map():

@@ -104,7 +104,7 @@ def maps(measured: Sequence[Measured]) -> list[ErrorMap]:
 def _curve(place: int, axis: str, bins: Bins, use: str, label: str) -> Curve:
     def heights(values: Iterable[float]) -> list[float | None]:
         least = 0.005 if use == "error" else 0  # errors are known to a hundredth of an ulp
-        return [None if np.isnan(y) else short(y, 2) if y >= least else 0 for y in values]
+        return [None if np.isnan(y) else short(y, 2) if y >= least else 0.0 for y in values]
 
     first, last = bins["least x"], bins["greatest x"]
     centres = np.sign(first) * np.sqrt(np.abs(first)) * np.sqrt(np.abs(last))
@@ -126,5 +126,4 @@ def _curve(place: int, axis: str, bins: Bins, use: str, label: str) -> Curve:
 
 def short(value: float, digits: int) -> float:
     """A number with few digits, so that the result's file stays small."""
-    rounded = float(f"{np.clip(value, -1e308, 1e308):.{digits}g}")
-    return int(rounded) if abs(rounded) < 1e5 and rounded.is_integer() else rounded
+    return float(f"{np.clip(value, -1e308, 1e308):.{digits}g}") + 0.0

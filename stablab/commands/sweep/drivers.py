@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from stablab.blame import quantities
@@ -28,6 +29,7 @@ from stablab.truth.ladder import concatenate
 
 _EXPLAINS = 0.35  # the least score of a driver that is given a region
 _BY_CHANCE = 1e-5  # and the greatest chance that so many failures would fall in that anyway
+_MOST_SPANS = 2  # a region of the largest input that has more says little
 _AS_GOOD = 0.07  # a plainer quantity or region is preferred if its score is this close
 
 
@@ -55,40 +57,50 @@ def add_drivers(
         points = of_evaluator(parts, evaluator, key)
         if not points or own.stats.witness.long_row:
             continue
-        if not (found := _driver(own, key, points, evaluator)):
+        steps = _blamed_steps(own, evaluator, key)
+        if not (found := _driver(own, key, points, evaluator, steps)):
             continue
         own.driver, x, region = found
+        marks = quantities.marks(steps, points.batch, own.driver, evaluator.fmt)
         if not np.array_equal(axes.setdefault(own.driver, x), x, equal_nan=True):
             # Another target has something else of that name.
             own.driver += f" in {split_target(own.row.target)[1] or own.row.target}"
+            axes[own.driver] = x
         if region:
             region = replace(region, axis=own.driver)
             own.row = replace(own.row, where=[region.describe()], regions=[region])
+        elif own.row.regions:
+            swept = {
+                k: b for (use, k), b in own.stats.bins.items() if use == "error" and k not in axes
+            }
+            own.row = replace(own.row, where=regions.share(swept, own.row.verdict), regions=UNSET)
         for other in (k for k in points.errors if k[1] == key[1]):
             measured[other].stats.bins["error", own.driver] = points.errors[other].along(x)
             measured[other].stats.bins["reach", own.driver] = reach_bins(x, points.reach)
+            measured[other].stats.marks[own.driver] = marks
 
 
 def _driver(
-    own: Measured, key: Key, points: Points, evaluator: Evaluator
+    own: Measured, key: Key, points: Points, evaluator: Evaluator, steps: Sequence[Node]
 ) -> tuple[str, Array, Region | None] | None:
     """The plainest of the best candidates, with its values and its region.
 
-    If none explains the failures, it is the best of the blamed steps' own, with no region.
+    If none explains the failures, it is the chief blamed step's operand, with no region.
     """
     errors = points.errors[key]
     if not (fails := errors.judged & (errors.level >= own.stats.level)).any():
         return None
-    of_arguments, of_steps = _candidates(own, key, points, evaluator)
+    of_arguments, of_steps = _candidates(own, points, evaluator, steps)
     candidates = of_arguments | of_steps
     fits = {k: _fit(x[:-1], errors.judged, fails, x[-1]) for k, x in candidates.items()}
     for axis in _best({k: x for k, x in fits.items() if x.score >= _EXPLAINS and not x.is_chance}):
         x = candidates[axis][:-1]
         if region := _region(axis, x, fits[axis], errors, fails, own.row.verdict):
             return axis, x, region
-    for axis in () if own.row.regions else _best({k: fits[k] for k in of_steps}):
-        return axis, candidates[axis][:-1], None
-    return None
+    if not of_steps or any(len(x.spans) <= _MOST_SPANS for x in own.row.regions or ()):
+        return None
+    axis = next(iter(of_steps))
+    return axis, candidates[axis][:-1], None
 
 
 def _best(fits: Mapping[str, _Fit]) -> list[str]:
@@ -104,7 +116,7 @@ def _region(
     if fit.low == -np.inf and fit.high == np.inf:
         region = regions.along(axis, errors.along(x), verdict)
     elif low == high == 0:
-        region = Region(axis, [(0, 0)])
+        region = Region(axis, [(low, high)])
     else:
         region = Region(axis, [(low, None) if fit.high == np.inf else (None, high)])
     if not (region and region.edges):
@@ -113,10 +125,10 @@ def _region(
 
 
 def _candidates(
-    own: Measured, key: Key, points: Points, evaluator: Evaluator
+    own: Measured, points: Points, evaluator: Evaluator, steps: Sequence[Node]
 ) -> list[dict[str, Array]]:
     """The quantities of the arguments and of the blamed steps: at each point, then the witness."""
-    space, steps = evaluator.space, _blamed_steps(own, evaluator, key)
+    space = evaluator.space
     batch = concatenate([points.batch, {k: own.stats.witness.point[k] for k in points.batch}])
     used = {x.params["name"] for x in toposort(steps) if x.op == "input"}
     names = [k for k in space.wrt if k not in evaluator.problem.weights]
@@ -128,17 +140,22 @@ def _candidates(
 
 
 def _blamed_steps(own: Measured, evaluator: Evaluator, key: Key) -> list[Node]:
-    """The nodes of the blamed expressions, on the witness's way through the function."""
+    """The nodes of the blamed expressions on the witness's way, the chief one's first."""
     formula = evaluator.functions[key[0]].optional_formula if own.row.blame else None
     if not formula or formula.is_large:
         return []
     path, _ = next(formula.paths_as_computed(own.stats.witness.point), (formula.root, None))
     nodes = toposort((path.trace.as_written or path.trace).outputs)
-    blamed = {(x.line, x.file, x.source, x.columns) for x in own.row.blame}
+    blamed = [(x.line, x.file, x.source, x.columns) for x in own.row.blame]
     lines = {x.line for x in own.row.blame}
-    origins = {x.origin for x in nodes if x.origin and x.origin.line in lines}
-    origins = {x for x in origins if (x.line, *located(x)) in blamed}
-    return [x for x in nodes if x.origin in origins]
+    places = {
+        x.origin: (x.origin.line, *located(x.origin))
+        for x in nodes
+        if x.origin and x.origin.line in lines
+    }
+    ranks = {origin: blamed.index(place) for origin, place in places.items() if place in blamed}
+    ranked = [(ranks[x.origin], x) for x in nodes if x.origin in ranks]
+    return [node for _, node in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def _varies(x: Array) -> bool:
