@@ -27,7 +27,7 @@ from stablab.results import result, rows
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 COMMANDS = get_command(app).commands
-WORD_LIMIT = 17_000  # without the findings
+WORD_LIMIT = 19_000
 
 # The pages with console blocks, by the folder of examples/ that they run in.
 SESSIONS = {
@@ -184,8 +184,7 @@ def test_the_code_names_only_pages_that_exist():
 
 
 def test_the_manual_is_short():
-    pages = [page for page in PAGES if not page.name.startswith("findings")]
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) < WORD_LIMIT
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) < WORD_LIMIT
 
 
 def test_every_op_has_findings_an_experiment_and_a_gate():
