@@ -275,6 +275,10 @@ def of_results(rng):
         "eval k.py:g --at x=[1,2] --at y=[3,4] --dtype float16",
         f"hunt k.py:f {QUICK}",
         f"fix k.py:f {QUICK}",
+        f"explain k.py:f {QUICK}",
+        f"sweep k.py:g {QUICK} --no-plot --shape x=3,3 --shape y=3,3",
+        f"sweep k.py:f {QUICK} --no-plot --steps 4",
+        f"scan one.py {QUICK} --jobs 1",
         "check s.toml",
         "audit model.py:build --dtype float16 --no-plot",
     ]
@@ -442,6 +446,7 @@ def run(words):
 def prepare():
     for name, text in {"k.py": KERNELS, "model.py": MODEL, "s.toml": STUDY}.items():
         write(name, text)
+    write("one.py", KERNELS.partition("def g")[0])
     write("t.csv", TABLES[0])
     np.save("x.npy", x := np.arange(6.0).reshape(2, 3))
     np.savez_compressed("x.npz", x=x)
@@ -464,6 +469,7 @@ def outcomes(reader, numbers):
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
         mock.patch.object(Isolation, "call", in_this_process),
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=folder),
     ):
         prepare()
         kept = {path: path.read_bytes() for path in map(Path, ("k.py", "base.json"))}
