@@ -6,6 +6,7 @@ is blamed, the quantities of the blamed steps are tried on the same inputs. The 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace as moved
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from stablab.blame import quantities
 from stablab.commands import regions
 from stablab.commands.rows import located
 from stablab.commands.sweep.curves import Measured
-from stablab.commands.sweep.points import Points, of_evaluator
+from stablab.commands.sweep.points import Points, by_length, joined
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.stats import CURVE_BITS, LARGEST_INPUT, Errors, WorstCase, reach_bins
@@ -25,7 +26,7 @@ from stablab.formats import Array
 from stablab.graph.node import Node, toposort
 from stablab.imports import split_target
 from stablab.results.rows import Region
-from stablab.truth.ladder import concatenate
+from stablab.truth.ladder import Batch, concatenate
 
 _EXPLAINS = 0.35  # the least score of a driver that is given a region
 _BY_CHANCE = 1e-5  # and the greatest chance that so many failures would fall in that anyway
@@ -53,15 +54,18 @@ def add_drivers(
         is_explained = any(x.axis != LARGEST_INPUT for x in own.row.regions or ())
         if own.stats.level not in (INACCURATE, UNSTABLE) or is_explained:
             continue
-        evaluator = evaluator_of(own.stats.witness)
-        points = of_evaluator(parts, evaluator, key)
-        if not points or own.stats.witness.long_row:
+        witness = own.stats.witness
+        groups = by_length(parts, witness, key)
+        if witness.length not in groups:
             continue
-        steps = _blamed_steps(own, evaluator, key)
-        if not (found := _driver(own, key, points, evaluator, steps)):
+        groups[witness.length] = groups.pop(witness.length)  # last, as the witness itself is
+        points, evaluator = joined([*groups.values()]), evaluator_of(witness)
+        candidates = _all_candidates(own, key, groups, evaluator_of)
+        if not (found := _driver(own, points.errors[key], *candidates)):
             continue
         own.driver, x, region = found
-        marks = quantities.marks(steps, points.batch, own.driver, evaluator.fmt)
+        steps = _blamed_steps(own, evaluator, key)
+        marks = quantities.marks(steps, witness.point, own.driver, evaluator.fmt)
         if not np.array_equal(axes.setdefault(own.driver, x), x, equal_nan=True):
             # Another target has something else of that name.
             own.driver += f" in {split_target(own.row.target)[1] or own.row.target}"
@@ -81,16 +85,14 @@ def add_drivers(
 
 
 def _driver(
-    own: Measured, key: Key, points: Points, evaluator: Evaluator, steps: Sequence[Node]
+    own: Measured, errors: Errors, of_arguments: dict[str, Array], of_steps: dict[str, Array]
 ) -> tuple[str, Array, Region | None] | None:
     """The plainest of the best candidates, with its values and its region.
 
     If none explains the failures, it is the chief blamed step's operand, with no region.
     """
-    errors = points.errors[key]
     if not (fails := errors.judged & (errors.level >= own.stats.level)).any():
         return None
-    of_arguments, of_steps = _candidates(own, points, evaluator, steps)
     candidates = of_arguments | of_steps
     fits = {k: _fit(x[:-1], errors.judged, fails, x[-1]) for k, x in candidates.items()}
     for axis in _best({k: x for k, x in fits.items() if x.score >= _EXPLAINS and not x.is_chance}):
@@ -124,19 +126,33 @@ def _region(
     return replace(region, elsewhere=int((fails & ~inside).sum()))
 
 
-def _candidates(
-    own: Measured, points: Points, evaluator: Evaluator, steps: Sequence[Node]
+def _all_candidates(
+    own: Measured,
+    key: Key,
+    groups: Mapping[int | None, Points],
+    evaluator_of: Callable[[WorstCase], Evaluator],
 ) -> list[dict[str, Array]]:
     """The quantities of the arguments and of the blamed steps: at each point, then the witness."""
-    space = evaluator.space
-    batch = concatenate([points.batch, {k: own.stats.witness.point[k] for k in points.batch}])
-    used = {x.params["name"] for x in toposort(steps) if x.op == "input"}
-    names = [k for k in space.wrt if k not in evaluator.problem.weights]
-    found = (
-        quantities.of_arguments(batch, [k for k in names if k in used] or names),
-        quantities.of_steps(steps, batch),
+    witness, found = own.stats.witness, []
+    for length, points in groups.items():
+        evaluator, batch = evaluator_of(moved(witness, length=length)), points.batch
+        if length == witness.length:
+            batch = concatenate([batch, {name: witness.point[name] for name in batch}])
+        found.append(_candidates(evaluator, _blamed_steps(own, evaluator, key), batch))
+    merged = (
+        {k: np.concatenate([x[k] for x in parts]) for k in parts[0] if all(k in x for x in parts)}
+        for parts in zip(*found, strict=True)
     )
-    return [{name: _finite(x) for name, x in own.items() if _varies(x)} for own in found]
+    return [{name: _finite(x) for name, x in own.items() if _varies(x)} for own in merged]
+
+
+def _candidates(
+    evaluator: Evaluator, steps: Sequence[Node], batch: Batch
+) -> list[dict[str, Array]]:
+    used = {x.params["name"] for x in toposort(steps) if x.op == "input"}
+    names = [k for k in evaluator.space.wrt if k not in evaluator.problem.weights]
+    names = [k for k in names if k in used] or names
+    return [quantities.of_arguments(batch, names), quantities.of_steps(steps, batch)]
 
 
 def _blamed_steps(own: Measured, evaluator: Evaluator, key: Key) -> list[Node]:
@@ -144,7 +160,9 @@ def _blamed_steps(own: Measured, evaluator: Evaluator, key: Key) -> list[Node]:
     formula = evaluator.functions[key[0]].optional_formula if own.row.blame else None
     if not formula or formula.is_large:
         return []
-    path, _ = next(formula.paths_as_computed(own.stats.witness.point), (formula.root, None))
+    path, witness = formula.root, own.stats.witness
+    if witness.length == evaluator.space.length:
+        path, _ = next(formula.paths_as_computed(witness.point), (path, None))
     nodes = toposort((path.trace.as_written or path.trace).outputs)
     blamed = [(x.line, x.file, x.source, x.columns) for x in own.row.blame]
     lines = {x.line for x in own.row.blame}

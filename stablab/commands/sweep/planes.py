@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from stablab.commands.sweep.curves import Measured, short
-from stablab.commands.sweep.points import Points, of_evaluator
+from stablab.commands.sweep.points import Points, by_length
 from stablab.evaluation.evaluator import Evaluator, Key, signed_largest
 from stablab.evaluation.reach import TYPICAL
 from stablab.evaluation.stats import WorstCase
@@ -26,11 +26,12 @@ def add_planes(
 ) -> None:
     """Give a plane to each of one format's failing rows for which two arguments matter."""
     for key, own in measured.items():
-        if own.stats.level not in (INACCURATE, UNSTABLE) or own.stats.witness.long_row:
+        if own.stats.level not in (INACCURATE, UNSTABLE):
             continue
         evaluator = evaluator_of(own.stats.witness)
         names = [k for k in evaluator.space.wrt if k not in evaluator.problem.weights]
-        if len(names) > 1 and (points := of_evaluator(parts, evaluator, key)):
+        points = by_length(parts, own.stats.witness, key).get(own.stats.witness.length)
+        if len(names) > 1 and points:
             own.plane = _plane(points, key, own.stats.level, names[:_MOST_ARGUMENTS])
 
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stablab.evaluation.drawing import Chunk
-from stablab.evaluation.evaluator import Evaluation, Evaluator, Key
+from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.evaluators import Evaluators
-from stablab.evaluation.stats import Errors
+from stablab.evaluation.stats import Errors, WorstCase
 from stablab.formats import Array, Format
 from stablab.truth.ladder import Batch, concatenate, subset
 
@@ -18,9 +18,10 @@ _MOST_POINTS, _MOST_NUMBERS = 2**14, 2**20  # in each format
 
 @dataclass(frozen=True)
 class Points:
-    """Inputs of one format and one set of settings, and how each row did at them."""
+    """Inputs of one format, row length and set of settings, and how each row did at them."""
 
     dtype: str
+    length: int | None
     settings: str  # as text, which is all that comparing them takes
     batch: Batch
     reach: Array
@@ -32,6 +33,7 @@ class Points:
         space, kept = evaluation.evaluator.space, np.flatnonzero(evaluation.admitted)[::stride]
         return cls(
             space.fmt.name,
+            space.length,
             repr(space.settings),
             subset({name: evaluation.batch[name] for name in space.domains}, kept),
             evaluation.reach(kept) if len(kept) else kept,
@@ -55,16 +57,24 @@ def strides(evaluators: Evaluators, chunks: Sequence[Chunk]) -> dict[Format, int
     return found
 
 
-def of_evaluator(parts: Sequence[Points], evaluator: Evaluator, key: Key) -> Points | None:
-    """The points that have this evaluator's settings and this row, joined."""
-    settings = repr(evaluator.space.settings)
-    own = [x for x in parts if x.settings == settings and key in x.errors and len(x.reach)]
-    if not own:
-        return None
-    errors = {
-        k: Errors(*map(np.concatenate, zip(*(x.errors[k] for x in own), strict=True)))
-        for k in own[0].errors
-        if all(k in x.errors for x in own)
+def by_length(parts: Sequence[Points], case: WorstCase, key: Key) -> dict[int | None, Points]:
+    """The points that have a case's settings and this row, joined for each row length."""
+    groups: dict[int | None, list[Points]] = {}
+    for part in parts:
+        if part.settings == repr(case.settings) and key in part.errors and len(part.reach):
+            groups.setdefault(part.length, []).append(part)
+    return {
+        length: replace(joined(own), batch=concatenate([x.batch for x in own]))
+        for length, own in groups.items()
     }
-    batch, reach = concatenate([x.batch for x in own]), np.concatenate([x.reach for x in own])
-    return Points(own[0].dtype, settings, batch, reach, errors)
+
+
+def joined(parts: Sequence[Points]) -> Points:
+    """The reaches and errors of several parts, without their inputs, whose shapes may differ."""
+    errors = {
+        k: Errors(*map(np.concatenate, zip(*(x.errors[k] for x in parts), strict=True)))
+        for k in parts[0].errors
+        if all(k in x.errors for x in parts)
+    }
+    reach = np.concatenate([x.reach for x in parts])
+    return replace(parts[0], batch={}, reach=reach, errors=errors)

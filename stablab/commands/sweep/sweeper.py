@@ -55,7 +55,10 @@ class Sweeper:
             count = _CROSS_CHECKED_ELEMENTS // sum(x[0].size for x in evaluation.batch.values())
             rng = np.random.default_rng(self.study.seed)
             evaluation.cross_check(rng.integers(chunk.count, size=max(count, 1)))
-        stride = self._strides.get(chunk.fmt) if chunk.length == self.evaluators.length else None
+        # Long rows have an axis of their own, unless they are what the recorded calls had.
+        is_usual = chunk.length == self.evaluators.length or self.evaluators.problem.samples
+        is_kept = is_usual and not evaluation.evaluator.reference.is_large
+        stride = self._strides.get(chunk.fmt) if is_kept else None
         points = (Points.of(evaluation, stride),) if stride else ()
         stats = {chunk.fmt.name: collect(evaluation, axes)}
         return Totals(1, stats, (*notes_on(evaluation),), points)
