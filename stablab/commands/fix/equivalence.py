@@ -37,7 +37,6 @@ TOLERANCE, _NUDGE = 2.0**-46, 2.0**-50
 _GOAL = Goal(FLOAT64, tolerance=1, max_bits=1280)
 _EXTREME_ELEMENTS, _FEWEST_POINTS, _BENIGN_POINTS = 192, 8, 8
 _MOST_WORDS = 4
-ANOTHER_FUNCTION = "it is another function"
 
 
 def disagree(old: list[Exact], nudged: list[Exact], new: list[Exact]) -> Array | None:
@@ -116,10 +115,10 @@ class Equivalence:
     def difference(self, function: Callable[..., Any], known: Batch) -> str | None:
         """Where it is another function, if anywhere. `known` has inputs to include."""
         if not self._agrees(function, self._sample("own", self.evaluator.space.domains, known)):
-            return ANOTHER_FUNCTION
+            return "it is another function"
         for name, domains in [self._everywhere(), *self._other_shapes()]:
             if not self._agrees(function, self._sample(name, domains)):
-                return f"{ANOTHER_FUNCTION} {name}"
+                return f"it is another function {name}"
         return None
 
     @property

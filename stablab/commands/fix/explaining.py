@@ -84,7 +84,10 @@ REASONS = {
         r"a(rc)?tan2\(",
         "The difference as one angle, which does not cancel.",
     ),
-    "conjugate": (r"/", "Multiplied by its conjugate, the difference does not cancel."),
+    "conjugate": (
+        r"/ \(.*(root|sqrt|cbrt).* \+ |/ \(.* \+ .*(root|sqrt)",
+        "Multiplied by its conjugate, the difference does not cancel.",
+    ),
     "half angle": (r"sinh?\(|tan\(", "By the half angle, which does not cancel near 0."),
     "scale first": (r"@|sqrt|\*\*", "Scale first, or the product overflows."),
     "differences of exponents, in quadratic memory": (
@@ -121,16 +124,18 @@ def explained(old: str, new: str, rules: Iterable[str]) -> str:
         if rule in REASONS:
             new = commented(old, new, *REASONS[rule])
     for mark, comment in _ANYWHERE.items():
-        new = commented(old, new, mark, comment)
+        if _count(mark, new) > _count(mark, old):  # else it is the user's own, on a changed line
+            new = commented(old, new, mark, comment)
     return new
 
 
 def commented(old: str, new: str, mark: str, comment: str, last: bool = False) -> str:
     """The new text, with a comment above the first, or `last`, new statement that has the mark."""
-    known = {ast.dump(x) for x in _statements(old)}
-    found = [
-        x for x in _statements(new) if ast.dump(x) not in known and re.search(mark, ast.unparse(x))
-    ]
+    before, after = (
+        [x for x in _statements(text) if re.search(mark, ast.unparse(x))] for text in (old, new)
+    )
+    known = {ast.dump(x) for x in before}
+    found = [x for x in after if ast.dump(x) not in known]
     if not found or not comment:
         return new
     with suppress(DoesNotApply):
@@ -138,6 +143,10 @@ def commented(old: str, new: str, mark: str, comment: str, last: bool = False) -
         start, _, inserted = Text(new).insertion(found[-1 if last else 0], lines)
         return new[:start] + inserted + new[start:]
     return new
+
+
+def _count(mark: str, text: str) -> int:
+    return sum(len(re.findall(mark, ast.unparse(x))) for x in _statements(text))
 
 
 def _statements(text: str) -> list[ast.stmt]:

@@ -56,6 +56,7 @@ _FAILURES, _ORDINARY = 16, 48  # inputs for screening, of each kind
 _HUNT_SHARE, _LONGEST_HUNT = 1 / 15, 5.0  # of the budget, and in seconds, for each candidate
 _MOST_VERIFIED, _MOST_REJECTED = 6, 24
 _FEWEST_VERIFIED = 2  # of those found, before it gives up for lack of time
+_TIME_TO_WIDEN = 2  # budgets
 _OVERTIME = 1.5  # budgets, after which a refused candidate is the last
 _HUNT_SAMPLES = 256  # for each candidate
 _OBSERVED = 8  # failing inputs on which the functions that run are noted
@@ -191,7 +192,10 @@ class _Fixer:
         best: tuple[tuple[Rank, float], Candidate, Verification] | None = None
         verified: list[Candidate] = []
         while len(verified) < _MOST_VERIFIED:
-            if not self.in_time() and (best or len(verified) >= _FEWEST_VERIFIED):
+            # A widening often finishes what algebra has partly mended, so it gets extra time.
+            is_partial = best and best[0][0].faults and not best[1].widened and len(verified) == 1
+            is_late = not self.in_time(_TIME_TO_WIDEN if is_partial else 1)
+            if is_late and (best or len(verified) >= _FEWEST_VERIFIED):
                 break
             if (leader := self._leader(search, verified)) is None:
                 break
@@ -229,7 +233,9 @@ class _Fixer:
             found = self.verifier.screen(text, rewrite, search.screen, search.known)
             if not found.rejection:
                 return candidate, found
-            search.reject(candidate, found.rejection)
+            candidate.rejected = found.rejection
+            if found.is_another_function:
+                search.discard(candidate)
             if candidate.new_failures:
                 search.narrow(candidate)
             rejected = sum(bool(x.rejected) for x in search.candidates.values())

@@ -18,7 +18,6 @@ from stablab.commands.fix.comparison import (
     worst,
 )
 from stablab.commands.fix.conditions import is_guarded
-from stablab.commands.fix.equivalence import ANOTHER_FUNCTION
 from stablab.commands.fix.general import GeneralSearch
 from stablab.commands.fix.moves import Move, moves
 from stablab.commands.fix.regimes import REGIMES
@@ -328,32 +327,37 @@ class Search:
         return None if child.rejected else child
 
     def _add(self, parent: Candidate, steps: Iterable[Move]) -> list[Candidate]:
-        """Screen the results of these steps, and return the best."""
+        """Screen the results of these steps, and return the best.
+
+        Once the time is spent, that is only single rules, and widening a whole function.
+        """
+        if not self.in_time():
+            is_first = parent is self.root
+            steps = (x for x in steps if x.widens == "function" or (is_first and not x.widens))
         unseen = islice((x for x in steps if x.text not in self.candidates), _MOST_MOVES)
         new = [child for step in unseen if (child := self._child(parent, [step]))]
-        if self.in_time() or parent is self.root:
-            if len(new) > _SHORTLIST:
-                glanced = self._score(new, self._glance)
-                best = _best_few(glanced, _SHORTLIST)
-                new = [*best, *(x for x in glanced if x.widens_all and x not in best)]
+        if len(new) > _SHORTLIST:
+            glanced = self._score(new, self._glance)
+            best = _best_few(glanced, _SHORTLIST)
+            new = [*best, *(x for x in glanced if x.widens_all and x not in best)]
+        if new:
             self._screen(new)
-            harmful = [x for x in new if x.new_failures and x.failing < parent.failing]
-            if narrower := [step for x in harmful[:_BEAM] for step in x.steps[-1].narrower()]:
-                new += self._add(parent, narrower)
+        harmful = [x for x in new if x.new_failures and x.failing < parent.failing]
+        if narrower := [step for x in harmful[:_BEAM] for step in x.steps[-1].narrower()]:
+            new += self._add(parent, narrower)
         return sorted((x for x in new if x in self._pool), key=_promise)
 
-    def reject(self, candidate: Candidate, why: str) -> None:
-        """Refuse it. If it is another function, so is all that follows from its wrong step."""
-        candidate.rejected = why
-        if why.startswith(ANOTHER_FUNCTION):
-            while (parent := candidate.parent) and parent.rewrite:
-                if not self._difference(parent.rewrite, self.screen):
-                    break
-                candidate, parent.rejected = parent, why
-            for other in self.candidates.values():  # parents come before their children
-                if other.parent and other.parent.rejected == why:
-                    other.rejected = why
-            self._pool = [x for x in self._pool if x.rejected != why]
+    def discard(self, wrong: Candidate) -> None:
+        """Drop a candidate that is another function, and all that follows from its wrong step."""
+        why, parent = wrong.rejected, wrong.parent
+        while parent and parent.rewrite and self._difference(parent.rewrite, self.screen):
+            wrong, parent = parent, parent.parent
+        dropped = {wrong}
+        for candidate in self.candidates.values():  # parents come before their children
+            if candidate in dropped or candidate.parent in dropped:
+                candidate.rejected = why
+                dropped.add(candidate)
+        self._pool = [x for x in self._pool if x not in dropped]
 
     def narrow(self, candidate: Candidate) -> None:
         """Take each step of a refused candidate on fewer inputs, and the later ones after it."""

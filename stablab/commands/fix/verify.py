@@ -44,6 +44,7 @@ class Verification:
     text: str
     rewrite: Rewritten
     rejection: str = ""
+    is_another_function: bool = False
     before: Levels = field(default_factory=dict)
     after: Levels = field(default_factory=dict)
     failures: list[Inputs] = field(default_factory=list)  # where it fails, for the search to learn
@@ -90,7 +91,9 @@ class Verifier:
         found = Verification(text, rewrite, before=known)
         for inputs in screen:
             self._compare(found, inputs)
-        found.rejection = found.rejection or self.difference(rewrite, screen)
+        if not found.rejection:
+            found.rejection = self.difference(rewrite, screen)
+            found.is_another_function = bool(found.rejection)
         if not found.rejection and (broken := self.callers.broken(rewrite.function)):
             found.rejection = f"it no longer works where {broken[0]}"
         found.failures = []

@@ -5,7 +5,7 @@ import numpy as np
 import stablab
 from stablab.commands.fix import guards, series
 from stablab.commands.fix.centring import MOVED_ORIGIN
-from stablab.commands.fix.explaining import REASONS, commented
+from stablab.commands.fix.explaining import REASONS, commented, explained
 from stablab.graph.rules import ON_ARRAYS, REWRITES
 
 
@@ -31,3 +31,10 @@ def test_a_series_is_named_and_its_coefficients_are_ratios():
     fix = stablab.fix(gap, dtype="float64", range={"x": (-1, 1)}, samples=128, budget=600).fix
     assert "Taylor series" in fix.diff
     assert "1 / 5040" in fix.diff and "-1 / 120" in fix.diff
+
+
+def test_the_users_own_cast_on_a_changed_line_is_not_called_a_widening():
+    old = "def f(x):\n    return torch.log(1 + x.double())\n"
+    new = "def f(x):\n    return torch.log1p(x.double())\n"
+    assert explained(old, new, ["log1p"]) == new
+    assert "compute in float64" in explained(old.replace(".double()", ""), new, [])

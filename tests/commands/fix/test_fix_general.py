@@ -16,6 +16,7 @@ from stablab.commands.fix.regimes import Regimes, shortlist
 from stablab.commands.fix.rewriting import Alternative, Rewriter
 from stablab.commands.fix.template import build
 from stablab.commands.fix.terms import Terms
+from stablab.commands.fix.tidying import added_operations
 from stablab.formats import FLOAT16, FLOAT64
 from stablab.graph.node import REAL, along, apply, argument
 
@@ -182,3 +183,9 @@ def test_a_short_fix_of_what_is_plausible_comes_before_a_longer_one_of_everythin
     assert function(1e9, 0.5) == pytest.approx(2.5e-10, rel=1e-15, abs=0)
     assert all(row.verdict == "stable" or row.reach == "extreme" for row in fix.results)
     assert "isfinite" not in fix.source
+
+
+def test_length_is_counted_in_new_operations_and_not_in_lines():
+    old = "def f(x):\n    a = x * x\n    b = np.sum(a)\n    return np.sqrt(b)\n"
+    assert added_operations(old, "def f(x):\n    return np.linalg.norm(x)\n") == 1
+    assert added_operations(old, old.replace("np.sqrt(b)", "np.sqrt(b) if b > 0 else b")) == 2
