@@ -20,14 +20,15 @@ _MOST_CANDIDATES, _MOST_NUMBERS = 4096, 2**20
 def examples(space: InputSpace) -> dict[str, Array]:
     """Recorded inputs or ones of order 1, as far as the study's flags allow."""
     found: list[Batch] = []
-    count = _count(space)
+    count, fixed = _count(space), space.problem.fixed
+    can_be_finite = all(np.isfinite(x).all() for x in fixed.values())
     for batch in map(space.typed, _candidates(space)):
         finite = [np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in batch.values()]
         found.append(subset(batch, space.admits(batch) & np.all(finite, axis=0)))
-        if sum(map(batch_size, found)) >= count:
+        if sum(map(batch_size, found)) >= count or not can_be_finite:
             break
     if not batch_size(best := concatenate(found)):
-        batch, fixed = space.typed(next(_candidates(space))), space.problem.fixed
+        batch = space.typed(next(_candidates(space)))
         # The user's own samples may all be masked, or NaN.
         numbers = {k: x if k in fixed else np.nan_to_num(x) for k, x in batch.items()}
         best = subset(batch, space.admits(numbers))

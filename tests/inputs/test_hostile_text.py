@@ -55,6 +55,12 @@ def test_a_hinted_shape_that_cannot_be_tried_is_left_out(shape):
     assert [[x.axes for x in hints[name] if x.axes] for name in "xy"] == [[], [(2, 3)]]
 
 
+def test_no_finite_example_is_sought_beside_a_fixed_infinity(monkeypatch):
+    monkeypatch.delattr("stablab.inputs.families.of_one_sign")  # the last resort of that search
+    result = stablab.evaluate("softmax:stable", at={"x": [0, -np.inf]}, dtype="float16", grad=False)
+    assert result.results[0].witness.computed == [1, 0]
+
+
 def test_a_scan_finds_a_long_sum_and_lists_what_is_nested_too_deeply(tmp_path):
     (tmp_path / "long.py").write_text("def f(x):\n    return x" + " + x" * 600)
     (tmp_path / "deep.py").write_text("def f(x):\n    return x" + ".exp()" * 400)
