@@ -186,17 +186,18 @@ def keep_in_float32(
     A name such as `*.wo` stands for all that end so. Those modules round their outputs to `dtype`,
     unless they are in `wide`. With `autocast`, nothing is cast, and they turn autocast off while
     they run. With a storage format, such as float8, they are only marked, so that an audit leaves
-    them wide. Returns the model.
+    them wide, and `NAME.forward` marks a module without its submodules. Returns the model.
     """
     with naming_the_extra():
-        from stablab.formats import FLOAT32
         from stablab.recipes import Recipe
-        from stablab.tracing.torch.watch.precision import convert
+        from stablab.tracing.torch.watch.precision import convert, mark
 
     keep, wide = ([names] if isinstance(names, str) else names for names in (keep, wide))
     fmt = parsers.formats("dtype", dtype, stored=True)[0]
-    is_stored = isinstance(fmt, Recipe)
-    convert(model, FLOAT32 if is_stored else fmt, autocast or is_stored, keep, wide)
+    if isinstance(fmt, Recipe):
+        mark(model, keep, wide)
+    else:
+        convert(model, fmt, autocast, keep, wide)
     return model
 
 

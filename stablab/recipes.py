@@ -40,6 +40,11 @@ _RECIPES = (
 RECIPES = {recipe.name: recipe for recipe in _RECIPES}
 
 
+def own_products(module: str) -> str:
+    """The name, in a keep list, of a module's own products without its submodules'."""
+    return f"{module}.forward" if module else "forward"
+
+
 class Quantised(NamedTuple):
     values: Array  # in float32, scaled back
     saturated: int  # elements that were clipped by more than rounding would move them

@@ -87,10 +87,13 @@ def _cell(row: Row) -> str:
 def _of_audit(audit: Audit) -> _Table:
     found = _Table(f"audit {audit.name}", ("module", "type"))
     for row in audit.results:
-        said = f"{words.decibels(row.sqnr)} dB" if row.sqnr else ", ".join(row.kinds)
+        said = ", ".join(row.kinds)
+        if row.mode == "quantised":
+            said = f"worst product {words.decibels(words.least_sqnr(row))} dB"
         found.lines.setdefault((words.name(row), row.type), {})[row.dtype] = row.verdict, said
     for answer in words.answers(audit):
         found.sentences.append(f"{answer.dtype}: {answer.headline}.")
-        found.sentences += [sentence for sentence, _ in answer.advice]
+        found.sentences += [answer.kept] if answer.kept else []
+        found.sentences += [x for pair in answer.advice for x in pair if x]
     found.sentences.append(words.reference(audit))
     return found

@@ -51,7 +51,8 @@ class ModuleRow(Struct, kw_only=True):
     gradient_sqnr: Number | UnsetType | None = UNSET  # of the worst in its backward pass
     saturated: float | UnsetType = UNSET  # these two are shares of its forward operands
     flushed: float | UnsetType = UNSET
-    outliers: OutlierChannels | UnsetType = UNSET
+    outliers: OutlierChannels | UnsetType | None = UNSET
+    error_share: float | UnsetType | None = UNSET  # of the squared output error, to first order
 
 
 class Advice(Struct, kw_only=True):
@@ -78,6 +79,7 @@ class Run(Struct, kw_only=True):
     gradient_underflow: float | None
     loss_scale: float | None
     scaled_underflow: float | None  # the share that is still lost at that scale
+    kept: list[str] = []  # by the user. In a storage format, each layer that so has no row
     advice: Advice | None = None
     recipe: str | UnsetType = UNSET  # these two are of a storage format
     expected_sqnr: float | UnsetType = UNSET  # of a product of normal matrices

@@ -36,6 +36,7 @@ def audit(target: Any, inputs: Any, asked: Values) -> Audit:
         what = f"{setting.format.name}, {MODES[setting.autocast]}"
         progress(done / total, what)
         runs.append(audit_run(model, setting))
+        runs[-1].run.kept = list(setting.keep)
         progress((done + 0.5) / total, f"{what}: verifying")
         runs[-1].run.advice = advise(model, runs[-1])
     by_format = [[r for r in runs if r.setting.format is fmt] for fmt in formats]
@@ -51,7 +52,7 @@ def audit(target: Any, inputs: Any, asked: Values) -> Audit:
         progress(done / total, recipe.name)
         result.runs.append(run := quantised_run(model, recipe))
         result.results += run.results
-        if not (run.results or model.kept):
+        if not (run.results or run.kept):
             result.notes.append(
                 f"the model runs no matrix product, so {recipe.name} changes nothing"
             )

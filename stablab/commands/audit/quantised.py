@@ -30,7 +30,7 @@ def expected_sqnr(recipe: Recipe) -> float:
 def quantised_run(model: Model, recipe: Recipe) -> Run:
     """The run, with the layers to keep wide if any has a finding."""
     keep = model.kept
-    first = last = _run(model, recipe, keep)
+    first = last = _run(model, recipe, keep, shares=True)
     for _ in range(_MOST_RUNS):
         if not (failing := _failing(last)):
             break
@@ -52,20 +52,21 @@ def _failing(run: Run) -> list[str]:
     return [row.module for row in run.results if row.verdict != "stable"]
 
 
-def _run(model: Model, recipe: Recipe, keep: list[str]) -> Run:
-    layers, outputs, gradients_finite = model.quantise(recipe, keep)
-    ranked = sorted(layers.items(), key=lambda item: _rank(item[1], recipe), reverse=True)
+def _run(model: Model, recipe: Recipe, keep: list[str], shares: bool = False) -> Run:
+    found = model.quantise(recipe, keep, shares)
+    ranked = sorted(found.layers.items(), key=lambda item: _rank(item[1], recipe), reverse=True)
     rows = [_row(name, layer, recipe) for name, layer in ranked]
     return Run(
         dtype=recipe.name,
         mode="quantised",
         verdict=max((row.verdict for row in rows), key=VERDICTS.index, default="stable"),
         first_failure=next((row.module for row in rows if row.verdict == "unstable"), None),
-        output_error=jsonable(float(f"{10 ** (-outputs.sqnr / 20):.3g}")),
-        gradients_finite=gradients_finite,
+        output_error=jsonable(float(f"{10 ** (-found.outputs.sqnr / 20):.3g}")),
+        gradients_finite=found.gradients_finite,
         gradient_underflow=None,
         loss_scale=None,
         scaled_underflow=None,
+        kept=found.kept,
         recipe=recipe.summary,
         expected_sqnr=round(expected_sqnr(recipe), 1),
         results=rows,
@@ -90,11 +91,12 @@ def _verdict(product: Product, recipe: Recipe) -> Verdict:
 
 
 def _rank(layer: Layer, recipe: Recipe) -> tuple[int, bool, float, float]:
-    """By verdict, values first. Of those that pass, one with outliers is nearest to failing."""
+    """By verdict, failing values first; then by share of the output error, or else by noise."""
     worst = _worst(layer, recipe)
-    level, ratio = VERDICTS.index(_verdict(worst, recipe)), max(layer.outliers, default=None)
-    is_value = any(x is worst for x in layer.forward)
-    return level, is_value, ratio.ratio if ratio and not level else 0, _loss(worst, recipe)
+    level = VERDICTS.index(_verdict(worst, recipe))
+    fails_forward = level > 0 and any(x is worst for x in layer.forward)
+    share = 1 if layer.error_share is None else layer.error_share  # an unknown one may be any
+    return level, fails_forward, share, _loss(worst, recipe)
 
 
 def _decibels(value: float) -> Number:
@@ -119,6 +121,8 @@ def _row(name: str, layer: Layer, recipe: Recipe) -> ModuleRow:
         gradient_sqnr=_decibels(min(layer.backward).sqnr) if layer.backward else None,
         saturated=layer.saturated / max(layer.elements, 1),
         flushed=layer.flushed / max(layer.elements, 1),
+        outliers=None,
+        error_share=None if layer.error_share is None else float(f"{layer.error_share:.3g}"),
     )
     if outliers:
         ratio = jsonable(float(f"{outliers.ratio:.3g}"))

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from stablab.formats import FORMATS
-from stablab.report import titles, wording
+from stablab.report import wording
 from stablab.report.audit import words
 from stablab.report.canvas import VERDICT_COLOURS, Picture
 from stablab.report.scale import Scale
@@ -23,8 +23,11 @@ _WIDTH, _LEFT, _RIGHT, _PANEL, _GAP = 10.5, 0.9, 1.3, 2.7, 0.35  # inches
 
 def heading(name: str, answer: words.Answer) -> Picture:
     """An empty picture under the audit's finding in one format."""
-    title = f"{titles.name(name)[-50:]} in {answer.dtype}: {answer.headline}"
-    return Picture(_WIDTH, title, f"{answer.explanation}." if answer.chief else "")
+    title = f"{answer.dtype}: {answer.headline}"
+    if answer.is_quantised and answer.chief:
+        title += f", and the output error is {words.ending(answer.runs[0], gradients=False)}"
+    detail = f" {answer.explanation}." if answer.chief else ""
+    return Picture(_WIDTH, title, f"Audit of {name[-50:]}.{detail}")
 
 
 def figure(name: str, answer: words.Answer) -> Picture:

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from msgspec import UNSET, UnsetType
 
+from stablab.recipes import own_products
 from stablab.results.audit import Audit, ModuleRow, Run
 from stablab.results.rows import VERDICTS, Number
 
@@ -15,6 +17,7 @@ _HEADLINES = {
     "undecided": "this device cannot run",
     "inaccurate": "no failure, but a warning in",
 }
+_MOST_TO_TRY = 6  # layers that are named as the first to keep wide
 
 
 def reference(audit: Audit) -> str:
@@ -64,11 +67,18 @@ def decibels(value: Number | UnsetType | None) -> str:
     return "-" if value is None or value is UNSET else f"{float(value):.1f}"
 
 
+def least_sqnr(row: ModuleRow) -> float:
+    """That of its worst product, forward or backward."""
+    levels = (row.product_sqnr, row.gradient_sqnr)
+    return min((float(x) for x in levels if x is not None and x is not UNSET), default=math.inf)
+
+
 def outliers(row: ModuleRow) -> str:
-    """Such as "input 447, 138 (212×)"; empty if there are none."""
+    """Such as "input channels 447, 138 (212×)"; empty if there are none."""
     if not (found := row.outliers):
         return ""
-    return f"{found.operand} {', '.join(map(str, found.channels))} ({times(found.ratio)})"
+    numbers, plural = ", ".join(map(str, found.channels)), "s" * (len(found.channels) > 1)
+    return f"{found.operand} channel{plural} {numbers} ({times(found.ratio)})"
 
 
 def folded(modules: Sequence[str]) -> list[str]:
@@ -88,15 +98,19 @@ def headroom(row: ModuleRow) -> float:
     return math.inf if row.headroom is None else float(row.headroom)
 
 
-def ending(run: Run) -> str:
-    """How the model's own outputs fare."""
+def error_share(row: ModuleRow) -> str:
+    return share(None if row.error_share is UNSET else row.error_share)
+
+
+def ending(run: Run, gradients: bool = True) -> str:
+    """How the model's own outputs fare, or else its gradients."""
     if run.output_error is None:
         return "raises"
     if run.output_error == "inf":
         reshaped = any({"mismatch", "near-tie"} & {*row.kinds} for row in run.results)
         finite = not any(row.nonfinite for row in run.results)
         return "other shape" if reshaped and finite else "NaN or inf"
-    return number(run.output_error) if run.gradients_finite else "NaN gradient"
+    return number(run.output_error) if run.gradients_finite or not gradients else "NaN gradient"
 
 
 @dataclass(frozen=True)
@@ -116,9 +130,30 @@ class Answer:
     def recipe(self) -> str:
         run = self.runs[0]
         return (
-            f"Every matrix product's operands, forward and backward, are in {run.recipe}; sums are "
-            f"in float32. Normal data gives {run.expected_sqnr} dB."
+            "The verdict rests on forward and backward: the signal-to-noise ratio, in dB, of the "
+            f"layer's worst matrix product. Normal data gives {run.expected_sqnr}, and a layer "
+            f"passes within 6 of that. Operands are in {run.recipe}; sums are in float32."
         )
+
+    @property
+    def has_shares(self) -> bool:
+        return any(row.error_share for row in self.rows)
+
+    @property
+    def order(self) -> str:
+        """That of a storage format's rows."""
+        by = "estimated share of the squared output error" if self.has_shares else "noise"
+        return f"Sorted by {'verdict, then by ' * bool(self.chief)}{by}."
+
+    @property
+    def kept(self) -> str | None:
+        """What the user has kept out of the format."""
+        if not (names := self.runs[0].kept):
+            return None
+        if not self.is_quantised:
+            return f"Kept in float32, with any submodules: {', '.join(folded(names))}."
+        count = f"{len(names)} layer{'s' * (len(names) > 1)}"
+        return f"{count} kept wide, and not judged: {', '.join(folded(names))}."
 
     @property
     def explanation(self) -> str:
@@ -145,6 +180,8 @@ class Answer:
     @property
     def headline(self) -> str:
         if (row := self.chief) is None:
+            if self.is_quantised and self.rows:
+                return f"no layer fails, and the output error is {ending(self.runs[0], False)}"
             return "no failure"
         if self.is_quantised:
             what = "failure" if row.verdict == "unstable" else "warning"
@@ -165,7 +202,31 @@ class Answer:
                 said.setdefault(
                     (tuple(advice.keep), tuple(advice.wide), advice.verified), []
                 ).append(run)
-        return [_advice(runs) for runs in said.values()]
+        return [_advice(runs) for runs in said.values()] or self._next_step()
+
+    def _next_step(self) -> list[tuple[str, str | None]]:
+        """Where every layer passes: the few that cause most of the output error."""
+        run = self.runs[0]
+        if not self.is_quantised or len(self.rows) < 2 or not run.output_error:
+            return []
+        lead, shares = "If that is too much, keep", [row.error_share for row in self.rows]
+        if not all(isinstance(x, float) for x in shares):
+            how = "with stablab.keep_in_float32 in the factory, and audit again"
+            return [(f"{lead} layers wide {how}. A share needs a gradient to estimate it.", None)]
+        totals = list(accumulate(x or 0.0 for x in shares))[:_MOST_TO_TRY]
+        count = min(1 + sum(x < 0.5 for x in totals), len(totals), len(shares) - 1)
+        layers = [*run.kept, *(row.module for row in self.rows)]
+        keep = [
+            own_products(x) if not x or any(y.startswith(f"{x}.") for y in layers) else x
+            for x in (row.module for row in self.rows[:count])
+        ]
+        left = float(run.output_error) * math.sqrt(sum(x or 0 for x in shares[count:]))
+        first = f"the first {count} layers" if count > 1 else "the first layer"
+        lead += f" {first} wide, for an estimated {number(left)}. To check, add"
+        if run.kept:  # a second call would replace the first
+            return [(f"{lead} to your keep list, and audit again:", repr(keep))]
+        code = f"stablab.keep_in_float32(model, {keep!r}, {self.dtype!r})"
+        return [(f"{lead} this to the factory, and audit again:", code)]
 
     @property
     def loss_scale(self) -> str | None:

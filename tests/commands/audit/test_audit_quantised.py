@@ -1,8 +1,10 @@
 """Audits in float8, the block formats and TF32."""
 
+import io
 import math
 
 import pytest
+from rich.console import Console
 
 torch = pytest.importorskip("torch")
 
@@ -11,6 +13,7 @@ from torch import nn  # noqa: E402
 import stablab  # noqa: E402
 from stablab.errors import StablabError  # noqa: E402
 from stablab.report import files, page  # noqa: E402
+from stablab.report.audit import terminal, words  # noqa: E402
 
 # Of one normal operand, by torchao; the last two are 6.02 dB for each significant bit, plus 7.44.
 OF_ONE_OPERAND = {"mxfp8": 31.5, "mxfp4": 18.8, "nvfp4": 20.4, "float8_e5m2": 25.5, "tf32": 73.7}
@@ -20,6 +23,11 @@ def linear(inputs=128, outputs=128):
     layer = nn.Linear(inputs, outputs, bias=False)
     nn.init.normal_(layer.weight, std=inputs**-0.5)
     return layer
+
+
+def printed(audit):
+    terminal.show(audit, console := Console(file=io.StringIO(), width=80))
+    return console.file.getvalue()
 
 
 def test_a_normal_layer_has_the_noise_of_its_two_operands_and_passes():
@@ -43,8 +51,10 @@ def planted(size):
 
 
 @pytest.mark.parametrize(("size", "verdict"), [(50, "stable"), (1e6, "unstable")])
-def test_an_outlier_channel_ranks_its_layer_first_and_is_named(size, verdict):
-    row = stablab.audit(planted(size), dtype="float8_e4m3fn").results[0]
+def test_an_outlier_channel_is_named_and_its_layer_is_first_if_it_fails(size, verdict):
+    found = stablab.audit(planted(size), dtype="float8_e4m3fn")
+    row = next(x for x in found.results if x.outliers or verdict == "unstable")
+    assert "Outliers in 2: input channel 5 (" in printed(found)
     assert (row.module, row.verdict, row.outliers.channels) == ("2", verdict, [5])
     assert (row.flushed > 0.1) == (verdict == "unstable")
 
@@ -81,3 +91,107 @@ def test_attention_convolutions_and_recurrent_layers_are_quantised_both_ways():
 def test_other_commands_say_that_only_audit_takes_a_storage_format():
     with pytest.raises(StablabError, match="mxfp4 is a storage format, which only `audit` takes"):
         stablab.sweep("softmax", dtype="mxfp4")
+
+
+class Branches(nn.Module):
+    """Equally noisy layers, whose squared errors reach the output as 1 : 4 : 16."""
+
+    def __init__(self, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.a, self.b, self.c, self.unused = (linear() for _ in range(4))
+        self.call = call
+
+    def forward(self, x):
+        self.unused(x)
+        return self.a(x) + 2 * self.b(x) + 4 * self.call(self.c, x)
+
+
+def branches(*how):
+    return lambda: (Branches(*how), torch.randn(64, 128))
+
+
+def checkpointed(layer, x):
+    return torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("how", [(), (checkpointed,)])
+def test_layers_are_sorted_by_their_share_of_the_output_error(how):
+    rows = stablab.audit(branches(*how), dtype="float8_e4m3fn").results
+    assert [row.module for row in rows] == ["c", "b", "a", "unused"]
+    assert [row.error_share for row in rows] == pytest.approx([16 / 21, 4 / 21, 1 / 21, 0], rel=0.2)
+
+
+def test_a_layer_without_a_gradient_gets_no_share_and_the_others_do_not_take_it():
+    build = branches(torch.no_grad()(lambda layer, x: layer(x)))
+    found = stablab.audit(build, dtype="float8_e4m3fn")
+    shares = [(row.module, row.error_share) for row in found.results]
+    assert shares[:2] == [("c", None), ("b", pytest.approx(4 / 21, rel=0.2))]
+    assert "for an estimated" not in printed(found)
+
+
+def test_the_next_step_can_be_followed_and_gives_the_error_that_it_estimates():
+    torch.manual_seed(0)
+    model, x = branches()()
+    found = stablab.audit(model, x, dtype="float8_e4m3fn")
+    ((sentence, code),) = words.answers(found)[0].advice
+    assert code in printed(found)
+    eval(code)
+    (after,) = stablab.audit(model, x, dtype="float8_e4m3fn").runs
+    estimate = float(sentence.partition("estimated ")[2].partition(". ")[0])
+    assert (after.kept, after.output_error) == (["c"], pytest.approx(estimate, rel=0.15))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query = linear()
+
+    def forward(self, x):
+        return self.query(x) @ x.mT
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept", "said"),
+    [
+        ("*0.forward", ["0"], "1 of 1, and 1 kept wide"),
+        ("0", ["0.query", "0"], "2 layers kept wide, and not judged: 0.query, 0."),
+    ],
+)
+def test_a_module_is_kept_with_or_without_its_submodules_and_that_is_said(keep, kept, said):
+    model, x = nn.Sequential(Attention()), torch.randn(64, 128)
+    stablab.keep_in_float32(model, "*query.forward", "mxfp8")  # which the next call replaces
+    found = stablab.audit(stablab.keep_in_float32(model, keep, "mxfp8"), x, dtype="mxfp8")
+    assert found.runs[0].kept == kept
+    assert {row.module for row in found.results} == {"0", "0.query"} - {*kept}
+    assert said in printed(found) and "kept wide, and not judged" in page.render([found])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_table_never_splits_a_name(dtype):
+    model, names = nn.Sequential(), ["short", "encoder_layer_" * 4, "decoder_layer_" * 7]
+    for name in names:
+        model.add_module(name, linear())
+    lines = printed(stablab.audit(model, 1e3 * torch.randn(8, 128), dtype=dtype)).splitlines()
+    assert {*names} <= {line.split()[0] for line in lines if line.startswith("  ")}
+    assert all(len(line) <= 80 for line in lines if " stable " in line)
+
+
+def test_the_table_shows_the_noise_behind_the_verdict():
+    model = nn.Sequential(nn.Linear(128, 128))
+    with torch.no_grad():  # one output channel hides, in `sqnr`, that the others are lost
+        model[0].weight[0] *= 1e6
+    found = stablab.audit(model, torch.randn(64, 128), dtype="float8_e4m3fn")
+    (row,) = found.results
+    assert row.product_sqnr < 16 < 22 < row.sqnr
+    assert f"UNSTABLE  {row.product_sqnr}" in printed(found)
+
+
+def test_rows_have_one_shape_and_the_picture_says_what_it_shows():
+    def build():
+        return nn.Sequential(*(linear(32, 32) for _ in range(25))), torch.randn(32, 32)
+
+    found = stablab.audit(build, dtype="float8_e4m3fn")
+    assert all(row["outliers"] is None for row in found.to_dict()["results"])
+    picture, error = found.plot(), words.number(found.runs[0].output_error)
+    assert picture.title == f"float8_e4m3fn: no layer fails, and the output error is {error}"
+    assert any("The first 24 of 25" in x.get_text() for x in picture.texts)

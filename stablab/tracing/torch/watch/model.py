@@ -35,10 +35,11 @@ from stablab.tracing.torch.watch.arguments import (
 )
 from stablab.tracing.torch.watch.attribution import Attribution
 from stablab.tracing.torch.watch.comparison import Results
+from stablab.tracing.torch.watch.effects import shares_of, squared_effects
 from stablab.tracing.torch.watch.ending import NoReferenceError, ending_of
 from stablab.tracing.torch.watch.ledger import NUDGE, Ledger
 from stablab.tracing.torch.watch.observer import Observer
-from stablab.tracing.torch.watch.quantising import Layer, Noise, Quantiser, unfused
+from stablab.tracing.torch.watch.quantising import Noise, QuantisedRun, Quantiser, unfused
 from stablab.tracing.torch.watch.recording import MaskedValues, RunRecord, hook_boundaries
 from stablab.tracing.torch.watch.records import Activity, Call, Watched
 from stablab.tracing.torch.watch.reference import Guidance, ReferenceRun
@@ -101,12 +102,12 @@ class Model:
 
     @property
     def kept(self) -> list[str]:
-        return list(precision.kept_in(self.module))
+        return precision.marked_in(self.module)
 
-    def quantise(self, recipe: Recipe, keep: Sequence[str]) -> tuple[dict[str, Layer], Noise, bool]:
+    def quantise(self, recipe: Recipe, keep: Sequence[str], shares: bool) -> QuantisedRun:
         """Run in float32 with quantised products, but for those of the modules in `keep`.
 
-        Returns the layers, the outputs against a plain run's, and whether the gradients are finite.
+        With `shares`, it also estimates each layer's share of the outputs' error.
         """
         setting, noise = Setting(FLOAT32), Noise()
         module, arguments, leaves = self._prepare(setting)
@@ -117,14 +118,19 @@ class Model:
             with self._running(), unfused():
                 with quantiser:
                     returned = self._forward(module, arguments, setting)
+                ends = floats_in(returned) if shares else []
+                effects = squared_effects(ends, quantiser.errors, self.seed)
+                quantiser.errors.clear()
                 gradients = self._backward(returned, leaves, quantiser)
         except USER_EXCEPTIONS as error:
             raise StablabError(f"in {recipe.name}, the model raised {describe(error)}") from error
-        for found, right in zip(floats_in(returned), exact, strict=False):
-            if found.shape == right.shape:
-                noise.add(found, right)
+        for own, right in zip(floats_in(returned), exact, strict=False):
+            if own.shape == right.shape:
+                noise.add(own, right)
+        for name, share in shares_of(effects, len(quantiser.layers), noise.error).items():
+            quantiser.layers[name].error_share = share
         is_finite = all(x.sum().isfinite() for x in gradients if x is not None)
-        return quantiser.layers, noise, is_finite
+        return QuantisedRun(quantiser.layers, [*quantiser.kept], noise, is_finite)
 
     def _rehearse(self) -> None:
         """Run in float32, to tell a model that a format breaks from one that never runs."""

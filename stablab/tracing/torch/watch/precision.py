@@ -9,7 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stablab.errors import unknown
-from stablab.formats import Format
+from stablab.formats import FLOAT32, Format
+from stablab.recipes import own_products
+
+_MARK = "_stablab_keeps_own_products"
 
 
 def cast(values: Any, dtype: torch.dtype) -> Any:
@@ -21,6 +24,11 @@ def cast(values: Any, dtype: torch.dtype) -> Any:
 
 def is_within(name: str, outer: str) -> bool:
     return outer in ("", name) or name.startswith(f"{outer}.")
+
+
+def is_kept(name: str, keep: Collection[str]) -> bool:
+    """Whether a storage format leaves this module's own products wide."""
+    return own_products(name) in keep or any(is_within(name, outer) for outer in keep)
 
 
 def outermost(names: Collection[str]) -> list[str]:
@@ -60,6 +68,21 @@ def kept_in(model: torch.nn.Module) -> dict[str, Any]:
     return {name: f for name, f in forwards.items() if getattr(f, "func", None) is _in_float32}
 
 
+def mark(model: torch.nn.Module, keep: Collection[str], wide: Collection[str]) -> None:
+    """Keep modules out of a storage format. `NAME.forward` keeps one without its submodules."""
+    own = [x for x in keep if x.rpartition(".")[2] == "forward"]
+    names = matching(model, (x.rpartition(".")[0] for x in own))
+    convert(model, FLOAT32, True, [x for x in keep if x not in own], wide)
+    for name in names:
+        vars(model.get_submodule(name))[_MARK] = True
+
+
+def marked_in(model: torch.nn.Module) -> list[str]:
+    """What `mark` or `convert` has kept, as `is_kept` takes it."""
+    own = [own_products(name) for name, module in model.named_modules() if _MARK in vars(module)]
+    return [*kept_in(model), *own]
+
+
 def convert(
     model: torch.nn.Module, fmt: Format, autocast: bool, keep: Iterable[str], wide: Collection[str]
 ) -> None:
@@ -74,6 +97,7 @@ def convert(
     for module in model.modules():
         own = torch.float32 if autocast or module in kept else dtype
         module._apply(partial(cast, dtype=own), recurse=False)
+        vars(module).pop(_MARK, None)
     for name in names:
         forward, back = modules[name].forward, None if autocast or name in wide else dtype
         wrapper: Any = update_wrapper(partial(_in_float32, forward, back), forward)

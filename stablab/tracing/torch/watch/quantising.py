@@ -17,7 +17,8 @@ from stablab.recipes import Recipe, quantised
 from stablab.tracing.calling import USER_EXCEPTIONS
 from stablab.tracing.torch.watch.arguments import Arguments, copied, floats_in
 from stablab.tracing.torch.watch.attribution import Attribution
-from stablab.tracing.torch.watch.precision import is_within
+from stablab.tracing.torch.watch.effects import ProductError
+from stablab.tracing.torch.watch.precision import is_kept
 
 # The place of each operand, and its axis that is summed over.
 _OPERANDS = {
@@ -83,6 +84,15 @@ class Layer:
     elements: int = 0  # of the forward operands, as the next two are
     saturated: int = 0
     flushed: int = 0
+    error_share: float | None = None  # of the model's squared output error
+
+
+@dataclass
+class QuantisedRun:
+    layers: dict[str, Layer]
+    kept: list[str]  # the layers that were not quantised
+    outputs: Noise  # against a plain run's
+    gradients_finite: bool
 
 
 @contextmanager
@@ -98,6 +108,9 @@ class Quantiser(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module, recipe: Recipe, keep: Collection[str]) -> None:
         super().__init__()
         self.layers: dict[str, Layer] = {}
+        self.kept: dict[str, None] = {}
+        self.errors: dict[int, ProductError] = {}  # forward, by the number of the autograd node
+        self._newest_node = torch.autograd._get_sequence_nr() - 1
         self._recipe, self._keep, self._is_paused = recipe, keep, False
         self._attribution = Attribution(model)
         self._weights = {x.untyped_storage().data_ptr() for x in model.parameters()}
@@ -139,8 +152,12 @@ class Quantiser(TorchDispatchMode):
             return func(*args, **kwargs)
         site, operands = self._attribution.site(name), _OPERANDS.get(name, ())
         module = site.call.module
-        is_kept = any(is_within(module, outer) for outer in self._keep)
-        if is_kept or not operands or not all(_can_be_quantised(args[n]) for n, _ in operands):
+        # Autograd has made this operation's node already, if it gets one.
+        earlier, self._newest_node = self._newest_node, torch.autograd._get_sequence_nr() - 1
+        if not operands or not all(_can_be_quantised(args[n]) for n, _ in operands):
+            return func(*args, **kwargs)
+        if is_kept(module, self._keep):
+            self.kept[module] = None
             return func(*args, **kwargs)
         layer = self.layers.setdefault(module, Layer(self._attribution.kinds[module]))
         stored = list(args)
@@ -161,10 +178,14 @@ class Quantiser(TorchDispatchMode):
             if site.backward:
                 layer.backward.append(Product(noise.sqnr, pair[0].numel(), site.origin))
             else:  # one large channel must not hide that the others are lost
-                typical = _of_median_channel(*pair, 1 if name == "convolution" else -1)
+                axis = 1 if name == "convolution" else -1
+                typical = _of_median_channel(*pair, axis)
                 layer.forward.append(
                     Product(min(noise.sqnr, typical), pair[0].numel(), site.origin)
                 )
+                if self._newest_node > earlier:
+                    error = (pair[0] - pair[1]).where(pair[1].isfinite(), 0).detach()
+                    self.errors[self._newest_node] = ProductError(module, error, axis)
         return result
 
     def _outliers(self, x: Tensor) -> Sequence[Outliers]:
