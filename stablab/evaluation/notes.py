@@ -84,6 +84,12 @@ def _on_function(evaluation: Evaluation, place: int) -> Iterator[Note]:
                 "result overflows there too,",
                 fmt.name,
             )
+    gradients = (row for quantity, row in evaluation.of(place).items() if quantity.is_gradient)
+    if reference.is_a_search and any(row.comparison.unresolved.any() for row in gradients):
+        yield Note(
+            f"{label} finds its result by a search, such as a bisection, whose derivative is not "
+            "its slope. To judge the gradient, give a --reference in closed form"
+        )
     if evaluator.with_gradients and not computed.gradients:
         yield Note(f"{label} has no gradient that can be measured or simulated")
 

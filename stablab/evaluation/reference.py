@@ -59,6 +59,7 @@ class Reference(ABC):
 
     is_certified: bool  # whether its values are enclosed
     formula: Formula | None
+    is_a_search: bool = False  # whether it narrows in on its result, as a bisection does
     matrices: Matrices | None = None  # its linear algebra, if it is known to have any
     signals: Collection[str] = ()  # the arguments that it takes Fourier transforms of
 
@@ -74,7 +75,7 @@ class Reference(ABC):
         self.shapes, self.constants = shapes, constants  # the latter, as written in its formula
         if not shapes or any(0 in shape for shape in shapes):
             what = "an empty array" if shapes else "no array"
-            raise StablabError(f"the function returned {what}")
+            raise StablabError(f"the function returned {what}").of_kind("no-output")
         assumed = [c for assumption in space.problem.assumptions for c in assumption.constants]
         matrices = [k for k in self.matrices.sources if k in space.drawn] if self.matrices else []
         self.space = replace(

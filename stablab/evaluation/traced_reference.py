@@ -9,6 +9,7 @@ import numpy as np
 from stablab.errors import naming
 from stablab.evaluation.formula import Formula
 from stablab.evaluation.function import BoundFunction
+from stablab.evaluation.jumps import has_another_slope, is_a_search
 from stablab.evaluation.matrices import Matrices, transformed
 from stablab.evaluation.reference import Layout, Quantity, Reference
 from stablab.evaluation.space import InputSpace
@@ -38,6 +39,7 @@ class TracedReference(Reference):
         with naming(function.target.label):
             self.formula = formula = function.formula
             self.matrices = Matrices.of(formula.root.trace)
+            self.is_a_search = not formula.is_large and is_a_search(formula.root.trace.outputs)
             self.signals = transformed(formula.root.trace)
             marks = _marks(formula, space.fmt)
             super().__init__(space, function, formula.shapes, formula.constants, marks)
@@ -52,9 +54,13 @@ class TracedReference(Reference):
             most_nudged=budget.most_nudged,
             limit_work=budget.limit_work,
         )
-        if of_gradients:
-            return self.formula.gradients(batch, goal, self.elementwise_size is not None)
-        return self.formula.values(batch, goal)
+        if not of_gradients:
+            return self.formula.values(batch, goal)
+        gradients = self.formula.gradients(batch, goal, self.elementwise_size is not None)
+        if self.is_a_search and (jumps := has_another_slope(self.formula, batch, gradients)).any():
+            for x in gradients:
+                x[jumps] = Exact.unresolved(x.near[jumps].shape, x.decimals is not None)
+        return gradients
 
     @cached_property
     def work(self) -> int:
