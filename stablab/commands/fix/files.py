@@ -84,7 +84,10 @@ class File:
         if not file.is_file():
             why = "it is not a file"
         elif is_installed(self.path):
-            why = "it belongs to an installed package. Copy the function into a file of your own"
+            why = (
+                "it belongs to an installed package, as site-packages or a .dist-info folder "
+                "shows. Work in a checkout of it, or copy the function into a file of your own"
+            )
         elif is_read_only(file):
             why = "it is read-only"
         else:

@@ -93,8 +93,7 @@ def fix(
         study = study.replace(grad=False)
         evaluators = Evaluators(replace(problem, study=problem.study.replace(grad=False)))
     with np.errstate(all="ignore"):  # infinities are among the inputs
-        is_stated = "samples" in study.given
-        sampler = Sampler(evaluators) if is_stated else Sampler.within(evaluators, budget / 3)
+        sampler = Sampler.within(evaluators, budget / 3)
         return _Fixer(sampler, study, budget, progress or (lambda done, what: None)).run(write)
 
 
@@ -377,6 +376,11 @@ class _Fixer:
         notes = [*self.evaluators.notes]
         if self.sampler.affordable < 1:
             notes.append(_THINNED)
+        if given := [x for x in self.study.at if x in self.evaluator.space.wrt]:
+            notes.append(
+                f"it is mended only at the {' and '.join(given)} of --at; elsewhere it is just no "
+                "worse. Give a --range to mend more"
+            )
         if promoted := self.verifier.callers.promoted(found.rewrite.function):
             notes.append(f"where {promoted[0]}, float32 arrays now give results of another type")
         if others := self.others.names(text):

@@ -47,16 +47,20 @@ class Sampler:
 
     @classmethod
     def within(cls, evaluators: Evaluators, seconds: float) -> Self:
-        """A sampler whose sweeps take about this long. A slow truth gets only a scan's effort."""
-        steps = cls(evaluators)._mpmath_steps() / (_MPMATH_STEPS_A_SECOND * seconds)
-        if steps <= 1:
-            return cls(evaluators, seconds)
+        """A sampler whose sweeps take about this long, unless --samples says how many inputs.
+
+        A slow truth gets only a scan's effort.
+        """
         problem = evaluators.problem
-        brief = replace(SCAN_BUDGET, work=problem.study.budget.work, steps=0)
-        sampler = cls(
-            Evaluators(replace(problem, study=problem.study.replace(budget=brief))), seconds
-        )
-        sampler.affordable = max(1 / steps / 2, _LEAST_OF_SLOW)
+        excess = cls(evaluators)._mpmath_steps() / (_MPMATH_STEPS_A_SECOND * seconds)
+        if excess > 1:
+            brief = replace(SCAN_BUDGET, work=problem.study.budget.work, steps=0)
+            evaluators = Evaluators(replace(problem, study=problem.study.replace(budget=brief)))
+        if "samples" in problem.study.given:
+            return cls(evaluators)
+        sampler = cls(evaluators, seconds)
+        if excess > 1:
+            sampler.affordable = max(1 / excess / 2, _LEAST_OF_SLOW)
         return sampler
 
     def evaluate(

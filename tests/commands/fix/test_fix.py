@@ -501,7 +501,7 @@ def test_a_truth_that_needs_mpmath_gets_fewer_inputs_and_bits(grad):
         total = np.cumsum(rate)
         return np.exp(-total) * np.cumsum(x * np.exp(total))
 
-    study = Study.of(discounted, dtype="float32", range={"rate": (0, 1)}, grad=grad, samples=2048)
+    study = Study.of(discounted, dtype="float32", range={"rate": (0, 1)}, grad=grad)
     with np.errstate(all="ignore"):
         sampler = Sampler.within(Evaluators(resolve(study)), seconds=10)
     assert (sampler.affordable < 1 / 8) == (sampler.study.budget.most_bits < 2**14) == grad
