@@ -212,7 +212,8 @@ class Answer:
         lead, shares = "If that is too much, keep", [row.error_share for row in self.rows]
         if not all(isinstance(x, float) for x in shares):
             how = "with stablab.keep_in_float32 in the factory, and audit again"
-            return [(f"{lead} layers wide {how}. A share needs a gradient to estimate it.", None)]
+            why = "A layer's share of the error is unknown where it has no gradient"
+            return [(f"{lead} layers wide {how}. {why}.", None)]
         totals = list(accumulate(x or 0.0 for x in shares))[:_MOST_TO_TRY]
         count = min(1 + sum(x < 0.5 for x in totals), len(totals), len(shares) - 1)
         layers = [*run.kept, *(row.module for row in self.rows)]
@@ -221,10 +222,10 @@ class Answer:
             for x in (row.module for row in self.rows[:count])
         ]
         left = float(run.output_error) * math.sqrt(sum(x or 0 for x in shares[count:]))
-        first = f"the first {count} layers" if count > 1 else "the first layer"
+        first = f"the table's top {count} layers" if count > 1 else "the table's top layer"
         lead += f" {first} wide, for an estimated {number(left)}. To check, add"
         if run.kept:  # a second call would replace the first
-            return [(f"{lead} to your keep list, and audit again:", repr(keep))]
+            return [(f"{lead} this to your keep list, and audit again:", repr(keep))]
         code = f"stablab.keep_in_float32(model, {keep!r}, {self.dtype!r})"
         return [(f"{lead} this to the factory, and audit again:", code)]
 
