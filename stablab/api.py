@@ -35,6 +35,7 @@ from stablab.options.declarations import (
 from stablab.options.option import Values
 from stablab.options.study import Study
 from stablab.parallel.isolation import within
+from stablab.report.files import Destination
 from stablab.results.audit import Audit
 from stablab.results.result import Result
 from stablab.tested import note_untested
@@ -51,9 +52,9 @@ def evaluate(target: TargetSpec, **options: Unpack[EvaluateOptions]) -> Result:
     Example:
         stablab.evaluate("softplus:naive", dtype="float16", at={"x": 12})
     """
-    _check_folder(given := EVAL.parse(options))
+    destination = Destination.of(given := EVAL.parse(options))
     work = partial(run_sweep, Study.of_parsed(target, given), "eval")
-    return _finished(work, given)
+    return _saved(_run(work, given), destination)
 
 
 @SWEEP.documents
@@ -170,12 +171,16 @@ def audit(target: Any, example_inputs: Any = None, **options: Unpack[AuditOption
     Example:
         stablab.audit(model, (tokens,), dtype="float16")
     """
+    destination = Destination.of(given := AUDIT.parse(options))
+    return _saved(unsaved_audit(target, example_inputs, given), destination)
+
+
+def unsaved_audit(target: Any, example_inputs: Any, given: Values) -> Audit:
+    """An audit that writes only its suspects. The command line adds a gate before it saves."""
     with naming_the_extra():
         from stablab.commands.audit.audit import audit
 
-    _check_folder(given := AUDIT.parse(options))
-    work = partial(_audit, audit, target, example_inputs, given.replace(progress=None))
-    return _finished(work, given)
+    return _run(partial(_audit, audit, target, example_inputs, given.replace(progress=None)), given)
 
 
 def keep_in_float32(
@@ -202,8 +207,9 @@ def keep_in_float32(
 
 
 def _search(command: Callable[..., Result], target: TargetSpec, given: Values) -> Result:
-    _check_folder(given)
-    return _finished(partial(_in_accepted_formats, command, Study.of_parsed(target, given)), given)
+    destination = Destination.of(given)
+    work = partial(_in_accepted_formats, command, Study.of_parsed(target, given))
+    return _saved(_run(work, given), destination)
 
 
 def _in_accepted_formats(command: Callable[..., Result], study: Study, progress: Any) -> Result:
@@ -218,32 +224,19 @@ def _audit(
 
 @ieee_mode()
 def _sweep(command: str, target: Any, options: SweepOptions) -> Result:
-    _check_folder(given := SWEEP.parse(options))
+    destination = Destination.of(given := SWEEP.parse(options))
     work = partial(run_sweep, Study.of_parsed(target, given), command)
-    return _finished(work, given)
+    return _saved(_run(work, given), destination)
 
 
-def _plots(options: Values) -> dict[str, Any]:
-    """Whether the command draws plots, and of what kind."""
-    if getattr(options, "no_plot", True):
-        return {"plot": False}
-    return {"plot": True, "kind": options.plot_format}
-
-
-def _check_folder(options: Values) -> None:
-    if options.out is not None:
-        from stablab.report.files import check_folder
-
-        check_folder(options.out, options.dtype, **_plots(options))
-
-
-def _finished(work: Callable[..., _Document], options: Values) -> _Document:
-    """The work's result, within the timeout, and saved if there is an `out`."""
+def _run(work: Callable[..., _Document], options: Values) -> _Document:
+    """The work's result, within the timeout."""
     result = within(options.timeout, work, options.progress)
     note_untested(result.environment)
-    if options.out is not None:
-        from stablab.report.files import save
+    return result
 
-        with ieee_mode():
-            save(result, options.out, **_plots(options))
+
+def _saved(result: _Document, destination: Destination) -> _Document:
+    with ieee_mode():
+        destination.save(result)
     return result

@@ -3,11 +3,38 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import Self
+from typing import Literal, Self, TypeAlias
+
+# Why a function cannot be judged. A scan groups the functions that it skips by this.
+ErrorKind: TypeAlias = Literal[
+    "private",
+    "script",
+    "timeout",
+    "crash",
+    "side-effect",
+    "import",
+    "unreadable",
+    "fixed-precision",
+    "trace",
+    "random",
+    "constructor",
+    "raises",
+    "no-output",
+    "no-input",
+    "model",
+    "other",
+]
 
 
 class StablabError(Exception):
     """Bad usage or input. The command line prints the message alone and exits 2."""
+
+    kind: ErrorKind = "other"
+
+    def of_kind(self, kind: ErrorKind) -> Self:
+        """This error, marked with the kind of obstacle that it reports."""
+        self.kind = kind
+        return self
 
     def reworded(self, message: str) -> Self:
         """This error, with its type and details, under another message."""
@@ -17,6 +44,8 @@ class StablabError(Exception):
 
 class TraceError(StablabError):
     """The function runs, but its formula could not be recorded."""
+
+    kind: ErrorKind = "trace"
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def split_target(spec: str) -> tuple[str, str]:
 
 def module_of(file: Path) -> tuple[Path, str]:
     """The folder from which a file is imported, and its dotted name there."""
-    parts, folder = [file.stem] * (file.stem != "__init__"), file.resolve().parent
+    parts, folder = [file.stem] if file.stem != "__init__" else [], file.resolve().parent
     while (folder / "__init__.py").is_file() and folder.name.isidentifier():
         parts, folder = [folder.name, *parts], folder.parent
     return folder, ".".join(parts)

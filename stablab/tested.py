@@ -1,10 +1,9 @@
-"""The platform and the library versions on which the test suite passes."""
+"""The library versions on which the test suite passes."""
 
 import logging
 from collections.abc import Mapping
 from functools import cache
 
-PLATFORM = "Linux on x86-64, with Python 3.11"
 # Tracing leans on these libraries' internals, which change between minor releases.
 LIBRARIES = {"numpy": ("2.4",), "torch": ("2.13",), "jax": ("0.10",)}
 

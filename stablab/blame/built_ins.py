@@ -64,8 +64,8 @@ def suspects(evidence: Evidence) -> list[Culprit]:
     for own in ranked[:_SUSPECTS]:
         arguments = _arguments(evidence, own)
         kind = "" if found else _kind(evidence, failure.computed, failure.exact, arguments)
-        what = "the library's gradient of " * evidence.by_autograd + _name(own[-1])
-        what += " may be why the function" * (len(ranked) > 1)
+        what = ("the library's gradient of " if evidence.by_autograd else "") + _name(own[-1])
+        what += " may be why the function" if len(ranked) > 1 else ""
         detail = _outcome(what, failure.computed, failure.exact, kind)
         found.append(Culprit(kind, own[-1].origin, detail, own[-1]))
     return found

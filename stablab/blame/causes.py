@@ -36,7 +36,7 @@ def number(x: Real, digits: int = 6) -> str:
     if not mp.isfinite(x) or x == 0 or 1e-300 < abs(x) < 1e300:
         return f"{float(x) + 0.0:.{digits}g}"
     if abs(mp.mag(x)) > EXTREME:
-        return f"{'-' * (x < 0)}{'huge' if abs(x) > 1 else 'tiny'}"
+        return ("-" if x < 0 else "") + ("huge" if abs(x) > 1 else "tiny")
     return str(mp.nstr(mp.mpf(x), digits)).replace(".0e", "e")
 
 

@@ -80,7 +80,8 @@ def marks(steps: Sequence[Node], batch: Batch, axis: str, fmt: Format) -> dict[s
     """The format's cliffs that lie on an axis, if that is the operand of an exponential."""
     operands = ((x.args[0], x) for x in steps if x.traits & Trait.EXPONENTIATES)
     names = [_name(operand, batch, step) for operand, step in operands]
-    if axis.removeprefix("largest ").removeprefix("smallest ").strip("|") not in names:
+    plain = (size for name in names if name for size in (name, f"|{name}|"))
+    if not any(axis in (size, *_extremes(size)) for size in plain):
         return {}
     return {name: cliffs(fmt)[name] for name in ("exp overflows", "exp underflows")}
 
@@ -126,8 +127,11 @@ def _sizes(name: str, x: Array, is_looped: bool = False) -> Iterator[_Quantity]:
         if x[0].size == 1 and not is_looped:
             yield own, values, np.fmax
         else:
-            yield f"largest {own}", values, np.fmax
-            yield f"smallest {own}", values, np.fmin
+            yield from ((k, values, extreme) for k, extreme in _extremes(own).items())
+
+
+def _extremes(name: str) -> dict[str, np.ufunc]:
+    return {f"largest {name}": np.fmax, f"smallest {name}": np.fmin}
 
 
 def _unmasked(x: Array) -> Array:

@@ -4,9 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-import stablab
 from stablab.cli import flags
-from stablab.cli.answers import OUT_HELP, Destination, default_folder, present_and_save
+from stablab.cli.answers import OUT_HELP, default_folder, present_and_save, take_destination
 from stablab.cli.flags import GATE_HELP
 from stablab.cli.output import working
 from stablab.options.declarations import AUDIT
@@ -34,14 +33,15 @@ def audit(factory: Factory, *, fail_on: str | None, json: bool, **options: Any) 
     Example:
       stablab audit examples/audit/outliers.py:build --dtype float8_e4m3fn
     """
+    from stablab.api import unsaved_audit
     from stablab.commands.check.rules import Rules
     from stablab.results.gate import EXIT_CODES, Gate, worst_status
 
     rules = Rules.of({"fail_on": fail_on})
-    destination = Destination.take(options, default_folder([factory], "audit-"), AUDIT)
-    options |= {"out": destination.folder, "no_plot": True}  # for the suspects' files
+    destination = take_destination(options, default_folder([factory], "audit-"), AUDIT)
+    options["out"] = destination.folder  # for the suspects' files
     with working() as progress:
-        result = stablab.audit(factory, progress=progress, **options)
+        result = unsaved_audit(factory, None, AUDIT.parse({**options, "progress": progress}))
     status = worst_status([rules.status_of(row.verdict) for row in result.results] or ["undecided"])
     if fail_on is not None:
         result.gate = Gate(status)

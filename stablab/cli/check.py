@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stablab.cli import flags
-from stablab.cli.answers import Destination
+from stablab.cli.answers import save
 from stablab.cli.output import complain, console, print_json, working, wrote
 from stablab.options.declarations import GATE, STUDY, CommandLineOptions
 from stablab.tested import note_untested
@@ -50,6 +50,7 @@ def check(
     from stablab.commands.check.gate import GateRun
     from stablab.parallel.isolation import Isolation
     from stablab.report import gate as report
+    from stablab.report.files import Destination
     from stablab.report.terminal import emit
     from stablab.results.check import gate_of
     from stablab.results.result import combine_studies
@@ -63,9 +64,8 @@ def check(
                 outcomes.append(outcome := gate.check_study(study, isolation, "check", progress))
             emit(report.study(outcome), screen)
             if outcome.error is not None:
-                complain(
-                    f"study {study.name!r}{f' of {study.file}' * bool(study.file)}: {outcome.error}"
-                )
+                origin = f" of {study.file}" if study.file else ""
+                complain(f"study {study.name!r}{origin}: {outcome.error}")
     emit(report.closing(outcomes), screen)
     results = [outcome.result for outcome in outcomes if outcome.result]
     errors = {outcome.name: outcome.error for outcome in outcomes if outcome.error is not None}
@@ -76,7 +76,7 @@ def check(
     for path in gate.save():
         wrote(path, json)
     if results:
-        destination.save(combined, json)
+        save(combined, destination, json)
     reports.conclude(outcomes, json)
 
 

@@ -6,7 +6,7 @@ import typer
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.answers import OUT_HELP, Destination, default_folder, present_and_save
+from stablab.cli.answers import OUT_HELP, default_folder, present_and_save, take_destination
 from stablab.cli.flags import TARGET_HELP
 from stablab.cli.output import complain, console, working
 from stablab.cli.sweep import sweep_and_save
@@ -46,7 +46,7 @@ def _gate_on_first(targets: list[str], options: dict[str, Any], json: bool) -> N
     from stablab.results.check import gate_of
 
     reports = CiReports(options.pop("junit"), options.pop("markdown"))
-    destination = Destination.take(options, default_folder(targets))
+    destination = take_destination(options, default_folder(targets))
     study = SavedStudy(" vs ".join(targets), tuple(targets)).overridden(options)
     with Isolation() as isolation, working() as progress:
         outcome = GateRun([study]).check_study(study, isolation, "compare", progress)

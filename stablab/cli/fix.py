@@ -25,7 +25,6 @@ def fix(target: Target, *, json: bool, **options: Any) -> None:
       stablab fix softplus:naive
       stablab fix examples/losses.py:softplus --dtype float16
     """
-    options["out"] = options["out"] or default_folder([target], "fix-")
-    result = answer(stablab.fix, target, options, json)
+    result = answer(stablab.fix, target, options, json, default_folder([target], "fix-"))
     if result.fix is None and any(r.verdict in ("inaccurate", "unstable") for r in result.results):
         raise typer.Exit(NO_FIX)

@@ -24,10 +24,10 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
-def complain(message: str) -> None:
+def complain(message: str, label: str = "error") -> None:
     from stablab.report.wording import printable
 
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print(f"{label}: {printable(message)}", file=sys.stderr)
 
 
 def wrote(what: object, json: bool = False) -> None:

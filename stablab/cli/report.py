@@ -27,7 +27,7 @@ def report(results: Results = None, *, out: Path | None) -> None:
     Example:
       stablab report stablab-results
     """
-    from stablab.parallel.pool import forks_allowed
+    from stablab.parallel.forks import forks_allowed
     from stablab.report import files, page
 
     results = results or [RESULTS]

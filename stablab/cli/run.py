@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from stablab.cli import flags
-from stablab.cli.answers import RESULTS
+from stablab.cli.answers import RESULTS, take_destination
 from stablab.cli.exiting import ERROR
 from stablab.cli.output import complain, console, print_json, working, wrote
 from stablab.errors import StablabError
@@ -38,7 +38,6 @@ def run(files: Files = None, *, json: bool, out: Path | None, **overrides: Any) 
     from stablab.options.studyfile import default_file, read_studies
     from stablab.parallel.isolation import Isolation
     from stablab.report import folders
-    from stablab.report.files import check_folder, save
     from stablab.report.index import write_index
     from stablab.report.terminal import show
     from stablab.report.text import text
@@ -52,12 +51,11 @@ def run(files: Files = None, *, json: bool, out: Path | None, **overrides: Any) 
         for study, folder in zip(studies, folders.choose(out or RESULTS, sources), strict=True):
             own = {k: study.controls.get(k) for k in ("no_plot", "plot_format")}
             try:
-                given = SWEEP.parse({**own, "dtype": study.options.get("dtype")})
-                check_folder(folder, given.dtype, not given.no_plot, given.plot_format)
+                destination = take_destination({**own, "dtype": study.options.get("dtype")}, folder)
                 with working() as progress:
                     work = partial(run_study, study)
                     result = isolation.call(work, study.controls.get("timeout"), progress)
-                save(result, folder, not given.no_plot, study.file, given.plot_format)
+                destination.save(result, study.file)
             except StablabError as error:
                 errors[study.name] = str(error)
                 complain(f"study {study.name!r} of {study.file}: {error}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import stablab
 from stablab.cli import flags
-from stablab.cli.answers import OUT_HELP, Destination, default_folder, present_and_save
+from stablab.cli.answers import OUT_HELP, default_folder, present_and_save, take_destination
 from stablab.cli.flags import Target
 from stablab.cli.output import working
 from stablab.options.declarations import SWEEP
@@ -28,10 +28,10 @@ def sweep_and_save(
     command: Callable[..., Any], targets: Sequence[str], options: dict[str, Any], json: bool
 ) -> None:
     """Run a sweep, show its answer, and only then draw its plots."""
-    from stablab.parallel.pool import forks_allowed
+    from stablab.parallel.forks import forks_allowed
 
-    destination = Destination.take(options, default_folder(targets))
-    needed_next = ["stablab.report.pictures"] if destination.plot else []
+    destination = take_destination(options, default_folder(targets))
+    needed_next = ["stablab.report.pictures"] if destination.plot_format else []
     with forks_allowed(needed_next) if options["jobs"] is None else nullcontext():
         with working() as progress:
             result = command(*targets, progress=progress, **options)

@@ -115,7 +115,7 @@ def _sentence(row: Row, culprits: list[Culprit], is_given: bool) -> str:
         return f"There is no verdict: {'; '.join(row.where)}."
     sensitive = "the problem is ill-conditioned"
     if row.verdict == "stable" and not is_given:
-        caveat = f", though {sensitive} at some of them" * ("ill-conditioned" in row.kinds)
+        caveat = f", though {sensitive} at some of them" if "ill-conditioned" in row.kinds else ""
         return f"No failure was found in {row.points:,} inputs{caveat}."
     if row.verdict == "stable" and "ill-conditioned" not in row.kinds:
         return "Nothing is lost here beyond what rounding the inputs explains."

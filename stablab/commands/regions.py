@@ -40,6 +40,7 @@ def runs(fails: Array) -> list[tuple[int, int]]:
 
 
 def along(axis: str, bins: Bins, verdict: str) -> Region | None:
+    """The spans of an axis that have this verdict, unless they explain nothing."""
     first, last = bins[f"least {verdict}"], bins[f"greatest {verdict}"]
     fails = ~np.isnan(first)
     if not (found := runs(fails)):

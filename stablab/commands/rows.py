@@ -79,11 +79,11 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         kinds.append("ill-conditioned")
     where, found = _where(stats, evaluator.reference.is_certified)
     # Each of an op's sweeps may meet another of a row's kinds. The first region is the one shown.
-    for region in found[:1] if len({*kinds} - {"ill-conditioned"}) > 1 else ():
-        case = stats.aimed.get(region.axis)
-        if case and case.level == stats.level and not (case.long_row or case.exact):
-            own = (x.kind for x in explain_case(evaluator_of(case), key, case))
-            region.kind = next((kind for kind in own if kind in kinds), "")
+    if found and len(causes := {*kinds} - {"ill-conditioned"}) > 1:
+        case = stats.failure_at(found[0].axis, found[0].edges)
+        if case and not (case.long_row or case.exact):
+            at_edge = (x.kind for x in explain_case(evaluator_of(case), key, case))
+            found[0].kind = next((kind for kind in at_edge if kind in causes), "")
     ulps = stats.bins["ulps", ""]
     middle = np.searchsorted(np.cumsum(ulps["count"]), stats.judged / 2)
     return Row(
@@ -142,6 +142,8 @@ def with_witness(found: Row, failure: FailingPoint) -> Row:
         return copy_with(found, kinds=[], blame=_blame(steps))
     assert own.witness is not None
     max_ulp = max(found.max_ulp or 0, own.witness.ulp[failure.element] or 0, key=float)
+    if VERDICTS[level] != found.verdict:  # these told where it had the other verdict
+        found = copy_with(found, where=[], regions=UNSET)
     return copy_with(found, verdict=VERDICTS[level], max_ulp=max_ulp)
 
 

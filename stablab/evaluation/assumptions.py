@@ -19,7 +19,8 @@ from stablab.truth.exact import KNOWN
 from stablab.truth.ladder import Batch, Goal, batch_size, enclose
 from stablab.truth.program import Program
 
-_MAX_BITS = 2560
+_MAX_BITS = 2560  # of precision, in deciding a comparison
+_MAX_INTEGER_BITS = 2560
 _MAX_CHARACTERS = _MAX_ITEMS = 10_000
 _NUMPY_NAMES = """abs all any sum prod mean std var sqrt square exp expm1 log log1p log2 log10 sin
 cos tan tanh floor ceil round sign hypot dot diff cumsum sort isfinite isinf isnan maximum minimum
@@ -157,8 +158,8 @@ def _product(left: Any, right: Any) -> Any:
 
 
 def _check_bits(bits: int) -> None:
-    if bits > _MAX_BITS:
-        raise OverflowError(f"an integer is over the limit of {_MAX_BITS:,} bits")
+    if bits > _MAX_INTEGER_BITS:
+        raise OverflowError(f"an integer is over the limit of {_MAX_INTEGER_BITS:,} bits")
 
 
 # With these operators, a few characters can ask Python for a value of any size.

@@ -86,7 +86,7 @@ class Binder:
                 return function
             if not target.is_built_in:
                 why = f"{target.label} does not run in {fmt.name}: it raised {error.reason}"
-                raise FormatRefused(fmt, why) from None
+                raise FormatRefused(fmt, why).of_kind(error.kind) from None
             self.unsupported[target, fmt] = error.reason
         return None
 
@@ -112,7 +112,7 @@ class Binder:
                 return function
         message = f"{target.label}: {failures[0]}"
         if not isinstance(failures[0], AlwaysRaises):
-            raise StablabError(message)
+            raise StablabError(message).of_kind(failures[0].kind)
         shapes = ", ".join(f"{name}: {d.shape}" for name, d in space.domains.items())
         message += f"\nIt was called in {space.fmt.name} with shapes {shapes}."
         if Signature(target).unnamed:

@@ -20,11 +20,11 @@ _STEP, _MOST_NOISE = 2.0**-20, 2.0**-32
 _LEAST_EVIDENCE, _RESULTS = 256, 2048  # that must equal the float64 run's, and that are tried
 
 
-def _refusal(finding: str) -> str:
-    return (
+def _refusal(finding: str) -> StablabError:
+    return StablabError(
         f"it computes in a fixed precision: {finding}. So --reference float64 would prove nothing. "
         "Pass --reference with an op or a function that can be traced."
-    )
+    ).of_kind("fixed-precision")
 
 
 def check_format(run: Float64Run) -> None:
@@ -34,18 +34,18 @@ def check_format(run: Float64Run) -> None:
     finite = np.isfinite(wide)
     if (own == wide)[finite].all() and (fmt.round(wide) != wide)[finite].any():
         finding = f"given {fmt.name}, it returns the same float64 numbers as it does given float64"
-        raise FormatRefused(fmt, _refusal(finding))
+        raise FormatRefused(fmt, str(refusal := _refusal(finding))).of_kind(refusal.kind)
 
 
 def check(run: Float64Run) -> None:
     """Raise if the float64 run is narrower inside, or the float32 one is float64 inside."""
     for y in run.wide.on_examples.values:
         if format_of(y.dtype) not in (None, FLOAT64):
-            raise StablabError(_refusal(f"given float64, it returns {y.dtype.name}"))
+            raise _refusal(f"given float64, it returns {y.dtype.name}")
     if _rounds_coarsely(run):
-        raise StablabError(_refusal("given float64, it is no more accurate than float32"))
+        raise _refusal("given float64, it is no more accurate than float32")
     if _only_rounds_its_result(run):
-        raise StablabError(_refusal("its float32 results are always its float64 ones, rounded"))
+        raise _refusal("its float32 results are always its float64 ones, rounded")
 
 
 def _rounds_coarsely(run: Float64Run) -> bool:

@@ -276,7 +276,7 @@ class BoundFunction:
             raise StablabError(
                 "it gives different results for the same input, so there is no exact value to "
                 "compare with. Fix its random numbers, or pass them in as an argument"
-            )
+            ).of_kind("random")
 
     def check_trace(self, batch: Batch, real: Computed) -> None:
         """Raise TraceError if the trace and the real results differ, in float64 too."""

@@ -87,7 +87,7 @@ def create(
     raise StablabError(
         f"{label} is a class, and {why}. Give its arguments, as in "
         f"'{label}(8, eps=1e-5)', or use --calls"
-    )
+    ).of_kind("constructor")
 
 
 def _call(maker: Any, text: str) -> Any:

@@ -12,7 +12,7 @@ from stablab.errors import StablabError, suggestion, unknown
 from stablab.fenv import users_mode
 from stablab.imports import allow, import_roots, importing_from, imports_of, module_of
 from stablab.ops import CATALOGUE
-from stablab.parallel import pool
+from stablab.parallel import forks
 from stablab.tracing.calling import USER_EXCEPTIONS, describe
 from stablab.tracing.frameworks import EXTRAS, naming_the_extra
 
@@ -20,14 +20,16 @@ from stablab.tracing.frameworks import EXTRAS, naming_the_extra
 def load(place: str) -> ModuleType:
     """The module at `file.py` or `package.module`."""
     is_file = place.endswith(".py") or os.sep in place
-    pool.forbid_forks()
+    forks.forbid_forks()
     try:
         with naming_the_extra(), users_mode():
             return _run_file(Path(place)) if is_file else _import(place)
     except StablabError:
         raise
     except USER_EXCEPTIONS as error:
-        raise StablabError(f"importing {place} raised {describe(error)}") from error
+        raise StablabError(f"importing {place} raised {describe(error)}").of_kind(
+            "import"
+        ) from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -16,6 +16,8 @@ from stablab.tracing.adapter import Adapter
 class ReturnsNothing(StablabError):
     """The function returned None, and no argument is known to be its output."""
 
+    kind = "no-output"
+
 
 @dataclass(frozen=True)
 class Passing:

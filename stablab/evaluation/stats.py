@@ -135,6 +135,14 @@ class WorstCase:
         return self.level, self.is_bug, nearness, -self.long_row, self.ratio, -self.size
 
 
+class _End(NamedTuple):
+    """The failure that lies furthest from zero, or nearest to it, on the axis of an op's sweep."""
+
+    rank: tuple[int, float]  # its level, then how far out it lies in that direction
+    place: float
+    case: WorstCase
+
+
 @dataclass
 class Stats:
     """A row's counts, bins and worst cases. Those of several batches can be merged."""
@@ -151,7 +159,7 @@ class Stats:
     ill_conditioned: bool = False
     accuracy: Accuracy = field(default_factory=Accuracy)
     cases: dict[int, WorstCase] = field(default_factory=dict)  # by symptom
-    aimed: dict[str, WorstCase] = field(default_factory=dict)  # by the axis of an op's own sweep
+    ends: dict[tuple[str, int], _End] = field(default_factory=dict)  # by axis and direction
     shortest: dict[int, int] = field(default_factory=dict)  # the `long_row` of each level's cases
     bins: dict[tuple[str, str], Bins] = field(default_factory=dict)  # by use and axis
     marks: dict[str, Mapping[str, float]] = field(default_factory=dict)  # by axis
@@ -172,12 +180,17 @@ class Stats:
             self.marks[axis] = {**self.marks.get(axis, {}), **marks}
         for symptom, case in other.cases.items():
             self.cases[symptom] = max(self.cases.get(symptom, case), case, key=lambda f: f.rank)
-        for axis, case in other.aimed.items():
-            self.aimed[axis] = max(self.aimed.get(axis, case), case, key=lambda f: f.rank)
+        for side, end in other.ends.items():
+            self.ends[side] = max(self.ends.get(side, end), end, key=lambda x: x.rank)
         for level, length in other.shortest.items():
             self.shortest[level] = min(self.shortest.get(level, length), length)
         for name, bins in other.bins.items():
             self.add_bins(name, bins)
+
+    def failure_at(self, axis: str, places: Sequence[float]) -> WorstCase | None:
+        """A failure with the row's verdict at one of these places on an axis, if one was kept."""
+        ends = (x for (name, _), x in self.ends.items() if name == axis and x.place in places)
+        return next((x.case for x in ends if x.case.level == self.level), None)
 
     def add_bins(self, name: tuple[str, str], bins: Bins) -> None:
         self.bins[name] = self.bins[name] + bins if name in self.bins else bins
@@ -212,7 +225,7 @@ def collect(evaluation: Evaluation, axes: Sequence[Axis] = ()) -> dict[Key, Stat
     for key, row in evaluation.verdicts.items():
         stats[key] = result = _count(row, evaluation.evaluator.reference.elementwise_size)
         result.cases = _worst_cases(evaluation, key)
-        result.aimed = _aimed_cases(evaluation, key, axes)
+        result.ends = _ends(evaluation, key, axes)
         result.accuracy = measure(evaluation, key)
         result.shortest = {case.level: case.long_row for case in result.cases.values()}
         _bin(result, row, axes)
@@ -315,16 +328,21 @@ def _worst_cases(evaluation: Evaluation, key: Key) -> dict[int, WorstCase]:
     return cases
 
 
-def _aimed_cases(evaluation: Evaluation, key: Key, axes: Sequence[Axis]) -> dict[str, WorstCase]:
-    """The worst failure along each axis that is aimed at a weak spot, which may differ in kind."""
-    row, cases = evaluation.verdicts[key], {}
+def _ends(evaluation: Evaluation, key: Key, axes: Sequence[Axis]) -> dict[tuple[str, int], _End]:
+    """The outermost of the worst failures on each axis that is aimed at a weak spot."""
+    row, ends = evaluation.verdicts[key], {}
     for axis in (x for x in axes if x.is_aimed):
         points = np.arange(len(row.level))[axis.points]
-        levels = row.level[points]
-        if (level := int(levels.max())) > STABLE:
-            point = int(row.worst_first(points[levels == level])[0])
-            cases[axis.label] = WorstCase.at(evaluation, key, point, level)
-    return cases
+        x = row.signed_size[points] if axis.values is None else axis.values
+        levels = np.where(np.isfinite(x), row.level[points], STABLE)
+        if (level := int(levels.max())) == STABLE:
+            continue
+        points, x = points[levels == level], x[levels == level]
+        for direction in (-1, 1):
+            n = int((distances := direction * np.abs(x)).argmax())
+            case = WorstCase.at(evaluation, key, int(points[n]), level)
+            ends[axis.label, direction] = _End((level, float(distances[n])), float(x[n]), case)
+    return ends
 
 
 def _bin(result: Stats, row: Verdicts, axes: Sequence[Axis]) -> None:

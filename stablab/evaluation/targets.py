@@ -62,7 +62,7 @@ def find_targets(spec: TargetSpec | Target, calls: Path | None = None) -> list[T
     try:
         op = op_named(head)
     except StablabError as error:
-        raise StablabError(f"{error} {_NAMING}") from None
+        raise error.reworded(f"{error} {_NAMING}") from None
     if name in libraries.built_ins(head):
         return [_built_in(op, name)]
     if colon and name not in op.implementations:

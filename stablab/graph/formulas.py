@@ -133,7 +133,7 @@ def _by_matrix_products(
         )
         names = [*stack, *rows, *columns]
         product = b.reshape(product, [sizes[name] for name in names])
-    return arranged(product, names, *([name] * (name in names) for name in result))
+    return arranged(product, names, *([name] if name in names else [] for name in result))
 
 
 def einsum(subscripts: str, *operands: Node) -> Node:

@@ -168,7 +168,10 @@ class SaveOptions(TypedDict, total=False):
 
 class OutputOptions(SaveOptions, total=False):
     no_plot: Annotated[bool, _switch("Write no plots.", control=True)]
-    plot_format: Annotated[str | None, _control(p.plot_format, "TYPE", "png or svg.", "png")]
+    plot_format: Annotated[
+        str | None,
+        _control(p.plot_format, "TYPE", f"{' or '.join(p.PLOT_FORMATS)}.", p.PLOT_FORMATS[0]),
+    ]
 
 
 class GateOptions(TypedDict, total=False):

@@ -10,11 +10,13 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from stablab.errors import StablabError, unknown
 
 LENGTH = "length"  # for `vary`: the length of the rows
+PlotFormat: TypeAlias = Literal["png", "svg"]
+PLOT_FORMATS: tuple[PlotFormat, ...] = get_args(PlotFormat)  # the first is the default
 _LONGEST_WAIT = 1e6  # seconds; the system's timers take no more
 
 
@@ -118,7 +120,7 @@ def mode(key: str, value: Any) -> str:
 
 
 def plot_format(key: str, value: Any) -> str:
-    return _choice("plot format", value, "png", "svg")
+    return _choice("plot format", value, *PLOT_FORMATS)
 
 
 def modes(key: str, value: Any) -> tuple[str, ...]:

@@ -107,7 +107,7 @@ class Isolation:
                 self._stop(0)
                 raise StablabError(f"its result could not be read: {content}")
             else:
-                raise StablabError(self._last_words(process, limit, late=kind == "late"))
+                raise self._why_it_ended(process, limit, late=kind == "late")
 
     def _start(self) -> "subprocess.Popen[bytes]":
         handle, name = tempfile.mkstemp(prefix="stablab-", dir=self._scratch)
@@ -133,25 +133,24 @@ class Isolation:
         threading.Thread(target=_relay, args=(process.stdout, self._messages), daemon=True).start()
         return process
 
-    def _last_words(
+    def _why_it_ended(
         self, process: "subprocess.Popen[bytes]", limit: float | None, late: bool
-    ) -> str:
+    ) -> StablabError:
         stack = self._stack_file.read_text(errors="replace") if self._stack_file.exists() else ""
         self._stop(0 if late else _GRACE)
         if stack.startswith(_FAILED):
-            return f"the process that ran it failed: {stack.removeprefix(_FAILED)}"
+            return _crash(f"failed: {stack.removeprefix(_FAILED)}")
         frames = re.findall(r'File "(.+)", line (\d+)', stack)
         lines = (
             f" at {Path(file).name}:{n}" for file, n in frames if file[0] != "<" and is_users(file)
         )
         where = next(lines, "")
         if late or stack.startswith("Timeout"):
-            return f"it did not finish within the timeout of {limit:g} s, and was stopped{where}"
+            why = f"it did not finish within the timeout of {limit:g} s, and was stopped{where}"
+            return StablabError(why).of_kind("timeout")
         if (code := process.returncode) < 0:
-            return (
-                f"the process that ran it was ended by a signal{where}: {signal.strsignal(-code)}"
-            )
-        return f"the process that ran it exited with code {code} before the study was done"
+            return _crash(f"was ended by a signal{where}: {signal.strsignal(-code)}")
+        return _crash(f"exited with code {code} before the study was done")
 
     def _stop(self, patience: float) -> None:
         if (process := self._process) is None:
@@ -194,6 +193,10 @@ def _relay(pipe: IO[bytes], messages: "queue.Queue[Any]") -> None:
     except Exception as error:  # the reader would otherwise wait for ever
         messages.put(("unreadable", crashes.explain(error)))
     messages.put(("ended", None))
+
+
+def _crash(how: str) -> StablabError:
+    return StablabError(f"the process that ran it {how}").of_kind("crash")
 
 
 def _kill_group(leader: int) -> None:

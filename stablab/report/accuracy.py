@@ -69,7 +69,7 @@ def cells(row: Row, rows: Sequence[Row]) -> list[str]:
 
 
 def table(rows: Sequence[Row], names: Mapping[str, str]) -> Iterator[RenderableType]:
-    """For the terminal, that of the narrowest format, where kernels differ most."""
+    """The terminal's table of typical errors, in the narrowest format, where they are largest."""
     if not (measured := [*filter(is_measured, rows)]):
         return
     dtype = min((row.dtype for row in measured), key=lambda name: FORMATS[name].precision)
@@ -81,7 +81,7 @@ def table(rows: Sequence[Row], names: Mapping[str, str]) -> Iterator[RenderableT
         shown = (f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
         return f"{label[:first]:{first}}" + "".join(shown)
 
-    heads = "error", "ratio" * (len(names) > 1), "bias", "rtol", "atol"
+    heads = "error", "ratio" if len(names) > 1 else "", "bias", "rtol", "atol"
     yield text((line(f"Typical, in {dtype}", *heads), "bold"))
     for place, (row, label) in enumerate(zip(own, labels, strict=True)):
         if len(names) > 1 and (not place or own[place - 1].target != row.target):

@@ -1,5 +1,6 @@
 """What a study assumed, in one sentence."""
 
+from stablab.report.wording import listed
 from stablab.results.result import ArgumentInfo, Result
 
 _STATED = ("flag", "op", "module")
@@ -28,10 +29,7 @@ def sentence(result: Result, target: str) -> str:
     for (words, sources), following in zip(phrases, [*phrases[1:], ("", ())], strict=True):
         origin = ", ".join(_SOURCES.get(source, source) for source in sources)
         parts.append(words if sources == following[1] else f"{words} ({origin})")
-    *others, last = flags
-    return (
-        f"Assumed {'; '.join(parts)}. Change with {', '.join(others)}{' or ' * bool(others)}{last}."
-    )
+    return f"Assumed {'; '.join(parts)}. Change with {listed([*flags], 'or')}."
 
 
 def describe(argument: ArgumentInfo) -> str:

@@ -17,8 +17,9 @@ from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from stablab.options.parsers import PlotFormat
 from stablab.report import wording
-from stablab.report.ownership import PLOT_SOFTWARE, PlotFormat
+from stablab.report.ownership import PLOT_SOFTWARE
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLOURS = ("#D55E00", "#0072B2", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999", "#F0E442")

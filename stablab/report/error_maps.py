@@ -76,7 +76,7 @@ def _finding(result: Result, maps: Sequence[ErrorMap], names: Mapping[str, str])
         first, last = own.min() * size, min((own.max() + 1) * size, found.shape[axis]) - 1
         if last - first + 1 < found.shape[axis]:
             parts.insert(0, f"{first}{f' to {last}' * bool(last > first)} on axis {axis}")
-    where = f"at index {titles.listed(parts)}" if parts else "in scattered places"
+    where = f"at index {wording.listed(parts)}" if parts else "in scattered places"
     whose = f"the {titles.quantity(row, result.results)} of {titles.name(names[row.target])}"
     if np.isinf(ratios.max()):
         return f"In {row.dtype}, {whose} is NaN or inf {where}"

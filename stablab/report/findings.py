@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stablab.errors import ErrorKind
 from stablab.formats import DEFAULT_FORMATS, FORMATS
 from stablab.imports import split_target
 from stablab.ops import CATALOGUE
 from stablab.ops.op import Op
+from stablab.plurals import counted
 from stablab.report import wording
 from stablab.results.result import Result, Skipped
 from stablab.results.rows import REACHES, VERDICTS, Row, Verdict, is_stored
@@ -38,10 +40,9 @@ class Finding:
 
     @property
     def kind(self) -> str:
-        row = self.row
-        return (
-            row.exception.partition(":")[0] if row.exception else next(iter(row.kinds), row.verdict)
-        )
+        """The fault that its picture names, and that of its witness if it is another."""
+        faults = *wording.faults(self.row)[:1], *wording.witness_faults(self.row)[:1]
+        return ", ".join(dict.fromkeys(faults)) or self.row.verdict
 
     @property
     def formats(self) -> list[str]:
@@ -101,6 +102,24 @@ class Finding:
         return [word for n in kept for word in words[n : n + 2]] + [*self.flags]
 
 
+def stated_flags(result: Result, row: Row) -> list[str]:
+    """The flags that gave a study its inputs, as far as its result tells."""
+    if result.command == "scan":  # which takes none
+        return []
+    flags = []
+    for name, x in (result.arguments or {}).get(row.target, {}).items():
+        if x.shape_from == "flag":
+            flags += ["--shape", f"{name}={','.join(map(str, x.shape)) or 'scalar'}"]
+        if x.domain_from == "flag" and x.domain != "real":
+            flags += ["--domain", f"{name}={x.domain}"]
+        elif x.domain_from == "flag":
+            ends = (wording.values(end, "float64") for end in x.range)
+            flags += ["--range", f"{name}={':'.join(ends)}"]
+    for name, value in (row.witness.settings if row.witness else {}).items():
+        flags += ["--set", f"{name}={value!r}"]
+    return flags
+
+
 def op_of(row: Row) -> Op | None:
     """The catalogue's op, if the row is of one of its implementations or built-ins."""
     return CATALOGUE.get(row.target.partition(":")[0])
@@ -129,7 +148,7 @@ def _sizes(row: Row) -> str:
             has_zero_row = x.ndim > 1 and not x.any(axis=-1).all()
             size = f"|{name}| ≤ {np.abs(x).max():.3g}"
             phrases.append(f"a zero row of {name}" if has_zero_row else size)
-    return ", ".join(phrases[:3]) + ", …" * (len(phrases) > 3)
+    return ", ".join(phrases[:3]) + (", …" if len(phrases) > 3 else "")
 
 
 def findings(result: Result, mildest: Verdict = "unstable") -> list[Finding]:
@@ -187,9 +206,8 @@ def tally(result: Result) -> str:
     order = ("unstable", "unstable only at extreme inputs", "undecided", "passed")
     parts = ", ".join(f"{counts[word]} {word}" for word in order if counts[word])
     warned = f" ({counts['inaccurate']} of them inaccurate)" if counts["inaccurate"] else ""
-    return (
-        f"Judged {len(worst)} function{'s' * (len(worst) != 1)}{': ' * bool(parts)}{parts}{warned}."
-    )
+    judged = f"Judged {counted(len(worst), 'function')}"
+    return f"{judged}: {parts}{warned}." if parts else f"{judged}."
 
 
 def uncertified(result: Result) -> list[str]:
@@ -207,26 +225,25 @@ def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[Skipped]]:
     """The skipped functions under a few short reasons, the most common first."""
     groups: dict[str, list[Skipped]] = {}
     for entry in skipped:
-        known = (short for words, short in _REASONS.items() if words in entry.reason)
-        groups.setdefault(next(known, "for other reasons"), []).append(entry)
+        groups.setdefault(_REASONS[entry.kind], []).append(entry)
     return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
 
 
-_REASONS = {
-    "it is private": "private, and judged through their callers",
-    "no main guard": "in a script with no main guard",
-    "within the timeout": "out of time (--timeout)",
-    "the process that ran it": "crashed",
-    "stopped": "stopped before a write, a program or a connection",
-    "it writes a file": "stopped before a write, a program or a connection",
-    "importing ": "could not be imported",
-    "cannot be read": "could not be read",
-    "a fixed precision": "not traced, and in a fixed precision",
+_REASONS: dict[ErrorKind, str] = {
+    "private": "private, and judged through their callers",
+    "script": "in a script with no main guard",
+    "timeout": "out of time (--timeout)",
+    "crash": "crashed",
+    "side-effect": "stopped before a write, a program or a connection",
+    "import": "could not be imported",
+    "unreadable": "could not be read",
+    "fixed-precision": "not traced, and in a fixed precision",
     "trace": "could not be traced",
-    "different results": "random",
-    "is a class": "need a constructor's arguments (--calls)",
-    "function raised": "took none of the inputs tried (--calls)",
-    "function returned": "return no arrays",
-    "no arguments to vary": "take no arrays",
-    "stablab audit": "whole models (stablab audit)",
+    "random": "random",
+    "constructor": "need a constructor's arguments (--calls)",
+    "raises": "took none of the inputs tried (--calls)",
+    "no-output": "return no arrays",
+    "no-input": "take no arrays",
+    "model": "whole models (stablab audit)",
+    "other": "for other reasons",
 }

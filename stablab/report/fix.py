@@ -26,7 +26,7 @@ def show(result: Result, console: Console) -> None:
         emit(_undefined(result.fix.results), console)
         show_notes(result, console)
     elif result.verdict == "stable":
-        formats = fix_words.listed(list(dict.fromkeys(row.dtype for row in result.results)))
+        formats = wording.listed(list(dict.fromkeys(row.dtype for row in result.results)))
         emit([text((target, "bold"), "  ", ("stable", "green"), f" in {formats}")], console)
         emit([text("A sweep and a hunt found nothing to fix.")], console)
         emit(_undefined(result.results), console)
@@ -68,9 +68,9 @@ def _offered(offer: Offer) -> Iterator[RenderableType]:
 
 
 def _fixed(target: str, before: Sequence[Row], fix: Fix) -> Iterator[RenderableType]:
-    outcome = fix_words.outcome(before, fix)
-    style = "bold yellow" if outcome == fix_words.PARTLY else "bold green"
-    yield text((target, "bold"), "  ", (outcome, style), " by widening" * fix.widened)
+    is_partial = fix_words.outcome(before, fix) is fix_words.Outcome.PARTLY
+    extent = fix_words.extent(before, fix), "bold yellow" if is_partial else "bold green"
+    yield text((target, "bold"), "  ", extent, " by widening" if fix.widened else "")
     yield ""
     yield from _diff(fix.diff)
     yield ""
@@ -87,7 +87,7 @@ def _figures(before: Sequence[Row], after: Sequence[Row]) -> RenderableType:
     table = columns(4, gap=3, fixed=0)
     table.add_row("", "", text(("before", "bold")), text(("after", "bold")))
     for old, new in zip(before, after, strict=True):
-        label = wording.quantity(old, before) + " (simulated)" * old.simulated
+        label = wording.marked_quantity(old, before)
         table.add_row(text(old.dtype), text(label), _cell(old), _cell(new))
     return indented(table)
 

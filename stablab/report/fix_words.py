@@ -1,15 +1,24 @@
 """What is said of a fix, the same on the terminal and on the page."""
 
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import NamedTuple
 
+from stablab.plurals import counted
 from stablab.report import hunt, wording
 from stablab.results.result import Fix, NoFix, Offer, Result
 from stablab.results.rows import REACHES, Row
 
 OFFER = "An alternative that changes the function"
 FIGURES = "Numbers are the largest error in ulps, on the same inputs."
-PARTLY = "partly fixed"
+
+
+class Outcome(Enum):
+    """What a search for a fix came to."""
+
+    FIXED = "fix found"
+    PARTLY = "partial fix found"
+    NO_FIX = "no verified fix"
 
 
 class Fact(NamedTuple):
@@ -18,15 +27,25 @@ class Fact(NamedTuple):
     label: str
     words: str
     tone: str = "plain"
+    has_code: bool = False  # between backticks, so none of its words may be a user's
 
 
-def outcome(before: Sequence[Row], fix: Fix) -> str:
+def outcome(before: Sequence[Row], fix: Fix) -> Outcome:
+    """A fix is partial if it leaves a failure as bad as the worst of these, at inputs as near."""
+    left = _at_fault(fix.results, before)
+    if not any(row.simulated for row in before):
+        left = [row for row in left if not row.simulated]
+    reaches = (REACHES.index(row.reach or "extreme") for row in _at_fault(before, before))
+    is_partial = left and _nearest(left) <= min(reaches, default=0)
+    return Outcome.PARTLY if is_partial else Outcome.FIXED
+
+
+def extent(before: Sequence[Row], fix: Fix) -> str:
     """How far the fix goes: "fixed", "fixed for plausible inputs" or "partly fixed"."""
-    if not (left := _at_fault(fix.results, before)):
-        return "fixed"
-    if _nearest(left) > _nearest(_at_fault(before, before)):
-        return f"fixed for {REACHES[_nearest(left) - 1]} inputs"
-    return PARTLY
+    if outcome(before, fix) is Outcome.PARTLY:
+        return "partly fixed"
+    nearest = _nearest(_at_fault(fix.results, before))
+    return f"fixed for {REACHES[nearest - 1]} inputs" if nearest else "fixed"
 
 
 def facts(before: Sequence[Row], fix: Fix) -> Iterator[Fact]:
@@ -44,13 +63,14 @@ def facts(before: Sequence[Row], fix: Fix) -> Iterator[Fact]:
             yield Fact(row.verdict.capitalize(), still, "fault")
     if left:
         when = "" if fix.written else "with this change made, "
-        yield Fact("Next", f"{when}`stablab hunt` with the same flags gives the range that is safe")
+        advice = f"{when}`stablab hunt` with the same flags gives the range that is safe"
+        yield Fact("Next", advice, has_code=True)
 
 
 def without_a_fix(result: Result) -> Iterator[Fact]:
     why = result.no_fix or NoFix("nothing could be judged", out_of_time=False)
     yield Fact("Why", why.reason)
-    yield Fact("Next", _next_step(result.results, why))
+    yield Fact("Next", _next_step(result.results, why), has_code=True)
 
 
 def of_offer(offer: Offer) -> Iterator[Fact]:
@@ -67,17 +87,13 @@ def of_offer(offer: Offer) -> Iterator[Fact]:
 def error(row: Row) -> str:
     """A row's figure in the table of before and after."""
     explained = row.verdict == "stable" and "ill-conditioned" in row.kinds
-    return f"{wording.worst_error(row)}{', ill-conditioned' * explained}"
-
-
-def listed(words: Sequence[str], last: str = "and") -> str:
-    return f" {last} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return wording.worst_error(row) + (", ill-conditioned" if explained else "")
 
 
 def _at_fault(rows: Sequence[Row], before: Sequence[Row]) -> list[Row]:
     """Those with the verdict that a fix of `before` is to be rid of."""
     verdict = "unstable" if any(row.verdict == "unstable" for row in before) else "inaccurate"
-    return [row for row in rows if row.verdict == verdict]
+    return [row for row in rows if row.verdict in (verdict, "unstable")]
 
 
 def _nearest(rows: Sequence[Row]) -> int:
@@ -89,22 +105,23 @@ def _next_step(rows: Sequence[Row], why: NoFix) -> str:
     if not (failing := _at_fault(rows, rows)):
         return "give a --range in which the function is defined"
     ranged = all(map(hunt.has_safe_range, failing))
+    avoid = "keep the inputs in the safe range below, or " if ranged else ""
     flags = "the --range that you need"
     if why.out_of_time:  # each format takes its share of the time
-        several = len({row.dtype for row in rows}) > 1
-        flags = f"a larger --budget, or only the {'--dtype and ' * several}--range that you need"
+        needed = "--dtype and --range" if len({row.dtype for row in rows}) > 1 else "--range"
+        flags = f"a larger --budget, or only the {needed} that you need"
     return (
-        f"{'keep the inputs in the safe range below, or ' * ranged}run fix again with {flags}. "
+        f"{avoid}run fix again with {flags}. "
         "`stablab explain` shows each step, for a rewrite by hand"
     )
 
 
 def _evidence(fix: Fix) -> str:
-    shapes = f", also at {fix.other_shapes} other shape{'s' * (fix.other_shapes > 1)}"
-    others = listed(fix.other_formats, "or") if fix.other_formats else ""
+    shapes = f", also at {counted(fix.other_shapes, 'other shape')}" if fix.other_shapes else ""
+    others = wording.listed(fix.other_formats, "or")
     formats = f", nor in a spot check of {others}" if others else ""
     return (
-        f"the same exact function{shapes * bool(fix.other_shapes)}; better on "
+        f"the same exact function{shapes}; better on "
         f"{fix.fresh_inputs:,} fresh inputs and under a hunt; worse on none of them, "
         f"nor at other signs, sizes and infinities{formats}"
     )

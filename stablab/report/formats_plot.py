@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from stablab.formats import FORMATS
 from stablab.report import panels, plots, titles, wording
 from stablab.report.canvas import GREY, REACH_COLOURS, VERDICT_COLOURS, Picture, wrapped
-from stablab.report.panels import Line
+from stablab.report.panels import RowCurve
 from stablab.report.scale import Scale
 from stablab.results.result import Result
 from stablab.results.rows import Row
@@ -20,13 +20,13 @@ _THICKNESS = 0.42  # of a lane's bar, as a share of the lane
 _MOST_TARGETS = 6
 
 
-def is_due(result: Result) -> bool:
-    """Whether there are formats to compare."""
-    return len(plots.formats(result)) > 1 and plots.Sweep(result).has_verdicts
+def has_formats_to_compare(result: Result) -> bool:
+    """Whether the result has verdicts along an axis in several formats."""
+    return len(plots.formats(result)) > 1 and plots.SweepCurves(result).has_verdicts
 
 
 def figure(result: Result) -> Picture:
-    sweep, by_target = plots.Sweep(result), dict[str, dict[str, list[Row]]]()
+    sweep, by_target = plots.SweepCurves(result), dict[str, dict[str, list[Row]]]()
     for row in result.results:
         by_target.setdefault(row.target, {}).setdefault(row.dtype, []).append(row)
     chiefs = {k: [titles.chief(rows) for rows in own.values()] for k, own in by_target.items()}
@@ -41,17 +41,18 @@ def figure(result: Result) -> Picture:
     picture.key({**key, **{f"{k} inputs": Patch(color=x) for k, x in reaches.items()}})
     alike = [k for k in ranked if titles.chief(chiefs[k]).verdict == worst.verdict]
     drawn = alike[: 1 if worst.verdict == "stable" else _MOST_TARGETS]
-    for target in ranked:
+    for target in drawn:
         if len(ranked) > 1:
             picture.depth += 0.08
-            words = f"{sweep.looks[target].name}: {titles.across_formats(chiefs[target])}"
+            words = f"{sweep.styles[target].name}: {titles.across_formats(chiefs[target])}"
             picture.write(words, 10, weight="bold")
-        if target in drawn:
-            _lanes(picture, sweep, [*by_target[target].values()])
+        _lanes(picture, sweep, [*by_target[target].values()])
+    for target in ranked[len(drawn) :]:
+        picture.write(f"{titles.name(target)} is {titles.across_formats(chiefs[target])}.")
     return picture.finish()
 
 
-def _axis(sweep: plots.Sweep, rows: Sequence[Row]) -> str | None:
+def _axis(sweep: plots.SweepCurves, rows: Sequence[Row]) -> str | None:
     """The axis that explains the most of these rows' failures, and that the most of them have."""
     votes = Counter(axis for row in rows for axis in sweep.lines(row))
     for row in rows:
@@ -60,7 +61,7 @@ def _axis(sweep: plots.Sweep, rows: Sequence[Row]) -> str | None:
     return max(votes, key=votes.__getitem__, default=None)
 
 
-def _lanes(picture: Picture, sweep: plots.Sweep, formats: Sequence[Sequence[Row]]) -> None:
+def _lanes(picture: Picture, sweep: plots.SweepCurves, formats: Sequence[Sequence[Row]]) -> None:
     """One target's lanes. Each is of the format's worst row; if it can be, one with a region."""
     if not (axis := _axis(sweep, [titles.chief(own) for own in formats])):
         return
@@ -78,7 +79,7 @@ def _lanes(picture: Picture, sweep: plots.Sweep, formats: Sequence[Sequence[Row]
     ax.set(xlim=(panels.LEFT, panels.RIGHT), ylim=(-0.5, len(rows)))
     panels.x_axis(ax, panels.x_ticks(ax, x), axis, -0.5)
     widest = max(lines, key=lambda line: FORMATS[line.row.dtype].bits)
-    panels.shade_reaches(ax, x, sweep.shared(widest).reaches, (-0.5, -0.14))
+    panels.shade_reaches(ax, x, sweep.with_marks(widest).reaches, (-0.5, -0.14))
     for place, (row, line) in enumerate(zip(rows, lanes, strict=True)):
         bottom = len(rows) - 1 - place + 0.08
         middle, region = bottom + _THICKNESS / 2, line.region if line else None
@@ -96,7 +97,7 @@ def _lanes(picture: Picture, sweep: plots.Sweep, formats: Sequence[Sequence[Row]
     picture.depth += height + 0.45
 
 
-def _lane(ax: Axes, x: Scale, line: Line, bottom: float) -> None:
+def _lane(ax: Axes, x: Scale, line: RowCurve, bottom: float) -> None:
     """Each bin reaches half way to the next, or to the edge that lies between them."""
     curve, edges = line.curve, line.region.edges if line.region else []
     centres = x(curve.x)

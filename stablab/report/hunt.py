@@ -7,6 +7,7 @@ import msgspec
 from rich.console import Console, RenderableType
 
 from stablab.formats import FORMATS, Format
+from stablab.plurals import counted
 from stablab.report import terminal, wording
 from stablab.report.explain import distinct
 from stablab.report.terminal import columns, indented
@@ -26,7 +27,7 @@ def _parts(rows: Sequence[Row]) -> Iterator[RenderableType]:
     cut_short = {row.dtype for row in rows if row.out_of_time}
     title, names = wording.short_names(row.target for row in rows)
     count = sum({row.dtype: row.points for row in rows}.values())
-    judged = f"   {count:,} input{'s' * (count > 1)} judged"
+    judged = f"   {counted(count, 'input')} judged"
     yield text((title, "bold"), terminal.certification(rows), (judged, "dim"))
     yield ""
     yield from terminal.grid(rows, names)
@@ -57,19 +58,23 @@ def _safe_ranges(
         table = columns(3, fixed=2)
         for dtype, in_format in groupby(own, lambda row: row.dtype):
             for place, row in enumerate(in_format):
-                label = wording.quantity(row, rows) + "*" * row.simulated
+                label = wording.marked_quantity(row, rows, "*")
                 proven = row.proven and has_safe_range(row) and row.verdict != "undecided"
                 proof = ("  proven", "green") if proven else ""
                 partly = row.verdict == "unstable" and has_safe_range(row) and not all_unstable
-                cell = text(safe_range(row), proof, ("  may be inaccurate" * partly, "dim"))
+                cell = text(
+                    safe_range(row), proof, ("  may be inaccurate" if partly else "", "dim")
+                )
                 if dtype in cut_short and not has_safe_range(row):
                     cell = text("unknown: time ran out")
                 table.add_row(text(dtype * (place == 0)), text(label), cell)
         if len(names) > 1:
             yield text(f" {names[target]}")
         yield indented(table)
-    legend = "Proven: every value of the format was tried." * any(
-        row.proven is True for row in ranged
+    legend = (
+        "Proven: every value of the format was tried."
+        if any(row.proven is True for row in ranged)
+        else ""
     )
     if not all(row.proven for row in ranged):
         legend += " Other ranges were" if legend else "The ranges were"

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from stablab.errors import StablabError
 from stablab.report import files, overview, wording
 from stablab.report.ownership import FileKind
-from stablab.report.triage import Entry, headline, triage
+from stablab.report.triage import Card, headline, triage
 from stablab.results.result import Result, split_studies
 
 INDEX_FILE = "README.md"
@@ -51,7 +51,7 @@ def _lead(results: dict[Path, Result]) -> list[str]:
         entry
         for group, own in groups.items()
         for entry in own
-        if group.is_pressing and isinstance(entry, Entry)
+        if group.is_pressing and isinstance(entry, Card)
     ]
     if pressing:
         lines += ["| Reach | Function | Finding | Fix |", "|---|---|---|---|"]
@@ -62,9 +62,9 @@ def _lead(results: dict[Path, Result]) -> list[str]:
     return [*lines, " ".join(others), ""] if others else lines
 
 
-def _finding(entry: Entry, place: Path) -> str:
-    text, picture = wording.markdown, place / f"{entry.row.dtype}.png"
-    file = picture.name if files.PLOT.matches(picture) else files.RESULT_FILE
+def _finding(entry: Card, place: Path) -> str:
+    text, picture = wording.markdown, files.saved_plot(place, entry.row.dtype)
+    file = picture.name if picture else files.RESULT_FILE
     name = f"[{text(entry.name)}]({quote(place.name)}/{file}) {text(entry.place)}".rstrip()
     what = f"{entry.headline}{wording.certification([entry.row])}: {entry.symptom}"
     stable = entry.stable_form and entry.stable_form.target
@@ -75,7 +75,7 @@ def _finding(entry: Entry, place: Path) -> str:
 def _section(section: overview.Section, place: Path) -> list[str]:
     text, link = wording.markdown, quote(place.name)
     headings = [
-        f"[{name}]({link}/{name}.png)" if files.PLOT.matches(place / f"{name}.png") else name
+        f"[{name}]({link}/{picture.name})" if (picture := files.saved_plot(place, name)) else name
         for name in section.formats
     ]
     formula = f"{text(section.result.formula)} · " if section.result.formula else ""

@@ -30,7 +30,7 @@ def figure(result: Result, movements: Sequence[Movement]) -> Picture:
         for n, found in enumerate(own):  # earlier lines are wider, so that equal ones show
             dtype, thickness = result.results[found.row].dtype, 0.8 + 1.2 * (len(own) - n)
             colour, computed = COLOURS[[*FORMATS].index(dtype) % len(COLOURS)], found.computed
-            label = dtype + ": NaN or inf" * (None in computed)
+            label = dtype + (": NaN or inf" if None in computed else "")
             ax.plot(found.steps, np.array(computed, float), color=colour, lw=thickness, label=label)
         exact = "exact" if own[-1].certified else f"float64, {wording.NOT_CERTIFIED}"
         ax.plot(own[-1].steps, np.array(own[-1].exact, float), "k--", lw=1.2, label=exact)
@@ -49,10 +49,10 @@ def _finding(rows: Sequence[Row]) -> str:
     if lost := [row for row in rows if LOST_UPDATE in row.kinds]:
         formats = [*dict.fromkeys(row.dtype for row in lost)]
         repeated = [row for row in lost if row.witness and row.witness.steps]
-        lead = f"Updates are lost in {titles.listed(formats)}"
+        lead = f"Updates are lost in {wording.listed(formats)}"
         if not repeated:
             return lead
-        which = f"in {repeated[0].dtype}, " * (len(formats) > 1)
+        which = f"in {repeated[0].dtype}, " if len(formats) > 1 else ""
         return f"{lead}: {which}{''.join(repeated[0].where[:1])}"
     failing = [row for row in rows if row.witness and row.witness.steps]
     return titles.finding(failing[0]) if failing else "No update is lost"

@@ -1,5 +1,6 @@
 """A result in a notebook: a table of targets by formats, as on the terminal."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import jinja2
@@ -26,6 +27,7 @@ class _Table:
 
 
 def table(result: Result | Audit) -> str:
+    """The HTML that a notebook shows for a result."""
     found = _of_audit(result) if isinstance(result, Audit) else _of_result(result)
     lines = [*found.lines.items()]
     if len(lines) > _MOST_LINES:  # so that no failure is cut off while a pass is shown
@@ -49,12 +51,16 @@ def table(result: Result | Audit) -> str:
 def _of_result(result: Result) -> _Table:
     rows = result.results
     title, names = wording.short_names(row.target for row in rows)
-    title = f"{result.command} {result.name or title if len(title) < 80 else ''}"
+    title = f"{result.command} {result.name or (title if len(title) < 80 else '')}"
     found = _Table(title + wording.certification(rows), ("target", "quantity"))
-    for target, name in names.items():
-        own = [row for row in rows if row.target == target]
+    groups: dict[tuple[str, object], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.target, row.study), []).append(row)
+    uses = Counter(target for target, _ in groups)
+    for (target, study), own in groups.items():
+        name = f"{names[target]} ({study})" if uses[target] > 1 else names[target]
         for row in own:
-            label = wording.quantity(row, own) + " (simulated)" * row.simulated
+            label = wording.marked_quantity(row, own)
             found.lines.setdefault((name, label), {})[row.dtype] = row.verdict, _cell(row)
     studies = result.gate.studies if result.gate else None
     for check in (x for study in studies or () for x in study.rulings if x.status in NOTABLE):

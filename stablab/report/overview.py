@@ -30,7 +30,7 @@ class Cell:
     def remarks(self) -> list[str]:
         """A failure's kind, and the undefined share."""
         worst = self.worst()
-        kinds = worst.kinds[:1] if worst and worst.verdict == "unstable" else []
+        kinds = wording.faults(worst)[:1] if worst and worst.verdict == "unstable" else []
         return [*kinds, *filter(None, [self.undefined])]
 
     @property

@@ -5,12 +5,10 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from stablab.errors import StablabError
 from stablab.storage import write_atomically
 
-PlotFormat: TypeAlias = Literal["png", "svg"]
 PLOT_SOFTWARE = "stablab"  # in each plot's metadata
 _START_BYTES = 2**16
 

@@ -75,7 +75,7 @@ def _template() -> jinja2.Template:
         "words": words,
     }
     environment.tests |= {
-        "audited": lambda entry: isinstance(entry, triage.AuditEntry),
+        "audited": lambda entry: isinstance(entry, triage.AuditCard),
         "measured": accuracy.is_measured,
         "safely_ranged": lambda row: row.verdict != "stable" and hunt.has_safe_range(row),
     }

@@ -7,7 +7,8 @@ from itertools import islice, starmap
 from typing import Any
 
 from stablab.parallel.pool import Pool
-from stablab.report.triage import Entry, Groups
+from stablab.report import titles
+from stablab.report.triage import Card, Groups
 from stablab.results.audit import Audit
 from stablab.results.result import Result
 from stablab.results.rows import Row
@@ -18,7 +19,7 @@ _WORTH_WORKERS = 24  # findings and studies
 
 
 @dataclass(frozen=True)
-class Picture:
+class InlinePicture:
     """A PNG in base 64, and what it shows."""
 
     encoded: str
@@ -29,10 +30,10 @@ class Picture:
 class Pictures:
     """The pictures of a page."""
 
-    drawn: dict[int, dict[str, Picture]]  # by the id of an entry or a document, then by name
+    drawn: dict[int, dict[str, InlinePicture]]  # by the id of an entry or a document, then by name
     is_abridged: bool
 
-    def of(self, subject: Entry | Result | Audit) -> dict[str, Picture]:
+    def of(self, subject: Card | Result | Audit) -> dict[str, InlinePicture]:
         return self.drawn.get(id(subject), {})
 
 
@@ -42,7 +43,8 @@ def draw(
     audits: Sequence[Audit],
     progress: Callable[[float, str], None],
 ) -> Pictures:
-    entries = [x for own in groups.values() for x in own if isinstance(x, Entry)]
+    """Draw the pictures of the first findings, and of the studies and audits."""
+    entries = [x for own in groups.values() for x in own if isinstance(x, Card)]
     sources = {id(entry): own for entry in entries if (own := _with_curves(entry))}
     # A study that was joined with others keeps only the curves of its findings.
     studies = [x for x in results if _has_curves(x) and not x.results[0].study]
@@ -52,7 +54,7 @@ def draw(
         **{id(x): (_of_document, x, are_few or bool(x.curves.maps)) for x in studies},
         **{id(x): (_of_document, x, True) for x in audits},
     }
-    answers: Iterable[dict[str, Picture]] = starmap(_call, jobs.values())
+    answers: Iterable[dict[str, InlinePicture]] = starmap(_call, jobs.values())
     if len(jobs) >= _WORTH_WORKERS:
         answers = Pool.local().map(_call, [*jobs.values()])
     drawn = {}
@@ -66,28 +68,30 @@ def _has_curves(result: Result) -> bool:
     return bool(result.curves.error or result.curves.maps or result.curves.movements)
 
 
-def _with_curves(entry: Entry) -> list[tuple[Result, Row]]:
+def _with_curves(entry: Card) -> list[tuple[Result, Row]]:
     return [x for x in zip(entry.results, entry.finding.rows, strict=True) if _has_curves(x[0])]
 
 
-def _call(function: Callable[..., dict[str, Picture]], *arguments: Any) -> dict[str, Picture]:
+def _call(
+    function: Callable[..., dict[str, InlinePicture]], *arguments: Any
+) -> dict[str, InlinePicture]:
     return function(*arguments)
 
 
-def _of_finding(sources: Sequence[tuple[Result, Row]]) -> dict[str, Picture]:
+def _of_finding(sources: Sequence[tuple[Result, Row]]) -> dict[str, InlinePicture]:
     from stablab.report import pictures  # matplotlib is slow to import
 
     for result, row in sources:
         if png := pictures.of_finding(result, row):
-            return {"finding": Picture(_encoded(png), pictures.title(result, row))}
+            return {"finding": InlinePicture(_encoded(png), titles.finding(row))}
     return {}
 
 
-def _of_document(document: Result | Audit, is_whole: bool) -> dict[str, Picture]:
+def _of_document(document: Result | Audit, is_whole: bool) -> dict[str, InlinePicture]:
     from stablab.report import pictures
 
-    drawn = islice(pictures.of(document), None if is_whole else 1)
-    return {name: Picture(_encoded(png), name) for name, png in drawn}
+    drawn = pictures.of(document, "png", most=None if is_whole else 1)
+    return {name: InlinePicture(_encoded(png), name) for name, png in drawn}
 
 
 def _encoded(png: bytes) -> str:

@@ -18,7 +18,8 @@ from stablab.ops import CATALOGUE
 from stablab.report import wording
 from stablab.report.canvas import COLOUR_OF_STABLE, COLOURS, GREY, REACH_COLOURS, VERDICT_COLOURS
 from stablab.report.scale import Scale, label
-from stablab.results.result import Curve, Plane, Reaches
+from stablab.report.stable_form import STABLE
+from stablab.results.result import HARMLESS_ULPS, Curve, Plane, Reaches
 from stablab.results.rows import Region, Row, edge_text
 
 _MARKERS = "osD^vP<>"
@@ -26,11 +27,11 @@ _BAND = 1.06, 1.22  # where NaN and inf are drawn, above the scale's 0 to 1
 _RIBBON = -0.17, -0.06  # where the reaches are named, below it
 LEFT, RIGHT = -0.02, 1.02
 LETTER = 0.072  # inches, in a tick's label
-_LEAST_ULPS, _HARMLESS_ULPS = 0.3, 4
+_LEAST_ULPS = 0.3
 
 
 @dataclass(frozen=True)
-class Look:
+class TargetStyle:
     """How a target is drawn."""
 
     name: str
@@ -41,12 +42,12 @@ class Look:
 
 
 @dataclass(frozen=True)
-class Line:
+class RowCurve:
     """A row's curve along one axis."""
 
     row: Row
     curve: Curve
-    look: Look
+    style: TargetStyle
 
     @property
     def region(self) -> Region | None:
@@ -58,19 +59,19 @@ def _own_colour(target: str) -> str | None:
     op, _, name = target.partition(":")
     if op not in CATALOGUE or name not in CATALOGUE[op].implementations:
         return None
-    if name == "stable":
+    if name == STABLE:
         return COLOUR_OF_STABLE
     return COLOURS[list(CATALOGUE[op].implementations).index(name) % len(COLOURS)]
 
 
-def looks(rows: Sequence[Row]) -> dict[str, Look]:
+def styles(rows: Sequence[Row]) -> dict[str, TargetStyle]:
     _, names = wording.short_names(row.target for row in rows)
     fixed = {target: _own_colour(target) for target in names}
     spare = [c for c in (*COLOURS[1:], COLOURS[0]) if c not in fixed.values()]
     colours = cycle(spare or COLOURS)
     lanes = np.linspace(*_BAND[::-1], 2 * len(names) + 1)[1::2]
     return {
-        target: Look(
+        target: TargetStyle(
             name if len(name) <= 32 else f"…{name[-31:]}",
             fixed[target] or next(colours),
             _MARKERS[place % len(_MARKERS)],
@@ -85,7 +86,7 @@ def inches(ax: Axes) -> float:
     return ax.bbox.width / ax.figure.dpi
 
 
-def focused(lines: Sequence[Line]) -> Scale:
+def focused(lines: Sequence[RowCurve]) -> Scale:
     """An axis whose room goes to the edges of failures, and to where the errors change."""
     edges = [x for line in lines if line.region for x in line.region.edges]
     changes = [change for line in lines for change in _changes(line.curve)]
@@ -94,12 +95,14 @@ def focused(lines: Sequence[Line]) -> Scale:
     values = [x for line in lines for x in line.curve.x]
     # Where nothing happens, ordinary sizes deserve more room than tiny ones.
     ordinary = [x for x in lines[0].curve.x if abs(x) > 0.1]
-    return Scale([*values, *edges], [*foci, *((x, 0.15 / len(ordinary)) for x in ordinary)])
+    quiet = min([1, *(abs(x) for x, _ in foci)]) / 2
+    foci += [(x, 0.15 / len(ordinary)) for x in ordinary]
+    return Scale([*values, *edges], foci, quiet)
 
 
 def _changes(curve: Curve) -> Iterator[tuple[float, float]]:
     """Each bin beside a rise or a fall of the error, with how steep that is."""
-    heights = np.log10(np.log10(np.fmax(np.array(curve.high, float), _HARMLESS_ULPS)))
+    heights = np.log10(np.log10(np.fmax(np.array(curve.high, float), HARMLESS_ULPS)))
     heights[curve.nonfinite] = heights.max() + 1
     for pair, step in zip(pairwise(curve.x), np.abs(np.diff(heights)), strict=True):
         yield from ((x, float(step)) for x in pair if step > 0.05 and not curve.label)
@@ -164,13 +167,15 @@ def _frame(ax: Axes, x: Scale, y: Scale, names: tuple[str, str], bottom: float =
     ax.hlines(_BAND[0], LEFT, RIGHT, "#aaaaaa", linewidth=0.6, zorder=0.5)
 
 
-def _band(ax: Axes, x: Scale, line: Line) -> None:
+def _band(ax: Axes, x: Scale, line: RowCurve) -> None:
     if lost := [line.curve.x[place] for place in line.curve.nonfinite]:
-        look = line.look
-        ax.plot(x(lost), [look.lane] * len(lost), look.marker, color=look.colour, markersize=3.6)
+        style = line.style
+        ax.plot(x(lost), [style.lane] * len(lost), style.marker, color=style.colour, markersize=3.6)
 
 
-def along_axis(ax: Axes, lines: Sequence[Line], chief: Line, measure: str, shared: Curve) -> None:
+def along_axis(
+    ax: Axes, lines: Sequence[RowCurve], chief: RowCurve, measure: str, shared: Curve
+) -> None:
     """The largest error in each bin, and where `chief` fails. `shared` has the axis's marks."""
     heights = [high for line in lines for high in line.curve.high if high]
     least = min(heights, default=1) if chief.curve.label else _LEAST_ULPS
@@ -179,21 +184,23 @@ def along_axis(ax: Axes, lines: Sequence[Line], chief: Line, measure: str, share
     _frame(ax, x, y, (shared.axis, measure), _RIBBON[0] if shared.reaches else -0.05)
     shade_reaches(ax, x, shared.reaches, _RIBBON)
     for line in lines:
-        curve, look = line.curve, line.look
+        curve, style = line.curve, line.style
         high = y(np.maximum(np.array(curve.high, float), least))
         breaks = np.flatnonzero(np.diff(np.sign(curve.x))) + 1  # no line runs to or across zero
         points = (np.insert(values, breaks, np.nan) for values in (x(curve.x), high))
-        ax.plot(*points, color=look.colour, lw=look.width, marker=look.marker, ms=look.width + 0.8)
+        ax.plot(
+            *points, color=style.colour, lw=style.width, marker=style.marker, ms=style.width + 0.8
+        )
         _band(ax, x, line)
         if line.row is chief.row and (places := ringed(line)):
-            levels = np.where(np.isin(places, curve.nonfinite), look.lane, high[places])
+            levels = np.where(np.isin(places, curve.nonfinite), style.lane, high[places])
             ax.plot(x(curve.x)[places], levels, **ring(line.row.verdict), clip_on=False)
     if not chief.curve.label:
         _failures(ax, x, lines, chief)
-    _mark(ax, x, shared.marks)
+    _mark(ax, x, shared.marks, chief.region.edges if chief.region else ())
 
 
-def ringed(line: Line) -> list[int]:
+def ringed(line: RowCurve) -> list[int]:
     """The bins that have the row's verdict, unless a region shows them."""
     bins = {"unstable": line.curve.unstable, "inaccurate": line.curve.inaccurate}
     return [] if line.region else bins.get(line.row.verdict, [])
@@ -203,7 +210,7 @@ def ring(verdict: str) -> dict[str, Any]:
     return {"ls": "", "marker": "o", "ms": 8, "mfc": "none", "mec": _colour(verdict), "mew": 1.2}
 
 
-def failing_spans(line: Line) -> dict[str, list[tuple[float | None, float | None]]]:
+def failing_spans(line: RowCurve) -> dict[str, list[tuple[float | None, float | None]]]:
     """By verdict, where a line fails: its region, and beside that where it is only inaccurate."""
     spans: dict[str, list[tuple[float | None, float | None]]] = {"inaccurate": [], "unstable": []}
     if line.region and line.row.verdict == "unstable":
@@ -214,7 +221,7 @@ def failing_spans(line: Line) -> dict[str, list[tuple[float | None, float | None
     return spans | ({line.row.verdict: line.region.spans} if line.region else {})
 
 
-def _failures(ax: Axes, x: Scale, lines: Sequence[Line], chief: Line) -> None:
+def _failures(ax: Axes, x: Scale, lines: Sequence[RowCurve], chief: RowCurve) -> None:
     """Shade where the chief line fails, and mark its edges, and then those of the others."""
     for verdict, spans in failing_spans(chief).items():
         for span in spans:
@@ -227,8 +234,8 @@ def _failures(ax: Axes, x: Scale, lines: Sequence[Line], chief: Line) -> None:
         name_edge(ax, x, edge, _BAND[1], _colour(chief.row.verdict), named)
     for line in (line for line in lines if line.row.verdict == chief.row.verdict):
         for edge in line.region.edges if line.region else ():
-            if name_edge(ax, x, edge, _BAND[1], line.look.colour, named):
-                ax.vlines(x(edge), -0.05, _BAND[1], line.look.colour, "--", linewidth=0.9)
+            if name_edge(ax, x, edge, _BAND[1], line.style.colour, named):
+                ax.vlines(x(edge), -0.05, _BAND[1], line.style.colour, "--", linewidth=0.9)
 
 
 def _colour(verdict: str) -> str:
@@ -288,19 +295,26 @@ def shade_reaches(ax: Axes, x: Scale, reaches: Reaches, ribbon: tuple[float, flo
             ax.text(middle, sum(ribbon) / 2, name, size=7, ha="center", va="center_baseline")
 
 
-def _mark(ax: Axes, x: Scale, marks: Mapping[str, float]) -> None:
-    """Dotted lines with their names along them. One that is too near to another is left out."""
+def _mark(ax: Axes, x: Scale, marks: Mapping[str, float], edges: Sequence[float] = ()) -> None:
+    """Dotted lines with their names along them. One that is too near to another is left out.
+
+    A name is on the left of its line, unless one of the `edges` is there.
+    """
     taken: list[float] = []
+    width, backing = 0.14 / inches(ax), {"fc": "white", "ec": "none", "alpha": 0.8, "pad": 0.6}
     for name, value in marks.items():
         place = float(x(value))
-        if x.covers(value) and all(abs(place - other) * inches(ax) > 0.14 for other in taken):
-            taken.append(place)
-            ax.vlines(place, 0, _BAND[0], "#8c8c8c", ":", linewidth=0.8, zorder=1)
-            side: Any = {"ha": "right", "va": "top", "rotation": 90, "size": 7, "color": GREY}
-            ax.text(place - 0.02 / inches(ax), 1.02, wording.printable(name), **side)
+        if not x.covers(value) or any(abs(place - other) <= width for other in taken):
+            continue
+        ax.vlines(place, 0, _BAND[0], "#8c8c8c", ":", linewidth=0.8, zorder=1)
+        is_crowded = any(-width / 10 < place - x(edge) < 1.5 * width for edge in edges)
+        middle = place + width * (0.8 if is_crowded else -0.65)
+        taken += [place, middle] if is_crowded else [place]
+        style: Any = {"ha": "center", "va": "top", "rotation": 90, "size": 7, "color": GREY}
+        ax.text(middle, 1.02, wording.printable(name), bbox=backing, **style)
 
 
-def against_exact(ax: Axes, lines: Sequence[Line]) -> None:
+def against_exact(ax: Axes, lines: Sequence[RowCurve]) -> None:
     """The least and greatest computed gradient for each exact size. The diagonal is right."""
     curves = [line.curve for line in lines]
     sizes = [v for c in curves for v in (*c.x, *c.low, *c.high) if v is not None]
@@ -309,10 +323,10 @@ def against_exact(ax: Axes, lines: Sequence[Line]) -> None:
     ax.plot([0, 1], [0, 1], color="#aaaaaa", linewidth=0.7)
     _mark(ax, scale, {"smallest normal": FORMATS[lines[0].row.dtype].smallest_normal})
     for line in lines:
-        curve, look = line.curve, line.look
+        curve, style = line.curve, line.style
         x, low, high = (scale(np.array(v, float)) for v in (curve.x, curve.low, curve.high))
-        ax.vlines(x, low, high, look.colour, linewidth=look.width / 2, alpha=0.5)
-        ax.plot([*x, *x], [*low, *high], look.marker, color=look.colour, ms=look.width + 0.8)
+        ax.vlines(x, low, high, style.colour, linewidth=style.width / 2, alpha=0.5)
+        ax.plot([*x, *x], [*low, *high], style.marker, color=style.colour, ms=style.width + 0.8)
         _band(ax, scale, line)
 
 

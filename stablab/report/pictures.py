@@ -6,12 +6,12 @@ from functools import partial
 from matplotlib import rc_context
 
 from stablab.errors import StablabError
-from stablab.parallel.pool import map_forked
+from stablab.options.parsers import PlotFormat
+from stablab.parallel.forks import map_forked
 from stablab.report import error_maps, formats_plot, movements, plots, titles
 from stablab.report.audit import plot as ranges
 from stablab.report.audit import quantised, words
 from stablab.report.canvas import STYLE, Picture
-from stablab.report.ownership import PlotFormat
 from stablab.results.audit import Audit
 from stablab.results.result import ErrorMap, Result
 from stablab.results.rows import LOST_UPDATE, Row
@@ -28,7 +28,7 @@ def _drawers(result: Result | Audit) -> dict[str, Callable[[], Picture]]:
             if x.rows
         }
     found: dict[str, Callable[[], Picture]] = {}
-    if formats_plot.is_due(result):
+    if formats_plot.has_formats_to_compare(result):
         found["formats"] = partial(formats_plot.figure, result)
     found |= {k: partial(plots.of_format, result, k) for k in plots.formats(result)}
     maps: dict[str, list[ErrorMap]] = {}
@@ -40,28 +40,25 @@ def _drawers(result: Result | Audit) -> dict[str, Callable[[], Picture]]:
     return found
 
 
-def of(result: Result | Audit, kind: PlotFormat = "png") -> Iterator[tuple[str, bytes]]:
-    """Each picture's name, and its file's contents."""
+def of(
+    result: Result | Audit, kind: PlotFormat, most: int | None = None
+) -> Iterator[tuple[str, bytes]]:
+    """Each picture's name and its file's contents; or those of the first `most`."""
     drawers = _drawers(result)
 
     def encoded(name: str) -> tuple[str, bytes]:
         with rc_context(STYLE):
             return name, drawers[name]().encoded(kind)
 
-    return map_forked(encoded, list(drawers))
+    return map_forked(encoded, list(drawers)[:most])
 
 
-def of_finding(result: Result, row: Row, kind: PlotFormat = "png") -> bytes | None:
-    """The small picture of one row, if the result has curves for it."""
+def of_finding(result: Result, row: Row) -> bytes | None:
+    """The small picture of one row as a PNG, if the result has curves for it."""
     if not (picture := _of_row(result, row)):
         return None
     picture.set_dpi(_SHARP_DPI)
-    return picture.encoded(kind)
-
-
-def title(result: Result, row: Row) -> str:
-    """What the picture of a row says."""
-    return titles.finding(row)
+    return picture.encoded("png")
 
 
 def figure(result: Result | Audit, which: str | Row | None = None) -> Picture:
@@ -90,11 +87,10 @@ def _chief_names(result: Result | Audit) -> list[str]:
     if isinstance(result, Audit):
         return [run.dtype for run in result.runs if run.verdict == result.verdict]
     row = titles.chief(result.results)
-    return (
-        ["drift"] * (LOST_UPDATE in row.kinds)
-        + [f"{row.dtype}-map"] * _is_in_the_map(row)
-        + [row.dtype]
-    )
+    names = ["drift"] if LOST_UPDATE in row.kinds else []
+    if _is_in_the_map(row):
+        names.append(f"{row.dtype}-map")
+    return [*names, row.dtype]
 
 
 def _is_in_the_map(row: Row) -> bool:
@@ -103,10 +99,7 @@ def _is_in_the_map(row: Row) -> bool:
 
 
 def _of_row(result: Result, row: Row) -> Picture | None:
-    def identity(x: Row) -> tuple[object, ...]:
-        return x.target, x.dtype, x.output, x.wrt
-
-    alike = [x for x in result.results if identity(x) == identity(row)]
+    alike = [x for x in result.results if x.key == row.key]
     if not (own := [x for x in alike if x == row] or alike):
         return None
     moved = [x for x in result.curves.movements if result.results[x.row] is own[0]]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stablab.formats import FORMATS
 from stablab.report import panels, titles, wording
 from stablab.report.canvas import REACH_COLOURS, Picture, wrapped
-from stablab.report.panels import Line
+from stablab.report.panels import RowCurve
 from stablab.results.result import Curve, Result
 from stablab.results.rows import Row
 
@@ -25,83 +25,84 @@ _MOST_OTHERS = 6
 
 @dataclass(frozen=True)
 class _Panel:
-    """What a panel found, and how to draw it."""
+    """One of a picture's plots: its title, and the function that draws it."""
 
     title: str
     draw: Callable[[Axes], None]
 
 
-class Sweep:
+class SweepCurves:
     """The curves of a result, or of one of its studies, by row and axis."""
 
     def __init__(self, result: Result, study: str | UnsetType = UNSET) -> None:
         self.result = result
         self.rows = [row for row in result.results if study in (UNSET, row.study)]
-        self.looks = panels.looks(self.rows)
+        self.styles = panels.styles(self.rows)
 
     @property
     def has_verdicts(self) -> bool:
-        """Whether its curves say which bins fail. Those of release 0.1.0 do not."""
-        return any(x.reaches or x.unstable or x.inaccurate for x in self.result.curves.error)
+        """Whether its curves say which bins fail. Those of release 0.1.0, with no reach, do not."""
+        return any(row.reach is not UNSET for row in self.rows)
 
-    def own(self, curves: Sequence[Curve], dtype: str) -> list[Line]:
+    def in_format(self, curves: Sequence[Curve], dtype: str) -> list[RowCurve]:
+        """Those of the curves that belong to its rows in this format."""
         wanted = {id(row) for row in self.rows if row.dtype == dtype}
         pairs = ((self.result.results[curve.row], curve) for curve in curves)
-        return [Line(row, c, self.looks[row.target]) for row, c in pairs if id(row) in wanted]
+        return [RowCurve(row, c, self.styles[row.target]) for row, c in pairs if id(row) in wanted]
 
-    def lines(self, row: Row) -> dict[str, Line]:
+    def lines(self, row: Row) -> dict[str, RowCurve]:
         """A row's errors along each axis: first those with a region, in the order of its words."""
         alike = [
             line
-            for line in self.own(self.result.curves.error, row.dtype)
+            for line in self.in_format(self.result.curves.error, row.dtype)
             if (line.row.target, line.row.quantity) == (row.target, row.quantity)
         ]
         # A row may share the curves of others: if it is stable, and in release 0.1.0.
         shared = [x for x in alike if x.row.verdict == row.verdict] or alike
-        own = [x for x in alike if x.row is row] or shared
-        found = {x.curve.axis: Line(row, x.curve, x.look) for x in reversed(own)}
+        lines = [x for x in alike if x.row is row] or shared
+        found = {x.curve.axis: RowCurve(row, x.curve, x.style) for x in reversed(lines)}
         first = [region.axis for region in row.regions or ()]
-        first += [x.curve.axis for x in own if x.curve.is_driver]
-        first += [x.curve.axis for x in own if x.curve.unstable or x.curve.nonfinite]
-        first += [x.curve.axis for x in own if x.curve.inaccurate]
-        return {k: found[k] for k in (*first, *(x.curve.axis for x in own)) if k in found}
+        first += [x.curve.axis for x in lines if x.curve.is_driver]
+        first += [x.curve.axis for x in lines if x.curve.unstable or x.curve.nonfinite]
+        first += [x.curve.axis for x in lines if x.curve.inaccurate]
+        return {k: found[k] for k in (*first, *(x.curve.axis for x in lines)) if k in found}
 
-    def shared(self, line: Line) -> Curve:
+    def with_marks(self, line: RowCurve) -> Curve:
         """The curve that has the marks and the reaches of a line's axis."""
-        others = (x.curve for x in self.own(self.result.curves.error, line.row.dtype))
+        others = (x.curve for x in self.in_format(self.result.curves.error, line.row.dtype))
         alike = (c for c in (line.curve, *others) if c.axis == line.curve.axis)
         return next((c for c in alike if c.marks or c.reaches), line.curve)
 
-    def beside(self, line: Line) -> list[Line]:
+    def across_targets(self, line: RowCurve) -> list[RowCurve]:
         """The same quantity of every target, along the same axis."""
-        own = line.row.dtype, line.row.output, line.row.wrt
-        rows = (x for x in self.rows if (x.dtype, x.output, x.wrt) == own)
+        quantity = line.row.dtype, line.row.output, line.row.wrt
+        rows = (x for x in self.rows if (x.dtype, x.output, x.wrt) == quantity)
         found = (self.lines(row).get(line.curve.axis) for row in rows)
         return [x for x in found if x]
 
 
 def formats(result: Result) -> list[str]:
-    """Those that have a picture."""
+    """The names of the formats that have error curves, and so a picture."""
     return [*dict.fromkeys(result.results[curve.row].dtype for curve in result.curves.error)]
 
 
 def of_format(result: Result, dtype: str) -> Picture:
     """The format's chief finding, and below it in small, whatever else goes wrong."""
-    sweep = Sweep(result)
+    sweep = SweepCurves(result)
     rows = [row for row in result.results if row.dtype == dtype and sweep.lines(row)]
     chief = titles.chief(rows)
     line = next(iter(sweep.lines(chief).values()))
     detail = titles.detail(chief, result.results)
     if row := max((x for x in rows if x.undefined), key=lambda x: x.undefined_share, default=None):
-        detail += f"  {sweep.looks[row.target].name} is {row.describe_undefined()}."
+        detail += f"  {sweep.styles[row.target].name} is {row.describe_undefined()}."
     picture = Picture(_WIDTH, f"{titles.name(chief.target)}  ·  {titles.finding(chief)}", detail)
     verdicts = {
         k: titles.chief([x for x in rows if x.target == k]).verdict
         for k in {x.target: 0 for x in rows}
     }
-    names = {k: f"{sweep.looks[k].name}: {x}" for k, x in verdicts.items() if len(verdicts) > 1}
+    names = {k: f"{sweep.styles[k].name}: {x}" for k, x in verdicts.items() if len(verdicts) > 1}
     picture.key({**{x: _stroke(sweep, k) for k, x in names.items()}, **_shades(sweep, line)})
-    _errors(sweep, line).draw(_alone(picture, 2.5))
+    _errors(sweep, line).draw(_full_width_panel(picture, 2.5))
     others = [*_others(sweep, rows, line)][:_MOST_OTHERS]
     across = 3 if len(others) in (3, 5, 6) else 2
     for start in range(0, len(others), across):
@@ -117,42 +118,42 @@ def of_format(result: Result, dtype: str) -> Picture:
 
 def of_row(result: Result, row: Row) -> Picture | None:
     """One row's finding in one panel: along its driver, or else on its plane if it has one."""
-    sweep = Sweep(result, row.study)
+    sweep = SweepCurves(result, row.study)
     if not (line := next(iter(sweep.lines(row).values()), None)):
         return None
     picture = Picture(_SMALL_WIDTH, titles.finding(row), size=10.5)
     if not line.region and (plane := _plane(sweep, row)):
         picture.write(plane.title, 8)
-        plane.draw(_alone(picture, 2.1))
+        plane.draw(_full_width_panel(picture, 2.1))
         return picture.finish()
-    targets = [x.row.target for x in sweep.beside(line)]
-    names = {sweep.looks[k].name: _stroke(sweep, k) for k in targets if len(targets) > 1}
+    targets = [x.row.target for x in sweep.across_targets(line)]
+    names = {sweep.styles[k].name: _stroke(sweep, k) for k in targets if len(targets) > 1}
     picture.key({**names, **_shades(sweep, line)})
-    _errors(sweep, line).draw(_alone(picture, 1.95))
+    _errors(sweep, line).draw(_full_width_panel(picture, 1.95))
     return picture.finish()
 
 
-def _alone(picture: Picture, height: float) -> Axes:
+def _full_width_panel(picture: Picture, height: float) -> Axes:
     ax = picture.panel(_LEFT, _ABOVE, picture.width - _LEFT - _RIGHT, height)
     picture.depth += _ABOVE + height + _BELOW - 0.08
     return ax
 
 
-def _stroke(sweep: Sweep, target: str) -> Artist:
-    look = sweep.looks[target]
-    return Line2D([], [], color=look.colour, marker=look.marker, markersize=4, lw=2)
+def _stroke(sweep: SweepCurves, target: str) -> Artist:
+    style = sweep.styles[target]
+    return Line2D([], [], color=style.colour, marker=style.marker, markersize=4, lw=2)
 
 
-def _shades(sweep: Sweep, line: Line) -> dict[str, Artist]:
+def _shades(sweep: SweepCurves, line: RowCurve) -> dict[str, Artist]:
     """The key to a panel's background."""
     failing = {k: panels.pale(k) for k, spans in panels.failing_spans(line).items() if spans}
-    reaches = {f"{k} inputs": REACH_COLOURS[k] for k in sweep.shared(line).reaches}
+    reaches = {f"{k} inputs": REACH_COLOURS[k] for k in sweep.with_marks(line).reaches}
     ring = Line2D([], [], **panels.ring(line.row.verdict))
     rings = {f"some are {line.row.verdict}": ring} if panels.ringed(line) else {}
-    return rings | {k: Patch(color=x) for own in (failing, reaches) for k, x in own.items()}
+    return rings | {k: Patch(color=x) for k, x in (failing | reaches).items()}
 
 
-def _others(sweep: Sweep, rows: Sequence[Row], lead: Line) -> Iterator[_Panel]:
+def _others(sweep: SweepCurves, rows: Sequence[Row], lead: RowCurve) -> Iterator[_Panel]:
     """The panels that add to the lead: of other regions, or else of other axes."""
     if plane := _plane(sweep, lead.row):
         yield plane
@@ -161,11 +162,11 @@ def _others(sweep: Sweep, rows: Sequence[Row], lead: Line) -> Iterator[_Panel]:
     lines = [line for row in ranked for line in sweep.lines(row).values()]
     wanted = [x for x in lines if x.region and x.row.verdict == lead.row.verdict]
     for quantity in ("value", "gradient"):
-        own = [x for x in lines if x.row.quantity == quantity]
+        alike = [x for x in lines if x.row.quantity == quantity]
         if not any(x.row.quantity == quantity for x in wanted):
-            wanted += own if not lead.region and quantity == lead.row.quantity else own[:1]
-    diagnostics = sweep.own(sweep.result.curves.diagnostic, lead.row.dtype)
-    magnitudes = sweep.own(sweep.result.curves.magnitude, lead.row.dtype)
+            wanted += alike if not lead.region and quantity == lead.row.quantity else alike[:1]
+    diagnostics = sweep.in_format(sweep.result.curves.diagnostic, lead.row.dtype)
+    magnitudes = sweep.in_format(sweep.result.curves.magnitude, lead.row.dtype)
     last = [_diagnostic(sweep, diagnostics, k) for k in {x.curve.axis: 0 for x in diagnostics}][:2]
     if magnitudes:
         last.append(
@@ -182,7 +183,7 @@ def _others(sweep: Sweep, rows: Sequence[Row], lead: Line) -> Iterator[_Panel]:
     yield from last
 
 
-def _errors(sweep: Sweep, line: Line, is_small: bool = False) -> _Panel:
+def _errors(sweep: SweepCurves, line: RowCurve, is_small: bool = False) -> _Panel:
     row, curve = line.row, line.curve
     quantity = titles.quantity(row, sweep.rows)
     words: str = row.verdict
@@ -195,37 +196,36 @@ def _errors(sweep: Sweep, line: Line, is_small: bool = False) -> _Panel:
             words += f", {titles.fault(row)}"
         elif sweep.has_verdicts:
             words = f"not {row.verdict} along this axis"
-    whose = f" of {line.look.name}" * (len(sweep.looks) > 1)
+    whose = f" of {line.style.name}" if len(sweep.styles) > 1 else ""
     measure = f"{row.quantity} error (ulps)"
-    lines, shared = sweep.beside(line), sweep.shared(line)
+    lines, shared = sweep.across_targets(line), sweep.with_marks(line)
     shared = replace(shared, marks={}) if is_small else shared
     draw = partial(panels.along_axis, lines=lines, chief=line, measure=measure, shared=shared)
     return _Panel(f"{titles.capital(quantity)}{whose}: {words}", draw)
 
 
-def _diagnostic(sweep: Sweep, diagnostics: Sequence[Line], axis: str) -> _Panel:
+def _diagnostic(sweep: SweepCurves, diagnostics: Sequence[RowCurve], axis: str) -> _Panel:
     lines = [x for x in diagnostics if x.curve.axis == axis]
     peaks = [max(filter(None, x.curve.high), default=0) for x in lines]
     worst, measure = lines[peaks.index(max(peaks))], lines[0].curve.label
-    shared = sweep.shared(worst)
+    shared = sweep.with_marks(worst)
     draw = partial(panels.along_axis, lines=lines, chief=worst, measure=measure, shared=shared)
-    return _Panel(f"{titles.capital(measure)} reaches {max(peaks):.2g} in {worst.look.name}", draw)
+    return _Panel(f"{titles.capital(measure)} reaches {max(peaks):.2g} in {worst.style.name}", draw)
 
 
-def _plane(sweep: Sweep, row: Row) -> _Panel | None:
+def _plane(sweep: SweepCurves, row: Row) -> _Panel | None:
     for found in sweep.result.curves.planes:
         if sweep.result.results[found.row] is row:
-            words = (
-                f"Both {titles.listed(found.axes)} matter. Darker cells fail more; dots are typical"
-            )
+            axes = wording.listed(found.axes)
+            words = f"Both {axes} matter. Darker cells fail more; dots are typical"
             return _Panel(words, partial(panels.plane, found=found, verdict=row.verdict))
     return None
 
 
-def _gradient_finding(sweep: Sweep, lines: Sequence[Line]) -> str:
+def _gradient_finding(sweep: SweepCurves, lines: Sequence[RowCurve]) -> str:
     """Whether computed gradients vanish or explode, beside the exact ones."""
 
-    def vanishes(line: Line) -> bool:
+    def vanishes(line: RowCurve) -> bool:
         least = FORMATS[line.row.dtype].smallest_normal
         return any(
             low == 0 and x > 2 * least for x, low in zip(line.curve.x, line.curve.low, strict=True)
@@ -236,7 +236,9 @@ def _gradient_finding(sweep: Sweep, lines: Sequence[Line]) -> str:
     if not (lines := [line for line in lines if line.row.target in failing]):
         return "The gradients are right, as far as rounding allows"
     if any(line.curve.nonfinite for line in lines):
-        return "Some gradients are NaN or inf" + ", and some vanish" * any(map(vanishes, lines))
+        return "Some gradients are NaN or inf" + (
+            ", and some vanish" if any(map(vanishes, lines)) else ""
+        )
     return (
         "Some gradients vanish"
         if any(map(vanishes, lines))

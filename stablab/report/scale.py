@@ -13,6 +13,7 @@ from stablab.formats import Array
 
 _EVEN_DECADES = 6
 _FOCUSED_SHARE, _FOCUS_WIDTH = 0.65, 0.09  # of the axis; and half a decade, near 1
+_QUIET_DENSITY = 0.25  # of the room that other sizes get
 _GRID = np.linspace(0, 1, 4097)
 # Decades in order of preference: a later one gets a tick only where there is room.
 _DECADES = sorted(
@@ -27,10 +28,13 @@ def _squeezed(size: ArrayLike) -> Array:
 class Scale:
     """Maps `values`, and whatever lies between them, onto 0 to 1.
 
-    Each focus is a value and a weight, by which they share most of the axis.
+    Each focus is a value and a weight, by which they share most of the axis. Nothing happens at
+    sizes below `quiet`, so they get less of the rest.
     """
 
-    def __init__(self, values: Iterable[float], foci: Iterable[tuple[float, float]] = ()) -> None:
+    def __init__(
+        self, values: Iterable[float], foci: Iterable[tuple[float, float]] = (), quiet: float = 0
+    ) -> None:
         self.values = np.array([*values] or [1.0], float)
         sizes = np.abs(self.values[self.values != 0])
         self.smallest = sizes.min() if sizes.size else 1.0
@@ -43,9 +47,10 @@ class Scale:
         for value, weight in foci:
             bump = np.exp(-(((_GRID - self._even(value).clip(0, 1)) / width) ** 2) / 2)
             focused += weight * bump / bump.sum()
-        density = (1 - _FOCUSED_SHARE) / len(_GRID) + _FOCUSED_SHARE * focused / (
-            focused.sum() or 1
-        )
+        is_quiet = (self._even(-quiet) < _GRID) & (self._even(quiet) > _GRID)
+        rest = np.where(is_quiet, _QUIET_DENSITY, 1)
+        density = (1 - _FOCUSED_SHARE) * rest / rest.sum()
+        density += _FOCUSED_SHARE * focused / (focused.sum() or 1)
         self._places = np.append(0, np.cumsum(density[1:])) / density[1:].sum()
 
     def _raw(self, x: ArrayLike) -> Array:
@@ -80,7 +85,8 @@ class Scale:
             if all(abs(place - other) >= spacing for other, _ in chosen):
                 words = label(x)
                 gaps = (abs(place - at) - letter * len(words + other) / 2 for at, other in chosen)
-                chosen += [(place, words)] * all(gap >= spacing for gap in gaps)
+                if all(gap >= spacing for gap in gaps):
+                    chosen.append((place, words))
         return [place for place, _ in chosen], [words for _, words in chosen]
 
 

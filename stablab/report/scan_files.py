@@ -13,7 +13,7 @@ _PAGE_FILE = "index.html"
 def check(folder: Path | None, study_file: Path | None) -> None:
     """Raise, before the scan runs, if a user's file is in the way."""
     if folder:
-        files.check_folder(folder, (), plot=False)
+        files.Destination(folder).checked()
         page.PAGE.check(folder / _PAGE_FILE)
     if study_file:
         studies.STUDIES.check(study_file)
@@ -25,7 +25,7 @@ def save(
     """Returns the files that are worth naming."""
     written = []
     if folder:
-        files.save(result, folder, plot=False)
+        files.Destination(folder).save(result)
         page.PAGE.write(folder / _PAGE_FILE, page.render([result]).encode())
         written.append(folder / _PAGE_FILE)
     if study_file and judged:

@@ -11,7 +11,7 @@ STABLE = "stable"  # every op has an implementation of this name
 
 @dataclass(frozen=True)
 class StableForm:
-    """What a report says of it."""
+    """An op's stable implementation, with the name, summary and source that a report shows."""
 
     op: Op
 

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stablab.formats import FORMATS
+from stablab.plurals import counted
 from stablab.report import accuracy, assumed, wording
 from stablab.report.text import text
 from stablab.results.gate import WAY_TO_ASSUME
@@ -89,7 +90,7 @@ def _summary(result: Result) -> Iterator[RenderableType]:
     title, names = wording.short_names(row.target for row in rows)
     *fewer, count = sorted({max(x.points for x in rows if x.dtype == row.dtype) for row in rows})
     counts = f"{fewer[0]:,} to " if fewer and fewer[0] < 0.9 * count else ""
-    counts += f"{count:,} input{'s' * (count > 1)}"
+    counts += counted(count, "input")
     yield text((title, "bold"), certification(rows), (f"   {counts} in each format", "dim"))
     yield ""
     yield from grid(rows, names)
@@ -110,7 +111,7 @@ def _summary(result: Result) -> Iterator[RenderableType]:
 
 def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]:
     formats = [name for name in FORMATS if any(row.dtype == name for row in rows)]
-    labels = {id(row): wording.quantity(row, rows) + "*" * row.simulated for row in rows}
+    labels = {id(row): wording.marked_quantity(row, rows, "*") for row in rows}
     first = max(min(max(map(len, labels.values())) + 3, 80 - 16 * len(formats)), 13)
     yield text(" " * first, ("".join(f"{name:16}" for name in formats).rstrip(), "bold"))
     for target, own in groupby(rows, lambda row: row.target):
@@ -147,7 +148,7 @@ def grid(rows: Sequence[Row], names: dict[str, str]) -> Iterator[RenderableType]
 
 def _cell(row: Row) -> Text:
     error = "" if row.is_large and not row.nonfinite else wording.worst_error(row)
-    return text(verdict(row.verdict), (f" {'~' * _is_explained(row)}{error}", "dim"))
+    return text(verdict(row.verdict), (f" ~{error}" if _is_explained(row) else f" {error}", "dim"))
 
 
 def _is_explained(row: Row) -> bool:
@@ -194,18 +195,13 @@ def _where_it_breaks(
             other = [
                 r for r in candidates if r.verdict == worst.verdict and r.quantity != worst.quantity
             ]
-            differs = other and other[0].kinds[:1] != worst.kinds[:1]
+            differs = other and wording.faults(other[0])[:1] != wording.faults(worst)[:1]
             shown += [worst, *other[:1]] if differs else [worst]
         if not warned:
             shown = [row for row in shown if row.verdict != "inaccurate"] or shown[:1]
         for row in shown:
-            # Separate regions may fail for separate reasons.
-            causes = [kind for kind in row.kinds_where[1:] if kind != "ill-conditioned"]
-            split = row.verdict == "unstable" and any(" or " in part for part in row.where[:1])
-            kinds = ", ".join(row.kinds_where[:1] + causes[:2] * split)
-            kinds *= row.verdict != "undecided"
-            kinds = row.exception.partition(":")[0] if row.exception else kinds
-            reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " * bool(row.where))
+            kinds = ", ".join(wording.faults(row))
+            reason = text((kinds or row.verdict, STYLES[row.verdict]), ": " if row.where else "")
             fits = len("; ".join(row.where[:2])) + len(reason) <= 47
             reason += text("; ".join(row.where[: 2 if fits else 1]))
             label, near = wording.quantity(row, rows).ljust(8), (row.reach or "").ljust(9)
@@ -217,9 +213,9 @@ def _where_it_breaks(
 
 
 def headline(row: Row, rows: Sequence[Row]) -> Text:
-    label = wording.quantity(row, rows) + " (simulated)" * row.simulated
-    kinds = ", ".join(row.kinds if row.points == 1 else row.kinds[:1])
-    kinds = row.exception.partition(":")[0] if row.exception else kinds
+    label = wording.marked_quantity(row, rows)
+    faults = wording.witness_faults(row)
+    kinds = ", ".join(faults if row.points == 1 else faults[:1])
     word, shown = verdict(row.verdict), row.witness
     # A gate's proof may be a NaN or an inf that the verdict excludes.
     if shown and row.points > 1 and shown.ulp[shown.index] is None and row.verdict != "undecided":
@@ -287,7 +283,7 @@ def _marked(marks: Sequence[Blame]) -> Iterator[RenderableType]:
         details.setdefault(span, []).append(entry.detail)
     # A line too long for the screen is cut to the part where the chief culprit is.
     start, end = next(iter(details))
-    skipped = max(min(start - 1, end + 1 - _SOURCE_WIDTH), 0) * (len(source) > _SOURCE_WIDTH)
+    skipped = max(min(start - 1, end + 1 - _SOURCE_WIDTH), 0) if len(source) > _SOURCE_WIDTH else 0
     shown = text(f"…{source[skipped + 1 :]}" if skipped else source)
     shown.truncate(_SOURCE_WIDTH, overflow="ellipsis")
     if source:

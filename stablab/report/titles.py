@@ -14,11 +14,6 @@ _KINDS = {
 }
 
 
-def listed(words: Sequence[str]) -> str:
-    """A list such as "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
 def capital(words: str) -> str:
     return words[:1].upper() + words[1:]
 
@@ -31,14 +26,7 @@ def chief(rows: Sequence[Row]) -> Row:
 
 def fault(row: Row) -> str:
     """The kind of a row's failure, or else its verdict."""
-    if row.exception:
-        return row.exception.partition(":")[0]
-    if row.verdict in ("stable", "undecided") or not row.kinds:
-        return row.verdict
-    # Separate spans may fail for separate reasons.
-    is_split = row.verdict == "unstable" and any(len(x.spans) > 1 for x in (row.regions or [])[:1])
-    others = [x for x in row.kinds_where[1:] if x != "ill-conditioned" and is_split]
-    return listed([kind(x) for x in (row.kinds_where[0], *others[:1])])
+    return wording.listed([kind(x) for x in wording.faults(row)[:2]]) or row.verdict
 
 
 def kind(name: str) -> str:
@@ -90,4 +78,4 @@ def across_formats(rows: Sequence[Row]) -> str:
     groups = {verdict: names for verdict, names in groups.items() if names}
     if len(groups) == 1 and len(rows) > 2:
         return f"{rows[0].verdict} in all {len(rows)} formats"
-    return ", ".join(f"{verdict} in {listed(names)}" for verdict, names in groups.items())
+    return ", ".join(f"{verdict} in {wording.listed(names)}" for verdict, names in groups.items())

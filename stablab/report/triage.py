@@ -1,7 +1,5 @@
 """The findings of many results, each with its evidence and its fix, in the order to act on them."""
 
-import linecache
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -9,14 +7,17 @@ from typing import TypeAlias
 
 from stablab.formats import FORMATS
 from stablab.ops import libraries
-from stablab.report import findings, hunt, wording
+from stablab.plurals import counted
+from stablab.report import findings, fix_words, hunt, wording
 from stablab.report.audit import words
 from stablab.report.findings import Finding, line_of, op_of
+from stablab.report.fix_words import Outcome
+from stablab.report.outdated import added_lines, is_outdated
 from stablab.report.stable_form import STABLE, StableForm
 from stablab.results.audit import Audit
 from stablab.results.gate import CheckResult
 from stablab.results.result import Fix, Result
-from stablab.results.rows import REACHES, Blame, Row
+from stablab.results.rows import Row
 
 
 class Group(Enum):
@@ -40,12 +41,12 @@ class Group(Enum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class Card:
     """A finding, with what every result says of it."""
 
     finding: Finding
     results: Sequence[Result]  # that of each of its rows
-    rulings: Sequence[CheckResult]  # a gate's, on its rows
+    checks: Sequence[CheckResult]  # a gate's, on its rows
     fixes: Sequence[Result]  # of `fix`, the verified ones first
 
     @property
@@ -65,7 +66,7 @@ class Entry:
 
     @property
     def failed(self) -> list[CheckResult]:
-        return [ruling for ruling in self.rulings if ruling.status == "failed"]
+        return [check for check in self.checks if check.status == "failed"]
 
     @property
     def headline(self) -> str:
@@ -80,7 +81,7 @@ class Entry:
             kind = f"worse than {next(iter(names.values()))}"
         elif self.failed and not findings.fails(self.row):
             kind = "fails"
-        return f"{kind} in {where}" + " (simulated gradient)" * self.row.simulated
+        return f"{kind} in {where}" + (" (simulated gradient)" if self.row.simulated else "")
 
     @property
     def symptom(self) -> str:
@@ -89,17 +90,22 @@ class Entry:
         return self.finding.symptom
 
     @property
-    def remedy(self) -> str:
-        """What the saved runs of `fix` came to, in a few words; empty if there was none."""
+    def outcome(self) -> Outcome | None:
+        """What the saved runs of `fix` came to for this finding, if there was one."""
         if not self.fixes:
+            return None
+        fix = self.fixes[0].fix
+        return fix_words.outcome([self.row], fix) if isinstance(fix, Fix) else Outcome.NO_FIX
+
+    @property
+    def remedy(self) -> str:
+        """Its outcome in a few words, with the formats that a fix is for if they are not all."""
+        if not (outcome := self.outcome):
             return ""
-        before, fix = self.fixes[0].results, self.fixes[0].fix
-        if not isinstance(fix, Fix):
-            return "no verified fix"
-        partial = "partial " * any(map(self._is_as_bad, fix.results))
-        formats = dict.fromkeys(row.dtype for row in before)
-        is_whole = formats.keys() >= {*self.finding.formats}
-        return f"{partial}fix found" + ("" if is_whole else f" for {', '.join(formats)}")
+        formats = dict.fromkeys(row.dtype for row in self.fixes[0].results)
+        if outcome is Outcome.NO_FIX or formats.keys() >= {*self.finding.formats}:
+            return outcome.value
+        return f"{outcome.value} for {', '.join(formats)}"
 
     @property
     def formats_without_a_fix(self) -> list[str]:
@@ -110,7 +116,7 @@ class Entry:
 
     @property
     def fix_command(self) -> str | None:
-        """None where `fix` has been run, or has no line of the user's to rewrite."""
+        """The command that looks for a fix, unless it has been run or has no line to rewrite."""
         if op_of(self.row) or not (self.row.blame and self.formats_without_a_fix):
             return None
         return self.finding.fix_command
@@ -138,27 +144,21 @@ class Entry:
     @property
     def is_known(self) -> bool:
         """Whether a gate saw it, and let it pass as no news."""
-        return not self.failed and any(ruling.status == "known" for ruling in self.rulings)
+        return not self.failed and any(check.status == "known" for check in self.checks)
 
     @property
     def group(self) -> Group:
         row, op = self.row, op_of(self.row)
-        if not op and row.blame and self._has_changed(row.blame[0]):
-            return Group.OUTDATED
         if self.failed:
             return Group.GATE
+        fixes = [result.fix for result in self.fixes if isinstance(result.fix, Fix)]
+        if not op and is_outdated(row, fixes):
+            return Group.OUTDATED
         if is_textbook(row):
             return Group.TEXTBOOK
         if not findings.fails(row):
             return Group.WARNING
         return Group[row.reach.upper()] if row.reach else Group.UNRANKED
-
-    def _is_as_bad(self, row: Row) -> bool:
-        """Whether the row has this finding's verdict or a worse one, at inputs as near."""
-        is_as_near = REACHES.index(row.reach or "typical") <= REACHES.index(
-            self.row.reach or "extreme"
-        )
-        return is_as_near and row.verdict in ("unstable", self.row.verdict) and not row.simulated
 
     def _is_like(self, row: Row) -> bool:
         """Whether the row failed in the same function, with the same settings."""
@@ -167,18 +167,9 @@ class Entry:
             return False
         return (row.target, other.settings) == (self.row.target, own.settings)
 
-    def _has_changed(self, blame: Blame) -> bool:
-        """Whether the line is gone from its file, or was moved by a fix that is now there."""
-        if not (blame.source and (lines := _lines(blame.file))):
-            return False
-        if lines[blame.line - 1 : blame.line] == [blame.source]:
-            return False
-        fixes = [result.fix for result in self.fixes if isinstance(result.fix, Fix)]
-        return blame.source not in lines or any(_added(fix) <= {*lines} for fix in fixes)
-
 
 @dataclass(frozen=True)
-class AuditEntry:
+class AuditCard:
     """What goes wrong in one format of an audit."""
 
     audit: Audit
@@ -193,7 +184,7 @@ class AuditEntry:
         return Group.TYPICAL if verdict == "unstable" else Group.WARNING
 
 
-Groups: TypeAlias = dict[Group, list[Entry | AuditEntry]]
+Groups: TypeAlias = dict[Group, list[Card | AuditCard]]
 
 
 def is_textbook(row: Row) -> bool:
@@ -204,9 +195,9 @@ def is_textbook(row: Row) -> bool:
 
 def triage(results: Sequence[Result], audits: Sequence[Audit] = ()) -> Groups:
     """The groups that have findings, in order."""
-    answers = (AuditEntry(audit, x) for audit in audits for x in words.answers(audit) if x.chief)
+    answers = (AuditCard(audit, x) for audit in audits for x in words.answers(audit) if x.chief)
     groups: Groups = {group: [] for group in Group}
-    entries: list[Entry | AuditEntry] = [*_entries(results), *answers]
+    entries: list[Card | AuditCard] = [*_entries(results), *answers]
     for entry in entries:
         groups[entry.group].append(entry)
     return {group: own for group, own in groups.items() if own}
@@ -215,7 +206,7 @@ def triage(results: Sequence[Result], audits: Sequence[Audit] = ()) -> Groups:
 def headline(groups: Groups, documents: Sequence[Result | Audit]) -> str:
     """The answer, such as "3 findings to act on"."""
     if count := sum(len(own) for group, own in groups.items() if group.is_pressing):
-        return f"{count} finding{'s' * (count > 1)} to act on"
+        return f"{counted(count, 'finding')} to act on"
     verdicts = {row.verdict for document in documents for row in document.results}
     if verdicts <= {"undecided"}:
         return "Nothing could be judged"
@@ -232,18 +223,18 @@ def headline(groups: Groups, documents: Sequence[Result | Audit]) -> str:
     return "No failures, only warnings" if groups else "Nothing to act on"
 
 
-def _entries(results: Sequence[Result]) -> Iterator[Entry]:
+def _entries(results: Sequence[Result]) -> Iterator[Card]:
     # Of rows that are equally near, those that can be drawn come first.
     results = sorted(results, key=lambda result: not result.curves.error)
-    origins, rulings = {}, {}
+    origins, checks = {}, {}
     rows: list[Row] = []
     for result in results:
-        for row, ruling in _judged(result):
-            origins[id(row)], rulings[id(row)] = result, ruling
+        for row, check in _with_checks(result):
+            origins[id(row)], checks[id(row)] = result, check
             rows.append(row)
 
     def has_failed(row: Row) -> bool:
-        return (ruling := rulings[id(row)]) is not None and ruling.status == "failed"
+        return (check := checks[id(row)]) is not None and check.status == "failed"
 
     def order(row: Row) -> tuple[bool, bool, bool]:
         """A gate's failures first. In a comparison, the value says more than a gradient."""
@@ -265,27 +256,23 @@ def _entries(results: Sequence[Result]) -> Iterator[Entry]:
     for found in (*findings.by_line(failing), *findings.by_line(warnings)):
         own = sorted(found.rows, key=order)
         sources = [origins[id(row)] for row in own]
-        yield Entry(
-            replace(found, rows=own, flags=_stated(sources[0], own[0])),
+        yield Card(
+            replace(found, rows=own, flags=findings.stated_flags(sources[0], own[0])),
             sources,
-            [ruling for row in own if (ruling := rulings[id(row)])],
+            [check for row in own if (check := checks[id(row)])],
             [result for result in fixes if _is_for(result, own)],
         )
 
 
-def _judged(result: Result) -> Iterator[tuple[Row, CheckResult | None]]:
-    """Each row with a gate's ruling on it. One that failed has the gate's proof as its witness."""
-
-    def key(row: Row) -> tuple[object, ...]:
-        return row.target, row.dtype, row.quantity, row.output, row.wrt
-
+def _with_checks(result: Result) -> Iterator[tuple[Row, CheckResult | None]]:
+    """Each row with a gate's check of it. One that failed has the witness that the gate found."""
     studies = result.gate.studies or [] if result.gate else []
     if result.results and result.results[0].study:  # the gate is of several
         studies = [study for study in studies if study.name == result.name]
-    rulings = {key(x.row): x for study in studies for x in study.rulings}
+    checks = {x.row.key: x for study in studies for x in study.rulings}
     for row in result.results:
-        ruling = rulings.get(key(row))
-        yield ruling.row if ruling and ruling.status == "failed" else row, ruling
+        check = checks.get(row.key)
+        yield check.row if check and check.status == "failed" else row, check
 
 
 def _is_for(result: Result, rows: Sequence[Row]) -> bool:
@@ -295,38 +282,7 @@ def _is_for(result: Result, rows: Sequence[Row]) -> bool:
         return False
     if line_of(row) in {line_of(own) for own in result.results if own.blame}:
         return True
-    if row.blame and isinstance(result.fix, Fix) and row.blame[0].source in _added(result.fix):
+    if row.blame and isinstance(result.fix, Fix) and row.blame[0].source in added_lines(result.fix):
         return False  # the finding is of the fixed function
     tried = {(own.target, own.dtype) for own in result.results}
     return any((row.target, own.dtype) in tried for own in rows)
-
-
-def _stated(result: Result, row: Row) -> list[str]:
-    """The flags that gave a study its inputs, as far as its result tells."""
-    if result.command == "scan":  # which takes none
-        return []
-    flags = []
-    for name, x in (result.arguments or {}).get(row.target, {}).items():
-        if x.shape_from == "flag":
-            flags += ["--shape", f"{name}={','.join(map(str, x.shape)) or 'scalar'}"]
-        if x.domain_from == "flag" and x.domain != "real":
-            flags += ["--domain", f"{name}={x.domain}"]
-        elif x.domain_from == "flag":
-            ends = (wording.values(end, "float64") for end in x.range)
-            flags += ["--range", f"{name}={':'.join(ends)}"]
-    for name, value in (row.witness.settings if row.witness else {}).items():
-        flags += ["--set", f"{name}={value!r}"]
-    return flags
-
-
-def _added(fix: Fix) -> set[str]:
-    lines = fix.diff.split("\n")
-    return {x[1:].strip() for x in lines if x.startswith("+") and not x.startswith("+++ ")}
-
-
-def _lines(file: str) -> list[str]:
-    """A source file's lines, stripped; none if it cannot be found from here."""
-    if not (file.endswith(".py") and os.path.isfile(file)):
-        return []
-    linecache.checkcache(file)
-    return [line.strip() for line in linecache.getlines(file)]

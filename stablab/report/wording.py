@@ -14,7 +14,7 @@ from stablab.imports import split_target
 from stablab.inputs import literals
 from stablab.results.rows import REACHES, VERDICTS, Number, Row, is_complex, is_stored
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # or not UTF-8
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # or not UTF-8
 NOT_CERTIFIED = "not certified"
 WHY_NOT_CERTIFIED = (
     "the reference is the function's own run in float64, so a fault that both share is missed, "
@@ -29,7 +29,36 @@ def certification(rows: Iterable[Row], mark: str = f" ({NOT_CERTIFIED})") -> str
 
 def printable(text: str) -> str:
     """The text with control characters spelled out, so that it cannot steer a terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
+
+    def spelled(found: re.Match[str]) -> str:
+        code = ord(found[0])
+        is_byte = code <= 0xFF or 0xDC80 <= code <= 0xDCFF
+        return f"\\x{code & 0xFF:02x}" if is_byte else f"\\u{code:04x}"
+
+    return _CONTROL.sub(spelled, text)
+
+
+def listed(words: Sequence[str], last: str = "and") -> str:
+    """A list such as "a, b and c"."""
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def witness_faults(row: Row) -> list[str]:
+    """The exception that a row's function raised, or else its kinds, with the witness's first."""
+    return [row.exception.partition(":")[0]] if row.exception else row.kinds
+
+
+def faults(row: Row) -> list[str]:
+    """What goes wrong where a row fails: at its first region's edge, or else at its witness."""
+    if row.exception:
+        return witness_faults(row)
+    if row.verdict in ("stable", "undecided"):
+        return []
+    first, others = row.kinds_where[:1], row.kinds_where[1:]
+    # Separate spans may fail for separate reasons.
+    if row.verdict == "unstable" and row.regions and len(row.regions[0].spans) > 1:
+        return first + [kind for kind in others if kind != "ill-conditioned"][:2]
+    return first
 
 
 def ulps(value: Number | None) -> str:
@@ -71,6 +100,11 @@ def quantity(row: Row, rows: Sequence[Row]) -> str:
     if row.quantity == "value":
         return f"value {row.output}" if any(other.output for other in rows) else "value"
     return f"gradient {row.wrt}" if len({other.wrt for other in rows} - {None}) > 1 else "gradient"
+
+
+def marked_quantity(row: Row, rows: Sequence[Row], mark: str = " (simulated)") -> str:
+    """A row's quantity, with the mark if it is a simulated gradient."""
+    return quantity(row, rows) + (mark if row.simulated else "")
 
 
 def severity(row: Row) -> tuple[int, int, float]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from stablab.errors import ErrorKind
 from stablab.results.gate import CheckResult, Gate, GatedStudy, Status, worst_status
 from stablab.results.result import Result
 
@@ -17,6 +18,7 @@ class StudyCheck:
     checks: list[CheckResult] = field(default_factory=list)  # its rows', then the missing rows'
     recorded: list[CheckResult] = field(default_factory=list)  # those that entered the baseline
     error: str | None = None  # why there is no result
+    error_kind: ErrorKind = "other"
     seconds: float = 0.0
     unchecked: dict[str, list[str]] = field(default_factory=dict)  # rows left out, by study
 

@@ -1,8 +1,7 @@
 """The base of every command's result document."""
 
 from collections.abc import Sequence
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 from msgspec import Struct
@@ -41,12 +40,11 @@ class Document(Struct, kw_only=True):
         Example:
             stablab.sweep("softplus").plot("formats").savefig("softplus.pdf")
         """
-        return _view("pictures").figure(self, which)
+        from stablab.report import pictures
+
+        return pictures.figure(cast(Any, self), which)
 
     def _repr_html_(self) -> str:
-        return _view("notebook").table(self)
+        from stablab.report import notebook
 
-
-def _view(name: str) -> Any:
-    """A module that shows documents. They are plug-ins: they import this layer, and load slowly."""
-    return import_module(f"stablab.report.{name}")
+        return notebook.table(cast(Any, self))

@@ -1,15 +1,18 @@
 """The result document of the commands that study functions."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
+from stablab.errors import ErrorKind
 from stablab.results.document import Document
 from stablab.results.gate import Gate
 from stablab.results.rows import Number, Reach, Row, require
 
+HARMLESS_ULPS = 4  # a curve that rises or falls below this gets no extra bins, and no extra room
 Reaches: TypeAlias = dict[Reach, list[tuple[float, float]]]  # the spans of an axis that each covers
 
 
@@ -167,11 +170,19 @@ class SettingInfo(Struct):
     source: str
 
 
+class StudyInputs(Struct):
+    """One study's `arguments` and `settings`, in a document that joins several."""
+
+    arguments: dict[str, dict[str, ArgumentInfo]]
+    settings: dict[str, dict[str, SettingInfo]]
+
+
 class Skipped(Struct):
     """A function that a scan found, and gave no rows."""
 
     target: str
     reason: str
+    kind: ErrorKind = "other"
 
 
 class Result(Document, kw_only=True):
@@ -184,6 +195,7 @@ class Result(Document, kw_only=True):
     results: list[Row]
     arguments: dict[str, dict[str, ArgumentInfo]] | UnsetType = UNSET  # by target
     settings: dict[str, dict[str, SettingInfo]] | UnsetType = UNSET  # by target, if any has some
+    study_inputs: dict[str, StudyInputs] | UnsetType = UNSET  # of studies that share a target
     skipped: list[Skipped] | UnsetType = UNSET  # only from `scan`
     fix: Fix | UnsetType | None = UNSET  # these three are only from `fix`
     no_fix: NoFix | UnsetType = UNSET
@@ -220,6 +232,9 @@ def combine_studies(
         curves.movements += own.movements
         curves.planes += own.planes
         start += len(result.results)
+    uses = Counter(target for result in results for target in result.arguments or ())
+    sharing = (x for x in results if any(uses[target] > 1 for target in x.arguments or ()))
+    inputs = {x.name: StudyInputs(x.arguments or {}, x.settings or {}) for x in sharing if x.name}
     return Result(
         command=command,
         environment={k: v for result in results for k, v in result.environment.items()},
@@ -228,6 +243,7 @@ def combine_studies(
         ],
         arguments={k: x for result in results for k, x in (result.arguments or {}).items()},
         settings={k: x for result in results for k, x in (result.settings or {}).items()} or UNSET,
+        study_inputs=inputs or UNSET,
         notes=[f"{result.name}: {note}" for result in results for note in result.notes],
         errors=errors,
         curves=curves,
@@ -240,15 +256,20 @@ def split_studies(result: Result) -> list[Result]:
     names = dict.fromkeys(row.study for row in result.results)
     if UNSET in names or not names:
         return [result]
-    places = {k: [n for n, row in enumerate(result.results) if row.study == k] for k in names}
-    return [
-        replace(
-            result,
-            name=name,
-            curves=result.curves.of_rows({old: new for new, old in enumerate(places[name])}),
-            skipped=UNSET,
-            results=[result.results[n] for n in places[name]],
-            notes=[n.removeprefix(f"{name}: ") for n in result.notes if n.startswith(f"{name}: ")],
-        )
-        for name in names
-    ]
+    return [_study(result, name) for name in names if name is not UNSET]
+
+
+def _study(joined: Result, name: str) -> Result:
+    places = [n for n, row in enumerate(joined.results) if row.study == name]
+    inputs, prefix = (joined.study_inputs or {}).get(name, joined), f"{name}: "
+    return replace(
+        joined,
+        name=name,
+        results=[joined.results[n] for n in places],
+        arguments=inputs.arguments,
+        settings=inputs.settings,
+        study_inputs=UNSET,
+        skipped=UNSET,
+        notes=[note.removeprefix(prefix) for note in joined.notes if note.startswith(prefix)],
+        curves=joined.curves.of_rows({old: new for new, old in enumerate(places)}),
+    )

@@ -169,7 +169,7 @@ class Region(Struct, omit_defaults=True):
     axis: str
     spans: list[tuple[float | None, float | None]]  # null where one runs to the axis's end
     elsewhere: int = 0  # failing inputs outside them, which are fewer than those inside
-    kind: str = ""  # of its worst failure, if the row has several kinds and that one is known
+    kind: str = ""  # of the failure at its edge, if the row has several kinds and that one is known
 
     def __post_init__(self) -> None:
         require(bool(self.spans), "a region has no span")
@@ -236,6 +236,11 @@ class Row(Struct, kw_only=True):
     def __post_init__(self) -> None:
         require_format(self.dtype)
         require(0 <= (self.undefined or 0) <= max(self.points, 0), "`undefined` is above `points`")
+
+    @property
+    def key(self) -> tuple[str, str, int | None, str | None]:
+        """What tells it from the other rows of its study."""
+        return self.target, self.dtype, self.output, self.wrt
 
     @property
     def is_large(self) -> bool:

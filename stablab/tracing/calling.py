@@ -31,6 +31,8 @@ _MISUSE = re.compile(
 class AlwaysRaises(StablabError):
     """The function raised at every point of a batch."""
 
+    kind = "raises"
+
     def __init__(self, raised: dict[int, Raised]) -> None:
         self.raised, self.reason = raised, raised[0].reason
         super().__init__(f"the function raised {self.reason}")
@@ -93,7 +95,9 @@ def numeric(leaf: Any) -> Array:
     array = np.asarray(leaf)
     if array.dtype.kind not in "biu" and not format_of(array.real.dtype):
         found = f"{array.dtype} values" if hasattr(leaf, "dtype") else type(leaf).__name__
-        raise StablabError(f"the function returned {found}, not an array of numbers")
+        raise StablabError(f"the function returned {found}, not an array of numbers").of_kind(
+            "no-output"
+        )
     return array
 
 

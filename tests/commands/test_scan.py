@@ -84,6 +84,7 @@ def test_findings_are_ranked_by_reach_with_one_for_each_line(project, capfd, tmp
         {
             "target": "pkg.helpers:_lift",
             "reason": "it is private, and judged through pkg.losses:softplus",
+            "kind": "private",
         }
     ]
     assert "pkg/helpers.py:3" in (tmp_path / "stablab-results/scan-pkg/index.html").read_text()
@@ -160,6 +161,7 @@ def test_nothing_harmful_happens_and_each_is_listed(project, tmp_path):
         uses_script="import script\ndef g(x):\n    return x * 3",
         on_import="log = open('made.log', 'w')\ndef h(x):\n    return x * 4",
         broken="def f(:",
+        refuses="def r(x):\n    raise ValueError('np.trace stopped')\n    return x * 5",
         zlast="def fine(x):\n    return x / 2",
     )
     shutil.rmtree("pkg")
@@ -171,7 +173,17 @@ def test_nothing_harmful_happens_and_each_is_listed(project, tmp_path):
         server.accept()
     assert [row.target for row in result.results] == ["zlast:fine"]
     reasons = {x.target.rpartition(":")[2]: x.reason for x in result.skipped}
-    assert reasons.keys() == {*effects, "f", "g", "h", "broken.py"}
+    assert reasons.keys() == {*effects, "f", "g", "h", "r", "broken.py"}
+    kinds = {x.target.rpartition(":")[2]: x.kind for x in result.skipped}
+    assert kinds == dict.fromkeys([*effects, "h"], "side-effect") | {
+        "hangs": "timeout",
+        "crashes": "crash",
+        "exits": "crash",
+        "f": "script",
+        "g": "script",
+        "r": "raises",
+        "broken.py": "unreadable",
+    } | ({"compiled": "raises"} if "compiled" in effects else {})
     assert all(reasons[name].startswith("stopped") for name in [*effects][:7])
     assert (
         "timeout" in reasons["hangs"]

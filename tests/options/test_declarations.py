@@ -1,6 +1,7 @@
 """An option is one declaration, from which the flag, the keyword and the study key all follow."""
 
 import inspect
+import re
 from typing import Annotated
 
 import pytest
@@ -9,7 +10,9 @@ from typer.testing import CliRunner
 
 import stablab
 from stablab.cli import flags
+from stablab.inputs.kinds import KINDS
 from stablab.options import declarations, parsers
+from stablab.options.declarations import SWEEP
 from stablab.options.option import Option, OptionSet
 from stablab.options.study import Study
 
@@ -70,3 +73,9 @@ def test_a_study_cannot_be_changed():
     with pytest.raises(AttributeError, match="read-only"):
         study.seed = 4
     assert (study.replace(seed=5).seed, study.seed) == (5, 3)
+
+
+def test_the_help_of_domain_lists_every_kind():
+    # It cannot be built from KINDS, which would load NumPy for `--help`.
+    listed = SWEEP.options["domain"].help.partition(": ")[2].partition(".")[0]
+    assert sorted(re.split(", | or ", listed)) == sorted(KINDS)

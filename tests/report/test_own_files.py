@@ -131,7 +131,7 @@ def test_python_keeps_a_users_result(run):
 
 
 def test_only_stablabs_plots_are_replaced_or_deleted(run):
-    earlier = {"result.json": "result.json", "float16.png": "sweep.png", "float64.png": "audit.png"}
+    earlier = {"result.json": "result.json", "float16.png": "sweep.png", "float64.png": "sweep.png"}
     Path("out").mkdir()
     for name, source in earlier.items():
         shutil.copy(EARLIER / source, f"out/{name}")
@@ -195,3 +195,25 @@ def test_studies_whose_folders_have_one_name_keep_a_result_each(run):
     Path("a.toml").rename("moved.toml")
     assert (run("run c.toml --no-plot")[0], run("run moved.toml --no-plot")[0]) == (0, 0)
     assert stored() == {"a-loss": "k.py:good", "a-loss-2": "k.py:good", "a-loss-3": "k.py:naive"}
+
+
+def test_an_unsigned_plot_is_stablabs_only_beside_the_audit_that_drew_it(run):
+    drawn = (EARLIER / "audit.png").read_bytes()  # as any Matplotlib figure of that size begins
+    assert_refused_early(run, f"sweep loads.py:f {QUICK} --out mine", "mine/float16.png", drawn)
+    shutil.copy(TESTS / "released/e7c34a7/results/audit/result.json", "mine")
+    Path("mine/drift.png").write_bytes(drawn)
+    assert run(f"sweep k.py:good {QUICK} --out mine --no-plot")[0] == 0
+    assert sorted(os.listdir("mine")) == ["drift.png", "result.json"]
+
+
+def test_fix_answers_where_it_cannot_save_unless_it_was_asked_to(run):
+    Path("stablab-results").write_text("mine")
+    code, out, err = run(f"fix k.py:good {QUICK}")
+    assert code == 0 and "k.py:good" in out and "not saved" in err
+    assert run(f"fix k.py:good {QUICK} --out stablab-results/fix")[0] == 2
+
+
+def test_the_index_links_plots_of_either_type(run):
+    write_study(target="k.py:good")
+    assert run("run s.toml --plot-format svg")[0] == 0
+    assert "(study/float16.svg)" in Path("stablab-results/README.md").read_text()

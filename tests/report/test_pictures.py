@@ -172,15 +172,15 @@ def test_joined_studies_keep_the_pictures_of_their_findings(softplus):
 def test_an_svg_is_repeatable_replaces_the_png_and_spares_a_users_own(softplus, tmp_path):
     odd = [replace(row, target="<b>$x^{$.py:--f") for row in softplus.results]
     result = replace(softplus, results=odd, curves=Curves(softplus.curves.error[:1]))
-    files.save(result, tmp_path)
-    _, svg = files.save(result, tmp_path, kind="svg")
+    files.Destination(tmp_path, "png").save(result)
+    _, svg = files.Destination(tmp_path, "svg").save(result)
     assert sorted(x.name for x in tmp_path.iterdir()) == ["float16.svg", "result.json"]
     assert ElementTree.parse(svg).getroot().tag.endswith("svg")
     first = svg.read_bytes()
-    assert files.save(result, tmp_path, kind="svg")[1].read_bytes() == first
+    assert files.Destination(tmp_path, "svg").save(result)[1].read_bytes() == first
     svg.write_text("<?xml version='1.0'?><svg/>")
     with pytest.raises(StablabError, match="is not a stablab plot"):
-        files.save(result, tmp_path, kind="svg")
+        files.Destination(tmp_path, "svg").save(result)
 
 
 def test_a_notebook_gets_an_escaped_table_and_a_figure_that_shows_itself(softplus):
@@ -199,3 +199,36 @@ def test_what_release_0_1_0_saved_is_drawn_and_tabled(command, finding):
     result = files.load_any(ROOT / "tests/released/e7c34a7/results" / command / "result.json")
     assert finding in result.plot().title
     assert result._repr_html_().count("<tr>") > 1
+
+
+def test_a_driver_never_takes_the_place_of_a_sweeps_axis():
+    def total(input):
+        return np.log(np.sum(np.exp(input)))
+
+    def renamed(x):
+        return np.log(np.sum(np.exp(x)))
+
+    clashing, plain = (
+        stablab.sweep(f, dtype="float16", range={k: (-5, 60)}, samples=300, **QUICK).curves.error
+        for f, k in ((total, "input"), (renamed, "x"))
+    )
+    assert [x.axis for x in plain] == ["largest input", "row length", "largest x"]
+    assert [(x.x, x.is_driver) for x in clashing] == [(x.x, x.is_driver) for x in plain]
+
+
+def test_a_region_holds_its_witness_though_only_some_inputs_are_kept(monkeypatch):
+    monkeypatch.setattr("stablab.commands.sweep.points._MOST_POINTS", 100)
+
+    def total(x):
+        return np.log(np.sum(np.exp(x)))
+
+    row = row_of(stablab.sweep(total, dtype="float32", range={"x": (-9, 999)}, **QUICK))
+    ((low, high),) = row.regions[0].spans
+    assert (row.regions[0].axis, high) == ("largest x", None)
+    assert low <= np.max(row.witness.inputs["x"])
+
+
+def test_a_title_names_the_fault_at_its_edge():
+    # At a mean of 7 spreads, squares are far below 65504. They overflow further along the axis.
+    result = stablab.sweep("variance:one_pass", dtype="float16", samples=600, **QUICK)
+    assert "Cancellation in float16: mean / spread ≥" in result.plot().title

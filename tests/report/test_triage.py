@@ -10,11 +10,13 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from stablab.ops import CATALOGUE
-from stablab.report import files, page
+from stablab.report import files, page, scan_files, titles
 from stablab.report.findings import findings
 from stablab.report.stable_form import StableForm
 from stablab.results.gate import CheckResult, Gate, GatedStudy
-from stablab.results.result import ArgumentInfo, NoFix, Offer, Skipped
+from stablab.results.result import ArgumentInfo, NoFix, Offer, SettingInfo, Skipped, combine_studies
+from stablab.results.rows import Region
+from stablab.storage import as_json
 
 RELEASED = TESTS / "released/e7c34a7"
 HUNT, FIX, CHECK = (files.load(RELEASED / "results" / name) for name in ("hunt", "fix", "check"))
@@ -183,3 +185,56 @@ def test_a_damaged_input_or_command_loses_only_itself():
 
 def test_every_op_has_a_stable_form_to_show():
     assert all(StableForm(op).source.startswith("def ") for op in CATALOGUE.values())
+
+
+def test_each_study_of_one_target_keeps_its_own_inputs():
+    def study(name, high, line, **changes):
+        x = ArgumentInfo([8], "real", (0, high), "float", "flag", "flag")
+        return result(row(line=line), name=name, arguments={OVERFLOW.target: {"x": x}}, **changes)
+
+    guessed = {OVERFLOW.target: {"beta": SettingInfo(2, "guess")}}
+    joined = combine_studies("check", [study("a", 20, 1), study("b", 90, 2, settings=guessed)], {})
+    Path("result.json").write_bytes(as_json(joined))
+    first, second = (x.text for x in read(files.load(".")).select(".finding"))
+    assert "--range x=0:20" in first and "beta" not in first
+    assert "--range x=0:90" in second and "Assumed beta = 2" in second
+
+
+def test_another_projects_file_of_the_same_name_outdates_nothing():
+    Path("kernels.py").write_text("def unrelated(x):\n    return x\n")
+    assert list(groups(read(result(row())))) == ["plausible"]
+    Path("model.py").write_text("def layer(x):\n    return x\n")
+    assert list(groups(read(result(row("model:layer"))))) == ["outdated"]  # its helper is gone
+
+
+def test_a_gates_failure_leads_even_if_its_line_has_changed():
+    Path("kernels.py").write_text("def softplus(x):\n    return x\n")
+    gate = Gate("failed", [GatedStudy("s", "failed", [CheckResult("failed", "new", row())])])
+    assert list(groups(read(result(row())))) == ["outdated"]
+    assert list(groups(read(result(row(), gate=gate)))) == ["gate"]
+
+
+def test_a_notebook_shows_each_study_of_one_target_and_a_large_scans_name():
+    studies = [result(row(), name="wide"), result(row(verdict="stable"), name="narrow")]
+    table = BeautifulSoup(combine_studies("check", studies, {})._repr_html_(), "html.parser")
+    wide, narrow = (x.text for x in table.select("tr")[-2:])
+    assert "wide" in wide and "unstable" in wide
+    assert "narrow" in narrow and "unstable" not in narrow
+    many = [row(f"module_{n}:function") for n in range(9)]
+    assert "scan library" in result(*many, command="scan", name="library")._repr_html_()
+
+
+def test_users_backticks_and_lone_surrogates_stay_text(tmp_path):
+    fixed = replace(FIX, fix=None, no_fix=NoFix("it raised `a` and `b", False))
+    why, after = read(fixed).select(".remedy dd")
+    assert (why.text, why.code) == ("it raised `a` and `b", None)
+    assert after.code.text == "stablab explain"
+    scan_files.save(result(row(), command="scan", notes=["\ud800"]), [], tmp_path, None)
+    assert r"\ud800" in (tmp_path / "index.html").read_text()
+
+
+def test_a_card_names_the_fault_that_its_picture_does():
+    region = Region("mean / spread", [(44.0, None)], kind="cancellation")
+    both = row(kinds=["overflow", "cancellation"], regions=[region], where=[region.describe()])
+    assert titles.finding(both).startswith("Cancellation in")
+    assert read(result(both)).select_one(".what").text == "cancellation, overflow in float16"

@@ -69,7 +69,8 @@ class Codec:
             times, rest = divmod(flat.size, period)
             if times and flat.tobytes() == np.resize(flat[:period], flat.size).tobytes():
                 texts.append(
-                    f"{listed(flat[:period])}*{times}" + f"+{listed(flat[:rest])}" * (rest > 0)
+                    f"{listed(flat[:period])}*{times}"
+                    + (f"+{listed(flat[:rest])}" if rest > 0 else "")
                 )
         return min((text for text in texts if len(text) <= _LONGEST), key=len, default=None)
 

@@ -192,7 +192,7 @@ class Hunt:
             notes=[
                 *evaluators.notes,
                 *remarks,
-                *[_FAILS_ELSEWHERE] * self._fails_elsewhere,
+                *([_FAILS_ELSEWHERE] if self._fails_elsewhere else []),
                 *notes,
             ],
         )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from stablab.errors import StablabError
 from stablab.imports import is_own
+from stablab.plurals import counted
 
 if TYPE_CHECKING:
     from stablab.commands.record.keeper import Keeper
@@ -25,7 +26,7 @@ _STUDYING = ("stablab.tracing.", "stablab.evaluation.")
 _RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Recorder:
+class CallRecorder:
     """Hands the calls of the project's functions, or of the packages `only`, to a `Keeper`."""
 
     def __init__(self, folder: Path, only: Sequence[str], roots: Sequence[Path]) -> None:
@@ -103,9 +104,11 @@ class Recorder:
         where = f"in {', '.join(self._only)}" if self._only else "of this project"
         lines = [f"No function {where} was called with floats, so nothing was recorded."]
         if calls:
-            own = f"{calls} call{'s' * (calls > 1)} of {functions} function{'s' * (functions > 1)}"
+            own = f"{counted(calls, 'call')} of {counted(functions, 'function')}"
             lines = [f"Recorded {own} in {self._shown}"]
-        return lines + [f"warning: could not record {self.problem}"] * bool(self.problem)
+        if self.problem:
+            lines.append(f"warning: could not record {self.problem}")
+        return lines
 
 
 def _is_studied(frame: FrameType | None) -> bool:
@@ -125,10 +128,10 @@ def check_folder(folder: Path) -> None:
 
 
 @contextmanager
-def recording(folder: Path, only: Sequence[str], *roots: Path) -> Iterator[Recorder]:
+def recording(folder: Path, only: Sequence[str], *roots: Path) -> Iterator[CallRecorder]:
     """Record the calls of this thread, and of those that start meanwhile."""
     check_folder(folder)
-    recorder = Recorder(folder, only, [Path.cwd().resolve(), *roots])
+    recorder = CallRecorder(folder, only, [Path.cwd().resolve(), *roots])
     hook, previous, inherited = recorder.hook(), sys.getprofile(), threading.getprofile()
     threading.setprofile(hook)
     sys.setprofile(hook)

@@ -30,7 +30,7 @@ class Found:
     name: str
     file: Path
     calls: frozenset[str] = frozenset()
-    why_skip: str | None = None
+    why_skip: StablabError | None = None
 
     @property
     def target(self) -> str:
@@ -153,10 +153,12 @@ def _in_file(file: Path, names: set[str] | None) -> Iterable[Found]:
     place = _place_of(file)
     try:
         definitions = syntax.definitions(tree := parse(file))
-        script = why_not_import(file, tree)
+        why = why_not_import(file, tree)
     except _UNREADABLE as error:
-        return [Found(str(short_path(file)), "", file, why_skip=f"it cannot be read: {error}")]
-    saves = "it writes a file, with torch.save"
+        unreadable = StablabError(f"it cannot be read: {error}").of_kind("unreadable")
+        return [Found(str(short_path(file)), "", file, why_skip=unreadable)]
+    script = StablabError(why).of_kind("script") if why else None
+    saves = StablabError("it writes a file, with torch.save").of_kind("side-effect")
     return [
         Found(place, x.name, file, x.calls, script or (saves if x.saves else None))
         for x in {own.name: own for own in definitions}.values()

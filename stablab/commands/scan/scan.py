@@ -74,9 +74,13 @@ def scan(places: Sequence[str], options: Values) -> Scan:
     ]
     result = combine_studies("scan", [x.result for x in outcomes if x.result], {})
     result.errors, result.environment = UNSET, {"stablab": VERSION, **result.environment}
-    result.skipped = [Skipped(x.name, x.error) for x in outcomes if x.error is not None]
-    result.notes += [f"there is no numerical function in {', '.join(places)}"] * (not found)
-    result.notes += [_NO_LANDLOCK] * (not landlock_version())
+    result.skipped = [
+        Skipped(x.name, x.error, x.error_kind) for x in outcomes if x.error is not None
+    ]
+    if not found:
+        result.notes.append(f"there is no numerical function in {', '.join(places)}")
+    if not landlock_version():
+        result.notes.append(_NO_LANDLOCK)
     # A function that is skipped fails no gate, unless a baseline was guarding it.
     gated = [x for x in outcomes if x.result or gate.recorded(found[x.name][1])]
     if not gated:
@@ -148,7 +152,7 @@ class _Judging:
         """A private helper's callers know what it may be given, so they go first."""
         for name, (found, _) in self.found.items():
             if found.why_skip:
-                self._skip(name, found.why_skip)
+                self.judged[name] = Judged.skipped(name, found.why_skip)
         cluster, jobs = self.options.cluster, self.options.jobs
         callers = {name: self._callers(name) for name in self.found if name not in self.judged}
         with workers.on_cluster(cluster) if cluster else workers.locally(jobs) as runner:
@@ -161,7 +165,8 @@ class _Judging:
                         (covered[k] for k in callers.pop(name) if k in covered), None
                     ):
                         covered[name] = through
-                        self._skip(name, f"it is private, and judged through {through}")
+                        why = StablabError(f"it is private, and judged through {through}")
+                        self.judged[name] = Judged.skipped(name, why.of_kind("private"))
                     else:
                         waiting.append(name)
                 self._judge(waiting, runner)
@@ -174,9 +179,6 @@ class _Judging:
             return []
         callers = self._graph.callers_of(found)
         return [k for k, (x, _) in self.found.items() if x in callers]
-
-    def _skip(self, name: str, reason: str) -> None:
-        self.judged[name] = Judged(StudyCheck(name=name, error=reason))
 
     def _judge(self, names: Sequence[str], runner: workers.Runner) -> None:
         paths, jobs = {}, []

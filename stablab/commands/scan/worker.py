@@ -14,7 +14,7 @@ from stablab.commands.check.gate import check_here
 from stablab.commands.record.keeper import MOST_WEIGHTS
 from stablab.commands.scripts import parse, why_not_import
 from stablab.commands.skipping import in_accepted_formats
-from stablab.errors import StablabError, TraceError
+from stablab.errors import ErrorKind, StablabError, TraceError
 from stablab.evaluation import instances
 from stablab.evaluation.targets import Target, find_targets
 from stablab.fenv import ieee_mode
@@ -33,6 +33,7 @@ _DENIED = re.compile(r"Permission denied|cannot be opened|open file failed")
 _STOPPED = re.compile(r"a scan stops this: (.*?)( \([^()]*\))?$")
 
 _folders: set[Path] = set()  # the working one, and those of the files that are scanned
+_scripts: set[str] = set()  # of the reasons in `sandbox.stopped`, those for importing a script
 _data_files: set[str] = set()  # the user's that this process has read, other than source
 
 
@@ -44,6 +45,10 @@ class Judged:
     update: Update | None = None
     files: list[str] = field(default_factory=list)  # that it depends on; none if it is not reusable
 
+    @classmethod
+    def skipped(cls, name: str, why: StablabError) -> "Judged":
+        return cls(StudyCheck(name=name, error=str(why), error_kind=why.kind))
+
 
 @ieee_mode()
 def judge(
@@ -52,22 +57,31 @@ def judge(
     _folders.update([Path.cwd(), Path(file).parent])
     _watch_files()
     sandbox.stopped.clear()
+    error: StablabError | None = None
     try:
         judged = _judge(study, before, update)
-        why = next((x for x in judged.outcome.result.notes if _DENIED.search(x)), None)  # type: ignore[union-attr]
-    except (StablabError, sandbox.Stopped) as error:
-        why = str(error)
-    if sandbox.stopped or why:
-        reason = f"stopped: {sandbox.stopped[0]}" if sandbox.stopped else _reason(str(why))
-        judged = Judged(StudyCheck(name=study.name, error=reason))
+        notes = judged.outcome.result.notes if judged.outcome.result else []
+        error = next((StablabError(note) for note in notes if _DENIED.search(note)), None)
+    except StablabError as raised:
+        error = raised
+    except sandbox.Stopped as stopped:
+        error = StablabError(str(stopped))
+    if why := _why_stopped(str(error or "")) or error:
+        judged = Judged.skipped(study.name, why)
     judged.files = sorted({*_sources(file), *_data_files})
     return judged
 
 
-def _reason(error: str) -> str:
-    if stopped := _STOPPED.search(error):
-        return f"stopped on import: {stopped[1]}"
-    return "stopped: it writes a file from compiled code" if _DENIED.search(error) else error
+def _why_stopped(message: str) -> StablabError | None:
+    """What the sandbox stopped, if anything. An error's message may be the only sign of it."""
+    if sandbox.stopped:
+        kind: ErrorKind = "script" if sandbox.stopped[0] in _scripts else "side-effect"
+        return StablabError(f"stopped: {sandbox.stopped[0]}").of_kind(kind)
+    if stopped := _STOPPED.search(message):
+        return StablabError(f"stopped on import: {stopped[1]}").of_kind("side-effect")
+    if _DENIED.search(message):
+        return StablabError("stopped: it writes a file from compiled code").of_kind("side-effect")
+    return None
 
 
 def _judge(study: SavedStudy, before: Recorded | None, update: bool) -> Judged:
@@ -76,7 +90,8 @@ def _judge(study: SavedStudy, before: Recorded | None, update: bool) -> Judged:
     target = replace(target, label=_with_arguments(target))
     adapter = adapter_for(asked.framework or candidates(target.function)[0])
     if (count := sum(x.size for x in adapter.weights(target.function).values())) > MOST_WEIGHTS:
-        raise StablabError(f"it has {count:,} weights, which is work for `stablab audit`")
+        why = f"it has {count:,} weights, which is work for `stablab audit`"
+        raise StablabError(why).of_kind("model")
     if asked.grad is None and not (adapter.has_autograd or target.gradient):
         asked = asked.replace(grad=False)  # nobody runs a simulated gradient
     found: list[Judged] = []
@@ -96,13 +111,15 @@ def _judge(study: SavedStudy, before: Recorded | None, update: bool) -> Judged:
     except TraceError as refusal:
         why = unlabelled(refusal).removesuffix(WAY_OUT).rstrip(". ")
         if not (fallback := asked.against_float64()).dtype:
-            raise StablabError(f"{why}. Its float64 run can judge only narrower formats") from None
+            raise TraceError(f"{why}. Its float64 run can judge only narrower formats") from None
         try:
             in_accepted_formats(run, fallback).notes.insert(0, why)
         except StablabError as error:
-            raise StablabError(f"{why}; and {unlabelled(error)}") from error
+            kind = error.kind if error.kind == "fixed-precision" else refusal.kind
+            raise StablabError(f"{why}; and {unlabelled(error)}").of_kind(kind) from error
     except StablabError as error:
-        raise StablabError(unlabelled(error)) from error
+        error.reworded(unlabelled(error))
+        raise
     return found[-1]
 
 
@@ -126,6 +143,7 @@ def _watch_files() -> None:
             is_near = any(map(Path(file).resolve().is_relative_to, _folders))
             is_users = file.endswith(".py") and is_own(file) and is_near
             if is_users and (tree := _tree(file)) and (why := why_not_import(Path(file), tree)):
+                _scripts.add(why)
                 sandbox.stopped.append(why)
                 raise sandbox.Stopped(why)
         elif event == "open" and isinstance(args[0], str) and not args[0].endswith((".py", ".pyc")):

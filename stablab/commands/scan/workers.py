@@ -21,7 +21,6 @@ from stablab.options.studyfile import SavedStudy
 from stablab.parallel.cluster import cluster_pool
 from stablab.parallel.isolation import Isolation
 from stablab.parallel.pool import Pool
-from stablab.results.check import StudyCheck
 
 _MOST_UNASKED = 8  # workers, each of which loads a framework
 _TASKS_PER_WORKER = 4
@@ -44,7 +43,7 @@ class Job:
         try:
             judged = isolation.call(work, self.study.controls["timeout"])
         except StablabError as error:  # a hang or a crash, which costs only this function
-            judged = Judged(StudyCheck(name=self.study.name, error=str(error)))
+            judged = Judged.skipped(self.study.name, error)
         judged.outcome.seconds = time.monotonic() - started
         return judged
 

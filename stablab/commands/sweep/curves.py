@@ -9,12 +9,12 @@ from stablab.commands.regions import runs
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.stats import Stats
 from stablab.formats import Array
-from stablab.results.result import Curve, ErrorMap, Plane, Reaches
+from stablab.results.result import HARMLESS_ULPS, Curve, ErrorMap, Plane, Reaches
 from stablab.results.rows import REACHES, Row
 
 _MOST_POINTS, _COARSE_POINTS = 32, 16
 _EVEN_DECADES = 4  # on either side of 1; those beyond get fewer points
-_HARMLESS_ULPS, _FOCUS = 4, 5  # a bin where the error changes gets this many times the points
+_FOCUS = 5  # a bin where the error changes gets this many times the points
 
 
 @dataclass
@@ -50,7 +50,7 @@ def curves(measured: Sequence[Measured], use: str, label: str = "") -> list[Curv
             curve.is_driver = use == "error" and axis == measured[place].driver
             if use == "error" and (row.verdict != "stable" or (row.dtype, axis) not in marked):
                 marked.add((row.dtype, axis))
-                curve.marks = {k: short(x, 6) for k, x in merged.marks.get(axis, {}).items()}
+                curve.marks = {k: rounded(x, 6) for k, x in merged.marks.get(axis, {}).items()}
                 if ("reach", axis) in merged.bins:
                     curve.reaches = _reaches(merged.bins["reach", axis])
     return found
@@ -62,7 +62,7 @@ def _focused(bins: Bins, edges: Sequence[float]) -> Array:
     weights = 1 / np.hypot(_EVEN_DECADES, np.log10(np.where(sizes, sizes, 1e-300)))
     ranks = bins.ranks(_COARSE_POINTS, weights)
     coarse = bins.grouped(ranks, bins.columns)
-    decades = np.log10(np.fmax(coarse["greatest y"], _HARMLESS_ULPS))
+    decades = np.log10(np.fmax(coarse["greatest y"], HARMLESS_ULPS))
     steps = np.abs(np.diff(decades)) + np.abs(np.diff(np.sign(coarse["count nonfinite"])))
     changes = np.maximum(np.append(steps, 0), np.append(0, steps)).clip(0, 1)
     weights *= 1 + (_FOCUS - 1) * changes[np.searchsorted(coarse.keys, ranks)]
@@ -81,7 +81,7 @@ def _reaches(bins: Bins) -> Reaches:
     found: Reaches = {}
     for reach in REACHES[:2]:
         ends = zip(bins[f"least {reach}"], bins[f"greatest {reach}"], strict=True)
-        spans = [(short(low, 2), short(high, 2)) for low, high in ends if not np.isnan(low)]
+        spans = [(rounded(low, 2), rounded(high, 2)) for low, high in ends if not np.isnan(low)]
         if reach == "typical" and spans and spans[0][1] < 0 < spans[-1][0]:
             (low, below), (above, high) = spans[0], spans[-1]
             is_joined = above - below < (high - low) / 10
@@ -96,7 +96,7 @@ def maps(measured: Sequence[Measured]) -> list[ErrorMap]:
         if (grid := stats.accuracy.map) and stats.accuracy.relative_error is not None:
             with np.errstate(all="ignore"):
                 errors = grid.norms / np.sqrt(grid.counts) / stats.accuracy.size
-            cells = [[short(x, 2) if np.isfinite(x) else None for x in line] for line in errors]
+            cells = [[rounded(x, 2) if np.isfinite(x) else None for x in line] for line in errors]
             found.append(ErrorMap(place, [*grid.shape], grid.cell, cells))
     return found
 
@@ -104,14 +104,14 @@ def maps(measured: Sequence[Measured]) -> list[ErrorMap]:
 def _curve(place: int, axis: str, bins: Bins, use: str, label: str) -> Curve:
     def heights(values: Iterable[float]) -> list[float | None]:
         least = 0.005 if use == "error" else 0  # errors are known to a hundredth of an ulp
-        return [None if np.isnan(y) else short(y, 2) if y >= least else 0.0 for y in values]
+        return [None if np.isnan(y) else rounded(y, 2) if y >= least else 0.0 for y in values]
 
     first, last = bins["least x"], bins["greatest x"]
     centres = np.sign(first) * np.sqrt(np.abs(first)) * np.sqrt(np.abs(last))
     curve = Curve(
         row=place,
         axis=axis,
-        x=[short(x, 3 if len(centres) > 12 else 6) for x in centres],
+        x=[rounded(x, 3 if len(centres) > 12 else 6) for x in centres],
         high=heights(bins["greatest y"]),
         low=heights(bins["least y"]) if use == "magnitude" else [],
         nonfinite=np.flatnonzero(bins["count nonfinite"]).tolist(),
@@ -124,6 +124,6 @@ def _curve(place: int, axis: str, bins: Bins, use: str, label: str) -> Curve:
     return curve
 
 
-def short(value: float, digits: int) -> float:
+def rounded(value: float, digits: int) -> float:
     """A number with few digits, so that the result's file stays small."""
     return float(f"{np.clip(value, -1e308, 1e308):.{digits}g}") + 0.0

@@ -4,9 +4,10 @@ A sweep plots errors against each input's largest element, which often explains 
 is blamed, the quantities of the blamed steps are tried on the same inputs. The best is its axis.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace as moved
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from stablab.blame import quantities
 from stablab.commands import regions
 from stablab.commands.rows import located
 from stablab.commands.sweep.curves import Measured
-from stablab.commands.sweep.points import Points, by_length, joined
+from stablab.commands.sweep.points import KeptPoints, by_length, joined
 from stablab.evaluation.bins import Bins
 from stablab.evaluation.evaluator import Evaluator, Key
 from stablab.evaluation.stats import CURVE_BITS, LARGEST_INPUT, Errors, WorstCase, reach_bins
@@ -25,7 +26,7 @@ from stablab.evaluation.verdict import INACCURATE, UNSTABLE
 from stablab.formats import Array
 from stablab.graph.node import Node, toposort
 from stablab.imports import split_target
-from stablab.results.rows import Region
+from stablab.results.rows import VERDICTS, Region
 from stablab.truth.ladder import Batch, concatenate
 
 _EXPLAINS = 0.35  # the least score of a driver that is given a region
@@ -45,61 +46,76 @@ class _Fit(NamedTuple):
 
 def add_drivers(
     measured: Mapping[Key, Measured],
-    parts: Sequence[Points],
+    parts: Sequence[KeptPoints],
     evaluator_of: Callable[[WorstCase], Evaluator],
 ) -> None:
     """Give one format's failing rows their drivers: as axes, and as regions if they have any."""
     axes: dict[str, Array] = {}
-    for key, own in measured.items():
-        is_explained = any(x.axis != LARGEST_INPUT for x in own.row.regions or ())
-        if own.stats.level not in (INACCURATE, UNSTABLE) or is_explained:
+    swept = {axis for x in measured.values() for _, axis in x.stats.bins}
+    for key, measurement in measured.items():
+        is_explained = any(x.axis != LARGEST_INPUT for x in measurement.row.regions or ())
+        if measurement.stats.level not in (INACCURATE, UNSTABLE) or is_explained:
             continue
-        witness = own.stats.witness
+        witness = measurement.stats.witness
         groups = by_length(parts, witness, key)
         if witness.length not in groups:
             continue
         groups[witness.length] = groups.pop(witness.length)  # last, as the witness itself is
         points, evaluator = joined([*groups.values()]), evaluator_of(witness)
-        candidates = _all_candidates(own, key, groups, evaluator_of)
-        if not (found := _driver(own, points.errors[key], *candidates)):
+        candidates = _all_candidates(measurement, key, groups, evaluator_of)
+        if not (found := _driver(measurement, points.errors[key], *candidates)):
             continue
-        own.driver, x, region = found
-        steps = _blamed_steps(own, evaluator, key)
-        marks = quantities.marks(steps, witness.point, own.driver, evaluator.fmt)
-        if not np.array_equal(axes.setdefault(own.driver, x), x, equal_nan=True):
-            # Another target has something else of that name.
-            own.driver += f" in {split_target(own.row.target)[1] or own.row.target}"
-            axes[own.driver] = x
+        measurement.driver, x, region = found
+        steps = _blamed_steps(measurement, evaluator, key)
+        marks = quantities.marks(steps, witness.point, measurement.driver, evaluator.fmt)
+        # One of the sweep's axes, or another row's driver, may be something else of that name.
+        measurement.driver = next(
+            name
+            for name in _names(measurement.driver, measurement.row.target)
+            if name not in swept and np.array_equal(axes.setdefault(name, x), x, equal_nan=True)
+        )
         if region:
-            region = replace(region, axis=own.driver)
-            own.row = replace(own.row, where=[region.describe()], regions=[region])
-        elif own.row.regions:
-            swept = {
-                k: b for (use, k), b in own.stats.bins.items() if use == "error" and k not in axes
+            region = replace(region, axis=measurement.driver)
+            measurement.row = replace(measurement.row, where=[region.describe()], regions=[region])
+        elif measurement.row.regions:
+            bins = {
+                k: b
+                for (use, k), b in measurement.stats.bins.items()
+                if use == "error" and k in swept
             }
-            own.row = replace(own.row, where=regions.share(swept, own.row.verdict), regions=UNSET)
+            measurement.row = replace(
+                measurement.row, where=regions.share(bins, measurement.row.verdict), regions=UNSET
+            )
         for other in (k for k in points.errors if k[1] == key[1]):
-            measured[other].stats.bins["error", own.driver] = points.errors[other].along(x)
-            measured[other].stats.bins["reach", own.driver] = reach_bins(x, points.reach)
-            measured[other].stats.marks[own.driver] = marks
+            measured[other].stats.bins["error", measurement.driver] = points.errors[other].along(x)
+            measured[other].stats.bins["reach", measurement.driver] = reach_bins(x, points.reach)
+            measured[other].stats.marks[measurement.driver] = marks
+
+
+def _names(driver: str, target: str) -> Iterator[str]:
+    """Ever more specific names for a driver's axis."""
+    specific = f"{driver} in {split_target(target)[1] or target}"
+    return chain([driver, specific], (f"{specific} ({n})" for n in count(2)))
 
 
 def _driver(
-    own: Measured, errors: Errors, of_arguments: dict[str, Array], of_steps: dict[str, Array]
+    measurement: Measured,
+    errors: Errors,
+    of_arguments: dict[str, Array],
+    of_steps: dict[str, Array],
 ) -> tuple[str, Array, Region | None] | None:
     """The plainest of the best candidates, with its values and its region.
 
     If none explains the failures, it is the chief blamed step's operand, with no region.
     """
-    if not (fails := errors.judged & (errors.level >= own.stats.level)).any():
+    if not (fails := errors.judged & (errors.level >= measurement.stats.level)).any():
         return None
     candidates = of_arguments | of_steps
     fits = {k: _fit(x[:-1], errors.judged, fails, x[-1]) for k, x in candidates.items()}
     for axis in _best({k: x for k, x in fits.items() if x.score >= _EXPLAINS and not x.is_chance}):
-        x = candidates[axis][:-1]
-        if region := _region(axis, x, fits[axis], errors, fails, own.row.verdict):
-            return axis, x, region
-    if not of_steps or any(len(x.spans) <= _MOST_SPANS for x in own.row.regions or ()):
+        if region := _region(axis, candidates[axis], fits[axis], errors, measurement.stats.level):
+            return axis, candidates[axis][:-1], region
+    if not of_steps or any(len(x.spans) <= _MOST_SPANS for x in measurement.row.regions or ()):
         return None
     axis = next(iter(of_steps))
     return axis, candidates[axis][:-1], None
@@ -110,13 +126,15 @@ def _best(fits: Mapping[str, _Fit]) -> list[str]:
     return [name for name, fit in fits.items() if fit.score >= best - _AS_GOOD]
 
 
-def _region(
-    axis: str, x: Array, fit: _Fit, errors: Errors, fails: Array, verdict: str
-) -> Region | None:
+def _region(axis: str, x: Array, fit: _Fit, sampled: Errors, level: int) -> Region | None:
+    """The region of a fit. The last of `x` is the witness's, which the sample may have missed."""
+    errors = Errors(*map(np.append, sampled, (True, level, np.nan, False)))
+    fails = errors.judged & (errors.level >= level)
     inside = fails & (x >= fit.low) & (x <= fit.high)
+    inside[-1] = not np.isnan(x[-1])
     low, high = float(x[inside].min()), float(x[inside].max())
     if fit.low == -np.inf and fit.high == np.inf:
-        region = regions.along(axis, errors.along(x), verdict)
+        region = regions.along(axis, errors.along(x), VERDICTS[level])
     elif low == high == 0:
         region = Region(axis, [(low, high)])
     else:
@@ -127,23 +145,23 @@ def _region(
 
 
 def _all_candidates(
-    own: Measured,
+    measurement: Measured,
     key: Key,
-    groups: Mapping[int | None, Points],
+    groups: Mapping[int | None, KeptPoints],
     evaluator_of: Callable[[WorstCase], Evaluator],
 ) -> list[dict[str, Array]]:
     """The quantities of the arguments and of the blamed steps: at each point, then the witness."""
-    witness, found = own.stats.witness, []
+    witness, found = measurement.stats.witness, []
     for length, points in groups.items():
-        evaluator, batch = evaluator_of(moved(witness, length=length)), points.batch
+        evaluator, batch = evaluator_of(dataclasses.replace(witness, length=length)), points.batch
         if length == witness.length:
             batch = concatenate([batch, {name: witness.point[name] for name in batch}])
-        found.append(_candidates(evaluator, _blamed_steps(own, evaluator, key), batch))
+        found.append(_candidates(evaluator, _blamed_steps(measurement, evaluator, key), batch))
     merged = (
         {k: np.concatenate([x[k] for x in parts]) for k in parts[0] if all(k in x for x in parts)}
         for parts in zip(*found, strict=True)
     )
-    return [{name: _finite(x) for name, x in own.items() if _varies(x)} for own in merged]
+    return [{name: _finite(x) for name, x in group.items() if _varies(x)} for group in merged]
 
 
 def _candidates(
@@ -155,17 +173,17 @@ def _candidates(
     return [quantities.of_arguments(batch, names), quantities.of_steps(steps, batch)]
 
 
-def _blamed_steps(own: Measured, evaluator: Evaluator, key: Key) -> list[Node]:
+def _blamed_steps(measurement: Measured, evaluator: Evaluator, key: Key) -> list[Node]:
     """The nodes of the blamed expressions on the witness's way, the chief one's first."""
-    formula = evaluator.functions[key[0]].optional_formula if own.row.blame else None
+    formula = evaluator.functions[key[0]].optional_formula if measurement.row.blame else None
     if not formula or formula.is_large:
         return []
-    path, witness = formula.root, own.stats.witness
+    path, witness = formula.root, measurement.stats.witness
     if witness.length == evaluator.space.length:
         path, _ = next(formula.paths_as_computed(witness.point), (path, None))
     nodes = toposort((path.trace.as_written or path.trace).outputs)
-    blamed = [(x.line, x.file, x.source, x.columns) for x in own.row.blame]
-    lines = {x.line for x in own.row.blame}
+    blamed = [(x.line, x.file, x.source, x.columns) for x in measurement.row.blame]
+    lines = {x.line for x in measurement.row.blame}
     places = {
         x.origin: (x.origin.line, *located(x.origin))
         for x in nodes

@@ -5,8 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
-from stablab.commands.sweep.curves import Measured, short
-from stablab.commands.sweep.points import Points, by_length
+from stablab.commands.sweep.curves import Measured, rounded
+from stablab.commands.sweep.points import KeptPoints, by_length
 from stablab.evaluation.evaluator import Evaluator, Key, signed_largest
 from stablab.evaluation.reach import TYPICAL
 from stablab.evaluation.stats import WorstCase
@@ -21,7 +21,7 @@ _PREDICTS, _GAIN = 0.5, 0.15
 
 def add_planes(
     measured: Mapping[Key, Measured],
-    parts: Sequence[Points],
+    parts: Sequence[KeptPoints],
     evaluator_of: Callable[[WorstCase], Evaluator],
 ) -> None:
     """Give a plane to each of one format's failing rows for which two arguments matter."""
@@ -35,7 +35,7 @@ def add_planes(
             own.plane = _plane(points, key, own.stats.level, names[:_MOST_ARGUMENTS])
 
 
-def _plane(points: Points, key: Key, level: int, names: Sequence[str]) -> Plane | None:
+def _plane(points: KeptPoints, key: Key, level: int, names: Sequence[str]) -> Plane | None:
     judged = points.errors[key].judged
     fails = (points.errors[key].level >= level)[judged]
     if min(fails.sum(), (~fails).sum()) < _FEWEST_FAILURES:
@@ -70,7 +70,7 @@ def _edges(x: Array, fails: Array, count: int) -> list[float]:
     order = np.argsort(x)
     weights = np.cumsum(np.where(fails, 1 / fails.sum(), 1 / (~fails).sum())[order])
     places = np.searchsorted(weights, np.linspace(0, weights[-1], count + 1))
-    return sorted({short(value, 2) for value in x[order[places.clip(0, len(x) - 1)]]})
+    return sorted({rounded(value, 2) for value in x[order[places.clip(0, len(x) - 1)]]})
 
 
 def _predicted(cells: Array, fails: Array) -> float:

@@ -17,7 +17,7 @@ _MOST_POINTS, _MOST_NUMBERS = 2**14, 2**20  # in each format
 
 
 @dataclass(frozen=True)
-class Points:
+class KeptPoints:
     """Inputs of one format, row length and set of settings, and how each row did at them."""
 
     dtype: str
@@ -28,7 +28,7 @@ class Points:
     errors: Mapping[Key, Errors]
 
     @classmethod
-    def of(cls, evaluation: Evaluation, stride: int) -> "Points":
+    def of(cls, evaluation: Evaluation, stride: int) -> "KeptPoints":
         """One in every so many of an evaluation's points."""
         space, kept = evaluation.evaluator.space, np.flatnonzero(evaluation.admitted)[::stride]
         return cls(
@@ -57,9 +57,11 @@ def strides(evaluators: Evaluators, chunks: Sequence[Chunk]) -> dict[Format, int
     return found
 
 
-def by_length(parts: Sequence[Points], case: WorstCase, key: Key) -> dict[int | None, Points]:
+def by_length(
+    parts: Sequence[KeptPoints], case: WorstCase, key: Key
+) -> dict[int | None, KeptPoints]:
     """The points that have a case's settings and this row, joined for each row length."""
-    groups: dict[int | None, list[Points]] = {}
+    groups: dict[int | None, list[KeptPoints]] = {}
     for part in parts:
         if part.settings == repr(case.settings) and key in part.errors and len(part.reach):
             groups.setdefault(part.length, []).append(part)
@@ -69,7 +71,7 @@ def by_length(parts: Sequence[Points], case: WorstCase, key: Key) -> dict[int | 
     }
 
 
-def joined(parts: Sequence[Points]) -> Points:
+def joined(parts: Sequence[KeptPoints]) -> KeptPoints:
     """The reaches and errors of several parts, without their inputs, whose shapes may differ."""
     errors = {
         k: Errors(*map(np.concatenate, zip(*(x.errors[k] for x in parts), strict=True)))

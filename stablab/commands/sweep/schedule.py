@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.commands.sweep.totals import Totals
-from stablab.parallel import pool
+from stablab.parallel import forks, pool
 from stablab.tracing.frameworks import adapter_for
 
 _TRIAL_SECONDS = 0.5  # of work in this process, from which the rest is estimated
@@ -90,7 +90,7 @@ def forks_formats(sweeper: Sweeper) -> bool:
     large = study.exhaustive or study.data or study.samples > _MOST_FORKED_SAMPLES
     automatic = study.jobs is None and study.cluster is None
     several = len(sweeper.formats) > 1
-    return automatic and several and not large and pool.can_fork() and _may_start_workers(sweeper)
+    return automatic and several and not large and forks.can_fork() and _may_start_workers(sweeper)
 
 
 def _may_start_workers(sweeper: Sweeper) -> bool:

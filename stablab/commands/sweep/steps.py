@@ -66,7 +66,8 @@ def _failures(evaluators: Evaluators, result: Result, steps: int) -> Iterator[tu
                 row, point = result.results[place], _worst(found)
                 if name in compensations:
                     note = f"{name} holds only rounding errors, which is its job"
-                    result.notes += [note] * (note not in result.notes)
+                    if note not in result.notes:
+                        result.notes.append(note)
                     row = copy_with(row, kinds=[], where=[], regions=UNSET, blame=[], max_ulp=None)
                     yield place, copy_with(row, verdict="stable", reach=None)
                 elif found.is_judged.any():
@@ -106,7 +107,7 @@ def _failing(
 ) -> Row:
     """The row with its worst trajectory as the witness, unless one step fails already."""
     point, steps, fmt = _worst(found), int(found.marks[-1]), evaluator.fmt
-    kinds = [LOST_UPDATE] * bool(found.is_lost[point])
+    kinds = [LOST_UPDATE] if found.is_lost[point] else []
     if (row.verdict, row.reach) == ("unstable", "typical"):
         return copy_with(row, kinds=[*row.kinds, *kinds])
     computed, exact = found.computed[-1, point], found.exact[-1, point]

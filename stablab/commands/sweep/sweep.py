@@ -19,7 +19,7 @@ from stablab.evaluation.notes import Note, sentences
 from stablab.evaluation.resolve import resolve
 from stablab.options.declarations import Progress
 from stablab.options.study import Study
-from stablab.parallel.pool import map_forked
+from stablab.parallel.forks import map_forked
 from stablab.results.result import Curves, Result
 
 # Rows, each with its target's place; notes; and the libraries' versions.

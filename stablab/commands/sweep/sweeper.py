@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from stablab.commands.sweep.plan import plan
-from stablab.commands.sweep.points import Points, strides
+from stablab.commands.sweep.points import KeptPoints, strides
 from stablab.commands.sweep.totals import Totals
 from stablab.evaluation.drawing import Chunk, draw
 from stablab.evaluation.evaluator import Evaluation
@@ -59,7 +59,7 @@ class Sweeper:
         is_usual = chunk.length == self.evaluators.length or self.evaluators.problem.samples
         is_kept = is_usual and not evaluation.evaluator.reference.is_large
         stride = self._strides.get(chunk.fmt) if is_kept else None
-        points = (Points.of(evaluation, stride),) if stride else ()
+        points = (KeptPoints.of(evaluation, stride),) if stride else ()
         stats = {chunk.fmt.name: collect(evaluation, axes)}
         return Totals(1, stats, (*notes_on(evaluation),), points)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stablab.commands.sweep.points import Points
+from stablab.commands.sweep.points import KeptPoints
 from stablab.evaluation.evaluator import Key
 from stablab.evaluation.notes import Note, first_few
 from stablab.evaluation.stats import Stats, merge_into
@@ -15,7 +15,7 @@ class Totals:
     chunks: int = 0
     stats: dict[str, dict[Key, Stats]] = field(default_factory=dict)  # by format
     notes: tuple[Note, ...] = ()
-    points: tuple[Points, ...] = ()
+    points: tuple[KeptPoints, ...] = ()
 
     def __add__(self, later: "Totals") -> "Totals":
         """The sum, as a new value, so that an interruption leaves totals that can be saved."""

@@ -49,7 +49,7 @@ def infer(bare: Problem, subject: Target) -> Problem:
         raise StablabError(
             f"{subject.label} has no arguments to vary. A parameter with a default becomes one "
             "through --at, --range, --shape or --data"
-        )
+        ).of_kind("no-input")
     bare = replace(bare, study=evidence.study, notes=notes)
     problem, fmt = Trial(lambda guess: _problem(bare, evidence, guess)).search(evidence.choices())
     if fmt is None:

@@ -166,7 +166,8 @@ class Recorded:
         kinds += [x.kind for x in fitting if x.kind not in ("real", "mask")]
         if len(np.unique(flat)) >= _ENOUGH or (is_binary and len(flat) >= _ENOUGH and flat.any()):
             # Small positive numbers, such as variances, lie below 1 too.
-            kinds += ["probability"] * bool(flat.max() >= 0.9 and _holds("probability", arrays))
+            if flat.max() >= 0.9 and _holds("probability", arrays):
+                kinds.append("probability")
             kinds += [k for k in ("positive", "log-probability") if _holds(k, arrays)]
         return [Argument.of_kind(next(iter(kinds), "real"), domain_from=SOURCE)]
 

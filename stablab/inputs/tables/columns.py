@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stablab.errors import unknown
 from stablab.inputs.tables.numerals import is_fractional, is_whole
-from stablab.inputs.tables.rows import Body, counting_step, holds_labels
+from stablab.inputs.tables.rows import TableBody, counting_step, holds_labels
 
 ALL_COLUMNS = "*"
 
@@ -15,7 +15,7 @@ _INDEX_NAME = re.compile(
 )
 
 
-def left_out(body: Body) -> dict[int, str]:
+def left_out(body: TableBody) -> dict[int, str]:
     """The columns that hold no samples, each with what it is."""
     width = len(body.rows[0].cells)
     names = body.header.cells if body.header else [""] * width
@@ -34,7 +34,7 @@ def left_out(body: Body) -> dict[int, str]:
 
 
 def taken(
-    body: Body, places: list[int], name: str, column: str | None, shared: bool
+    body: TableBody, places: list[int], name: str, column: str | None, shared: bool
 ) -> list[int] | None:
     """The columns that argument `name` picks, or None for whole rows, which are at `places`."""
     names = body.header.cells if body.header else []
@@ -77,7 +77,7 @@ def taken(
     return None
 
 
-def label(body: Body, place: int) -> str:
+def label(body: TableBody, place: int) -> str:
     name = body.header.cells[place] if body.header else ""
     return f"column {name[:40]!r}" if name else f"column {place + 1}"
 
@@ -87,7 +87,7 @@ def _named(names: Sequence[str], wanted: str) -> list[int]:
     return exact or [n for n, name in enumerate(names) if name.casefold() == wanted.casefold()]
 
 
-def _possible_index(body: Body, places: Sequence[int]) -> int | None:
+def _possible_index(body: TableBody, places: Sequence[int]) -> int | None:
     """A column of integers that seems to number the rows: by its name, or as it comes first."""
     names = body.header.cells if body.header else []
     for place in places:

@@ -18,7 +18,7 @@ from stablab.inputs.tables.numerals import (
 
 
 @dataclass
-class Body:
+class TableBody:
     rows: list[Line]  # of equal width
     header: Line | None  # as wide
     titles: list[Line]  # the other lines above the rows
@@ -46,7 +46,7 @@ def counting_step(cells: Sequence[str]) -> int | None:
     return min(steps) if len(steps) == 1 and min(steps) > 0 else None
 
 
-def body_of(sheet: Sheet, wanted: Sequence[str], picked: bool) -> Body:
+def body_of(sheet: Sheet, wanted: Sequence[str], picked: bool) -> TableBody:
     """A header that has a `wanted` name is preferred. With `picked`, the user says there is one."""
     lines = sheet.lines
     numeric = [line for line in lines if _has_number(line)]
@@ -69,7 +69,7 @@ def body_of(sheet: Sheet, wanted: Sequence[str], picked: bool) -> Body:
             )
     _refuse_doubtful_titles(above, rows, sheet.separator)
 
-    body = Body(rows, None, above, [])
+    body = TableBody(rows, None, above, [])
     named = _headers(above, body)
     # Under a header, only pandas' second level of names could be one too: both start with a gap.
     may_follow = not named or (width > 1 and not named[-1].cells[0] and not rows[0].cells[0])
@@ -158,7 +158,7 @@ def _refuse_doubtful_titles(
         )
 
 
-def _comments_above(sheet: Sheet, body: Body) -> list[Line]:
+def _comments_above(sheet: Sheet, body: TableBody) -> list[Line]:
     """The comments that could be a header, as `np.savetxt` writes it with any separator."""
     first, width, found = body.rows[0], len(body.rows[0].cells), []
     for number, comment in sheet.comments.items():
@@ -172,7 +172,7 @@ def _comments_above(sheet: Sheet, body: Body) -> list[Line]:
     return found
 
 
-def _headers(above: Sequence[Line], body: Body) -> list[Line]:
+def _headers(above: Sequence[Line], body: TableBody) -> list[Line]:
     """The lines that have a name for each column, but perhaps for an index."""
     width, found = len(body.rows[0].cells), []
     for line in above:
@@ -208,9 +208,9 @@ def _best(headers: Sequence[Line], wanted: Sequence[str]) -> Line:
     return max(headers, key=merit)
 
 
-def _is_numeric_header(body: Body, picked: Sequence[str]) -> bool:
+def _is_numeric_header(body: TableBody, picked: Sequence[str]) -> bool:
     """Whether the first row is a header with numbers in it, such as pandas' 0, 1, 2, …"""
-    first, below = body.rows[0], Body(body.rows[1:], None, [], [])
+    first, below = body.rows[0], TableBody(body.rows[1:], None, [], [])
     if not below.rows:
         return False
     places = [n for n, cell in enumerate(first.cells) if is_number(cell)]

@@ -29,7 +29,7 @@ from stablab.tracing.refusal import Unsupported
 
 
 @dataclass
-class Choices:
+class Candidates:
     """Each element of `x[key]` is one of a fixed few: `x.flat[table[..., which]]`."""
 
     table: Array
@@ -89,7 +89,7 @@ def _real_key(items: tuple[Any, ...], x: Node) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def _choices(items: tuple[Any, ...], x: Node) -> Choices:
+def _choices(items: tuple[Any, ...], x: Node) -> Candidates:
     axes = _dynamic_axes(items, x.ndim)
     at_zero = [np.zeros(v.node.shape, int) if i in axes else v for i, v in enumerate(items)]
     first = np.asarray(numbered(x.shape)[tuple(at_zero)])
@@ -105,7 +105,7 @@ def _choices(items: tuple[Any, ...], x: Node) -> Choices:
         steps = np.arange(length) * math.prod(x.shape[axis + 1 :])
         offsets = (offsets[:, None] + steps).ravel()
     assert which is not None
-    return Choices(first[..., None] + offsets, which)
+    return Candidates(first[..., None] + offsets, which)
 
 
 def _is_lazy_mask(key: Any, x: Traced) -> bool:
@@ -178,7 +178,7 @@ def _at(function: Any, x: Any, key: Any, *operands: Any) -> None:
         choices = _choices(items, old)
     else:
         table = np.asarray(numbered(old.shape)[items])[..., None]
-        choices = Choices(table, constant(np.zeros_like(table)))
+        choices = Candidates(table, constant(np.zeros_like(table)))
     offered, sent = choices.arrivals(old, values)
     x.overwrite(signs[function.__self__](old, b.reduce("sum", b.where(sent, offered, 0), -1)))
 

@@ -343,7 +343,7 @@ def _result(leaf: Any) -> Array:
         raise StablabError(
             f"the function returned a {leaf.dtype}, {leaf.layout} tensor, "
             "not a dense array of numbers"
-        )
+        ).of_kind("no-output")
     return to_array(leaf)
 
 

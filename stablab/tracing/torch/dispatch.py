@@ -123,7 +123,7 @@ class Operations(aten.AtenMode):
             given = aten.by_name(func, operands, settings)
             results = attempt(arguments.call, rules[name], func, args, given, outputs[0])
         elif results is None:
-            results = _NO_FORMULA + " on complex numbers" * is_complex
+            results = _NO_FORMULA + (" on complex numbers" if is_complex else "")
         recording.store(outputs, results, in_place=not made)
         if made:
             recording.store(written, _NO_FORMULA, in_place=True)

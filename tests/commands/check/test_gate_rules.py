@@ -119,6 +119,15 @@ def test_worse_comes_with_the_input_that_proves_it(run, first, later, reason):
         assert np.isfinite(eval(SOFTPLUS[first], at)) and np.isinf(eval(SOFTPLUS[later], at))
 
 
+def test_a_witness_of_another_verdict_drops_the_regions_of_the_first(run):
+    flags = "--dtype float32 --samples 256 --no-grad --json"
+    write_kernels("m.py", f="np.sqrt(np.maximum(x, 0) ** 2) + np.log(1 + np.exp(-np.abs(x)))")
+    code, out, _ = run(f"check m.py:f {flags} --fail-on inaccurate")
+    (swept,), shown = json.loads(out)["results"], rulings(out)[0]["row"]
+    assert (code, swept["verdict"], shown["verdict"]) == (1, "unstable", "inaccurate")
+    assert swept["regions"] and not shown["where"] and "regions" not in shown
+
+
 def test_a_slip_from_stable_to_inaccurate_is_worse(run):
     flags = "--dtype float16 --at x=-9 --no-grad --no-plot"
     assert run(f"compare k.py:good k.py:tail_lost {flags} --fail-if-worse")[0] == 1
