@@ -121,7 +121,7 @@ def test_worse_comes_with_the_input_that_proves_it(run, first, later, reason):
 
 def test_a_witness_of_another_verdict_drops_the_regions_of_the_first(run):
     flags = "--dtype float32 --samples 256 --no-grad --json"
-    write_kernels("m.py", f="np.sqrt(np.maximum(x, 0) ** 2) + np.log(1 + np.exp(-np.abs(x)))")
+    write_kernels("m.py", f="np.log(1 + np.exp(-np.abs(x))) * x / np.sqrt(x * x)")  # inf at 1e-30
     code, out, _ = run(f"check m.py:f {flags} --fail-on inaccurate")
     (swept,), shown = json.loads(out)["results"], rulings(out)[0]["row"]
     assert (code, swept["verdict"], shown["verdict"]) == (1, "unstable", "inaccurate")
