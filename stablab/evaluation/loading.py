@@ -27,9 +27,8 @@ def load(place: str) -> ModuleType:
     except StablabError:
         raise
     except USER_EXCEPTIONS as error:
-        raise StablabError(f"importing {place} raised {describe(error)}").of_kind(
-            "import"
-        ) from error
+        why = f"importing {place} raised {describe(error)}"
+        raise StablabError(why).of_kind("import") from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -54,9 +54,8 @@ def _as_declared(bare: Problem, signature: Signature) -> Problem:
     flags = (study.at, study.range, study.shape, study.data, study.integer, study.domain)
     names = signature.arguments([k for x in (*flags, bare.generated) for k in x], study.set)
     if not names:
-        raise StablabError(f"{label} has no arguments to vary, since --set takes them all").of_kind(
-            "no-input"
-        )
+        why = f"{label} has no arguments to vary, since --set takes them all"
+        raise StablabError(why).of_kind("no-input")
     signatures = [Signature(target) for target in (*bare.targets, bare.reference)]
     check_settings(bare, {k: 0 for own in signatures for k in own.named if k not in names})
     op_names = dict(zip(signatures[-1].match(names, study.set) or (), names, strict=False))

@@ -321,7 +321,7 @@ def against_exact(ax: Axes, lines: Sequence[RowCurve]) -> None:
     scale = Scale([0, 1, *sizes])
     _frame(ax, scale, scale, ("exact |gradient|", "computed |gradient|"))
     ax.plot([0, 1], [0, 1], color="#aaaaaa", linewidth=0.7)
-    _mark(ax, scale, {"smallest normal": FORMATS[lines[0].row.dtype].smallest_normal})
+    _mark(ax, scale, {"subnormal": FORMATS[lines[0].row.dtype].smallest_normal})
     for line in lines:
         curve, style = line.curve, line.style
         x, low, high = (scale(np.array(v, float)) for v in (curve.x, curve.low, curve.high))

@@ -13,7 +13,7 @@ from stablab.formats import Array
 
 _EVEN_DECADES = 6
 _FOCUSED_SHARE, _FOCUS_WIDTH = 0.65, 0.09  # of the axis; and half a decade, near 1
-_QUIET_DENSITY = 0.25  # of the room that other sizes get
+_QUIET_RATIO = 0.2  # the most room that quiet sizes get, beside that of all the others
 _GRID = np.linspace(0, 1, 4097)
 # Decades in order of preference: a later one gets a tick only where there is room.
 _DECADES = sorted(
@@ -48,7 +48,8 @@ class Scale:
             bump = np.exp(-(((_GRID - self._even(value).clip(0, 1)) / width) ** 2) / 2)
             focused += weight * bump / bump.sum()
         is_quiet = (self._even(-quiet) < _GRID) & (self._even(quiet) > _GRID)
-        rest = np.where(is_quiet, _QUIET_DENSITY, 1)
+        thinned = _QUIET_RATIO * max((~is_quiet).sum(), 1) / max(is_quiet.sum(), 1)
+        rest = np.where(is_quiet, min(thinned, 1), 1)
         density = (1 - _FOCUSED_SHARE) * rest / rest.sum()
         density += _FOCUSED_SHARE * focused / (focused.sum() or 1)
         self._places = np.append(0, np.cumsum(density[1:])) / density[1:].sum()

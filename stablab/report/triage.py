@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeAlias
 
+from stablab.errors import ErrorKind
 from stablab.formats import FORMATS
 from stablab.ops import libraries
 from stablab.plurals import counted
@@ -18,6 +19,9 @@ from stablab.results.audit import Audit
 from stablab.results.gate import CheckResult
 from stablab.results.result import Fix, Result
 from stablab.results.rows import Row
+
+# Skipped functions that their callers stand for, or that have nothing numerical to measure.
+_NO_NEED_TO_JUDGE: tuple[ErrorKind, ...] = ("private", "no-input", "no-output")
 
 
 class Group(Enum):
@@ -212,6 +216,11 @@ def headline(groups: Groups, documents: Sequence[Result | Audit]) -> str:
         return "Nothing could be judged"
     if Group.OUTDATED in groups:
         return "The code has changed: measure it again"
+    skipped = [
+        x for result in documents if isinstance(result, Result) for x in result.skipped or ()
+    ]
+    if count := sum(x.kind not in _NO_NEED_TO_JUDGE for x in skipped):
+        return f"Nothing to act on, but {counted(count, 'function')} could not be judged"
     has_errors = any(isinstance(x, Result) and x.errors for x in documents)
     is_open = any(x.gate and x.gate.status != "passed" for x in documents)
     if "undecided" in verdicts or has_errors or is_open:

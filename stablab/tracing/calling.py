@@ -95,9 +95,8 @@ def numeric(leaf: Any) -> Array:
     array = np.asarray(leaf)
     if array.dtype.kind not in "biu" and not format_of(array.real.dtype):
         found = f"{array.dtype} values" if hasattr(leaf, "dtype") else type(leaf).__name__
-        raise StablabError(f"the function returned {found}, not an array of numbers").of_kind(
-            "no-output"
-        )
+        why = f"the function returned {found}, not an array of numbers"
+        raise StablabError(why).of_kind("no-output")
     return array
 
 

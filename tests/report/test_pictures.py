@@ -51,6 +51,17 @@ def test_the_axis_goes_to_where_the_error_changes(softplus):
     assert (np.diff(focused(values)) > 0).all()
 
 
+def test_sizes_at_which_nothing_happens_get_little_room():
+    sizes = np.geomspace(1e-300, 1e4, 200)
+    scale = Scale([*-sizes, *sizes], [(88.7, 1)], quiet=0.5)
+    assert 0.02 < scale(0.5) - scale(-0.5) < 0.1
+
+
+def test_the_name_of_a_mark_is_clear_of_the_edge_beside_it(softplus):
+    texts = {x.get_text(): x for x in softplus.plot("float16").axes[0].texts}
+    assert texts["exp overflows"].get_position()[0] > texts["11.09"].xy[0] + 0.01
+
+
 def test_typical_inputs_are_shaded_within_the_plausible_ones(softplus):
     reaches = next(x for x in softplus.curves.error if x.row == 1).reaches
     assert np.abs(reaches["typical"]).max() < 5 < 1e3 < np.abs(reaches["plausible"]).max() <= 1e4
@@ -157,7 +168,7 @@ def test_a_maps_title_says_where_the_error_stands_out(softplus):
     errors = np.full((4, 3), 1e-3)
     assert "no part of an array stands out" in title(errors)
     errors[3] = 0.1
-    assert title(errors).endswith("has 100× its usual error at index 12 to 15 on axis 0")
+    assert title(errors).endswith("(0.1 against 0.001) at index 12 to 15 on axis 0")
 
 
 def test_joined_studies_keep_the_pictures_of_their_findings(softplus):

@@ -163,7 +163,10 @@ def test_what_was_not_judged_is_never_called_clear():
     sound = row("a.py:g", verdict="stable")
     assert read(result(sound)).h1.text == "Nothing to act on"
     assert read(result(unknown)).h1.text == "Nothing could be judged"
-    skipped = [Skipped("a:h\x1b\udc80", "it is private")]
+    skipped = [Skipped("a:h\x1b\udc80", "it is private", "private")]
+    assert read(result(sound, skipped=skipped)).h1.text == "Nothing to act on"
+    late = result(sound, skipped=[*skipped, Skipped("a:slow", "too slow", "timeout")])
+    assert read(late).h1.text == "Nothing to act on, but 1 function could not be judged"
     seen = read(result(sound, unknown, errors={"broken": "no file"}, skipped=skipped))
     assert seen.h1.text == "Nothing to act on, but not all could be judged"
     assert all(x in seen.select_one("#gaps").text for x in ("no truth", "no file", r"a:h\x1b\x80"))

@@ -58,11 +58,8 @@ class Trial:
         asked = [fmt for fmt in problem.study.dtype if not problem.why_skip(fmt)]
         # Most code runs in float32, whatever else it refuses.
         formats = sorted(asked, key=lambda fmt: -fmt.precision)[:1]
-        formats += (
-            [FLOAT32]
-            if formats and FLOAT32 not in formats and not problem.why_skip(FLOAT32)
-            else []
-        )
+        if formats and FLOAT32 not in formats and not problem.why_skip(FLOAT32):
+            formats.append(FLOAT32)
         with suppress(StablabError):  # no other shape would help, and evaluating it will say why
             failures = []
             for fmt in formats:

@@ -284,9 +284,8 @@ def _imported(name: str) -> Any:
         for part in own.split("."):  # a module's own imports are not its to give
             found = None if isinstance(inner := getattr(found, part, None), ModuleType) else inner
     except USER_EXCEPTIONS as error:
-        raise CannotRestore(f"importing {module} raised {describe(error)}").of_kind(
-            "import"
-        ) from error
+        why = f"importing {module} raised {describe(error)}"
+        raise CannotRestore(why).of_kind("import") from error
     if found is None or not _may_import(f"{getattr(found, '__module__', None) or module}:{own}"):
         raise CannotRestore(f"it needs {name}, which cannot be imported")
     return found
