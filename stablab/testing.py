@@ -55,5 +55,8 @@ def _check(study: Study, rules: Rules, progress: Progress | None) -> StudyCheck:
     study_check = Check(study, rules, progress=progress)
     name, _ = wording.short_names(row.target for row in study_check.result.results)
     return StudyCheck(
-        name=gate.one_line(name), result=study_check.result, checks=study_check.checks()
+        name=gate.one_line(name),
+        result=study_check.result,
+        checks=study_check.checks(),
+        is_beside_first=rules.fail_if_worse,
     )

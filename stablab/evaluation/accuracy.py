@@ -116,9 +116,7 @@ def measure(evaluation: Evaluation, key: Key) -> Accuracy:
             gap = np.abs(c.computed - first) - rtol_of(c.fmt) * np.abs(first)
             np.maximum(excess, gap, out=excess, where=counts & np.isfinite(first))
         total = float(error.sum())
-    reference = evaluation.evaluator.reference
-    shape = reference.shape_of(quantity)
-    is_mapped = math.prod(shape) >= _FEWEST_MAPPED and not reference.space.problem.shapes_are_free
+    shape = mapped_shape(evaluation, key)
     return Accuracy(
         len(error),
         int(np.count_nonzero(counts)),
@@ -126,11 +124,19 @@ def measure(evaluation: Evaluation, key: Key) -> Accuracy:
         float(norms(exact.reshape(1, -1))[0]),
         total,
         float(excess.max(initial=0)),
-        _mapped(error, shape) if is_mapped else None,
+        mapped(error, shape) if shape else None,
     )
 
 
-def _mapped(error: Array, shape: Shape) -> ErrorGrid:
+def mapped_shape(evaluation: Evaluation, key: Key) -> Shape | None:
+    """The shape of a row's array, if it gets a map."""
+    reference = evaluation.evaluator.reference
+    shape = reference.shape_of(key[1])
+    is_mapped = math.prod(shape) >= _FEWEST_MAPPED and not reference.space.problem.shapes_are_free
+    return shape if is_mapped else None
+
+
+def mapped(error: Array, shape: Shape) -> ErrorGrid:
     """Cells are powers of two long, as tiles are. Leading axes are laid on top of each other."""
     sides = (1, 1, *(n for n in shape if n > 1))[-2:]
     cell = tuple(

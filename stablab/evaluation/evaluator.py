@@ -209,10 +209,12 @@ class Evaluation:
 
     def typical(self, key: Key) -> Comparison | None:
         """A row's comparison at the typical points, if there are any, with every element."""
-        row, points = self.verdicts[key], self.typical_points
-        if not len(self.admitted[points]):
-            return None
-        if row.elements is None:
+        points = self.typical_points
+        return self.whole(key, points) if len(self.admitted[points]) else None
+
+    def whole(self, key: Key, points: Array | slice) -> Comparison:
+        """A row's comparison at these points, with every element."""
+        if (row := self.verdicts[key]).elements is None:
             return row.comparison.at(points)
         truth, states, crashed, norms = self._comparing[key]
         result = self.computed[key[0]].of(key[1].place, key[1].wrt)

@@ -143,13 +143,21 @@ class Verdicts:
         flushed = ~x.nonfinite & (x.error < FLUSHED_STEPS * flush_size(x.fmt))
         return np.where(flushed, np.minimum(margins, np.nextafter(CLEARLY, 0)), margins)
 
-    def confirm(self, level: int, among: Array, margin: float) -> tuple[int, int] | None:
-        """The worst (point, element) of `among` that is surely `margin` times the threshold off."""
+    def confirm(
+        self, level: int, among: Array, margin: float, excused: Array | None = None
+    ) -> tuple[int, int] | None:
+        """The worst (point, element) of `among` that is surely `margin` times the threshold off.
+
+        `excused` has, for each point, the size up to which a finite error does not count.
+        """
         points = self.suspects.points
         for most in (*_rounds(self.sensitivity), 0):  # the last round only looks
             self.regrade()  # another target may have refined the sensitivity
             margins = self._margins(level)
             margins[(margins < margin) | (margins <= 1) | ~among[points, None]] = 0
+            if excused is not None:
+                is_small = self.suspects.error < excused[points, None]
+                margins[is_small & ~self.suspects.nonfinite] = 0
             if not margins.any():
                 break
             proven = np.where(self.is_certain(), margins, 0)

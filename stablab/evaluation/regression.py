@@ -1,7 +1,9 @@
-"""The one test for "worse", which `check`, `compare` and `fix` share.
+"""The one test for "worse at an input", which `check`, `compare` and `fix` share.
 
 A regression is an input that the old version passed, by more than luck, and that the new one fails
-clearly, with the sensitivity in full.
+clearly, with the sensitivity in full. In a large array, a finite error must also be clearly larger
+than any that the old version makes on that input. The test of whole arrays' errors is in
+`commands/check/ratio.py`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +12,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from stablab.evaluation.allowances import CLEARLY, may_be_flushed
+from stablab.evaluation.accuracy import errors
+from stablab.evaluation.allowances import CLEARLY, HARMLESS, may_be_flushed
 from stablab.evaluation.evaluator import Evaluation, Key
 from stablab.evaluation.neighbours import (
     OCTAVE,
@@ -83,8 +86,9 @@ def find_regression(
     Only failures at one of `levels` count. If a difference `may_be_luck`, up to `most_points` are
     tried at their neighbours, of which `octave` lie further off on each side.
     """
+    beside = old.source[1] if old.source and old.source[0] is new else None
     for symptom, level, points in worse_points(old, new, key, levels):
-        if not (failure := _confirm(new, key, symptom, level, points)):
+        if not (failure := _confirm(new, key, symptom, level, points, beside)):
             continue
         if not (has_neighbours(new.evaluator.space) and may_be_luck(failure)):
             return Regression(symptom, failure, points)
@@ -96,7 +100,7 @@ def find_regression(
             lucky = row.passes(level) if row else np.zeros(len(points), bool)
             groups = iter([points[~lucky.reshape(len(points), -1).any(axis=1)]])
         for group in groups:
-            if failure := _confirm(new, key, symptom, level, group):
+            if failure := _confirm(new, key, symptom, level, group, beside):
                 return Regression(symptom, failure, group)
     return None
 
@@ -131,6 +135,19 @@ def counted(evaluation: Evaluation, level: int) -> Array:
     return counts
 
 
+def _matched_errors(evaluation: Evaluation, key: Key) -> Array:
+    """For each point, the size up to which another target's error is no worse than this row's.
+
+    In a large array, luck decides which of many like errors falls on an element that is near zero,
+    and so fails. The mere rounding of a large element matches nothing.
+    """
+    c = evaluation.whole(key, slice(None))
+    sizes = np.abs(errors(c)[0])
+    largest = sizes.max(axis=1, where=(c.ulps > HARMLESS) & np.isfinite(sizes), initial=0)
+    with np.errstate(over="ignore"):
+        return CLEARLY * largest
+
+
 def passed_beyond_luck(
     evaluation: Evaluation, key: Key, level: int, points: Array, most_points: int, octave: int
 ) -> Iterator[Array]:
@@ -159,32 +176,43 @@ def confirm_failure(
     level: int,
     points: Array | slice = slice(None),
     margin: float = CLEARLY,
+    beside: Key | None = None,
 ) -> FailingPoint | None:
-    """The worst of these points whose error is surely `margin` times the level's threshold."""
+    """The worst of these points whose error is surely `margin` times the level's threshold.
+
+    In a large array it must also be clearly above the errors of the row `beside`, at that point.
+    """
     among = np.zeros(batch_size(evaluation.batch), bool)
     among[points] = True
     row, evaluator = evaluation.verdicts.get(key), evaluation.evaluator
-    if row is None or (found := row.confirm(level, among, margin)) is None:
+    if row is None:
+        return None
+    excused = None
+    if beside in evaluation.verdicts and evaluator.reference.is_large and row.may_fail(level).any():
+        excused = _matched_errors(evaluation, beside)
+    if (found := row.confirm(level, among, margin, excused)) is None:
         return None
     other: tuple[int, int] | None = found
     is_mapped = len(among) > 1 and evaluator.functions[key[0]].adapter.compiles_each_shape
     for _ in range(_MOST_REPLAYED * is_mapped):  # `vmap` may sum in another order
         if other is None:
             break
-        if alone := confirm_failure(evaluation.alone(other[0]), key, level, margin=1):
+        if alone := confirm_failure(
+            evaluation.alone(other[0]), key, level, margin=1, beside=beside
+        ):
             return alone
         among[other[0]] = False
-        other = row.confirm(level, among, margin)
+        other = row.confirm(level, among, margin, excused)
     point, element = found
     level = int(row.grades.levels[np.searchsorted(row.suspects.points, point), element])
     return FailingPoint(evaluation, key, point, element, level)
 
 
 def _confirm(
-    new: Evaluation, key: Key, symptom: Symptom, level: int, points: Array
+    new: Evaluation, key: Key, symptom: Symptom, level: int, points: Array, beside: Key | None
 ) -> FailingPoint | None:
     """A confirmed failure; or for a NaN or an inf, the smallest input at which it is excluded."""
-    found = confirm_failure(new, key, level, points) if len(points) else None
+    found = confirm_failure(new, key, level, points, beside=beside) if len(points) else None
     if found or symptom == "error":
         return found
     c = new.verdicts[key].comparison

@@ -18,6 +18,7 @@ from stablab.results.document import SCHEMA
 from stablab.storage import read_document
 
 _BESIDE_FOLDERS = ("readme.md", "index.html")  # what `run` and `report` write
+_LONGEST = 80  # characters of a name that is made of targets, before their places are left out
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ def folder_name(name: str) -> str:
     return safe.strip(".-") or "study"
 
 
+def _stem(source: ResultSource) -> str:
+    """A study's own name is kept whole. One that is made of long targets keeps their functions."""
+    if source.name or len(folder_name(source.title)) <= _LONGEST:
+        return folder_name(source.title)
+    return folder_name(folder_name(re.sub(r"[^\s:]+:(?=\S)", "", source.title))[:_LONGEST])
+
+
 def choose(root: Path, sources: Iterable[ResultSource]) -> list[Path]:
     """For each source, the folder of its earlier result, or else the first that has none.
 
@@ -57,7 +65,7 @@ def choose(root: Path, sources: Iterable[ResultSource]) -> list[Path]:
     present = sorted(os.listdir(root) if root.is_dir() else (), key=lambda name: (len(name), name))
     taken, chosen = set(_BESIDE_FOLDERS), []
     for source in sources:
-        stem = folder_name(source.title)
+        stem = _stem(source)
         earlier = (
             name
             for name in present

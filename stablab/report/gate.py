@@ -10,6 +10,8 @@ from stablab.report import terminal, wording
 from stablab.report.text import text
 from stablab.results.check import StudyCheck, overall, unchecked
 from stablab.results.gate import NOTABLE, SIMULATED, WAY_TO_ASSUME, CheckResult
+from stablab.results.result import Result
+from stablab.results.rows import Row
 
 _STYLES = {
     "passed": "green",
@@ -36,9 +38,11 @@ def row_name(check: CheckResult, outcome: StudyCheck) -> str:
 def counts(outcome: StudyCheck) -> str:
     """The statuses in words, such as "6 passed, 2 known"."""
     found = Counter[str](check.status for check in outcome.checks)
-    words = ", ".join(
-        f"{found[s]} {s}{'s' * (s == 'warning' and found[s] > 1)}" for s in _STYLES if s in found
-    )
+    names = {
+        "warning": "warnings" if found["warning"] > 1 else "warning",
+        "known": "no worse than the first target" if outcome.is_beside_first else "known",
+    }
+    words = ", ".join(f"{found[s]} {names.get(s, s)}" for s in _STYLES if s in found)
     return words if outcome.is_certified else f"{words} ({wording.NOT_CERTIFIED})"
 
 
@@ -64,6 +68,13 @@ def gone(outcomes: Sequence[StudyCheck]) -> list[str]:
         one_line(f"in the baseline, but not checked: study {name!r}: {', '.join(rows)}")
         for name, rows in unchecked(outcomes).items()
     ]
+
+
+def failures(result: Result, rows: Sequence[Row]) -> list[CheckResult]:
+    """Those of these rows that the result's gate failed, if it has one."""
+    studies, keys = result.gate.studies or [] if result.gate else [], {row.key for row in rows}
+    rulings = (x for study in studies for x in study.rulings)
+    return [x for x in rulings if x.status == "failed" and x.row.key in keys]
 
 
 def chief_failures(outcome: StudyCheck) -> list[CheckResult]:

@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from stablab.errors import StablabError
 from stablab.options.parsers import PlotFormat
 from stablab.parallel.forks import map_forked
-from stablab.report import error_maps, formats_plot, movements, plots, titles
+from stablab.report import error_maps, formats_plot, gate, movements, plots, titles
 from stablab.report.audit import plot as ranges
 from stablab.report.audit import quantised, words
 from stablab.report.canvas import STYLE, Picture
@@ -28,9 +28,12 @@ def _drawers(result: Result | Audit) -> dict[str, Callable[[], Picture]]:
             if x.rows
         }
     found: dict[str, Callable[[], Picture]] = {}
-    if formats_plot.has_formats_to_compare(result):
+    curves = [k for k in plots.formats(result) if not error_maps.is_enough(result, k)]
+    # It shows verdicts, which may be stable where a kernel fails on its relative error.
+    would_mislead = not curves and gate.failures(result, result.results)
+    if formats_plot.has_formats_to_compare(result) and not would_mislead:
         found["formats"] = partial(formats_plot.figure, result)
-    found |= {k: partial(plots.of_format, result, k) for k in plots.formats(result)}
+    found |= {k: partial(plots.of_format, result, k) for k in curves}
     maps: dict[str, list[ErrorMap]] = {}
     for own in result.curves.maps:
         maps.setdefault(f"{result.results[own.row].dtype}-map", []).append(own)
@@ -73,6 +76,8 @@ def figure(result: Result | Audit, which: str | Row | None = None) -> Picture:
     if not (drawers := _drawers(result)):
         raise StablabError(f"this result of {result.command} has no picture. Those of sweeps have")
     name = which or next((k for k in _chief_names(result) if k in drawers), next(iter(drawers)))
+    if isinstance(name, str) and name not in drawers and f"{name}-map" in drawers:
+        name = f"{name}-map"
     if not isinstance(name, str) or name not in drawers:
         raise StablabError(f"there is no picture {name!r}. Choose from {', '.join(drawers)}")
     with rc_context(STYLE):
@@ -90,7 +95,7 @@ def _chief_names(result: Result | Audit) -> list[str]:
     names = ["drift"] if LOST_UPDATE in row.kinds else []
     if _is_in_the_map(row):
         names.append(f"{row.dtype}-map")
-    return [*names, row.dtype]
+    return [*names, row.dtype, f"{row.dtype}-map"]
 
 
 def _is_in_the_map(row: Row) -> bool:

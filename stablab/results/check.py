@@ -21,6 +21,7 @@ class StudyCheck:
     error_kind: ErrorKind = "other"
     seconds: float = 0.0
     unchecked: dict[str, list[str]] = field(default_factory=dict)  # rows left out, by study
+    is_beside_first: bool = False  # whether the first target stands in for a baseline
 
     @property
     def status(self) -> Status:

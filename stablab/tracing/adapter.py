@@ -64,6 +64,7 @@ class Computed:
     gradients: dict[str, Array] = field(default_factory=dict)
     raised: dict[int, Raised] = field(default_factory=dict)  # these points' results are NaN
     complex_outputs: frozenset[int] = frozenset()  # the places of those that are pairs of parts
+    backward_error: str | None = None  # what the backward pass raised, if it always did
 
     def of(self, output: int, wrt: str | None) -> Array:
         return self.values[output] if wrt is None else self.gradients[wrt]

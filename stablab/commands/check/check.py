@@ -175,8 +175,12 @@ class Check:
         """The check with the row's relative error, against the first target's or the baseline's."""
         limit, first = self.rules.max_ratio, self._first_beside(checked)
         if self.rules.fail_if_worse and first and first is not checked and first.gates:
-            excess = self.baseline.typical(checked.fmt).over_first(checked.key, limit)
-            return with_ratio(check, excess, "the first target's", limit)
+            errors = self.baseline.typical(checked.fmt)
+            excess = errors.over_first(checked.key, limit)
+            if not (excess and excess.is_clear):
+                local = errors.over_first_in_a_patch(checked.key, limit)
+                excess = local if local and (local.is_clear or not excess) else excess
+            return with_ratio(check, excess, "the first target's")
         if (
             entry
             and entry.relative_error
@@ -184,7 +188,7 @@ class Check:
         ):
             errors = self.baseline.typical(checked.fmt)
             excess = errors.over_recorded(checked.key, limit, entry.relative_error)
-            return with_ratio(check, excess, "the baseline's", limit)
+            return with_ratio(check, excess, "the baseline's")
         return check
 
     def _by_verdict(self, checked: CheckedRow) -> CheckResult:
@@ -216,6 +220,9 @@ class Check:
             reason = f"it has no gradient, unlike {first.target}. To compare values, add --no-grad"
         else:
             return check
+        computed = next(iter(self.sweeper.evaluations(checked.fmt))).computed[checked.key[0]]
+        if computed.backward_error:
+            reason += f". Its backward raises {computed.backward_error}"
         return CheckResult("undecided", reason, check.row)
 
     def _first_beside(self, checked: CheckedRow) -> CheckedRow | None:
@@ -238,7 +245,7 @@ class Check:
             return CheckResult("known", f"{row.verdict}; the others are measured against it", row)
         if first.row.verdict == "undecided":
             return CheckResult("undecided", f"{row.verdict}, and {leader} could not be judged", row)
-        if proof := worse_verdict(self.sweeper, row, checked.key, level_of(first.row)):
+        if proof := worse_verdict(self.sweeper, row, checked.key, level_of(first.row), first_key):
             return CheckResult(
                 "failed", f"{proof.verdict}, where {leader} is {first.row.verdict}", proof
             )
@@ -252,9 +259,10 @@ class Check:
                         "failed", f"{proof.verdict} at an input that {leader} passes", proof
                     )
         if level_of(row) > level_of(first.row):
-            return CheckResult(
-                "warning", f"{row.verdict}, unlike {leader}, {within_noise(row)}", row
-            )
+            why = within_noise(row)
+            if row.is_large and (row.verdict == "unstable" or row.reach == "typical"):
+                why = "but only just, or by errors of a size that both make on that input"
+            return CheckResult("warning", f"{row.verdict}, unlike {leader}, {why}", row)
         return CheckResult("known", f"{row.verdict}, and no worse than {leader}", row)
 
     def _on_recorded_inputs(self, checks: list[CheckResult], before: Recorded) -> list[CheckResult]:

@@ -96,6 +96,7 @@ def check_here(
         outcome = StudyCheck(
             name=study.name, result=study_check.result, checks=study_check.checks(before)
         )
+        outcome.is_beside_first = rules.fail_if_worse
         if left_out := study_check.left_out(before):
             outcome.unchecked = {study.name: left_out}
         if not update or rules.fail_if_worse:

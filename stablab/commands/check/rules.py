@@ -90,11 +90,12 @@ class Rules:
         return CheckResult("failed", reason, row)
 
 
-def with_ratio(check: CheckResult, excess: Excess | None, other: str, limit: float) -> CheckResult:
-    """The check with a relative error that is over `limit` times that of the `other`."""
+def with_ratio(check: CheckResult, excess: Excess | None, other: str) -> CheckResult:
+    """The check with a relative error that is too many times that of the `other`."""
     if excess is None:
         return check
-    reason = f"its relative error of {excess.error:.2g} is {excess.ratio:.2g}× {other}"
+    where, limit = f" at {excess.where}" * bool(excess.where), excess.limit
+    reason = f"its relative error of {excess.error:.2g}{where} is {excess.ratio:.2g}× {other}"
     if excess.is_clear:  # no one input shows it
         row = copy_with(check.row, witness=None, reproduce=None, blame=[])
         return CheckResult("failed", f"{reason}, over the limit of {limit:g}×", row)

@@ -19,22 +19,35 @@ from stablab.truth.ladder import Batch
 
 
 def first_failure(
-    evaluations: Iterable[Evaluation], row: Row, key: Key, level: int, margin: float = CLEARLY
+    evaluations: Iterable[Evaluation],
+    row: Row,
+    key: Key,
+    level: int,
+    margin: float = CLEARLY,
+    beside: Key | None = None,
 ) -> Row | None:
     """The row with a confirmed failure as its witness, if these evaluations have one."""
-    failures = (confirm_failure(x, key, level, counted(x, level), margin) for x in evaluations)
+    failures = (
+        confirm_failure(x, key, level, counted(x, level), margin, beside) for x in evaluations
+    )
     failure = next(filter(None, failures), None)
     return rows.with_witness(row, failure) if failure else None
 
 
-def worse_verdict(sweeper: Sweeper, row: Row, key: Key, other: int) -> Row | None:
-    """The row with a witness from its sweep whose verdict is clearly above the level `other`."""
+def worse_verdict(
+    sweeper: Sweeper, row: Row, key: Key, other: int, beside: Key | None = None
+) -> Row | None:
+    """The row with a witness from its sweep whose verdict is clearly above the level `other`.
+
+    That is the level of the row `beside`, if the sweep has it.
+    """
     levels = [level for level in (UNSTABLE, INACCURATE) if other < level <= level_of(row)]
     is_large = sweeper.evaluators.main(FORMATS[row.dtype]).reference.is_large
     point = witness_of(sweeper.evaluators, row) if levels and not is_large else None
     if point and confirm_failure(point.evaluate(), key, levels[0]):
         return row
-    found = (first_failure(sweeper.evaluations(FORMATS[row.dtype]), row, key, n) for n in levels)
+    fmt = FORMATS[row.dtype]
+    found = (first_failure(sweeper.evaluations(fmt), row, key, n, beside=beside) for n in levels)
     return next(filter(None, found), None)
 
 

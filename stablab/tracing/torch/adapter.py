@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -171,8 +172,8 @@ class TorchAdapter:
             backward = _Backward(function, columns, cotangents)
             try:
                 computed = run_each(backward, count)
-            except AlwaysRaises:
-                return run_each(call, count)
+            except AlwaysRaises as error:
+                return replace(run_each(call, count), backward_error=error.reason)
         if not backward.connected and self._is_opaque(function, batch, computed):
             computed.gradients = {}
         return computed
@@ -292,9 +293,19 @@ class _Backward:
     ) -> None:
         self.function, self.columns, self.cotangents = function, columns, cotangents
         self.connected = False  # whether autograd reached an output at any point
+        self._accumulates = False  # as `.backward()` does, which alone some functions allow
         self._cast: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def __call__(self, point: int) -> tuple[list[Array], dict[str, Array]]:
+        try:
+            return self._at(point)
+        except RuntimeError as error:
+            if self._accumulates or ".grad()" not in str(error):  # a reentrant checkpoint's refusal
+                raise
+        self._accumulates = True
+        return self._at(point)
+
+    def _at(self, point: int) -> tuple[list[Array], dict[str, Array]]:
         given = {name: column[point] for name, column in self.columns.items()}
         wrt = {name: x.requires_grad_() for name, x in given.items() if x.is_floating_point()}
         outputs = leaves(self._call([*given.values()]))
@@ -310,10 +321,12 @@ class _Backward:
                 tuple(self._cotangent(i, outputs[i], point) for i in live),
                 False,  # retain_graph
                 False,  # create_graph
-                tuple(wrt.values()),
+                () if self._accumulates else tuple(wrt.values()),
                 allow_unreachable=True,
-                accumulate_grad=False,
+                accumulate_grad=self._accumulates,
             )
+            if self._accumulates:
+                found = [x.grad for x in wrt.values()]
         return values, {
             name: to_array(torch.zeros_like(x) if gradient is None else gradient.to_dense())
             for (name, x), gradient in zip(wrt.items(), found, strict=True)

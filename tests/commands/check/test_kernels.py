@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -17,15 +18,17 @@ from gate_runs import recorded_rows, rulings, write_kernels
 import stablab
 from stablab.commands.sweep.sweeper import Sweeper
 from stablab.evaluation.evaluators import Evaluators
+from stablab.evaluation.patches import Patch, find_patch
 from stablab.evaluation.resolve import resolve
 from stablab.options.study import Study
 from stablab.parallel.isolation import Isolation
+from stablab.report import folders
 from stablab.report.files import load
 from stablab.testing import assert_stable
 
 SHAPES = {"x": (96, 64), "w": (64, 80)}
 KERNELS = """
-import torch
+import torch.utils.checkpoint
 def product(x, w):
     return x @ w
 def wide(x, w):
@@ -35,6 +38,16 @@ def narrow(x, w):
     return sum(p @ q for p, q in zip(x.split(1, 1), w.split(1)))
 def short_tile(x, w):
     return torch.cat([x[:-2] @ w, x[-2:, :8] @ w[:8]])
+def coarse_tile(x, w):
+    y = x @ w
+    y[32:36] = y[32:36].to(torch.float8_e4m3fn).to(y.dtype)
+    return y
+def checkpointed(x, w):
+    return torch.utils.checkpoint.checkpoint(lambda x: x @ w, x, use_reentrant=True)
+def overwriting(x, w):
+    y = x @ w
+    x.mul_(1)
+    return y
 """
 LARGE = "--shape x=96,64 --shape w=64,80 --dtype bfloat16 --samples 4"
 
@@ -88,6 +101,71 @@ def test_a_bad_tile_edge_is_found_shown_and_repeated(compare, run):
     compare("wide", "--seed 1 --no-plot")
     assert not Path(file).exists()
     assert Path("o/witness-000000000000.npz").exists()
+
+
+def test_a_coarse_tile_fails_though_the_whole_array_dilutes_it(compare):
+    flags = "--fail-if-worse --reach typical --no-grad --samples 8 --max-ratio 2"
+    code, out, _ = compare("coarse_tile", flags)
+    result, where = load("o"), "at index 32 to 35 on axis 0"
+    first, second = (row.relative_error for row in result.results)
+    assert second < 2 * max(first, 2**-8)
+    assert code == 1
+    assert re.search(rf"error of 0\.02\d {where} is", " ".join(out.split()))
+    assert re.search(
+        rf"of coarse_tile .*\(0\.02\d against 0\.001\d\) {where}$", result.plot().title
+    )
+    assert [file.name for file in Path("o").glob("*.png")] == ["bfloat16-map.png"]
+    assert compare("coarse_tile", f"{flags} --max-ratio 5 --no-plot")[0] == 0
+
+
+def test_a_patch_is_found_whole_amid_noise_and_noise_alone_has_none():
+    errors = np.random.default_rng(0).lognormal(0, 0.3, (64, 48))
+    assert find_patch(errors, 3, 16) is None
+    errors[5:23, 41:] *= 10
+    assert find_patch(errors, 3, 16) == (patch := Patch(slice(5, 23), slice(41, 48)))
+    assert (
+        patch.indices((2, 128, 1, 190), (2, 4))
+        == "index 10 to 45 on axis 1 and 164 to 189 on axis 3"
+    )
+
+
+def test_the_map_of_a_kernel_that_is_worse_all_over_says_that_it_fails(compare):
+    compare("narrow", "--fail-if-worse --reach typical --no-grad --no-plot")
+    assert load("o").plot("bfloat16").title == "In bfloat16, the value of narrow fails the gate"
+
+
+@pytest.mark.parametrize(("error", "code"), [("2e-3", 0), ("8e-3", 1), ("np.nan", 1)])
+def test_an_error_is_worse_only_if_the_first_target_makes_none_of_its_size(run, error, code):
+    """At 100 an error of 2e-3 is inaccurate, and at 0.01 it is unstable."""
+    x = np.random.default_rng(0).uniform(1, 2, (1, 40000)).astype(np.float32)
+    x[0, :2] = 100, 0.01
+    np.save("x.npy", x)
+    off = "np.where(np.arange(x.size) == {}, x + np.float32({}), x)"
+    write_kernels(exact="x * 1", f=off.format(0, "2e-3"), g=off.format(1, error))
+    flags = "--data x=x.npy --dtype float32 --no-grad --no-plot --fail-if-worse --max-ratio 100"
+    found = run(f"compare k.py:f k.py:g --reference k.py:exact {flags} --json")
+    assert [x["verdict"] for x in json.loads(found[1])["results"]] == ["inaccurate", "unstable"]
+    assert found[0] == code
+    assert "1 no worse than the first target" in " ".join(found[2].split())
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_checkpoint_has_the_gradients_of_the_plain_function(compare):
+    assert compare("checkpointed", "--fail-if-worse --reach typical --no-plot")[0] == 0
+    figures = [(row.wrt, row.relative_error) for row in load("o").results]
+    assert figures[3:] == figures[:3]
+
+
+def test_a_backward_that_raises_is_named(compare):
+    code, out, _ = compare("overwriting", "--fail-if-worse --reach typical --no-plot --json")
+    assert code == 3
+    assert "modified by an inplace operation" in rulings(out)[-1]["reason"]
+
+
+def test_a_folder_is_named_after_the_functions_of_long_targets(tmp_path):
+    targets = [f"{'package.' * 8}module:{name}" for name in ("plain", "fused")]
+    (folder,) = folders.choose(tmp_path, [folders.ResultSource(" vs ".join(targets), targets)])
+    assert folder.name == "plain-vs-fused"
 
 
 def test_the_figures_are_numpys():
