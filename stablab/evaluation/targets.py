@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -134,8 +134,25 @@ def _own_target(spec: TargetSpec, calls: Path | None) -> Target:
             instance = instances.create(spec, None, None, calls, label)
             function = instance.value
     if isinstance(function, type) and hasattr(function, "forward"):
-        function = function.apply  # type: ignore[attr-defined]
+        function = _applying(function)
     return Target(label, function, getattr(function, "vjp", None), spec=spec, instance=instance)
+
+
+def _applying(autograd: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, with the parameters of its `forward`, less the context."""
+    signature = inspect.signature(autograd.forward)
+    own = (x for x in autograd.__mro__ if not x.__module__.startswith("torch.autograd"))
+    if not any("setup_context" in vars(x) for x in own):
+        signature = inspect.signature(partial(autograd.forward, None))
+
+    @wraps(autograd.forward)
+    def apply(*args: Any, **keywords: Any) -> Any:
+        given = signature.bind(*args, **keywords)
+        given.apply_defaults()  # `apply` takes no keywords
+        return autograd.apply(*given.args)
+
+    apply.__signature__ = signature  # type: ignore[attr-defined]
+    return apply
 
 
 def label_of(function: Callable[..., Any]) -> str:

@@ -50,6 +50,44 @@ def test_an_index_is_a_label_below_the_size_of_its_axis(function):
     assert found["y"] == ((found["s"][0][0],), "label", (0, 4))
 
 
+class Margin(torch.autograd.Function):
+    """A trace of its scatter has values for labels beyond the row."""
+
+    @classmethod
+    def forward(cls, ctx, scores, target, weight=2.0):
+        picked = torch.zeros_like(scores).scatter_add_(1, target[:, None], torch.ones_like(scores))
+        ctx.save_for_backward(picked * weight)
+        return (picked * scores).sum(1) * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[:, None] * ctx.saved_tensors[0], None, None
+
+
+@pytest.mark.parametrize("function", [Margin, lambda scores, target: Margin.apply(scores, target)])
+@pytest.mark.parametrize("width", [6, 8])
+def test_a_label_stops_where_the_real_call_raises_an_index_error(function, width):
+    found = inferred(function, shape={"scores": (4, width)})
+    assert found["target"] == ((4,), "label", (0, width - 1))
+
+
+def test_an_autograd_function_with_setup_context_keeps_its_first_parameter():
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda left, right: left * right)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    assert kinds(Product, grad=False) == {"left": "real", "right": "real"}
+
+
+def test_an_index_error_that_no_label_causes_is_still_a_fault():
+    def last_large(scores, target):
+        place = (scores * scores < torch.inf).sum(1, keepdim=True) - 1
+        return scores.gather(1, place) - scores.gather(1, target[:, None])
+
+    result = stablab.sweep(last_large, dtype="float16", samples=96, grad=False)
+    assert "index -1 is out of bounds" in result.results[0].exception
+
+
 def test_labels_that_are_multiplied_are_probabilities_and_those_that_index_are_integers():
     def binary(logits, labels):
         return -labels * F.logsigmoid(logits) - (1 - labels) * F.logsigmoid(-logits)

@@ -11,7 +11,7 @@ from stablab.errors import StablabError, unknown
 from stablab.evaluation.assumptions import Assumption
 from stablab.evaluation.binding import frameworks_for
 from stablab.evaluation.function import BoundFunction
-from stablab.evaluation.inference import use
+from stablab.evaluation.inference import indices, use
 from stablab.evaluation.inference.choices import FLAG, Evidence
 from stablab.evaluation.inference.guesses import Guess
 from stablab.evaluation.inference.recorded import Recorded
@@ -19,9 +19,10 @@ from stablab.evaluation.inference.trial import Trial, bound
 from stablab.evaluation.passing import Passing, ReturnsNothing
 from stablab.evaluation.problem import Problem
 from stablab.evaluation.signature import Signature
+from stablab.evaluation.space import InputSpace
 from stablab.evaluation.targets import Target
 from stablab.formats import Array, Format
-from stablab.inputs.argument import DEFAULT_LENGTH, Argument
+from stablab.inputs.argument import DEFAULT_LENGTH, LENGTH, Argument
 from stablab.inputs.calls.values import CannotRestore
 from stablab.inputs.trees import root_of
 from stablab.tracing.frameworks import adapter_for
@@ -233,7 +234,7 @@ def _refined(problem: Problem, evidence: Evidence, fmt: Format) -> Problem:
         if not (problem.is_given(name) or name in {*study.range, *evidence.pinned})
         if x.kind != "integer" or x.domain_from == FLAG
     }
-    free, found = [name for name in is_open if is_open[name]], {}
+    free, found, function = [name for name in is_open if is_open[name]], {}, None
     if free and study.pinned != {} and problem.reference.op is None:
         with suppress(StablabError):
             function = _first_running(problem, problem.reference, fmt)
@@ -250,4 +251,11 @@ def _refined(problem: Problem, evidence: Evidence, fmt: Format) -> Problem:
             refined[name] = plain.replace(shape=own.shape, shape_from=own.shape_from)
         if recorded and name in recorded.chief.stored and name in is_open:
             refined[name] = recorded.with_sizes(name, refined[name], own.integer and name in found)
+    if function and not function.adapter.compiles_each_shape:  # JAX raises no index errors
+        admits = InputSpace.of(problem, fmt, DEFAULT_LENGTH, study.set).admits
+        has_length = any(LENGTH in x.shape for x in arguments.values())
+        for name in (k for k in free if refined[k].kind in ("label", "integer")):
+            with suppress(StablabError):  # which evaluating it will report
+                own = indices.within_axis(function, admits, name, refined[name], has_length)
+                refined[name] = own
     return problem.with_arguments(refined)
