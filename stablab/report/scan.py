@@ -1,9 +1,10 @@
 """A scan on the terminal: its findings by reach, and then what passed and what was skipped."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
 
 from rich.console import RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
 from stablab.imports import split_target
@@ -22,6 +23,7 @@ from stablab.results.rows import Verdict
 
 _IN_FULL, _MOST, _MOST_REASONS = 7, 16, 6
 _LINES = 32  # for the findings: two each, and a third for as many as have room
+_LINES_OF_NAMES = 2  # for each list of functions
 _ONLY_RUN = ": not traced, so compared with their own float64 runs"
 _HEADINGS = {
     "typical": ("At typical inputs", "bold red"),
@@ -36,9 +38,9 @@ def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator
     for reach, group in groupby(enumerate(found[:_MOST]), lambda pair: pair[1].row.reach):
         yield text(_HEADINGS[reach or "extreme"])
         for place, finding in group:
-            yield _cut(_title(finding), width)
+            yield _indented(_title(finding), 2)
             if place < in_full:
-                yield _cut(text(f"    {finding.symptom}"), width)
+                yield _indented(text(finding.symptom), 4)
             command = finding.fix_command or finding.command
             yield Text(f"    {wording.printable(command)}", "cyan", no_wrap=True)
     if len(found) > _MOST:
@@ -50,13 +52,13 @@ def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator
     yield text((tally(result), "bold"), (f" {reused} unchanged, and reused." * bool(reused), "dim"))
     if targets := uncertified(result):
         yield text((f"{len(targets)} of them {wording.NOT_CERTIFIED}", "yellow"), _ONLY_RUN)
-        yield _cut(text(("  " + ", ".join(split_target(x)[1] for x in targets), "dim")), width)
+        yield _indented(text((_names(targets, width), "dim")), 2)
     groups = skipped_by_reason(result.skipped or ())
     if groups:
         yield text((f"Skipped {len(result.skipped or ())}:", "bold"))
     for reason, entries in list(groups.items())[:_MOST_REASONS]:
-        names = ", ".join(split_target(x.target)[1] or x.target for x in entries)
-        yield _cut(text(f"  {len(entries)} {reason}: ", (names, "dim")), width)
+        names = _names([x.target for x in entries], width)
+        yield _indented(text(f"{len(entries)} {reason}: ", (names, "dim")), 2)
     if rest := sum(map(len, list(groups.values())[_MOST_REASONS:])):
         yield text(f"  {rest} for other reasons")
     yield from (terminal.labelled("note", "cyan", note) for note in general_notes(result))
@@ -68,9 +70,18 @@ def _title(finding: Finding) -> Text:
     style = terminal.STYLES[finding.row.verdict]
     name = f" {finding.name}" if finding.row.blame else ""
     kind, mark = (finding.kind, style), terminal.certification(finding.rows)
-    return text(f"  {place}", (name, "bold"), mark, "  ", kind, f" in {formats}")
+    return text(place, (name, "bold"), mark, "  ", kind, f" in {formats}")
 
 
-def _cut(line: Text, width: int) -> Text:
-    line.truncate(width, overflow="ellipsis")
-    return line
+def _names(targets: Sequence[str], width: int) -> str:
+    """As many whole names as fill a few lines, and a count of the rest."""
+    names = [split_target(x)[1] or x for x in targets]
+    ends = accumulate(len(f"{name}, ") for name in names)
+    count = max(sum(end <= _LINES_OF_NAMES * width for end in ends), 1)
+    shown = ", ".join(names[:count])
+    return f"{shown} and {len(names) - count} more" if names[count:] else shown
+
+
+def _indented(line: Text, indent: int) -> Padding:
+    """A line that wraps between words, and keeps its indent."""
+    return Padding(line, (0, 0, 0, indent))

@@ -104,6 +104,62 @@ def test_a_helpers_callers_are_followed_through_classes_but_not_to_namesakes(pro
     assert {x.name for x in CallGraph(found).callers_of(found[0])} == {"Loss", "loss"}
 
 
+def test_an_autograd_function_is_found_with_those_that_apply_it(project):
+    project(
+        ops="""
+        import torch
+        def _slope(x): return 2 * x
+        class Base(torch.autograd.Function):
+            @classmethod
+            def forward(cls, ctx, x): return x * x
+            @staticmethod
+            def backward(ctx, grad): return _slope(grad)
+        class Derived(Base): ...
+        _square = Base.apply
+        def derived(x): return Derived.apply(x)
+        def aliased(x): return _square(x)
+        def table(frame): return frame.apply(len)
+        """,
+        front="from ops import Base\ndef imported(x):\n    return Base.apply(x)",
+    )
+    found = {x.name: x for x in discover(["ops.py", "front.py"])}
+    graph, wrappers = CallGraph(found.values()), {"derived", "aliased", "imported"}
+    assert found.keys() == {"_slope", "Base", *wrappers}
+    assert [name for name, x in found.items() if x.is_autograd] == ["Base"]
+    assert {x.name for x in graph.callers_of(found["Base"])} == wrappers
+    assert {x.name for x in graph.callers_of(found["_slope"])} == {"Base", *wrappers}
+
+
+def test_a_recorded_helper_is_left_to_its_callers_only_if_they_are_recorded(project):
+    project(
+        shifted="""
+        import numpy as np
+        def _normalise(x): return np.exp(x) / np.sum(np.exp(x))
+        def softmax(x): return _normalise(x - np.max(x))
+        def _lift(x): return np.exp(x) / (1 + np.exp(x))
+        def never_called(x): return _lift(np.tanh(x))
+        """,
+        train="import numpy as np, shifted\nx = np.linspace(-9, 9, 8)\n"
+        "shifted.softmax(x), shifted._lift(x)",
+    )
+    subprocess.run([sys.executable, "-m", "stablab", "record", "train.py"], check=True)
+    result = stablab.scan("shifted.py", calls="stablab-calls", dtype="float16", samples=64, jobs=1)
+    assert [(x.target, x.kind) for x in result.skipped] == [("shifted:_normalise", "private")]
+    assert {x.target for x in result.results if x.verdict == "unstable"} == {"shifted:_lift"}
+
+
+def test_a_narrow_terminal_loses_no_word(project, capfd):
+    name, helpers = "softplus_" + "of_a_long_name_" * 3, [f"_helper_{n}_of_many" for n in range(12)]
+    source = "".join(f"def {x}(x):\n    return x + 0\n" for x in helpers)
+    source += f"def {name}(x):\n    return np.log(1 + np.exp({'('.join(helpers)}(x{')' * 14}"
+    project(long=f"import numpy as np\n{source}")
+    out = run(capfd, "scan", "long.py", *QUICK)[1]
+    words = " ".join(out.split())
+    assert "…" not in out and f"{name} overflow in float32" in words
+    assert f"{', '.join(helpers[:8])} and 4 more" in words
+    assert all(len(x) <= 80 for x in out.splitlines() if "stablab fix" not in x)
+
+
 def test_a_wrapper_of_compiled_code_is_found_if_it_shows_that_it_takes_arrays():
     source = (
         "import numpy as np\nfrom . import _core\n"

@@ -31,6 +31,7 @@ class Found:
     file: Path
     calls: frozenset[str] = frozenset()
     why_skip: StablabError | None = None
+    is_autograd: bool = False
 
     @property
     def target(self) -> str:
@@ -160,7 +161,7 @@ def _in_file(file: Path, names: set[str] | None) -> Iterable[Found]:
     script = StablabError(why).of_kind("script") if why else None
     saves = StablabError("it writes a file, with torch.save").of_kind("side-effect")
     return [
-        Found(place, x.name, file, x.calls, script or (saves if x.saves else None))
+        Found(place, x.name, file, x.calls, script or (saves if x.saves else None), x.is_autograd)
         for x in {own.name: own for own in definitions}.values()
         if names is None or "*" in names or x.name.partition(".")[0] in names
     ]

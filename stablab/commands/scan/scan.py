@@ -149,7 +149,7 @@ class _Judging:
         self.reused, self._started = 0, time.time()
 
     def run(self) -> None:
-        """A private helper's callers know what it may be given, so they go first."""
+        """The callers of a private helper or an autograd Function know its inputs, and go first."""
         for name, (found, _) in self.found.items():
             if found.why_skip:
                 self.judged[name] = Judged.skipped(name, found.why_skip)
@@ -165,20 +165,28 @@ class _Judging:
                         (covered[k] for k in callers.pop(name) if k in covered), None
                     ):
                         covered[name] = through
-                        why = StablabError(f"it is private, and judged through {through}")
-                        self.judged[name] = Judged.skipped(name, why.of_kind("private"))
+                        self._leave_to(through, name)
                     else:
                         waiting.append(name)
                 self._judge(waiting, runner)
                 covered |= {name: name for name in waiting if self.judged[name].outcome.result}
 
     def _callers(self, name: str) -> list[str]:
+        """The studies that stand for this one, if one of them can be judged."""
         found, study = self.found[name]
-        is_known = self.calls[found] or self.gate.recorded(study)
-        if not found.own_name.startswith("_") or is_known:
+        if not (found.own_name.startswith("_") or found.is_autograd) or self.gate.recorded(study):
             return []
         callers = self._graph.callers_of(found)
+        # Drifting from its own recorded calls would break what its callers ensure. But those
+        # calls are better evidence than a guess at a caller's inputs.
+        if self.calls[found]:
+            callers = {x for x in callers if self.calls[x]}
         return [k for k, (x, _) in self.found.items() if x in callers]
+
+    def _leave_to(self, caller: str, name: str) -> None:
+        what = "an autograd Function" if self.found[name][0].is_autograd else "private"
+        why = StablabError(f"it is {what}, and judged through {caller}")
+        self.judged[name] = Judged.skipped(name, why.of_kind("private"))
 
     def _judge(self, names: Sequence[str], runner: workers.Runner) -> None:
         paths, jobs = {}, []

@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from stablab.commands.scripts import called, top_level
@@ -35,28 +35,30 @@ class Definition:
     name: str
     calls: frozenset[str]  # the last names of what it calls
     saves: bool  # it calls `torch.save`, which writes from compiled code
+    is_autograd: bool  # a `torch.autograd.Function`
 
 
 def definitions(tree: ast.Module) -> list[Definition]:
     """The functions that compute with their parameters, or pass them to others that may."""
     source = _Source(tree)
-    functions = dict(_functions(tree))
+    functions = dict(_functions(tree, source.autograd))
     numerical = {name for name, function in functions.items() if source.computes(function)}
     while callers := {
         name
         for name, function in functions.items()
         if name not in numerical and _has_inputs(function) and _has_result(function)
-        if _calls(function) & {own.rpartition(".")[2] for own in numerical}
+        if source.calls(function) & {own.rpartition(".")[2] for own in numerical}
     }:
         numerical |= callers
-    return [
-        Definition(re.sub(r"\.(forward|__call__)$", "", name), _calls(function), _saves(function))
-        for name, function in functions.items()
-        if name in numerical
-    ]
+    found = []
+    for name, function in ((k, x) for k, x in functions.items() if k in numerical):
+        own = re.sub(r"\.(forward|__call__)$", "", name)
+        calls = source.run_by(own) - {own} if own in source.autograd else source.calls(function)
+        found.append(Definition(own, calls, _saves(function), own in source.autograd))
+    return found
 
 
-def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
+def _functions(tree: ast.Module, autograd: Collection[str]) -> Iterator[tuple[str, Function]]:
     """Its functions and methods, but for custom derivatives, which their owners run."""
     calls = [x.value for x in top_level(tree.body) if isinstance(x, ast.Expr)]
     defining = [x for x in calls if isinstance(x, ast.Call) and _RULE.search(called(x))]
@@ -67,7 +69,7 @@ def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
             if not (is_rule or statement.name in rules):
                 yield statement.name, statement
         elif isinstance(statement, ast.ClassDef):
-            is_autograd = any(ast.unparse(x).endswith("Function") for x in statement.bases)
+            is_autograd = statement.name in autograd
             for method in (x for x in statement.body if isinstance(x, Function)):
                 is_special = method.name.startswith("__") and method.name != "__call__"
                 is_property = any("setter" in ast.unparse(x) for x in method.decorator_list)
@@ -75,8 +77,8 @@ def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
                     yield f"{statement.name}.{method.name}", method
 
 
-def _calls(function: Function) -> frozenset[str]:
-    return frozenset(called(x) for x in ast.walk(function) if isinstance(x, ast.Call))
+def _last_name(node: ast.expr) -> str:
+    return ast.unparse(node).rpartition(".")[2]
 
 
 def _saves(function: Function) -> bool:
@@ -128,7 +130,7 @@ def _has_result(function: Function) -> bool:
 
 
 class _Source:
-    """The names that one file imports."""
+    """The names that one file imports, and its `torch.autograd.Function` classes."""
 
     def __init__(self, tree: ast.Module) -> None:
         self.libraries: set[str] = set()
@@ -143,6 +145,46 @@ class _Source:
                         self.libraries.add(name)
                     elif package not in sys.stdlib_module_names or is_relative:
                         self.imported.add(name)
+        self.autograd: dict[str, ast.ClassDef] = {}
+        self._aliases: dict[str, str] = {}  # as in `relu = ReLU.apply`
+        for statement in top_level(tree.body):
+            match statement:
+                case ast.ClassDef(name, bases):
+                    names = map(_last_name, bases)
+                    if any(x.endswith("Function") or x in self.autograd for x in names):
+                        self.autograd[name] = statement
+                case ast.Assign([ast.Name(name)], value) if applied := self._applied(value):
+                    self._aliases[name] = applied
+
+    def _applied(self, callee: ast.expr) -> str | None:
+        """The autograd Function that calling this runs, as far as the file shows it."""
+        match callee:
+            case ast.Name(name):
+                return self._aliases.get(name)
+            case ast.Attribute(owner, "apply"):
+                name, root = _last_name(owner), ast.unparse(owner).partition(".")[0]
+                is_class = root in self.imported and re.fullmatch(r"_*[A-Z]\w*", name)
+                return name if name in self.autograd or is_class else None
+        return None
+
+    def calls(self, code: ast.AST) -> frozenset[str]:
+        """The last names of what it calls. `Name.apply` calls that class, and its bases."""
+        found = set()
+        for call in (x for x in ast.walk(code) if isinstance(x, ast.Call)):
+            applied = self._applied(call.func)
+            found |= self._lineage(applied) if applied else {called(call)}
+        return frozenset(found)
+
+    def run_by(self, name: str) -> frozenset[str]:
+        """An autograd Function's bases, and what any of its methods calls."""
+        return self.calls(self.autograd[name]) | self._lineage(name)
+
+    def _lineage(self, name: str) -> set[str]:
+        names = {name}
+        for own, definition in reversed(self.autograd.items()):  # a base is defined earlier
+            if own in names:
+                names.update(map(_last_name, definition.bases))
+        return names
 
     def computes(self, function: Function) -> bool:
         if not (_has_inputs(function) and _has_result(function)):
@@ -160,6 +202,8 @@ class _Source:
                     is_likely = self.libraries or takes_arrays or "float" in types or not has_text
                     if isinstance(operator, _ARITHMETIC) and is_likely and not is_text:
                         return True
+                case ast.Call(callee) if self._applied(callee):
+                    return True
                 case ast.Call(callee):
                     name, root = called(node), ast.unparse(callee).partition(".")[0]
                     is_helper = takes_arrays and (root in self.imported or root == "self")
