@@ -146,9 +146,23 @@ def _sizes(row: Row) -> str:
             phrases.append(f"{name} = {x.flat[0]:.4g}")
         elif not all(isinstance(n, int) for n in np.array(values, object).flat):
             has_zero_row = x.ndim > 1 and not x.any(axis=-1).all()
-            size = f"|{name}| ≤ {np.abs(x).max():.3g}"
-            phrases.append(f"a zero row of {name}" if has_zero_row else size)
+            peak = float(np.abs(x).max())
+            if has_zero_row:  # perhaps by chance, at a size that fails anyway
+                phrases.append(_failing_sizes(row, name, peak) or f"a zero row of {name}")
+            else:
+                phrases.append(f"|{name}| ≤ {peak:.3g}")
     return ", ".join(phrases[:3]) + (", …" if len(phrases) > 3 else "")
+
+
+def _failing_sizes(row: Row, name: str, peak: float) -> str | None:
+    """The row's region of an argument's sizes, in words, if it holds this size and not all."""
+    for region in row.regions or ():
+        if region.axis in (f"largest |{name}|", "largest input") and region.edges:
+            spans = ((low or 0, np.inf if high is None else high) for low, high in region.spans)
+            # A witness is stored in its shortest decimals, and an edge is not.
+            if any(0.99 * low <= peak <= 1.01 * high for low, high in spans):
+                return region.describe()
+    return None
 
 
 def findings(result: Result, mildest: Verdict = "unstable") -> list[Finding]:
@@ -230,7 +244,7 @@ def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[Skipped]]:
 
 
 _REASONS: dict[ErrorKind, str] = {
-    "private": "private, and judged through their callers",
+    "private": "judged through their callers",
     "script": "in a script with no main guard",
     "timeout": "out of time (--timeout)",
     "crash": "crashed",
