@@ -52,6 +52,7 @@ _CONFIRMED_OTHERS, _MOST_FOR_OTHERS, _MOST_FOR_THE_WORST, _MOST_FOR_A_FAILURE = 
     2**18,
 )
 _OF_THE_WITNESS = ("reach", "beside_calls", "kinds", "witness", "reproduce", "blame", "exception")
+_NO_CAUSE = ("", "exception", "ill-conditioned")  # kinds that do not name a step's fault
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
@@ -79,11 +80,13 @@ def row(key: Key, stats: Stats, evaluator_of: Callable[[WorstCase], Evaluator]) 
         kinds.append("ill-conditioned")
     where, found = _where(stats, evaluator.reference.is_certified)
     # Each of an op's sweeps may meet another of a row's kinds. The first region is the one shown.
-    if found and len(causes := {*kinds} - {"ill-conditioned"}) > 1:
+    if found and len({*kinds} - {"ill-conditioned"}) > 1:
         case = stats.failure_at(found[0].axis, found[0].edges)
         if case and not (case.long_row or case.exact):
             at_edge = (x.kind for x in explain_case(evaluator_of(case), key, case))
-            found[0].kind = next((kind for kind in at_edge if kind in causes), "")
+            if kind := next((x for x in at_edge if x not in _NO_CAUSE), ""):
+                found[0].kind = kind
+                kinds.append(kind)
     ulps = stats.bins["ulps", ""]
     middle = np.searchsorted(np.cumsum(ulps["count"]), stats.judged / 2)
     return Row(
