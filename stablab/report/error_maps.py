@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
+from matplotlib.ticker import LogLocator
 
 from stablab.evaluation.accuracy import norms
 from stablab.evaluation.patches import Patch, find_patch
@@ -26,6 +27,7 @@ _MOST_ACROSS, _MOST_DOWN = 5, 6
 _LEAST_SPAN = 10  # from the palest colour to the darkest, so that mere noise looks even
 _DETAIL = "The maps show where in each array the error lies, on typical inputs."
 _PATCH_STANDS_OUT, _CELL_STANDS_OUT = 3, 8  # times the usual error
+_CHIEF_SHARE = 0.25
 _MUCH_WORSE = 2  # times the first target's error
 
 
@@ -57,8 +59,9 @@ def figure(result: Result, maps: Sequence[ErrorMap]) -> Picture:
     ax = picture.panel(width - _BAR + 0.25, _ABOVE, 0.14, _PANEL[1] * len(down) - _ABOVE - _BELOW)
     ax.set_axis_on()
     picture.colorbar(image, ax).set_label("RMS error / RMS value; red: NaN, inf", size=8)
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 1000 else (1,)))
     ax.yaxis.set_major_formatter("{x:g}")
-    ax.yaxis.set_minor_formatter("{x:g}" if high / low < 12 else "")
+    ax.yaxis.set_minor_formatter("")
     picture.depth += _PANEL[1] * len(down)
     return picture.finish()
 
@@ -87,13 +90,19 @@ def _heading(result: Result, maps: Sequence[ErrorMap], names: Mapping[str, str])
 
     rows = [result.results[x.row] for x in maps]
     failures = gate.failures(result, rows)
-    suspects = [x for x in maps if not failures or gate.failures(result, [result.results[x.row]])]
-    findings = [found for x in suspects if (found := _stands_out(result, x))]
+    findings = [found for x in maps if (found := _stands_out(result, x))]
+    if failures:
+        findings = [x for x in findings if any(map(x.explains, failures))]
     chief = max(findings, key=lambda x: x.rank, default=None)
     if failures:
         failure = gate.failures(result, [chief.row])[0] if chief else failures[0]
         title = about(failure.row, chief.words if chief else "fails the gate")
         return title, f"The gate fails: {failure.reason}. {_DETAIL}"
+    worst = two_digits(max(float(row.relative_error or 0) for row in rows))
+    overall = f"the worst array's error is {worst}"
+    if result.gate and result.gate.status == "passed":  # a causal mask alone makes a map uneven
+        aside = f"{about(chief.row, chief.words)}. " if chief and chief.rank[0] else ""
+        return f"In {rows[0].dtype}, the gate passes: {overall}", aside + _DETAIL
     if chief:
         return about(chief.row, chief.words), _DETAIL
     if (row := titles.chief(rows)).reach == "typical" and not result.gate:
@@ -101,17 +110,18 @@ def _heading(result: Result, maps: Sequence[ErrorMap], names: Mapping[str, str])
     row = max(rows, key=lambda x: ratio(x, result.results) or 0)
     if (times := ratio(row, result.results) or 0) >= _MUCH_WORSE:
         return about(row, f"has {wording.ulps(times)}× the first target's error all over"), _DETAIL
-    worst = two_digits(max(float(row.relative_error or 0) for row in rows))
-    return (
-        f"In {row.dtype}, no part of an array stands out: the worst array's error is {worst}",
-        _DETAIL,
-    )
+    return f"In {row.dtype}, no part of an array stands out: {overall}", _DETAIL
 
 
 class _Finding(NamedTuple):
     row: Row
     words: str
     rank: tuple[bool, bool, float]  # whether the first target lacks it, and is a value's; its size
+    share: float  # of the array's squared errors
+
+    def explains(self, failure: CheckResult) -> bool:
+        is_chief = self.share >= _CHIEF_SHARE or " at index " in failure.reason
+        return is_chief and failure.row.key == self.row.key
 
 
 def _stands_out(result: Result, found: ErrorMap) -> _Finding | None:
@@ -120,7 +130,7 @@ def _stands_out(result: Result, found: ErrorMap) -> _Finding | None:
     if np.isinf(errors).any():
         where = _around(np.isinf(errors)).indices((*found.shape,), found.cell)
         words = f"is NaN or inf {f'at {where}' if where else 'all over'}"
-        return _Finding(row, words, (True, not row.wrt, np.inf))
+        return _Finding(row, words, (True, not row.wrt, np.inf), 1)
     low = np.quantile(errors[errors > 0], 0.25) if errors.any() else 0  # half of it may be bad
     usual = max(float(low), FORMATS[row.dtype].eps / 8)
     counts = math.prod(found.shape) / errors.size
@@ -131,19 +141,21 @@ def _stands_out(result: Result, found: ErrorMap) -> _Finding | None:
             patch.of(rest)[:] = 0
             more = ", and elsewhere" * bool(find_patch(rest, limits, counts))
             own = patch.of(errors)
-        elif (cells := errors >= _CELL_STANDS_OUT * expected).any():
+        elif (cells := errors >= _CELL_STANDS_OUT * np.maximum(expected, np.median(errors))).any():
             patch, own, rest, more = _around(cells), errors[cells], errors * ~cells, ""
         else:
             continue
-        where = patch.indices((*found.shape,), found.cell)
+        is_solid = 2 * own.size > patch.of(errors).size
+        where = patch.indices((*found.shape,), found.cell) if is_solid else ""
         size = float(norms(own.reshape(1, -1))[0]) / math.sqrt(own.size)
         others = max(float(np.median(rest[rest > 0])) if rest.any() else 0, usual)
         words = (
             f"has {wording.ulps(size / others)}× its usual error "
-            f"({two_digits(size)} against {two_digits(others)}) "
-            f"{f'at {where}{more}' if where else 'in scattered places'}"
+            f"{f'at {where}{more}' if where else 'in scattered places'} "
+            f"({two_digits(size)} against {two_digits(others)})"
         )
-        return _Finding(row, words, (is_own, not row.wrt, size / others))
+        share = own.size * (size / float(norms(errors.reshape(1, -1))[0])) ** 2
+        return _Finding(row, words, (is_own, not row.wrt, size / others), share)
     return None
 
 

@@ -168,7 +168,7 @@ def test_a_maps_title_says_where_the_error_stands_out(softplus):
     errors = np.full((4, 3), 1e-3)
     assert "no part of an array stands out" in title(errors)
     errors[3] = 0.1
-    assert title(errors).endswith("(0.1 against 0.001) at index 12 to 15 on axis 0")
+    assert title(errors).endswith("at index 12 to 15 on axis 0 (0.1 against 0.001)")
 
 
 def test_joined_studies_keep_the_pictures_of_their_findings(softplus):

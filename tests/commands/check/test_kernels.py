@@ -112,10 +112,11 @@ def test_a_coarse_tile_fails_though_the_whole_array_dilutes_it(compare):
     assert code == 1
     assert re.search(rf"error of 0\.02\d {where} is", " ".join(out.split()))
     assert re.search(
-        rf"of coarse_tile .*\(0\.02\d against 0\.001\d\) {where}$", result.plot().title
+        rf"of coarse_tile .*{where} \(0\.02\d against 0\.001\d\)$", result.plot().title
     )
     assert [file.name for file in Path("o").glob("*.png")] == ["bfloat16-map.png"]
     assert compare("coarse_tile", f"{flags} --max-ratio 5 --no-plot")[0] == 0
+    assert "the gate passes" in load("o").plot().title
 
 
 def test_a_patch_is_found_whole_amid_noise_and_noise_alone_has_none():
