@@ -19,6 +19,7 @@ from stablab.report import gate, titles, wording
 from stablab.report.accuracy import figure as two_digits
 from stablab.report.accuracy import ratio
 from stablab.report.canvas import Picture
+from stablab.results.gate import CheckResult
 from stablab.results.result import ErrorMap, Result
 from stablab.results.rows import Row
 
