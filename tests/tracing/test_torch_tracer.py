@@ -16,6 +16,10 @@ from stablab.formats import BFLOAT16, FLOAT16, FORMATS
 from stablab.graph.emulate import emulate
 from stablab.graph.gradients import EXACT, differentiate
 from stablab.graph.node import constant, toposort
+from stablab.tracing.frameworks import adapter_for
+from stablab.truth.exact import UNDEFINED
+from stablab.truth.ladder import Goal, enclose
+from stablab.truth.program import Program
 
 torch = pytest.importorskip("torch")
 F, D, nn = torch.nn.functional, torch.distributions, torch.nn
@@ -593,3 +597,19 @@ def test_results_must_be_dense_arrays_of_numbers(returned):
 def test_a_missing_device_is_named(device):
     with pytest.raises(StablabError, match=re.escape(repr(device))):
         TorchAdapter(device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, label: x[torch.arange(2), label].sum(),
+        lambda x, label: x.scatter_add(1, label[:, None], torch.ones_like(x[:, :1])).square().sum(),
+    ],
+)
+def test_an_index_beyond_its_axis_has_no_exact_value(function):
+    x, labels = np.arange(1.0, 7).reshape(2, 3), np.array([[2, 0], [4, 0]])
+    trace = adapter_for("torch").trace(function, {"x": x, "label": labels[0]}, ())
+    batch = {"x": np.stack([x, x]), "label": labels}
+    (exact,) = enclose(Program(trace.outputs), batch, Goal(FLOAT16)).outputs
+    assert exact.near[0] == function(torch.tensor(x), torch.tensor(labels[0]))
+    assert exact.state[1] == UNDEFINED

@@ -138,7 +138,9 @@ def _subscripted(x: Node, indices: Sequence[Node | None]) -> Node:
     adjacent = axes[-1] - axes[0] + 1 == len(axes)
     trailing = x.ndim - 1 - axes[-1] if adjacent else x.ndim - len(axes)
     for axis, index in varying.items():
-        steps = wrapped(index, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
+        # Looked up, so that an index beyond its axis is undefined, and not a place in the next row.
+        offsets = constant(np.arange(x.shape[axis]) * math.prod(x.shape[axis + 1 :]))
+        steps = b.gather(offsets, b.flatten(index), 0)
         places = places + b.reshape(steps, index.shape + (1,) * trailing)
     return places
 
