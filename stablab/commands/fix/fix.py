@@ -388,6 +388,7 @@ class _Fixer:
         written = source.write(text) if write else []
         return Result(
             command="fix",
+            formula=op.formula if (op := self.evaluators.problem.op) else None,
             environment=self.evaluators.environment(),
             results=before,
             **assumed(self.evaluators.problem),
