@@ -1,5 +1,6 @@
 """Storage formats for the operands of matrix products: scale, round, and multiply in float32."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -43,6 +44,12 @@ RECIPES = {recipe.name: recipe for recipe in _RECIPES}
 def own_products(module: str) -> str:
     """The name, in a keep list, of a module's own products without its submodules'."""
     return f"{module}.forward" if module else "forward"
+
+
+def alone(module: str, layers: Iterable[str]) -> str:
+    """The name that keeps a layer, and none of these other layers with it."""
+    has_others = not module or any(x.startswith(f"{module}.") for x in layers)
+    return own_products(module) if has_others else module
 
 
 class Quantised(NamedTuple):

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from stablab.commands.rows import located
-from stablab.recipes import Recipe, quantised
+from stablab.recipes import Recipe, alone, quantised
 from stablab.results.audit import Advice, ModuleRow, OutlierChannels, Run
 from stablab.results.rows import VERDICTS, Blame, Number, Verdict, jsonable
 from stablab.tracing.torch.watch.model import Model
@@ -35,7 +35,9 @@ def quantised_run(model: Model, recipe: Recipe) -> Run:
         if not (failing := _failing(last)):
             break
         gc.collect()  # its hooks keep the last copy of the model alive
-        last = _run(model, recipe, keep := outermost([*keep, *failing]))
+        layers = [row.module for row in last.results]
+        more = [name and alone(name, layers) for name in failing]
+        last = _run(model, recipe, keep := outermost([*keep, *more]))
     if last is not first:
         left = _failing(last)
         first.advice = Advice(

@@ -72,4 +72,4 @@ def _shares(ax: Axes, rows: Sequence[ModuleRow], names: Sequence[str]) -> None:
     ax.set_axis_on()
     ax.barh(range(len(rows)), [100 * (row.error_share or 0) for row in rows], 0.6, color=GREY)
     ax.set_yticks(range(len(rows)), names, size=8)
-    ax.set(ylim=(len(rows) - 0.4, -0.6), xlabel="share of the error (%)")
+    ax.set(ylim=(len(rows) - 0.4, -0.6), xlabel="share of squared error (%)")

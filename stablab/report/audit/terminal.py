@@ -115,6 +115,8 @@ def _layers(answer: Answer, width: int) -> Iterator[RenderableType]:
     outlying.sort(key=lambda row: (row.verdict == "stable", words.least_sqnr(row)))
     for row in outlying[:_SHOWN_OUTLIERS]:
         yield indented(text(f"Outliers in {words.name(row)}: {words.outliers(row)}"))
+    if more := outlying[_SHOWN_OUTLIERS:]:
+        yield indented(text(f"--json has the outliers of {len(more)} more."))
     yield indented(text((f"{answer.order} {answer.recipe}", "dim")))
 
 

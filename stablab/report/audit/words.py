@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from msgspec import UNSET, UnsetType
 
-from stablab.recipes import own_products
+from stablab.recipes import alone
 from stablab.results.audit import Audit, ModuleRow, Run
 from stablab.results.rows import VERDICTS, Number
 
@@ -153,7 +153,8 @@ class Answer:
         if not self.is_quantised:
             return f"Kept in float32, with any submodules: {', '.join(folded(names))}."
         count = f"{len(names)} layer{'s' * (len(names) > 1)}"
-        return f"{count} kept wide, and not judged: {', '.join(folded(names))}."
+        exact = [alone(name, (row.module for row in self.rows)) for name in names]
+        return f"{count} kept wide, and not judged: {', '.join(folded(exact))}."
 
     @property
     def explanation(self) -> str:
@@ -164,6 +165,9 @@ class Answer:
         if found := row.outliers:
             channel = f"{found.operand} channel {found.channels[0]}"
             words += f". Its {channel} is {times(found.ratio)} as large as the median one"
+        for other in self.rows:
+            if other is not row and (other.error_share or 0) > 0.5:
+                words += f". But {error_share(other)} of the error comes from {name(other)}"
         return words
 
     @property
@@ -217,10 +221,7 @@ class Answer:
         totals = list(accumulate(x or 0.0 for x in shares))[:_MOST_TO_TRY]
         count = min(1 + sum(x < 0.5 for x in totals), len(totals), len(shares) - 1)
         layers = [*run.kept, *(row.module for row in self.rows)]
-        keep = [
-            own_products(x) if not x or any(y.startswith(f"{x}.") for y in layers) else x
-            for x in (row.module for row in self.rows[:count])
-        ]
+        keep = [alone(row.module, layers) for row in self.rows[:count]]
         left = float(run.output_error) * math.sqrt(sum(x or 0 for x in shares[count:]))
         first = f"the table's top {count} layers" if count > 1 else "the table's top layer"
         lead += f" {first} wide, for an estimated {number(left)}. To check, add"

@@ -195,3 +195,20 @@ def test_rows_have_one_shape_and_the_picture_says_what_it_shows():
     picture, error = found.plot(), words.number(found.runs[0].output_error)
     assert picture.title == f"float8_e4m3fn: no layer fails, and the output error is {error}"
     assert any("The first 24 of 25" in x.get_text() for x in picture.texts)
+
+
+def test_the_advice_keeps_a_failing_product_without_the_layers_that_pass():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(64, 64)
+
+        def forward(self, x):
+            scales = torch.ones(64).index_fill(0, torch.tensor([0]), 1e6)
+            y = self.inner(x)
+            return (y * scales) @ (y / scales).T
+
+    torch.manual_seed(0)
+    result = stablab.audit(torch.nn.Sequential(Block()), (torch.randn(32, 64),), dtype="mxfp4")
+    advice = result.runs[0].advice
+    assert advice.keep == ["0.forward"] and advice.verified
