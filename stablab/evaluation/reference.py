@@ -75,11 +75,7 @@ class Reference(ABC):
         self.shapes, self.constants = shapes, constants  # the latter, as written in its formula
         if not shapes or any(0 in shape for shape in shapes):
             what = "an empty array" if shapes else "no array"
-            raise (
-                StablabError(f"the function returned {what}")
-                .of_kind("no-output")
-                .of_kind("no-output")
-            )
+            raise StablabError(f"the function returned {what}").of_kind("no-output")
         assumed = [c for assumption in space.problem.assumptions for c in assumption.constants]
         matrices = [k for k in self.matrices.sources if k in space.drawn] if self.matrices else []
         self.space = replace(
