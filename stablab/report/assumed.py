@@ -16,7 +16,8 @@ def sentence(result: Result, target: str) -> str:
         own = {"--shape": x.shape_from, "--domain": x.domain_from}
         if open_ := {flag: source for flag, source in own.items() if source not in _STATED}:
             known = [x for x in open_.values() if x != "default"] or ["default"]
-            groups.setdefault((describe(x), (*dict.fromkeys(known),)), []).append(name)
+            what = describe(x) if "--domain" in open_ else f"shape {_shape(x)}"
+            groups.setdefault((what, (*dict.fromkeys(known),)), []).append(name)
             flags |= dict.fromkeys(open_)
     phrases = [(f"{_some(names)}: {what}", sources) for (what, sources), names in groups.items()]
     for name, setting in (result.settings or {}).get(target, {}).items():
@@ -34,12 +35,16 @@ def sentence(result: Result, target: str) -> str:
 
 def describe(argument: ArgumentInfo) -> str:
     """A shape and a domain, such as "4×8 real" or "4 label 0 to 7"."""
-    words = f"{'×'.join(map(str, argument.shape)) or 'scalar'} {argument.domain}"
+    words = f"{_shape(argument)} {argument.domain}"
     low, high = map(float, argument.range)
     is_narrowed = argument.domain == "real" and argument.domain_from == "use"
     if argument.domain in ("label", "integer") or is_narrowed:
         return f"{words} {low:g} to {high:g}"
     return words
+
+
+def _shape(argument: ArgumentInfo) -> str:
+    return "×".join(map(str, argument.shape)) or "scalar"
 
 
 def _some(names: list[str]) -> str:

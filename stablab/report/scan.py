@@ -59,6 +59,8 @@ def lines(result: Result, mildest: Verdict, reused: int, width: int) -> Iterator
     for reason, entries in list(groups.items())[:_MOST_REASONS]:
         names = _names([x.target for x in entries], width)
         yield _indented(text(f"{len(entries)} {reason}: ", (names, "dim")), 2)
+        if entries[0].kind == "import":  # which often has one cause, and stops everything
+            yield _indented(text(entries[0].reason.partition("\n")[0]), 4)
     if rest := sum(map(len, list(groups.values())[_MOST_REASONS:])):
         yield text(f"  {rest} for other reasons")
     yield from (terminal.labelled("note", "cyan", note) for note in general_notes(result))

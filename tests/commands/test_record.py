@@ -40,7 +40,8 @@ class Scale:
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lib.py").write_text(LIBRARY)
-    return tmp_path
+    yield tmp_path
+    sys.modules.pop("lib", None)
 
 
 def record(script, *words, **options):

@@ -68,7 +68,8 @@ def judge(
         error = StablabError(str(stopped))
     if why := _why_stopped(str(error or "")) or error:
         judged = Judged.skipped(study.name, why)
-    judged.files = sorted({*_sources(file), *_data_files})
+    if judged.outcome.error_kind != "import":  # a failed import leaves no sign of its files
+        judged.files = sorted({*_sources(file), *_data_files})
     return judged
 
 
