@@ -83,10 +83,8 @@ def custom_backward(evidence: Evidence) -> list[Culprit]:
     inputs = [float(np.abs(evidence.point[name]).max()) for name in function.wrt]
     kind = _kind(evidence, failure.computed, failure.exact, inputs)
     detail = _outcome("this call's hand-written gradient", failure.computed, failure.exact, kind)
-    return [
-        Culprit(kind, origins[0], detail),
-        Culprit("", origins[1], "that gradient is made here"),
-    ]
+    made = [Culprit("", origin, "that gradient is made here") for origin in origins[1:]]
+    return [Culprit(kind, origins[0], detail), *made]
 
 
 def _name(node: Node) -> str:
@@ -136,7 +134,7 @@ def _custom_origins(function: BoundFunction, point: Batch) -> list[Origin]:
 
     The derivative is the user's code that runs only when gradients are asked for.
     """
-    calls: list[Origin] = []
+    calls: list[Origin | None] = []  # None where the target is that function itself
     returns: dict[bool, dict[Any, Origin]] = {False: {}, True: {}}
 
     for with_gradients, returned in returns.items():
@@ -151,6 +149,8 @@ def _custom_origins(function: BoundFunction, point: Batch) -> list[Origin]:
                 is_entry = code.co_name in ("apply", "__call__")
                 if is_entry and caller and is_users(caller.f_code.co_filename):
                     calls.extend(filter(None, [current_origin()]))
+                elif is_entry and returned is returns[False]:
+                    calls.append(None)
 
         try:
             with profiling(watch):
@@ -159,4 +159,6 @@ def _custom_origins(function: BoundFunction, point: Batch) -> list[Origin]:
             return []
     backward = [origin for code, origin in returns[True].items() if code not in returns[False]]
     # A backward pass calls `apply` too, from wherever the user called stablab.
-    return [calls[0], backward[-1]] if calls and backward else []
+    if not (calls and backward):
+        return []
+    return [*filter(None, calls[:1]), backward[-1]]

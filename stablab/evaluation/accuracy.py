@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablab.evaluation.evaluator import Evaluation, Key
+from stablab.evaluation.patches import mapped_axes
 from stablab.evaluation.verdict import Comparison
 from stablab.formats import Array, Format, Shape
 from stablab.truth.exact import KNOWN
@@ -26,7 +27,7 @@ def rtol_of(fmt: Format) -> float:
 
 @dataclass(frozen=True)
 class ErrorGrid:
-    """The errors in each cell of a grid over an array's last two axes."""
+    """The errors in each cell of a grid over an array's two longest axes."""
 
     shape: Shape
     cell: tuple[int, int]
@@ -137,13 +138,15 @@ def mapped_shape(evaluation: Evaluation, key: Key) -> Shape | None:
 
 
 def mapped(error: Array, shape: Shape) -> ErrorGrid:
-    """Cells are powers of two long, as tiles are. Leading axes are laid on top of each other."""
-    sides = (1, 1, *(n for n in shape if n > 1))[-2:]
+    """Cells are powers of two long, as tiles are. Shorter axes are laid on top of each other."""
+    axes = mapped_axes(shape)
+    sides = (1, 1, *(shape[n] for n in axes))[-2:]
     cell = tuple(
         2 ** math.ceil(math.log2(max(n / most, 1)))
         for n, most in zip(sides, _MAP_CELLS, strict=True)
     )
-    layers = error.reshape(-1, *sides)
+    last = range(-len(axes), 0)
+    layers = np.moveaxis(error.reshape(-1, *shape), [n + 1 for n in axes], last).reshape(-1, *sides)
     with np.errstate(over="ignore"):
         squares = np.einsum("nij,nij->ij", layers, layers)
     counts = np.array(len(layers))

@@ -1,5 +1,6 @@
 """The patch of an array in which the errors stand out, such as a bad tile or edge."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,12 @@ from stablab.formats import Array, Shape
 # A patch's evidence is the sum, over its elements, of log(error / limit). Noise has less than this.
 _LEAST_EVIDENCE = 16
 _MOST_PER_ELEMENT = 4  # so that no one element decides
+
+
+def mapped_axes(shape: Sequence[int]) -> list[int]:
+    """The axes that an error map shows, in order: the two longest, or the later of equals."""
+    longest = sorted((n for n, length in enumerate(shape) if length > 1), key=shape.__getitem__)
+    return sorted(longest[-2:])
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class Patch:
 
     def indices(self, shape: Shape, cell: tuple[int, int]) -> str:
         """Such as "index 128 to 191 on axis 2". It is empty for the whole array."""
-        axes = [n for n, length in enumerate(shape) if length > 1][::-1]
+        axes = mapped_axes(shape)[::-1]
         parts: list[str] = []
         for axis, cells, size in zip(axes, (self.across, self.down), cell[::-1], strict=False):
             first, last = cells.start * size, min(cells.stop * size, shape[axis]) - 1

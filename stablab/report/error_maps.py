@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import LogLocator
 
 from stablab.evaluation.accuracy import norms
-from stablab.evaluation.patches import Patch, find_patch
+from stablab.evaluation.patches import Patch, find_patch, mapped_axes
 from stablab.formats import FORMATS, Array
 from stablab.imports import split_target
 from stablab.report import gate, titles, wording
@@ -194,7 +194,7 @@ def _cut(words: str, room: int) -> str:
 
 def _panel(ax: Axes, found: ErrorMap, scale: LogNorm) -> matplotlib.image.AxesImage:
     errors = np.maximum(np.array(found.errors, float), scale.vmin or 0)
-    axes = [n for n, length in enumerate(found.shape) if length > 1]
+    axes = mapped_axes(found.shape)
     height, width = (1, 1, *(found.shape[n] for n in axes))[-2:]
     ax.set_axis_on()
     image = ax.imshow(

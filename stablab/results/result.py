@@ -62,7 +62,7 @@ class Plane(Struct):
 
 
 class ErrorMap(Struct):
-    """Where in an array a row's error lies, as a grid over its last two axes longer than 1."""
+    """Where in an array a row's error lies, as a grid over its two longest axes."""
 
     row: int  # its place in `results`
     shape: list[int]

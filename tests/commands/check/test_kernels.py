@@ -17,6 +17,7 @@ from gate_runs import recorded_rows, rulings, write_kernels
 
 import stablab
 from stablab.commands.sweep.sweeper import Sweeper
+from stablab.evaluation.accuracy import mapped
 from stablab.evaluation.evaluators import Evaluators
 from stablab.evaluation.patches import Patch, find_patch
 from stablab.evaluation.resolve import resolve
@@ -363,3 +364,27 @@ def test_one_inaccurate_element_of_a_large_array_is_worse_only_at_typical_inputs
     found = run(f"compare k.py:f k.py:g {flags} --max-ratio 100 --json")
     assert json.loads(found[1])["results"][1]["verdict"] == "inaccurate"
     assert found[0] == code
+
+
+def test_a_map_has_the_two_longest_axes_wherever_they_stand():
+    error = np.zeros((1, 2, 40, 3, 8))
+    error[0, 1, 39, 2, 5] = 7
+    grid = mapped(error.reshape(1, -1), error.shape[1:])
+    assert grid.norms.shape == (40, 8) and grid.norms[39, 5] == grid.norms.sum() == 7
+
+
+def test_a_wrong_backward_is_blamed_when_its_function_is_the_target():
+    torch = pytest.importorskip("torch")
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x * x
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return 3 * ctx.x * cotangent
+
+    _, gradient = stablab.sweep(Square, dtype="float32", samples=32).results
+    assert [x.source for x in gradient.blame] == ["return 3 * ctx.x * cotangent"]
