@@ -197,7 +197,8 @@ def _panel(ax: Axes, found: ErrorMap, scale: LogNorm) -> matplotlib.image.AxesIm
     axes = mapped_axes(found.shape)
     height, width = (1, 1, *(found.shape[n] for n in axes))[-2:]
     ax.set_axis_on()
-    ax.spines[:].set_position(("outward", 3))  # or the frame would hide a bad last row
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.spines[["bottom", "left"]].set_position(("outward", 3))  # or they would hide a bad edge
     image = ax.imshow(
         errors,
         matplotlib.colormaps["Blues"].with_extremes(bad="#D50000"),

@@ -38,7 +38,7 @@ _AN_ARRAY = re.compile(
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArgumentType:
     """A kind of argument, other than the float arrays that are swept."""
 
     words: str
@@ -47,22 +47,26 @@ class Kind:
     is_python: bool = False
 
 
-INTEGERS = Kind("an integer array", np.int64)
+INTEGERS = ArgumentType("an integer array", np.int64)
 KINDS = (
     INTEGERS,
-    Kind("an unsigned integer array", np.uint8),
-    Kind("a Python float", is_number=True, is_python=True),
-    Kind("a Python int", np.int64, is_number=True, is_python=True),
-    Kind("a list", is_python=True),
+    ArgumentType("an unsigned integer array", np.uint8),
+    ArgumentType("a Python float", is_number=True, is_python=True),
+    ArgumentType("a Python int", np.int64, is_number=True, is_python=True),
+    ArgumentType("a list", is_python=True),
 )
-_EMPTY, _HALF, _ARRAY = Kind("empty"), Kind("in a narrower format than the rest"), Kind("an array")
+_EMPTY, _HALF, _ARRAY = (
+    ArgumentType("empty"),
+    ArgumentType("in a narrower format than the rest"),
+    ArgumentType("an array"),
+)
 
 
 @dataclass(frozen=True)
 class CallerKind:
     """A way to call the function: with some arguments of another kind."""
 
-    kind: Kind
+    kind: ArgumentType
     names: tuple[str, ...]  # the arguments of that kind
 
     def __str__(self) -> str:
@@ -74,7 +78,7 @@ class CallerKind:
 class Callers:
     """The other kinds of call that the original accepts, and what it returns for them."""
 
-    def __init__(self, evaluator: Evaluator, kinds: Collection[Kind] = KINDS) -> None:
+    def __init__(self, evaluator: Evaluator, kinds: Collection[ArgumentType] = KINDS) -> None:
         self.evaluator, self.original = evaluator, evaluator.functions[0]
         self._kinds = () if evaluator.problem.samples else kinds  # recorded calls say what comes
 

@@ -1,18 +1,19 @@
 """Elementwise terms on arrays: their values in a format, and their errors beside the truth.
 
-The general search judges thousands of terms this way, without printing or running any of them. The
-operands that a formula has in the function come from the function's traced graph.
+The general search screens thousands of terms this way, without printing or running any of them.
+Its grades only estimate the verdict: whatever it picks is run, and judged by the evaluator.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Self
 
 import numpy as np
 
-from stablab.commands.fix.terms import Term, Terms, value_of
+from stablab.commands.fix.elementwise import as_graph
+from stablab.commands.fix.terms import Term, value_of
 from stablab.evaluation.allowances import (
     CLEARLY,
     HARMLESS,
@@ -21,20 +22,11 @@ from stablab.evaluation.allowances import (
     half_the_digits,
 )
 from stablab.formats import FLOAT64, Array, Format
-from stablab.graph.gradients import AUTOGRAD, differentiate
-from stablab.graph.node import REAL, Node, apply, argument, constant, toposort
-from stablab.graph.patterns import Pattern, matches
-from stablab.graph.primitives import ELEMENTWISE, PRIMITIVES, Form
+from stablab.graph.primitives import PRIMITIVES
 from stablab.truth.exact import BEYOND_RANGE, INFINITE, KNOWN
 from stablab.truth.ladder import Goal, enclose
 from stablab.truth.program import Program
 
-# The operations that a formula is made of. Anything else is one of its operands.
-OPERATIONS = {
-    op
-    for op, primitive in PRIMITIVES.items()
-    if primitive.form is Form.MAP and op not in ("where", "cast", "detach", "given", "polygamma")
-}
 _KERNELS: dict[str, Callable[..., Any]] = {
     **{op: primitive.kernel for op, primitive in PRIMITIVES.items() if primitive.kernel},
     "isfinite": np.isfinite,
@@ -45,61 +37,6 @@ PASSES, ROUGH, WRONG = range(3)  # grades, which stand for stable, inaccurate an
 _MOST_KEPT = 4096  # arrays
 _STEP = 2.0**-20  # of a difference quotient, far above float64's rounding
 _MOST_BITS = 2560
-
-
-def is_constant(term: Term) -> bool:
-    return term.is_scalar and math.isfinite(value_of(term))
-
-
-def is_operation(term: Term) -> bool:
-    return term.op in OPERATIONS and not term.is_scalar
-
-
-def operations(term: Term) -> list[Term]:
-    """A formula's steps, operands first."""
-    return toposort([term], stop=lambda x: not is_operation(x))
-
-
-def operands(term: Term) -> list[Term]:
-    """What a formula is a function of."""
-    used = (x for step in operations(term) for x in step.args) if is_operation(term) else [term]
-    return [x for x in dict.fromkeys(used) if not (is_operation(x) or is_constant(x))]
-
-
-def located(formula: Term, outputs: list[Node]) -> Iterator[tuple[Node, dict[Term, Node]]]:
-    """Each node of a graph that computes the formula, with the nodes of its operands."""
-    make, nodes = Terms(), toposort(outputs)
-    terms: dict[Node, Term] = {}
-    for node in nodes:
-        args = [terms[x] for x in node.args]
-        if node.op == "rsqrt":
-            terms[node] = make("div", make.number(1), make("sqrt", *args))
-        elif node.op in OPERATIONS:
-            terms[node] = make(node.op, *args)
-        elif node.number is not None and math.isfinite(node.number):
-            terms[node] = make.number(node.number)
-        else:
-            terms[node] = make.raw("name", key=node, scalar=False)
-    node_of = {term: node for node, term in reversed(terms.items())}
-    names: dict[Term, str] = {}
-
-    def pattern(term: Term) -> Pattern:
-        if is_operation(term):
-            return term.op, *map(pattern, term.args)
-        return names.setdefault(term, str(len(names)))
-
-    wanted, own = pattern(formula), operands(formula)
-    for term, node in node_of.items():
-        for bound in matches(wanted, term, {}):
-            constants = (x for x in names if is_constant(x))
-            if all(_is_about(value_of(x), value_of(bound[names[x]])) for x in constants):
-                if all(bound[names[x]] in node_of for x in own):
-                    yield node, {x: node_of[bound[names[x]]] for x in own}
-                break
-
-
-def _is_about(written: float, traced: float) -> bool:
-    return math.isclose(written, traced, rel_tol=0.01)  # a library may round it to the format
 
 
 class Emulator:
@@ -233,46 +170,8 @@ class Points:
         return rough, np.maximum(wrong, half_the_digits(fmt, size)).clip(rough, FLOAT64.max / 4)
 
 
-def _as_graph(term: Term, inputs: Sequence[Term]) -> tuple[Node, list[Node]]:
-    """A term of primitives as a graph, and its arguments, which are named by their places."""
-    nodes = {x: argument(str(n), (), REAL) for n, x in enumerate(inputs)}
-    for step in toposort([term], stop=lambda x: x in inputs or is_constant(x)):
-        args = (nodes[x] if x in nodes else constant(value_of(x), REAL) for x in step.args)
-        nodes[step] = apply(step.op, *args)
-    root = nodes[term] if term in nodes else constant(value_of(term), REAL)
-    return root, [nodes[x] for x in inputs]
-
-
 def _truth(formula: Term, fmt: Format, given: Mapping[Term, Array]) -> tuple[Array, Array]:
     batch = {str(n): x for n, x in enumerate(given.values())}
     goal = Goal(fmt, tolerance=1, max_bits=_MOST_BITS)
-    (exact,) = enclose(Program([_as_graph(formula, [*given])[0]]), batch, goal).outputs
+    (exact,) = enclose(Program([as_graph(formula, [*given])[0]]), batch, goal).outputs
     return exact.near, exact.state
-
-
-class Slopes:
-    """The derivatives of terms for each of their operands, as PyTorch's rules compute them."""
-
-    def __init__(self, inputs: Sequence[Term], make: Terms) -> None:
-        self.inputs, self.make = inputs, make
-        self._known: dict[Term, list[Term | None]] = {}
-
-    def __call__(self, term: Term, wrt: Term) -> Term | None:
-        """None if it is a series, or has a rule that is no plain formula."""
-        if term not in self._known:
-            self._known[term] = self._of(term)
-        return self._known[term][self.inputs.index(wrt)]
-
-    def _of(self, term: Term) -> list[Term | None]:
-        steps = toposort([term], stop=lambda x: x in self.inputs or is_constant(x))
-        if not all(map(is_operation, steps)):
-            return [None] * len(self.inputs)
-        root, arguments = _as_graph(term, self.inputs)
-        slopes = differentiate([root], [constant(1.0, REAL)], arguments, AUTOGRAD)
-        terms = dict(zip(arguments, self.inputs, strict=True))
-        for node in toposort(slopes, stop=terms.__contains__):
-            if node.op in ("const", "nothing") and math.isfinite(number := node.number or 0):
-                terms[node] = self.make.number(number)
-            elif node.form in ELEMENTWISE and not node.params and {*node.args} <= terms.keys():
-                terms[node] = self.make(node.op, *(terms[x] for x in node.args))
-        return [terms.get(x) for x in slopes]

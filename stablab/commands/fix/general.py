@@ -16,21 +16,15 @@ import numpy as np
 from stablab.commands.fix.comparison import Rewritten
 from stablab.commands.fix.conditions import is_fallback
 from stablab.commands.fix.editing import NOUNS, Edit, apply
-from stablab.commands.fix.emulation import (
-    PASSES,
-    Points,
-    Slopes,
-    is_operation,
-    located,
-    operands,
-    operations,
-)
+from stablab.commands.fix.elementwise import is_operation, located, operands, operations
+from stablab.commands.fix.emulation import PASSES, Points
 from stablab.commands.fix.explaining import commented
 from stablab.commands.fix.moves import Move
 from stablab.commands.fix.reading import Reading
 from stablab.commands.fix.regimes import REGIMES, Piecewise, Regimes, shortlist
 from stablab.commands.fix.rewriting import Rewriter
 from stablab.commands.fix.sampler import Sampler
+from stablab.commands.fix.slopes import Slopes
 from stablab.commands.fix.template import DoesNotApply
 from stablab.commands.fix.terms import Term
 from stablab.errors import StablabError

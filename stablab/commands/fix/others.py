@@ -41,7 +41,7 @@ _SAMPLES = 64
 
 
 @dataclass
-class _Caller:
+class _OtherCaller:
     name: str
     reachable: Reachable
     verifier: Verifier
@@ -54,7 +54,7 @@ class OtherCallers:
 
     def __init__(self, source: Source, evaluators: Evaluators) -> None:
         self.source, self.evaluators, self.study = source, evaluators, evaluators.problem.study
-        self._callers: dict[Definition, list[_Caller]] = {}
+        self._callers: dict[Definition, list[_OtherCaller]] = {}
 
     def names(self, text: str) -> list[str]:
         return [caller.name for caller in self._of(text)]
@@ -74,7 +74,7 @@ class OtherCallers:
                 return f"in {caller.name}, {why}"
         return ""
 
-    def _of(self, text: str) -> list[_Caller]:
+    def _of(self, text: str) -> list[_OtherCaller]:
         for own in self.source.changed(text):
             if own not in self._callers:
                 found = [*self._recorded(own)]
@@ -85,7 +85,7 @@ class OtherCallers:
         callers = (x for own in self.source.changed(text) for x in self._callers[own])
         return [*{x.name: x for x in callers}.values()]
 
-    def _caller(self, name: str, target: Any, **options: Any) -> Iterator[_Caller]:
+    def _caller(self, name: str, target: Any, **options: Any) -> Iterator[_OtherCaller]:
         """None if it cannot be judged as it is now."""
         own = {"dtype": [x.name for x in self.evaluators.formats], "grad": self.study.grad}
         with suppress(StablabError):
@@ -105,9 +105,9 @@ class OtherCallers:
             examples = verifier.equivalence.evaluator.reference.function.examples
             if verifier.equivalence.difference(function, examples):  # no exact value is known
                 return
-            yield _Caller(name, Reachable(function, self.source.project.has), verifier, inputs)
+            yield _OtherCaller(name, Reachable(function, self.source.project.has), verifier, inputs)
 
-    def _own(self, own: Definition) -> Iterator[_Caller]:
+    def _own(self, own: Definition) -> Iterator[_OtherCaller]:
         """The function itself. It is really called only with what the target gave it."""
         function: Callable[..., Any] | None = self.source.function_at(own.place)
         if function is None or (own.closure and "<locals>" in own.place.name):
@@ -134,7 +134,7 @@ class OtherCallers:
                 framework=adapter.name,
             )
 
-    def _recorded(self, own: Definition) -> Iterator[tuple[Place, _Caller]]:
+    def _recorded(self, own: Definition) -> Iterator[tuple[Place, _OtherCaller]]:
         """The recorded functions that reach it, but for the target, each with its own place."""
         count = 0
         for spec, file in self._specs.items():

@@ -13,7 +13,8 @@ from itertools import combinations, product
 import numpy as np
 
 from stablab.commands.fix.conditions import harmless_inputs
-from stablab.commands.fix.emulation import PASSES, Points, is_operation, operands
+from stablab.commands.fix.elementwise import is_operation, operands
+from stablab.commands.fix.emulation import PASSES, Points
 from stablab.commands.fix.rewriting import Alternative
 from stablab.commands.fix.template import build
 from stablab.commands.fix.terms import TESTS, Term, Terms, is_positive

@@ -11,7 +11,8 @@ import numpy as np
 
 from stablab.commands.fix import algebra, series
 from stablab.commands.fix.conditions import unproved
-from stablab.commands.fix.emulation import PASSES, Points, is_operation, operands, operations
+from stablab.commands.fix.elementwise import is_operation, operands, operations
+from stablab.commands.fix.emulation import PASSES, Points
 from stablab.commands.fix.template import DoesNotApply, build
 from stablab.commands.fix.terms import Term, Terms, sole_variables
 from stablab.formats import Array

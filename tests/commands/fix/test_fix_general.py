@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import stablab
 from stablab.commands.fix import algebra, editing, series
-from stablab.commands.fix.emulation import PASSES, WRONG, Emulator, Points, located
+from stablab.commands.fix.elementwise import located
+from stablab.commands.fix.emulation import PASSES, WRONG, Emulator, Points
 from stablab.commands.fix.reading import Reading, Scope
 from stablab.commands.fix.regimes import Regimes, shortlist
 from stablab.commands.fix.rewriting import Alternative, Rewriter
