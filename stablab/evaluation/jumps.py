@@ -22,12 +22,18 @@ _GOAL = Goal(FLOAT64, tolerance=16, max_bits=FAST_BITS)
 
 
 def is_a_search(outputs: Sequence[Node]) -> bool:
-    """Whether many comparisons each depend on the outcome of the one before."""
-    depths: dict[Node, int] = {}
+    """Whether many comparisons each depend on the outcome of the one before.
+
+    Detached steps do not count: there the derivative is meant to differ, as in a straight-through
+    estimator.
+    """
+    depths: dict[Node, int] = {}  # of the nodes that follow from an input, with no detach between
     for node in toposort(outputs):
-        deepest = max((depths[x] for x in node.args), default=0)
-        depths[node] = deepest + bool(node.traits & Trait.COMPARES and node.args[0].is_float)
-    return max(depths.values(), default=0) >= _FEWEST_DECISIONS
+        before = [depths[x] for x in node.args if x in depths]
+        if node.op == "input" or (before and node.op != "detach"):
+            decides = bool(node.traits & Trait.COMPARES) and node.args[0].is_float
+            depths[node] = max(before, default=0) + decides
+    return any(depths.get(x, 0) >= _FEWEST_DECISIONS for x in outputs)
 
 
 def has_another_slope(formula: Formula, batch: Batch, gradients: Sequence[Exact]) -> Array:

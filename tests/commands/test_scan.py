@@ -181,11 +181,11 @@ def test_a_second_scan_reuses_what_has_not_changed(project, capfd):
 
 
 def test_a_failed_import_is_named_and_tried_again(project, tmp_path, capfd):
-    project(broken__ops="import numpy as np\ndef half(x):\n    return x / 2")
-    (tmp_path / "broken" / "__init__.py").write_text("import an_absent_library")
-    assert "an_absent_library" in run(capfd, "scan", "broken/ops.py", *QUICK)[1]
-    (tmp_path / "broken" / "__init__.py").write_text("")
-    assert "Judged 1 function" in run(capfd, "scan", "broken/ops.py", *QUICK)[1]
+    project(needy__ops="import numpy as np\ndef half(x):\n    return x / 2")
+    (tmp_path / "needy" / "__init__.py").write_text("import an_absent_library")
+    assert "an_absent_library" in run(capfd, "scan", "needy/ops.py", *QUICK)[1]
+    (tmp_path / "needy" / "__init__.py").write_text("")
+    assert "Judged 1 function" in run(capfd, "scan", "needy/ops.py", *QUICK)[1]
 
 
 def test_a_baseline_passes_known_faults_and_notices_a_function_that_breaks(project, capfd):

@@ -44,6 +44,10 @@ def test_a_closed_form_judges_it(factor, verdict):
     assert verdicts(with_slope(factor), reference=lambda x: torch.sqrt(x))[0] == ["stable", verdict]
 
 
+def test_a_straight_through_estimator_is_still_judged():
+    assert verdicts(lambda x: x + (bisect_root(x) - x).detach()) == (["stable", "stable"], "")
+
+
 def test_a_chain_of_decisions_with_a_true_slope_is_still_judged():
     def leaky(x):
         for _ in range(10):

@@ -66,4 +66,4 @@ def test_a_scan_finds_a_long_sum_and_lists_what_is_nested_too_deeply(tmp_path):
     (tmp_path / "deep.py").write_text("def f(x):\n    return x" + ".exp()" * 400)
     deep, long = discover([str(tmp_path)])
     assert (long.name, long.why_skip) == ("f", None)
-    assert deep.why_skip.startswith("it cannot be read")
+    assert str(deep.why_skip).startswith("it cannot be read")
