@@ -12,7 +12,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from stablab.formats import FORMATS
-from stablab.report import panels, titles, wording
+from stablab.report import gate, panels, titles, wording
 from stablab.report.canvas import REACH_COLOURS, Picture, wrapped
 from stablab.report.panels import RowCurve
 from stablab.results.result import Curve, Result
@@ -91,11 +91,14 @@ def of_format(result: Result, dtype: str) -> Picture:
     sweep = SweepCurves(result)
     rows = [row for row in result.results if row.dtype == dtype and sweep.lines(row)]
     chief = titles.chief(rows)
+    finding, detail = titles.finding(chief), titles.detail(chief, result.results)
+    if chief.verdict == "stable" and (failed := gate.failures(result, rows)):  # on its whole error
+        chief = next(row for row in rows if row.key == failed[0].row.key)
+        finding, detail = f"Fails the gate in {dtype}", f"The gate fails: {failed[0].reason}."
     line = next(iter(sweep.lines(chief).values()))
-    detail = titles.detail(chief, result.results)
     if row := max((x for x in rows if x.undefined), key=lambda x: x.undefined_share, default=None):
         detail += f"  {sweep.styles[row.target].name} is {row.describe_undefined()}."
-    picture = Picture(_WIDTH, f"{titles.name(chief.target)}  ·  {titles.finding(chief)}", detail)
+    picture = Picture(_WIDTH, f"{titles.name(chief.target)}  ·  {finding}", detail)
     verdicts = {
         k: titles.chief([x for x in rows if x.target == k]).verdict
         for k in {x.target: 0 for x in rows}

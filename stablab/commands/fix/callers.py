@@ -94,7 +94,7 @@ class Callers:
         ]
 
     def promoted(self, function: Callable[..., Any]) -> list[CallerKind]:
-        """The calls with a Python number beside float32 arrays whose results change their type."""
+        """The calls with a number or integers beside narrow floats whose results change type."""
         return [call for call in self._accepted if not self._keeps_format(function, call)]
 
     def counts(self, function: Callable[..., Any]) -> set[str]:
@@ -218,10 +218,12 @@ class Callers:
         return of_floats is not None and _agree(of_floats, new, fmt, nan_too=True)
 
     def _keeps_format(self, function: Callable[..., Any], call: CallerKind) -> bool:
-        if not call.kind.is_number or len(call.names) == len(self._passed):
+        is_tried = call.kind.is_number or call.kind is INTEGERS
+        if not is_tried or len(call.names) == len(self._passed):
             return True
         batch, plain = self._arguments(call)
-        batch = {**batch, **{k: FLOAT32.cast(batch[k]) for k in self._passed if k not in plain}}
+        fmt = min(self.evaluator.problem.study.dtype[0], FLOAT32, key=lambda x: x.bits)
+        batch = {**batch, **{k: fmt.cast(batch[k]) for k in self._passed if k not in call.names}}
         old = self._of_original(batch, plain)
         new = old and self._run(function, batch, plain)
         return not (old and new) or [x.dtype for x in old] == [y.dtype for y in new]

@@ -382,7 +382,7 @@ class _Fixer:
                 "worse. Give a --range to mend more"
             )
         if promoted := self.verifier.callers.promoted(found.rewrite.function):
-            notes.append(f"where {promoted[0]}, float32 arrays now give results of another type")
+            notes.append(f"where {promoted[0]}, narrow floats now give results of another type")
         if others := self.others.names(text):
             notes.append(f"it is verified in {', '.join(others)} too")
         written = source.write(text) if write else []

@@ -220,7 +220,8 @@ def test_a_ratio_at_the_limit_only_warns(run):
         "compare k.py:f k.py:g --dtype float16 --samples 8 --no-grad --no-plot --fail-if-worse"
     )
     assert {run(f"{command} --seed {seed} --max-ratio 2")[0] for seed in range(3)} == {0}
-    assert run(f"{command} --max-ratio 1.5")[0] == 1
+    assert run(f"{command} --max-ratio 1.5 --out o")[0] == 1
+    assert load("o").plot("float16").title == "g  ·  Fails the gate in float16"
     assert "max_ratio must be a number from 1 up" in run(f"{command} --max-ratio 0.5")[2]
 
 

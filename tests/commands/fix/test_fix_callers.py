@@ -172,3 +172,17 @@ def test_a_python_number_that_now_promotes_the_result_is_noted():
     callers = Callers(Evaluators(resolve(Study.of(step, dtype="float32"))).main(FLOAT32))
     assert "h is a Python float" in map(str, callers.promoted(by_angle_addition))
     assert not callers.promoted(step)
+
+
+def test_an_integer_mask_that_now_promotes_the_result_is_noted():
+    torch = pytest.importorskip("torch")
+
+    def overlap(x, y):
+        return torch.sum(x * y)
+
+    def widened(x, y):
+        return torch.sum(x.double() * y).to(torch.result_type(x, 1.0 * y))
+
+    evaluators = Evaluators(resolve(Study.of(overlap, dtype="float16")))
+    callers = Callers(evaluators.main(evaluators.formats[0]))
+    assert "y is an integer array" in map(str, callers.promoted(widened))
