@@ -379,7 +379,7 @@ def test_write_edits_only_the_function_and_its_imports(file, capsys):
     file.write_bytes(USERS_FILE.replace("\n", "\r\n").encode())
     file.chmod(0o750)
     code, out, _ = command(capsys, f"{file}:log_cosh", "--dtype", "float32", "--write")
-    assert code == 0 and "Wrote losses.py" in out.splitlines()
+    assert code == 0 and f"Wrote {file}" in out.splitlines()
     head, _, rest = USERS_FILE.partition("    stretched = ")
     written = file.read_bytes().decode()
     assert written.startswith(head.replace("import", "import math\nimport").replace("\n", "\r\n"))
