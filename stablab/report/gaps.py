@@ -23,7 +23,7 @@ def _gaps(result: Result) -> Iterator[tuple[str, str, str]]:
     for study, error in (result.errors or {}).items():
         yield "Could not be run", study, error
     if gate := result.gate:
-        for ruling in (x for study in gate.studies or () for x in study.rulings):
+        for ruling in gate.rulings:
             if ruling.status == "undecided":
                 yield "Could not be judged", name(ruling.row), ruling.reason
         for study, rows in (gate.unchecked or {}).items():

@@ -72,8 +72,8 @@ def gone(outcomes: Sequence[StudyCheck]) -> list[str]:
 
 def failures(result: Result, rows: Sequence[Row]) -> list[CheckResult]:
     """Those of these rows that the result's gate failed, if it has one."""
-    studies, keys = result.gate.studies or [] if result.gate else [], {row.key for row in rows}
-    rulings = (x for study in studies for x in study.rulings)
+    rulings = result.gate.rulings if result.gate else []
+    keys = {row.key for row in rows}
     return [x for x in rulings if x.status == "failed" and x.row.key in keys]
 
 

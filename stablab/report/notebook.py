@@ -62,8 +62,8 @@ def _of_result(result: Result) -> _Table:
         for row in own:
             label = wording.marked_quantity(row, own)
             found.lines.setdefault((name, label), {})[row.dtype] = row.verdict, _cell(row)
-    studies = result.gate.studies if result.gate else None
-    for check in (x for study in studies or () for x in study.rulings if x.status in NOTABLE):
+    rulings = result.gate.rulings if result.gate else []
+    for check in (x for x in rulings if x.status in NOTABLE):
         found.sentences.append(
             f"{check.status}: {check.row.target} in {check.row.dtype}: {check.reason}"
         )

@@ -17,8 +17,8 @@ _NAME = re.compile(r"witness-([0-9a-f]{12})\.npz")
 
 def _holders(result: Result) -> Iterator[Row | Undefined | Example]:
     """All that has a witness and its command."""
-    studies = result.gate.studies or () if result.gate else ()
-    for row in (*result.results, *(check.row for study in studies for check in study.rulings)):
+    rulings = result.gate.rulings if result.gate else []
+    for row in (*result.results, *(check.row for check in rulings)):
         yield from (row, *(row.failures or ()))
         if row.undefined_at:
             yield row.undefined_at

@@ -39,6 +39,11 @@ class Gate(Struct):
     studies: list[GatedStudy] | UnsetType = UNSET
     unchecked: dict[str, list[str]] | UnsetType = UNSET  # a baseline's rows that were left out
 
+    @property
+    def rulings(self) -> list[CheckResult]:
+        """Those of all its studies."""
+        return [x for study in self.studies or () for x in study.rulings]
+
 
 def worst_status(statuses: Iterable[Status]) -> Status:
     found = set(statuses)
