@@ -131,11 +131,9 @@ def explained(old: str, new: str, rules: Iterable[str]) -> str:
 
 def commented(old: str, new: str, mark: str, comment: str, last: bool = False) -> str:
     """The new text, with a comment above the first, or `last`, new statement that has the mark."""
-    before, after = (
-        [x for x in _statements(text) if re.search(mark, ast.unparse(x))] for text in (old, new)
-    )
-    known = {ast.dump(x) for x in before}
-    found = [x for x in after if ast.dump(x) not in known]
+    known = {ast.dump(x) for x in _statements(old)}
+    added = (x for x in _statements(new) if ast.dump(x) not in known)
+    found = [x for x in added if re.search(mark, ast.unparse(x))]
     if not found or not comment:
         return new
     with suppress(DoesNotApply):

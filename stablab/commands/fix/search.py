@@ -3,7 +3,7 @@
 The named rules come first, then the general search for what they leave, and then widening.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -260,11 +260,7 @@ class Search:
 
     def _is_fixed_plainly(self) -> bool:
         """Whether algebra has mended all that is asked, and not by a rule with a long guard."""
-        return any(
-            not (faults(x.levels, INACCURATE, self.reach) or x.new_failures or x.widened)
-            and not self._has_long_guard(x)
-            for x in self.finalists()
-        )
+        return any(not self._has_long_guard(x) for x in self._fixes(INACCURATE, self.reach))
 
     def _expand(self, parent: Candidate) -> None:
         if not parent.expanded:
@@ -276,16 +272,17 @@ class Search:
         return min(x.badness for x in (self.root, *self._pool) if not x.widened)
 
     def _is_fixed(self, level: int, reach: int = EXTREME) -> bool:
-        return any(
-            not (faults(x.levels, level, reach) or x.new_failures or x.widened)
-            and not self._has_long_regimes(x)
-            for x in self.finalists()
-        )
+        return any(not self._has_long_regimes(x) for x in self._fixes(level, reach))
+
+    def _fixes(self, level: int, reach: int = EXTREME) -> Iterator[Candidate]:
+        """The finalists that leave no such fault and add no failure, by algebra alone."""
+        for x in self.finalists():
+            if not (faults(x.levels, level, reach) or x.new_failures or x.widened):
+                yield x
 
     def _is_done(self) -> bool:
         """A long fix, such as a series, does not end the search: two short steps may do as well."""
-        short = (x for x in self.finalists() if self._is_short(x) and not x.widened)
-        return any(not (faults(x.levels, INACCURATE) or x.new_failures) for x in short)
+        return any(self._is_short(x) for x in self._fixes(INACCURATE))
 
     def _blamed(self, candidate: Candidate) -> set[str]:
         """The lines that were blamed, and those written since."""
